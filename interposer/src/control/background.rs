@@ -62,8 +62,10 @@ fn run(process: &'static Process) {
                 has_pulse =
                     std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| keep_pulse(process)).is_ok();
             }
-            // While the user's request is still the one with which this thread began, `explain` counts as asked for
-            // from the job's start. `look` returns how soon it wants to be called again.
+            // `explain::look` is told whether the user's request dates from the job's start, and returns how soon it
+            // wants to be called again, or `None` if it has nothing to do. The thread sleeps for that long, or else
+            // until the next check for ranks that make no calls (`pauses`), but never for more than is `left` of the
+            // half second.
             let next_look_for_explain = explain::look(process, process.request() == first_request);
             let next_look = next_look_for_explain.or(has_journal_file.then_some(pauses::LOOK_EVERY));
             std::thread::park_timeout(next_look.map_or(left, |wait| wait.min(left)));
@@ -82,6 +84,8 @@ fn run(process: &'static Process) {
         // A profiler range or a CUPTI session that an earlier policy left open may have ended by now. So the switches
         // that tell hooks how much to do are worked out again.
         policy::refresh_switches(process);
+        // `publish` copies a journal to a network file system. `publish_if_filling` does so ahead of schedule, if a
+        // long journal's ring buffer might otherwise overwrite calls that have not been copied.
         process.ranks().for_each(|rank| rank.store.publish_if_filling());
         if copied.elapsed() >= pace::copy_interval(process.world_size()) {
             process.ranks().for_each(|rank| rank.store.publish());

@@ -71,14 +71,17 @@ pub fn grown_id(nranks: c_int) -> u64 {
     stable_id(b"grown", [nranks as u64])
 }
 
-/// The rank that owns a new communicator on `device`.
+/// Finds or makes the `Rank` (our state for one participant in the job) that owns a new communicator on `device`.
+/// `shape` has the communicator's size and the rank's number in it, if known. Returns `None` if a new rank is needed
+/// and cannot be made.
 ///
 /// Opening a rank's journal file and starting a thread may take the dynamic loader's lock, so neither happens under the
 /// lock of the process's registry. If a new rank is needed, its journal is opened first, and the owner is then looked
 /// for again.
 pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
-    // With `NCCL_COMM_ID` every communicator has the same id, and so have all that `ncclCommGrow` grew to one size.
-    // Equal ids on one GPU then do not prove that two ranks of one communicator share that GPU.
+    // A second communicator with the same id on one GPU usually means a second rank that shares the GPU
+    // (`may_share_gpu`). That holds only if the id `is_unique`: with `NCCL_COMM_ID` every communicator has the same id,
+    // and so have all that `ncclCommGrow` grew to one size (`grown_id`).
     let is_unique =
         vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
     let member = NewMember { device, comm_id, shape, may_share_gpu: is_unique };
@@ -164,8 +167,10 @@ impl NewMember {
     }
 }
 
-/// Finds the rank that owns the new communicator `member`, and records that the rank has joined it. If a new rank is
-/// needed, that rank takes the journal out of `store`; if `store` is empty, the result is `None`.
+/// Finds the rank that owns the new communicator `member`, and records that the rank has joined it. The owner is a rank
+/// that already uses the GPU, or else the rank that the job's launcher numbered, or else a new one. A new rank takes
+/// the journal out of `store`; if `store` is empty, the result is `None`. `by_launcher` is the rank number that the
+/// launcher's environment variables give, or a guess if there are none.
 fn assign(
     process: &'static Process,
     member: NewMember,
@@ -174,8 +179,9 @@ fn assign(
 ) -> Option<&'static Rank> {
     let NewMember { device, comm_id, shape, .. } = member;
     let mut registry = process.registry.lock();
-    // If two ranks of one communicator are in this process, the rank number that the launcher gave the process fits
-    // neither. Each then takes its number from a communicator.
+    // A `sibling` is a rank of this process that is another member of the same communicator; `its_shape` has its number
+    // there. The launcher's one number for the process then fits neither, so each takes its number from the
+    // communicator: the sibling in `share_process`, and the new member in `identity`.
     let sibling = process.ranks().find_map(|rank| Some((rank, member.place_of_other(rank)?)));
     let identity = match sibling {
         Some((sibling, its_shape)) => {
@@ -188,7 +194,9 @@ fn assign(
         known.join(comm_id, shape, identity);
         return Some(known);
     }
-    // If the launcher has given the process a rank number, that one rank serves all the process's GPUs.
+    // `identity.source` says where the number came from. If that is a launcher's variable, and not a communicator or
+    // the default, the number is the whole process's. So a rank that has it already is `shared` by all the process's
+    // GPUs.
     let is_launchers = ![identity::COMMUNICATOR, identity::DEFAULT].contains(&identity.source.as_str());
     let rank = match process.ranks().find(|rank| is_launchers && rank.identity().source == identity.source) {
         Some(shared) => shared,
@@ -216,8 +224,9 @@ fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling:
         let has_joined = member.shape.is_some() && rank.shape_in(member.comm_id) == member.shape;
         let is_threads = matches!(of_thread[..], [only] if only.slot == rank.slot);
         let has_the_number = member.shape.is_some_and(|shape| shape.rank == number);
-        // The candidate with the greatest tuple wins, so earlier items count for more, and the lowest rank number
-        // breaks a tie.
+        // The candidate with the greatest tuple wins. So the signs count in this order: the rank already has this very
+        // place (`shape`) in a communicator with this id, it is this thread's only rank, its number in the job equals
+        // the member's number in the communicator, and last the lowest number.
         (has_joined, is_threads, has_the_number, Reverse(number))
     };
     // A rank that is already another member of this communicator cannot own this member too.

@@ -85,13 +85,15 @@ impl Pauses {
                 launches_found: self.launches_found,
                 was_held_long: false,
             };
-            // Streams that were found idle are taken to stay so, and are not queried again until `AGAIN` has passed.
+            // `watched.idle` is when the streams were last found idle. They are taken to stay so until `AGAIN` has
+            // passed, unless a thread is inside NCCL and may be giving them work. `ask_about_streams` then gives no
+            // answer, and they count as `Unknown`.
             if pause.is_inside_nccl || watched.idle.is_none_or(|when| when.elapsed() >= AGAIN) {
                 pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
                 watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
             }
-            // `was_held_long` stays set for the rest of the pause, so that a hang still shows after an abort has made
-            // the streams idle.
+            // `was_held_long` says that the pause has been long while a thread was inside NCCL or a stream was busy. It
+            // stays set for the rest of the pause, so that a hang still shows after an abort has made the streams idle.
             watched.was_held_long |=
                 pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
             journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });

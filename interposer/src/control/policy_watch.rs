@@ -126,8 +126,9 @@ impl PolicyWatcher<'_> {
         // threads wait for each other by how many calls have matched a selector.
         let must_agree =
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
-        // A communicator that has made no collective yet gets no agreed number. For each other one, `agree` returns the
-        // number that the first of its ranks has published in the run directory.
+        // `starts` has the agreed sequence number of each communicator that has made a collective. `agree` returns the
+        // number that the first of its ranks has published in the run directory. A rank that is already past that
+        // number is warned of below.
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
         policy::adopt(process, policy.clone(), &starts);
@@ -173,18 +174,21 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
     present_gap >= usual_gap + WINDOW
 }
 
-/// Returns how many collectives ahead a new policy should start: the most that a communicator is likely to run in
-/// [`WINDOW`] polls of the policy file, given its count at each poll. A slow training step's bursts of calls recur and
-/// must be allowed for, while a burst at start-up need not be.
+/// Returns how many collectives ahead a new policy should start, so that no rank passes that point before noticing the
+/// policy, which takes up to [`WINDOW`] polls of the policy file. `counts` has a communicator's count of collectives at
+/// each poll, oldest first. The result is the greater of two estimates of its gain in `WINDOW` polls, plus a margin:
+/// one from bursts that recur, as in slow training steps, and one from the present rate.
 fn lead(counts: &[u64]) -> u64 {
     const MARGIN: u64 = 2;
+    // `window_ends` has every `WINDOW`th count, newest first, so each pair's difference is the gain in one window.
     let window_ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
     let mut gains_per_window: Vec<_> = window_ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
     gains_per_window.sort_unstable_by(|one, other| other.cmp(one));
     // Of the numbers of collectives made in each `WINDOW` polls, the third greatest is taken, which leaves out bursts
     // that came only once or twice.
     let recurring_gain = gains_per_window.get(2).copied().unwrap_or(0);
-    // The present rate of collectives is the smaller of the increases at the last two polls.
+    // The present rate is the smaller of the gains at the last two polls ("looks"), so that a single burst does not set
+    // it.
     let gain_per_look = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
     recurring_gain.max(gain_per_look * WINDOW as u64) + MARGIN
 }

@@ -91,16 +91,17 @@ struct FirstPolicy {
     policy_file: Option<PolicyFile>,
 }
 
-/// Reads the policy `file`, if there is one, and the environment variables that override it. If either is invalid,
-/// nothing is selected.
+/// Makes the policy that the process starts with, from the policy `file`, if there is one, and the environment
+/// variables that override it. If either is invalid, nothing is selected. The result also has the `error` to warn of,
+/// if any, and the `policy_file` to watch for later policies. `directory` is the run directory.
 fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPolicy {
     let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
     let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
     // While the policy file is missing or empty, the environment variables alone make the policy.
     let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
     let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
-    // An empty policy file needs no warning. A missing one may, but with a run directory the file is watched, and
-    // `PolicyWatcher` then warns once for the whole job.
+    // `is_expected` means that the unwritten file needs no warning here: it exists but is empty, or there is a run
+    // directory, so that the file is watched and `PolicyWatcher` warns once for the whole job.
     let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
     // If the variables alone ask for a measurement, a missing file is not reported either. Otherwise the error from
     // reading the file, if any, is kept for a warning.

@@ -12,10 +12,12 @@ use crate::state::plan::{Match, Plan};
 use crate::state::rank::Rank;
 
 /// Counts `event` (an NCCL call, a kernel or the job's profiler start) for each selector that `matches` it, provided
-/// that the policy has begun to apply.
+/// that the policy has begun to apply. The result says whether the call is to be timed, and whether one of those
+/// selectors is done with its `skip=`, so that some rank may be measuring the call.
 ///
-/// If the policy makes profiler ranges and a selector's count says that one starts or ends here, that is noted. The
-/// profiler is not told until the work is launched.
+/// If the policy makes profiler ranges (it has a `range_backend`) and a selector's count says that one starts or ends
+/// here, that is noted. The profiler is not told until the work is launched. Otherwise the policy times calls, and only
+/// NCCL calls are counted.
 #[inline]
 pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Event, stream: DeviceStream) -> Counted {
     let plan = matches.plan();
@@ -25,8 +27,8 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
         Event::Call { call, sequence, .. } if call.op != Op::AllToAllV => {
             plan.agreed_start.admits(call, *sequence, !matches.is_empty())
         }
-        // An all-to-all made of sends and receives is not numbered with its communicator's collectives. So, like a
-        // kernel, it cannot be compared with the sequence number at which the policy starts.
+        // `AllToAllV`, an all-to-all made of sends and receives, is not numbered with its communicator's collectives.
+        // So, like a kernel, it has no number to compare, and counts if the policy has already begun on this rank.
         _ => plan.agreed_start.has_begun(),
     };
     let mut counted = Counted::default();

@@ -20,9 +20,11 @@ pub fn wait_limit(rank: &Rank) -> Duration {
 /// The error for a wait for an idle GPU that timed out with NCCL work still running.
 pub struct TimedOut;
 
-/// If the profiler that `plan` serves waits for the whole GPU as it starts or stops, this first waits, for a bounded
-/// time, until no NCCL work is running (rule 8). No new NCCL work is launched while the result lives. The rank's latest
-/// `unlaunched` calls are in its journal, but are not running: this thread has yet to launch them.
+/// Waits, for a bounded time, until no NCCL work is running, if the profiler that `plan` serves waits for the whole GPU
+/// as it starts or stops. That profiler's own wait has no bound, and could deadlock on a kernel that waits for another
+/// rank. Returns a guard that holds back new NCCL launches, `Ok(None)` if no wait is needed, or `TimedOut`.
+///
+/// The rank's latest `unlaunched` calls are in its journal, but are not running: this thread has yet to launch them.
 pub fn await_idle_gpu(
     rank: &Rank,
     plan: &Plan,

@@ -202,8 +202,9 @@ fn context_of(driver: &Driver, stream: Stream) -> Option<Context> {
     process::all_ranks().find_map(|rank| rank.streams.context_of(stream)).or_else(|| driver.context_of(stream))
 }
 
-/// Adds the kernels that were launched on `stream` to the record of each profiler range that is open in the stream's
-/// CUDA context.
+/// Adds the `names` of the kernels that one launch has put on `stream` (several, for a graph) to the record of each
+/// profiler range that is open in the stream's CUDA context. A profiler sees all kernels of a context, so that includes
+/// the ranges of other ranks of this process.
 pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
     if !switches::measuring() {
         return;
@@ -213,9 +214,9 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
         let now = journal::now();
         let context = context_of(driver, stream);
         let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
-        // A sibling is another rank of this process, here one on the same GPU. A collective's kernels from such ranks
-        // may be held back until the last is launched. `after_launch` counts this launch, and returns true if it has
-        // just released them all together.
+        // `is_siblings` says that this NCCL kernel is not of `rank`, but of a sibling: another rank of this process on
+        // the same GPU. A collective's kernels from such ranks may be held back until the last is launched.
+        // `after_launch` counts this launch, and `start_together` says that it has just released them all.
         let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
         let start_together =
             is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
@@ -230,7 +231,8 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                     backend.kernel_in_range(name);
                 }
             }
-            // A range that also holds kernels of other ranks on this GPU records how far apart its kernels started.
+            // `skew_ns` is how far apart the range's kernels started. It goes into the journal only for a range that
+            // holds a sibling's kernel, from this launch or an earlier one, and `SIBLINGS` marks such a range.
             let skew_ns = slot.note_kernel(now, start_together);
             if is_siblings || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);

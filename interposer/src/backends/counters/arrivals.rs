@@ -66,13 +66,15 @@ impl Arrivals {
     }
 
     /// Writes in the rank's journal the time at which the CUDA stream `place` reaches the collective `meeting`, which
-    /// is about to be launched. If the stream is busy, a host function on the stream does the writing later.
+    /// is about to be launched. Ranks that collect counters read that time, so as not to start before this rank is
+    /// there. An idle stream has arrived now; on a busy one, a host function writes the time once the stream gets
+    /// there.
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
         let journal = rank.journal();
         let now = clock::now();
-        // A `Plan` is the rank's state for one policy, and each has its own `generation`. One is added because 0 in
-        // `self.plan` means that no arrival has come yet. From these fields, `tick` later decides whether the rank can
-        // stop writing down arrivals under this policy.
+        // `tick` uses these fields to decide whether the rank can stop writing such times ("marks"), and that decision
+        // starts afresh with each `plan` (the rank's state for one policy). `stamp` identifies the plan; one is added
+        // because 0 in `self.plan` means that there has been no mark yet.
         let stamp = plan.generation() + 1;
         let is_new_plan = self.plan.swap(stamp, Relaxed) != stamp;
         if is_new_plan {
@@ -99,8 +101,9 @@ impl Arrivals {
         });
     }
 
-    /// Lets the rank stop writing down its arrivals at collectives, once no rank on this node that shares a
-    /// communicator with it is collecting counters. This reads files, so only the background thread calls it.
+    /// Sets `is_unneeded`, which lets the rank stop writing down when it reaches collectives, if none of its
+    /// `neighbours` (itself, and the ranks on this node that share a communicator with it) still collects counters.
+    /// This reads files, so only the background thread calls it.
     pub fn tick(&self, rank: &Rank) {
         // A "mark" is an arrival that the rank has written down. Other ranks may begin to collect counters later, so
         // nothing is decided until `GRACE_NS` after the present policy's first mark. After that, the files are read

@@ -38,11 +38,14 @@ impl StepBatches {
         StepBatches(operations.chunk_by(|_, next| next.joins_group).map(batch).collect())
     }
 
-    /// Returns how many batches (NCCL groups or ungrouped calls) of one training step fit `pattern`. If some of those
-    /// vary in size, only the varying ones are counted, because `--each` measures each batch of a fixed size
-    /// separately.
+    /// Returns how often one training step launches the work that the counter measurement with `pattern` measures: the
+    /// number of the step's batches (NCCL groups or ungrouped calls) that fit the pattern. If both `fixed` and
+    /// `varying` batches fit, only the varying ones count, because `--each` gives a batch of fixed sizes a measurement
+    /// of its own.
     pub fn count(&self, pattern: &WorkPattern) -> u64 {
-        // `shape` is a hash of all a batch's calls, with their sizes left out.
+        // `pattern.first` is the work with which the measurement began, and `shape` hashes a batch's calls without
+        // their sizes. So the `alike` batches have the same calls, and the `fitting` ones also have sizes that the
+        // pattern accepts.
         let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
         let fitting =
             alike.filter(|batch| batch.calls.iter().any(|call| pattern.fit_call(call, batch.sums) == Fit::Same));

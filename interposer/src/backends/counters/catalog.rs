@@ -73,18 +73,19 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Reads the new calls in the rank's journal, if enough calls or time have gone by, and searches for the training
-    /// step again. Returns whether the list of recurring calls has changed.
+    /// Reads the new calls in the rank's journal, and searches for the training step again. Returns whether the list of
+    /// recurring calls has changed; also false if there are no new calls, or if it is too soon to read them.
     pub fn catch_up(&mut self, rank: &Rank) -> bool {
         let journal = rank.journal();
-        // Calls are told apart by their site (the source line that made them), so those that the journal recorded
-        // before it began to keep sites are skipped.
+        // `seen` is the number of the last call that need not be read: it is in `history` already, or dates from before
+        // the journal kept each call's site (its source line), by which the search tells calls apart.
         let seen = self.history.seen().max(rank.last_call_without_site());
         let new = journal.logged_calls().saturating_sub(seen);
         let now = Instant::now();
-        // This can run on the job's own thread, so its cost is limited. The journal is read once the pause since the
-        // last read is many times what that read `took`, or once the new calls are a set fraction of those already
-        // read.
+        // This can run on the job's own thread, so its cost is limited. `self.read` has `when` the last read was, and
+        // how long it `took`. The next is due after `JUDGING_PART` times that long, but at least `LONGEST_PAUSE`. It
+        // comes sooner if the `new` calls exceed 1/`GROWTH_PART` of those read so far, as they often do at the job's
+        // start.
         let is_time = self.read.is_none_or(|(when, took)| now - when >= LONGEST_PAUSE.max(JUDGING_PART * took));
         if new == 0 || !(is_time || new > self.calls_read / GROWTH_PART) {
             return false;
@@ -138,26 +139,30 @@ impl Catalog {
         series_of(&self.entries, call)
     }
 
-    /// Returns how many times in one training step the job launches the work of `pattern`, or `None` if that cannot be
-    /// told.
+    /// Returns how many batches (NCCL groups or ungrouped calls) of one training step are the work that the counter
+    /// measurement with `pattern` measures. `Some(0)` means that the measured call is no part of the step as known so
+    /// far. `None` means that the number is unknown: the work is a kernel, or a group that is not in `self.batches`.
+    ///
+    /// If a step has 2 such groups, each with the selected all-reduce 3 times, `calls` is 6 and the result is 2.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
-        // `calls` is how often a step makes the call that the selector matched. That can be more than the number of
-        // launches, since one NCCL group may hold the call several times. So the step's launches (`batches`) that fit
-        // the pattern are counted first.
+        // `pattern.first` is the selector match with which the measurement began, and `calls` is how often a step makes
+        // its call. Each fitting batch has that call at least once, so there cannot be more `batches` than `calls`.
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
         let batches = self.batches.count(pattern).min(calls);
         if batches != 0 {
             return Some(batches);
         }
-        // `self.batches` knows neither CUDA graphs nor all-to-alls made of sends and receives. The matched call's own
-        // count in a training step can stand in, but only if the call is launched by itself or is such an all-to-all.
+        // No batch was counted. With `calls == 0` that is the true answer. Otherwise `self.batches` has missed the
+        // work, as it does for CUDA graphs and for all-to-alls made of sends and receives. `calls` is then the answer
+        // only if the call is a whole batch (`is_one_operation`): it is launched by itself, or is such an all-to-all.
         (calls == 0 || pattern.first.is_one_operation()).then_some(calls)
     }
 }
 
-/// Returns the NCCL operations of the latest whole training step. If the step would start inside an NCCL group, its
-/// start is moved forward to the end of that group.
+/// Returns the latest repeat of the training `step` that lies wholly in `operations`, or nothing if none does. So that
+/// no NCCL group is cut in two, a repeat that would start inside a group is shifted to start after that group.
 fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] {
+    // An operation with `joins_group` is in the same NCCL group as the operation before it.
     let whole = |start: &usize| {
         let first = start + operations.get(*start..)?.iter().position(|operation| !operation.joins_group)?;
         operations.get(first..first + step.length())
@@ -210,8 +215,9 @@ fn fixed_entry(series: &Series, operations: &[Operation], step: Option<&Step>) -
     Some(SeriesEntry { call: latest_call, band: None, per_step, misses_needed: u64::MAX })
 }
 
-/// Makes the entry for a series of calls whose sizes vary. A size is left out of the entry's band of sizes if one of
-/// the `fixed_entries` is for the same call with just that size.
+/// Makes the entry for a `series` (the repeats of one NCCL call) whose sizes vary, or returns `None` if none of its
+/// sizes is known. The entry's `band` is the sizes that count as this series: about those `seen`, except any size with
+/// which one of the `fixed_entries` has the same call.
 fn varying_entry(
     series: &Series,
     operations: &[Operation],
@@ -219,6 +225,7 @@ fn varying_entry(
     fixed_entries: &[SeriesEntry],
 ) -> Option<SeriesEntry> {
     let latest_call = operations[*series.members.last()?].call;
+    // `series.members` has the index in `operations` of each repeat.
     let members = series.members.iter().map(|at| &operations[*at]);
     let sizes = members.clone().filter_map(|operation| operation.call.size);
     let alike = fixed_entries.iter().filter(|entry| without_size(&entry.call) == without_size(&latest_call));
@@ -227,8 +234,10 @@ fn varying_entry(
         fixed: alike.filter_map(|entry| entry.call.size).collect(),
     };
     let per_step = calls_per_step(series, step);
-    // An all-to-all with unequal shares, or a call of a clearly recognised training step, is at once believed to vary
-    // in size. Any other call must first come with other sizes many times in a row.
+    // Fixed sizes that all differ can look like one size that varies. `misses_needed` is how many selector matches in a
+    // row must have another size than the one being measured before we believe that it varies. It is 0 for an
+    // all-to-all with unequal shares (`is_uneven`), and for a call of a clearly recognised step. It is high for a call
+    // outside the step (`per_step == 0`), and if the repeating pattern may be no training step at all (`is_weak`).
     let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
         0
     } else if per_step == 0 {

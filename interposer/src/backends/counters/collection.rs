@@ -76,8 +76,9 @@ impl Collection {
         self.gpu = None;
     }
 
-    /// Decides whether the selected call or kernel `candidate` gets a pass of counter collection. Some reading (a
-    /// measurement made of such passes) must need it, and no other rank may be holding the GPU's counters.
+    /// Decides whether the selected call or kernel `candidate` gets a pass of counter collection, and if so describes
+    /// that pass in `self.next`, for `begin_pass`. Some reading (a measurement made of such passes) must need it, and
+    /// this rank must hold the GPU's counters or be able to take them.
     pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: PassCandidate) -> Result<(), Refusal> {
         // `self.gpu` is this rank's hold on the GPU's counters, which serves only the CUDA context that it was taken
         // for.
@@ -86,6 +87,7 @@ impl Collection {
         }
         // The lease is refused while `explain` has CUPTI attached for a trace. While it lives, no such trace begins.
         let lease = CountingLease::take().ok_or(Refusal::Declined)?;
+        // `at` is the index of the reading that needs this work, which `assign` may have just begun.
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
             // The claim is a file lock that keeps all other ranks off this GPU's counters.
@@ -93,8 +95,8 @@ impl Collection {
             self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
-            // Another rank has this GPU's counters. That is noted once in the result's file, and the pass is left for a
-            // later call that matches the selector.
+            // Another rank has this GPU's counters, so the pass is left for a later selector match. `took_turns` tells
+            // the user so in the reading's file, which is saved only the first time.
             if !self.readings.all[at].reading.took_turns {
                 self.readings.all[at].reading.took_turns = true;
                 self.readings.save(rank, at);
@@ -116,8 +118,8 @@ impl Collection {
         let mut next = self.next.take().ok_or(Refusal::Declined)?;
         // `next.reading` is the index of the measurement that the pass is for.
         self.readings.note_pass(rank, next.reading);
-        // A `meeting` is the collective at which this rank waits for the others. It waits only if the pass covers a
-        // single selector match (`span=1`).
+        // `meeting` is the collective at which this rank waits for the other ranks (`peers`). There is none, and so no
+        // wait, if the pass spans several selector matches.
         let meeting = if opening.start.cursor.selector.span == 1 { next.candidate.meeting } else { None };
         let peers = self.members.peers(rank, meeting);
         peers.set_launch(PassLaunch::Held);
@@ -131,8 +133,9 @@ impl Collection {
         if let Err(error) = &begun {
             self.fail(rank, error);
         }
-        // `Ok(false)` means that the measurement has nothing to count. The rank `is_idle` if no measurement needs the
-        // GPU's counters that it holds.
+        // No pass is running after an error, or after `Ok(false)`, which means that the measurement has no metric to
+        // count. The GPU's counters are then freed for other ranks, unless another measurement still needs them
+        // (`!is_idle`).
         if !matches!(begun, Ok(true)) {
             recorder.stop();
             if self.is_idle() {
@@ -146,10 +149,12 @@ impl Collection {
         Ok(())
     }
 
-    /// Begins one CUPTI pass for the reading (the measurement) at the index `at`, once the collective's other ranks
-    /// have reached the collective. At the reading's first pass, this also works out which metrics go into which pass.
-    /// Returns false if the reading has nothing to count. The measured work's CUDA context must be current.
+    /// Begins one CUPTI pass for the reading (the measurement) at the index `at`. For NCCL's work, it first waits for
+    /// the other ranks (`peers`) to reach the collective. Returns false if the reading has no metrics left to count, or
+    /// this rank does not hold the GPU's counters. The measured work's CUDA context must be current.
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
+        // `plans` divides the policy's metrics into CUPTI passes, and is worked out at its first use. It has one `plan`
+        // for work that `varies` in size and one for work that does not. (`self.plan` is unrelated: it has the policy.)
         let plans = match &mut self.plans {
             Some(known) => known,
             none => {
@@ -160,13 +165,15 @@ impl Collection {
         let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
         if self.readings.all[at].reading.state == State::Waiting {
             self.readings.all[at].begin(chip, plan);
-            // A configuration is a set of metrics that CUPTI collects together. Work that varies in size gets only
-            // metrics that fit in one pass, so there may be none.
+            // `Waiting` means that this is the reading's first pass. A configuration is a set of metrics that CUPTI
+            // collects together. Work that varies in size gets only metrics that fit in one pass, so there may be none.
             if plan.configurations.is_empty() {
                 self.readings.all[at].reading.state = State::Failed(Failure::other(ONLY_SEVERAL_PASSES));
             }
             self.readings.record(rank, at);
         }
+        // `own.configuration` is the index of the set of metrics that the reading has got to, and `own.partial` is what
+        // earlier passes have counted for that set.
         let own = &self.readings.all[at];
         let Some((gpu, configuration)) = self.gpu.as_mut().zip(plan.configurations.get(own.configuration)) else {
             return Ok(false);
@@ -215,8 +222,10 @@ impl Collection {
         let Some((partial, plans)) = self.gpu.as_mut().and_then(GpuCounters::end_pass).zip(self.plans.as_mut()) else {
             return Ok(());
         };
-        // `SIBLINGS` means that the pass also covered kernels of other ranks of this process, and `skew_ns` is how far
-        // apart those started. `judge` works out from all ranks' times whether our kernel waited for a late rank.
+        // `judge` compares the times of the collective's ranks, to tell how long our kernel waited (`wait_ns`), for
+        // whom (`late_peer`), and whether it was launched before some rank had arrived (`was_too_early`). If the pass
+        // also covered kernels of other ranks of this process (`SIBLINGS`), it gets `skew_ns`: how far apart those
+        // started.
         let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
         let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
         let PeerWait { wait_ns, late_peer, was_too_early } = judged.unwrap_or_default();

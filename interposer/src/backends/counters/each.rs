@@ -100,12 +100,13 @@ impl EachProgress {
         }
     }
 
-    /// Whether `--each` is done: two whole training steps have passed in which nothing needed measuring. If the step is
-    /// not yet certain, a time limit decides. `calls` is the rank's count of NCCL calls so far.
+    /// Whether `--each`, which measures each recurring call or kernel once, is done. `calls` is the rank's count of
+    /// NCCL calls so far, and `has_readings` says that some measurement has been begun.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
-        // `step` is the number of calls in a step. `wanted_at` and `calls_when_wanted` are the time and the rank's
-        // count of calls when something last needed measuring. The short limit `QUIET` applies if measurements were
-        // begun although no step was found, as for selected kernels.
+        // `wanted_at` and `calls_when_wanted` are the time and the count of calls when something last needed measuring.
+        // If the training step is certain and has `step` calls, two whole steps since then suffice. If there are
+        // measurements but no step at all, as for selected kernels, 30 seconds do (`QUIET`). Otherwise a step may still
+        // be found or confirmed, and gets 15 minutes (`LIMIT`).
         match catalog.settled_step() {
             Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
             None if has_readings && !catalog.has_step() => self.wanted_at.elapsed() > QUIET,
@@ -129,13 +130,17 @@ pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize
         };
         let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0);
         let is_twin = |earlier: &OwnReading| earlier.pattern.fit(&own.pattern.first) == Fit::Same;
-        // A `band` is the sizes that a call may have, and is `None` if the size is fixed.
+        // A `band` is the sizes that a call may have, and is `None` if the size is fixed. A twin is an `earlier`
+        // reading that accepts this one's work. A call outside the step has no `entry`, and so cannot have guessed
+        // wrong.
         let has_guessed_wrong = entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some());
         if has_guessed_wrong || kept.iter().any(is_twin) {
             // `withdraw` deletes the reading's file.
             own.withdraw();
             continue;
         }
+        // The reading stays, and takes over the catalog's latest band and count for each step. `series` is the part of
+        // the reading's file that shows those, and `kept.len()` is the index that the reading is about to get.
         if let Some(entry) = entry {
             own.pattern.band.clone_from(&entry.band);
         }

@@ -123,12 +123,13 @@ impl MemberTable {
             members.search(rank, meeting);
             peers.see(members, meeting);
         }
-        // A peer's `evidence` is its open journal in `peers.seen`, and in `arrivals` the times that it wrote there for
-        // this collective. A `Sibling` is a rank in this process, for which a pass never waits.
+        // In `peers.seen`, a peer's `evidence` is its open journal. In `arrivals`, it is the times that the peer wrote
+        // there for this collective, or `None` if it wrote none. A `Sibling` is a rank in this process, and need not
+        // show up, since a pass never waits for one.
         let arrivals =
             Vec::from_iter(peers.seen.iter().map(|peer| peer.with(Arrival::read(&peer.evidence, meeting.operation))));
         let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
-        // After too many passes in a row in which some rank was not seen to arrive, later passes stop waiting for it.
+        // Once `vain_waits` reaches `MOST_VAIN_WAITS`, passes on this communicator stop waiting for other ranks.
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
         // `ready` is when this rank's own stream reached the collective.
         let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
@@ -194,9 +195,10 @@ impl Peers {
         others.filter_map(|peer| Some(peer.with(Arrival::read(&peer.evidence, self.meeting?.operation))))
     }
 
-    /// Before the counters start, waits for this node's other ranks to reach the collective. A rank that shares this
-    /// GPU still needs a time slice there, and one that was not seen may still be on its way, so for those this sleeps
-    /// a little longer.
+    /// Before the counters start, waits up to `PATIENCE` for the ranks in this node's other processes to reach the
+    /// collective, so that the measured kernel does not spin for them. It then sleeps until `HEAD_START_NS` after the
+    /// later of two times, where they apply: the last arrival of a rank `sharing` this GPU, which still needs a time
+    /// slice there, and the start of this pass if some rank was not seen, and so may still be on its way.
     pub fn await_arrival(&self) {
         // `is_patient` is false once earlier passes of counter collection have waited in vain. A peer has `evidence`
         // once its journal says that its stream has reached the collective, and `ready` is the time of that.
@@ -204,8 +206,8 @@ impl Peers {
         let have_arrived = wait::until(patience, || self.in_other_processes().all(|peer| peer.evidence.is_some()));
         let sharing = self.in_other_processes().filter(|peer| peer.place == PeerPlace::SameGpu);
         let mut head_start_from = sharing.filter_map(|peer| Some(peer.evidence?.ready)).max();
-        // `is_whole` says that the journals of all the collective's other ranks were found. If some rank was not seen,
-        // the extra time counts from no earlier than when this pass `began`.
+        // A rank was not seen if the wait ran out, or if its journal was not found on this node (`!is_whole`). `None`
+        // is less than any `Some`, so `max` also sets a time where there was none.
         if !have_arrived || !self.is_whole {
             head_start_from = head_start_from.max(Some(self.began));
         }
@@ -250,9 +252,10 @@ pub struct PeerWait {
 }
 
 impl PeerWait {
-    /// Works out how long this rank's kernel waited for the collective's other ranks, and which of them was last, from
-    /// when each rank reached the collective and launched. `is_whole` says that `peers` has every other rank of the
-    /// communicator.
+    /// Works out three things about a measured collective, from this rank's times (`own`) and those of the other ranks
+    /// on this node (`peers`): how long our kernel waited for the last of them (`wait_ns`, `None` if unknown), which
+    /// one reached the collective last and how long after us (`late_peer`), and whether we launched before one had
+    /// reached it (`was_too_early`). `is_whole` says that `peers` has every other rank of the communicator.
     fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
         // A peer's `evidence` is what its journal says of the collective: when its stream was `ready`, and when its
         // kernel could `start`. For a `Sibling`, a rank in this process, the wait is `skew_ns`: how far apart the
@@ -261,12 +264,15 @@ impl PeerWait {
             PeerPlace::Sibling => own.skew_ns.map(u64::from),
             _ => Some(peer.evidence?.start()?.saturating_sub(own.launched?)),
         };
+        // Processes on one GPU take turns in time slices, so their times do not show who held up whom, and no rank is
+        // named as late.
         let takes_turns = peers.iter().any(|peer| peer.place == PeerPlace::SameGpu);
         // A wait of 0 is reported only if the kernel cannot have waited for a rank that we did not see, or for a time
         // slice on a shared GPU.
         let knows_all = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
-        // A rank that collects counters too is never named as late: its previous CUPTI pass may just have paused it for
-        // longer than this rank.
+        // `lateness` is how long after this rank a peer reached the collective, or `None` if it came first. Only a peer
+        // whose launch was `Unhindered`, because it collects no counters, can be late: any other may just have been
+        // paused for longer by its own previous CUPTI pass.
         let lateness = |peer: &NodePeer<Option<Arrival>>| {
             let arrival = peer.evidence.filter(|arrival| arrival.launch == PassLaunch::Unhindered)?;
             Some((peer.rank, arrival.ready.checked_sub(own.ready?)?))

@@ -196,13 +196,15 @@ impl OwnReading {
         Ok(())
     }
 
-    /// Whether the CUPTI pass `taken` covered the same work as this measurement's first pass, since counts of different
-    /// work must not be combined. An error means that the measurement must be given up.
+    /// Whether the CUPTI pass `taken` can be used: it must be sound, and cover the same work as this measurement's
+    /// first pass, since counts of different work must not be combined. `Ok(false)` discards just this pass. An error
+    /// gives up the measurement: its first pass launched no kernel, or more than `MOST_MISFITS` passes were unusable.
     fn fits(&mut self, taken: &TakenPass) -> Result<bool, Failure> {
         let TakenPass { calls, recording, closing, .. } = taken;
         // A pass is unsound if its launch failed, or if it ended too early or too late.
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
-        // The pass's work is reduced to hashes. `sized` hashes the calls with their sizes, and `shape` without them.
+        // `held` is the work that this pass covered, as hashes; `self.contents` is the same for the first pass. `sized`
+        // hashes the NCCL calls with their sizes, and `shape` without them, for a measurement that accepts any size.
         let held = PassContents {
             calls: if self.pattern.varies { calls.shape } else { calls.sized },
             kernels: recording.fingerprint,
@@ -215,8 +217,9 @@ impl OwnReading {
             }
             self.contents = Some(held);
         }
-        // NCCL may choose another kernel for equal calls. So two passes are compared by their NCCL calls, and by their
-        // kernels only if a `kernel=` selector picked the work.
+        // `pattern.first.lead` is what the selector matched. If that is a kernel, passes must have the same kernels.
+        // Otherwise they must have the same NCCL calls and at least one kernel, since NCCL may choose another kernel
+        // for equal calls. `mixed_kernels` tells the user if it did so although the sizes were fixed.
         let is_same = |first: &PassContents| match self.pattern.first.lead {
             Event::Kernel(..) => first.kernels == held.kernels,
             _ => first.calls == held.calls && recording.launches != 0,

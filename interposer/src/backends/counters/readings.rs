@@ -90,8 +90,10 @@ impl Readings {
         (!is_empty).then_some(at)
     }
 
-    /// Without `--each`, a selector has one counter measurement at a time. Returns that measurement's index if `work`
-    /// is what it measures. Begins a measurement of `work` if the selector has none under way.
+    /// Without `--each`, a selector has one counter measurement at a time. Returns the index of the one that gets a
+    /// CUPTI pass over the selected `work`: the one under way if `work` is what it measures, or a new one if there is
+    /// none or the call has turned out to vary in size. Any other work gets `None`, and is counted in `unlike`; after
+    /// `MOST_UNLIKE` such matches in a row the measurement fails.
     fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
         // `cursor.index` identifies the selector. Its previous measurement is forgotten if that has ended; the file
@@ -124,20 +126,20 @@ impl Readings {
     }
 
     /// Under `--each`, returns the index of the counter measurement that needs a CUPTI pass over the selected `work`.
-    /// If none does, this also checks whether `--each` is done.
+    /// If none does, or that one's passes keep failing to begin, this also checks whether `--each` is done.
     fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
         // `follow_step` updates the list of the training step's calls, which decides what may be measured.
         self.follow_step(rank);
         let wanted = self.find_or_begin(rank, opening, work);
-        // The previous CUPTI pass that was accepted for this measurement never began. Its file says so, for the user's
-        // report.
+        // `unopened` counts a measurement's passes in a row that were accepted but never began, as when the GPU stayed
+        // busy. After the first, `is_passed_over` is saved in the measurement's file, for the user's report.
         if let Some(at) = wanted.filter(|at| self.all[*at].unopened == 1) {
             self.all[at].reading.series.is_passed_over = true;
             self.save(rank, at);
         }
-        // `unopened` counts a measurement's accepted passes in a row that never began. `note_wanted` puts off the end
-        // of `--each`, which a measurement whose passes never begin must not do for ever.
+        // `note_wanted` puts off the end of `--each`, which a measurement whose passes never begin must not do for
+        // ever. If `end_if_over` does end it, all unfinished measurements fail, so the last line checks `wanted` again.
         if wanted.is_some_and(|at| self.all[at].unopened < MOST_UNOPENED) {
             self.each.as_mut()?.note_wanted(rank.journal().logged_calls());
         } else {
@@ -156,9 +158,11 @@ impl Readings {
         let Some(similar) = with_fit(Fit::OtherSizesInBatch) else {
             return self.begin_one_more(rank, opening, work, None);
         };
-        // The measurement `similar` is of a group with the same matched call as `work`, but other calls of the two
-        // groups differ in size. If either group has fixed sizes, they are two different groups of the training step.
-        // Otherwise they are one group, whose sizes vary.
+        // The measurement `similar` began with a group (`pattern.first`) that differs from that of `work` only in the
+        // sizes of calls other than the matched one. `sizes_of` tells whether the training step has a group with
+        // `Fixed` or `Varying` sizes, and is `None` if it does not have the group. These are two different groups, each
+        // to be measured, if that of `work` is fixed, or if it is in the step and that of `similar` is fixed. Otherwise
+        // they are taken for one group whose sizes vary.
         let own_sizes = self.sizes_of(work);
         let its_sizes = self.sizes_of(&self.all[similar].pattern.first);
         if own_sizes == Some(BatchSizes::Fixed) || (own_sizes.is_some() && its_sizes == Some(BatchSizes::Fixed)) {
@@ -247,19 +251,21 @@ impl Readings {
         Some(self.begin(rank, opening, pattern))
     }
 
-    /// Counts a selector match that the measurement at the index `at` could not use; `fit` says how the match differed.
-    /// Once enough matches in a row have differed only in size, returns the pattern for a new measurement that accepts
-    /// varying sizes.
+    /// Decides whether the measurement at the index `at` must be replaced by one that accepts varying sizes, after a
+    /// selector match that it could not use; `fit` says how the match differed. Returns the replacement's pattern, or
+    /// `None` if the measurement stays.
     fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
-        // Only a match that differs in nothing but sizes counts as a miss. `Fit::Other` is different work altogether.
+        // `misses` counts the matches since the last usable one that differed only in sizes. `Fit::Other` is different
+        // work altogether, and neither counts nor leads to a replacement.
         own.misses += u64::from(fit != Fit::Other);
         if own.misses < FEWEST_MISSES || !own.is_under_way() {
             return None;
         }
         // `band` is the sizes that the matched call itself may have, or `None` for just one size. If only other calls
-        // of its NCCL group differed, the band stays. If the matched call differed, the `catalog` of the rank's
-        // recurring calls must know it to vary, and says how many misses it takes to believe that.
+        // of its NCCL group differed (`OtherSizesInBatch`), the band stays. If the matched call differed from its one
+        // size, the `catalog` of recurring calls must have a band for it, and its `misses_needed` must be reached. A
+        // size outside a band that the measurement already has changes nothing.
         let band = match fit {
             Fit::OtherSizesInBatch => own.pattern.band.clone(),
             Fit::OtherSize if own.pattern.band.is_none() => {
@@ -319,8 +325,9 @@ impl Readings {
         for &at in &failed {
             self.all[at].reading.state = State::Failed(because.clone());
         }
-        // The `rangeshim` command waits for a result file that is marked as the rank's last. So if no measurement has
-        // just failed, the latest one is saved again with that mark.
+        // The `rangeshim` command waits for a result file that is marked as the rank's last, and `save` sets that mark
+        // once the rank is done with the policy (`is_finished`). So if there is no failure to save, the index of the
+        // latest measurement, if any, is added just to have it saved again.
         if failed.is_empty() && self.plan.is_finished() {
             failed.extend(self.all.len().checked_sub(1));
         }

@@ -142,9 +142,11 @@ impl PassRecorder {
     }
 
     /// Describes the work that a pass of counter collection would cover if it began at the selected call or kernel
-    /// `event`. A pass at an NCCL call covers all the calls that are launched with it, and `add_call` has seen them all
-    /// by now.
+    /// `event`. A pass at an NCCL call covers the rank's latest `batch`: all the calls that are launched with it, which
+    /// `add_call` has seen by now. A pass at anything else covers no calls, and waits for no other rank.
     pub fn candidate(&self, event: Event) -> PassCandidate {
+        // `sums` are running totals (hashes and bytes) over all the rank's calls, and `sums_before` is their value
+        // before the work, so the difference describes the work's own calls.
         let CountedCalls { sums, batch } = &*self.calls.lock();
         // `meeting` is the collective at which to wait for the other ranks before counters start. A group with calls on
         // several communicators has no single set of ranks to wait for.
@@ -156,8 +158,9 @@ impl PassRecorder {
                 meeting: None,
             };
         };
-        // If the selected call is a send or a receive, and its group's sends and receives on that communicator make an
-        // all-to-all (an "exchange"), the work is described as that all-to-all.
+        // `lead` is what the work is named after. That is `event`, unless it is a send or a receive whose group makes
+        // an all-to-all (`exchange`) on the same communicator. It is then the all-to-all, with its `own` sequence
+        // number if it has one.
         let exchange = batch.exchange.filter(|(exchange, _)| call.op.is_point_to_point() && exchange.comm == call.comm);
         let lead = exchange.map_or(event, |(call, own)| Event::Call {
             call,

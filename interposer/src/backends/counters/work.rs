@@ -151,8 +151,13 @@ impl WorkPattern {
         }
     }
 
-    /// Tells whether a selected `call` is what this pattern describes, differs from that only in sizes, or is other
-    /// work. `batch` has the totals over all calls that are launched with it.
+    /// Tells whether a selected `call` is the work that this pattern's counter measurement is of, by comparing it with
+    /// `self.first`, the match with which the measurement began. `batch` has hashes of all calls that are launched with
+    /// `call`: `shape` without their sizes, and `sized` with them.
+    ///
+    /// Say `first` was an all-reduce of 8 bytes, grouped with one of 16. Then (8, 16) is `Same`, (4, 16) is
+    /// `OtherSize`, (8, 32) is `OtherSizesInBatch`, and a group with a broadcast is `Other`. A `band` lets the selected
+    /// call have any size in it, and `varies` lets the other calls have any size.
     pub fn fit_call(&self, call: &Call, batch: CallSums) -> Fit {
         let Some(first) = self.first.call() else { return Fit::Other };
         let has_its_size = match &self.band {

@@ -70,12 +70,15 @@ impl BatchCalls {
         }
     }
 
-    /// Returns these jointly launched NCCL calls with the single call `next` added at the end. The result is named
-    /// after its first call that is to be timed. It keeps `transfers` only while all calls are sends and receives on
-    /// one communicator, and few enough to fit.
+    /// Returns these jointly launched NCCL calls with the single call `next` added at the end. Counts and sizes add up.
+    /// The op and the sequence number are those of `named`: the first call that is to be timed (`is_chosen`), or else
+    /// the very first. The peer is kept only if all calls have the same, and `is_mixed` says that their ops or
+    /// communicators differ.
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
+        // `transfers` has the sender and receiver of each call, in order, so `count` indexes its first free place. It
+        // is emptied for good once a call is no send or receive, is on another communicator, or finds it full.
         let are_all_transfers =
             self.transfers[0].is_some() && next.transfers[0].is_some() && self.comm_id == next.comm_id;
         let mut transfers = self.transfers;

@@ -137,21 +137,24 @@ impl Timing {
         self.queue.lock().spare.append(&mut made);
     }
 
-    /// Returns the index, in `queue.open`, of the NCCL call or group for which the kernel `launch` is being launched.
-    /// Returns `None` if the kernel is for no calls of `rank`.
+    /// Returns the index, in `queue.open`, of the batch (NCCL call or group) that the kernel or graph in `launch`
+    /// carries out. Returns `None` if it belongs to no batch of `rank`.
     fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
-            // A non-blocking communicator's own thread is launching, so only the CUDA stream tells which NCCL calls the
-            // kernel is for.
+            // An NCCL kernel is launched outside any NCCL call, so this is a non-blocking communicator's own thread.
+            // Only the CUDA stream then tells which batch the kernel is for. The `generation` rules out batches that
+            // returned under an earlier policy.
             let at = queue.deferred_on(launch.stream, rank.plan().generation())?;
             return is_on_gpu_of(rank, launch).then_some(at);
         }
-        // Otherwise the kernel is for the calls that this thread is launching. With `has_siblings`, the same launch has
-        // calls of other ranks of this process too, so the kernel's stream and GPU must tell whose it is.
+        // Otherwise it can only be for the batch that this thread is launching. That settles it, unless the same NCCL
+        // group has calls of other ranks of this process too (`has_siblings`). `is_own` must then tell whose kernel it
+        // is.
         let at = queue.position_of(thread)?;
         let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
-        // Old NCCL versions launch a group on internal streams, which no call names. But they never have two ranks on
-        // one GPU, so the device tells whose kernel it is.
+        // On a stream that the batch `uses`, the kernel is this rank's if it is on this rank's GPU. Old NCCL versions
+        // launch a group on internal streams, which no call names. There the device alone must tell, which it can only
+        // if no other rank of the process is on it.
         let is_alone_on_gpu =
             || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
         let is_own = || match queue.open[at].uses(launch.stream) {
@@ -243,9 +246,10 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
     launch.driver.within(launch.context, || launch.driver.current_device())
 }
 
-/// Returns the call stack that tells which line of the job made a timed NCCL call. Reading a stack takes longer than
-/// timing a call, so stacks are only sampled, except the first time that a call is seen and under `explain`. An NCCL
-/// group is attributed to the line of its first call.
+/// Returns the call stack that tells which line of the job made the NCCL call `seen`. A stack that has been read
+/// already (`origin.stack`) is reused. Otherwise one is read only for a call that may be timed, is the first of its
+/// group, and is not replayed by a CUDA graph. Reading takes longer than timing, so even then it is done only now and
+/// then (`sample`), except at the `first_use` of such a call and under `explain`.
 fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
     if seen.origin.stack.is_some() {
         return seen.origin.stack;
@@ -265,7 +269,9 @@ fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
 }
 
 impl CallObserver for Timing {
-    /// Adds an NCCL call to those that its thread will launch together, or begins a new such batch with the call.
+    /// Adds the NCCL call `seen` to its thread's batch in `queue.open` (the calls that will be launched, and timed,
+    /// together), or begins a new batch with it. Calls that no selector has chosen for timing are added too, since
+    /// another call of their group may be chosen.
     fn call(&self, thread: &Thread, seen: &SeenCall) {
         let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
         let rank = comm.rank;
@@ -278,16 +284,17 @@ impl CallObserver for Timing {
             ..BatchCalls::one(call, comm.id, member, sequence, is_chosen)
         };
         let mut queue = self.queue.lock();
-        // NCCL spends its first call connecting to other ranks, which gives the background thread time to create CUDA
-        // events.
+        // At the first call that is to be timed, `short_of_events` asks the background thread to create CUDA events in
+        // this context. It has time for that if NCCL now has to connect to the other ranks.
         if is_chosen && !queue.has_seen_a_call {
             queue.has_seen_a_call = true;
             queue.short_of_events =
                 Driver::get().and_then(|it| it.context_at(DeviceStream { stream, device: comm.device }));
             rank.process.wake_background_thread();
         }
-        // NCCL accepts a call only once it has launched the communicator's earlier calls, so those will get no more
-        // kernels.
+        // On a non-blocking communicator, a batch stays open after its calls have returned, since kernels may still
+        // come. NCCL accepts a new call only once it has launched the communicator's earlier ones, so those batches are
+        // complete.
         queue.complete_returned(rank, |batch| batch.calls.comm_id == comm.id);
         // `at` is the index of this thread's unlaunched batch, or else the index that a new one will get.
         let at = queue.position_of(thread).unwrap_or(queue.open.len());
@@ -366,8 +373,9 @@ impl Timing {
         }
     }
 
-    /// Notes that the function which launches the thread's NCCL call or group has returned. The CUDA events that time
-    /// it then wait to be read, unless a non-blocking communicator may still launch kernels for it.
+    /// Notes that the NCCL function which launches the thread's batch (one call or group) has returned. The batch moves
+    /// from `queue.open` to `queue.pending`, where its CUDA events wait to be read, if it has any. But it stays open,
+    /// as `Returned`, if a non-blocking communicator may still launch kernels for it.
     fn after_batch(&self, rank: &Rank, thread: &Thread) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
@@ -395,8 +403,9 @@ impl Timing {
 }
 
 impl GpuMeter for Timing {
-    /// Records the start event before the first kernel of a timed NCCL call or group. Returns the end event, which the
-    /// caller records again after each of those kernels.
+    /// Records the start event before the first kernel of a timed NCCL call or group (the batch `open`). Returns the
+    /// end event, which the caller records again after each of the batch's kernels. Returns `None` if this kernel is
+    /// not timed, as when it is not NCCL's (`launch.work` is `None`) or not this rank's.
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent> {
         let &KernelLaunch { driver, context, stream, .. } = launch;
         let work = launch.work?;
@@ -413,16 +422,17 @@ impl GpuMeter for Timing {
         if let Some(launched) = open.launched {
             return (launched.context == context).then_some(launched.end);
         }
-        // Timing begins only at the calls' first kernel, and only if a selector has chosen them. `is_ambiguous` says
-        // that this kernel could also be for earlier calls on the same stream.
+        // Timing begins only at the batch's first kernel, if a selector has chosen the batch, and if not too many
+        // earlier ones wait to be read (`has_room`). `is_ambiguous` says that this kernel could also be for an earlier
+        // batch on the same stream.
         if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
         // If all streams share one hardware queue, an event with timing enabled can stall or hang the job. In its
         // place, an event without timing (`mark`, below) only tells when the GPU has finished.
         let keeps_time = !must_not_keep_time(open);
-        // Under `explain`, a launch that CUDA events may not time gets its time from CUPTI. Under `--time` it stays
-        // untimed.
+        // Such an event is of use only under `explain` (`traced`), where CUPTI supplies the time. Under `--time` the
+        // batch stays untimed.
         if !keeps_time && open.traced.is_none() {
             return None;
         }
@@ -451,16 +461,18 @@ impl GpuMeter for Timing {
         Some(end)
     }
 
-    /// Notes how long the host took to launch the first kernel of a timed NCCL call or group, and now and then whether
-    /// the GPU was idle. A GPU that has passed the start event by now had nothing else to do, and so waited for the
-    /// launch.
+    /// Notes that the launch of a timed kernel has `returned` at this time; its `end` event identifies the NCCL call or
+    /// group. For the first kernel, `host_launch` also gets how long the launch took, and now and then whether the GPU
+    /// was idle: a GPU that has passed the start event by now had nothing else to do. An idle GPU waits for the launch
+    /// between the two events, and that wait is later taken off the measured time.
     fn after_kernel(&self, driver: &Driver, end: CudaEvent, returned: u64) {
         let BatchQueue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;
-        // Only the first launch is noted. It is skipped if it is a graph's or blocks: the GPU may then be at work long
-        // before the launch returns, so the launch's duration is not idle time.
+        // `host_launch` is set once, and only if events measure the time (`keeps_time`). It is not set for a graph, or
+        // if launches block: the GPU may then be at work long before the launch returns, so the launch's duration is
+        // not idle time.
         if launched.host_launch.is_some()
             || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })

@@ -87,9 +87,12 @@ impl Overhead {
         [idle + events, events].into_iter().find(|overhead| *overhead < elapsed_ns).unwrap_or(0)
     }
 
-    /// Estimates how long the GPU sat idle while the host launched the kernel. `lead` is the GPU's time of passing the
-    /// start event, less the host's time of recording it. On an idle GPU that is just the offset of the two clocks. Any
-    /// excess is time for which the event waited behind earlier work, so that the GPU was busy.
+    /// Estimates how long the GPU sat idle after the start event, while the host spent `took_ns` launching the kernel.
+    /// Returns 0 if the GPU was busy, or if that cannot be told.
+    ///
+    /// `lead` is the GPU's time of passing the start event, less the host's time of recording it (`recorded`). On an
+    /// idle GPU that is just the offset of the two clocks (`idle_lead`). Any excess (`queued_ns`) is time for which the
+    /// event waited behind earlier work. So a launch of 4 µs, with a `lead` 3 µs above `idle_lead`, gives 1 µs.
     fn idle_ns(&mut self, recorded: u64, lead: i64, HostLaunch { took_ns, was_idle }: HostLaunch) -> u64 {
         // `self.idle` has the host's time and the `lead` of the last launch at which the driver said that the GPU was
         // idle. It is dropped once the two clocks may have drifted apart. `was_idle` is `None` if the driver was not

@@ -73,9 +73,10 @@ pub fn new_search(process: &Process, step: Duration) -> StandstillSearch {
     StandstillSearch::new(step, process.world_size(), may_wait_for_a_later_launch, Instant::now())
 }
 
-/// Makes one try to attach CUPTI and begin a trace, if `search` says that it is time for one. Returns `None` until the
-/// trace has begun, or is sure never to. Only detaching needs an idle GPU, but this waits for one too, so that CUPTI is
-/// never attached to a job from which it could not be detached.
+/// Makes one try to attach CUPTI and begin a trace, if `search`, the schedule of tries, says that one is due. Returns
+/// `Some(Ok)` if the trace has begun, `Some(Err)` if it never will, and `None` if the caller must call again. Only
+/// detaching needs an idle GPU, but this waits for one too, so that CUPTI is never attached to a job from which it
+/// could not be detached.
 pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSearch) -> Option<Result<(), Untraced>> {
     if is_used_by_job() {
         return Some(Err(Untraced::JobUsesCupti));
@@ -263,10 +264,12 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
     outcome
 }
 
-/// Makes way for the job, which is about to use CUPTI itself: our trace ends if one is under way, and none follows.
-/// Returns false if we are stuck inside CUPTI, where the job's call would be stuck too. The background thread does the
-/// detaching, while the calling thread waits. That wait is bounded because the caller may be in a library's
-/// constructor, and so hold the dynamic loader's lock, which CUPTI needs in order to detach.
+/// Called on a thread of the job that is about to use CUPTI itself: our trace ends if one is under way, and none
+/// follows. Returns true if the job's call may go ahead, and false if our background thread is stuck inside CUPTI,
+/// where the job's call would be stuck too.
+///
+/// The background thread does the detaching, while the calling thread waits. That wait is bounded because the caller
+/// may be in a library's constructor, and so hold the dynamic loader's lock, which CUPTI needs in order to detach.
 pub fn give_way() -> bool {
     // With `in_driver` set, the call to CUPTI is not the job's own, but comes from inside our code or the driver.
     if Thread::with(|thread| thread.in_driver.is_set()) {

@@ -40,7 +40,9 @@ const MOST_STEPS: usize = 2000;
 /// `explain` gives up if it has not found the training step for certain after this long.
 pub const LIMIT: Duration = Duration::from_secs(900);
 
-/// Returns how long the period of tracing `window` lasts at most, if the job stops making its training steps.
+/// Returns how long the period of tracing `window` may last before it is ended by the clock: the time for the `wanted`
+/// training steps and a few spare ones, each `SLOWDOWN` times as slow as the measured `step_ns`, but at most an hour,
+/// plus a margin.
 pub fn longest(window: &Window) -> Duration {
     /// The deadline for tracing allows for training steps that take this many times as long as they did before tracing
     /// began.
@@ -107,9 +109,10 @@ impl Leader {
         }
         let Some(Repeats { length, time_ns, calls }) = &history.current else { return false };
         let Some(latest) = calls.last() else { return false };
-        // `tried` has the lengths of the patterns that were traced before the step was certain (`is_settled`), so that
-        // each is traced only once. It is `None` if the job was already running when `explain` began, and is then never
-        // traced early.
+        // `history.current` is the pattern that rank 0 is repeating, and is known by its `length`. It is traced if it
+        // is certain to be the training step (`is_settled`). It is also traced early, since the job might end before
+        // that, if its length is not yet in `tried` and that list has room. `tried` is `None` if the job was already
+        // running when `explain` began, and such a job is never traced early.
         match &mut self.tried {
             Some(tried) if tried.len() < MOST_EARLY_WINDOWS && !tried.contains(length) => tried.push(*length),
             _ if history.is_settled => {}
@@ -137,9 +140,10 @@ impl Leader {
         }
     }
 
-    /// Whether it is time to end this period of tracing: it has covered enough training steps, or has reached its
-    /// deadline. `finished` is the number of the last call that rank 0's GPU has finished. Steps count only once no
-    /// rank's GPU is still busy with work from before the period, or half the period's time is gone.
+    /// Whether it is time to end the `open` period of tracing: rank 0's GPU has finished the `wanted` training steps
+    /// and some spare ones, or the deadline `ends_at` has passed. False if no period is open. `finished` is the number
+    /// of the last call that rank 0's GPU has finished. `is_any_behind` tells whether some process's GPU is still busy
+    /// with work from before the period.
     pub fn is_due(
         &mut self,
         history: &History,
@@ -148,15 +152,16 @@ impl Leader {
         now: Instant,
     ) -> bool {
         let Some(open) = self.open.as_mut().filter(|open| now >= open.ready_at) else { return false };
-        // `ready_at` is the time by which the other processes should have begun to trace. `ready_after` is set once, to
-        // the number of the call after which steps count. That is never before the period's own start.
+        // Nothing is due before `ready_at`, by which the other processes should have begun to trace. `ready_after` is
+        // the number of the call after which steps count. It is set once, when no process is behind or half the
+        // period's time is gone, and is never before the period's own start (`opened_after`).
         if open.ready_after.is_none()
             && (now - open.ready_at > longest(&self.window) / 2 || !is_any_behind(&self.window))
         {
             open.ready_after = Some(finished.max(open.opened_after));
         }
-        // If tracing began on a short pattern in the job's first few calls, the real training step may show only later.
-        // So the longest pattern seen counts as the step.
+        // `latest` is the range of call numbers of the latest repeat. If tracing began on a short pattern in the job's
+        // first few calls, the real training step may show only later. So the longest pattern seen counts as the step.
         let latest = history.current.as_ref().and_then(|repeats| repeats.calls.last());
         open.calls_in_a_step = open.calls_in_a_step.max(latest.map_or(0, |step| step.end - step.start));
         // The `SPARE_STEPS` allow for a step that is already under way, for ranks that are a step apart, and for a slow
@@ -175,7 +180,7 @@ impl Leader {
     }
 
     /// Ends the period of tracing that is under way, if there is one, and lists in `window` the training steps that it
-    /// has covered. `history` must be up to date.
+    /// has covered. `then` says whether another period may follow. `history`, rank 0's calls, must be up to date.
     pub fn close(&mut self, history: &History, then: AfterWindow) {
         let Some(open) = self.open.take() else { return };
         // Each step is a range of rank 0's call numbers. So are the bounds in `open`: `opened_after` is the last call
@@ -187,11 +192,12 @@ impl Leader {
         let all = &all[..all.partition_point(|step| open.due_after.is_none_or(|last| step.end <= last + 1))];
         let after = |number: u64| &all[all.partition_point(|step| step.start <= number)..];
         let sure = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
-        // If too few training steps are sure to be traced on all ranks, as when the job ends early, all steps since
-        // tracing began are listed. The report then finds out which of them every rank has traced.
+        // `sure` has the steps that all ranks have traced, and is `None` if those are fewer than the user `wanted`, as
+        // when the job ends early. All steps since tracing began are then listed, and the report finds out which of
+        // them every rank has traced.
         self.window.steps = sure.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
-        // A repeating pattern of calls that has now been traced need not be traced again before the training step is
-        // certain.
+        // `tried` has the lengths of the repeating patterns that are not to be traced again until the training step is
+        // certain. The pattern may have changed during this period, so the one that was in fact traced is added.
         if sure.is_some()
             && let Some(tried) = &mut self.tried
             && let Some(repeats) = &history.current
@@ -200,8 +206,8 @@ impl Leader {
             tried.push(repeats.length);
         }
         self.window.is_settled = history.is_settled;
-        // Another period follows unless this one has traced enough steps, on all ranks, of a pattern that is certain to
-        // be the training step (`is_settled`).
+        // `Closed` lets another period follow. None does (`Last`) if the caller forbids it, or if this one has traced
+        // enough steps, on all ranks, of a pattern that is certain to be the training step (`is_settled`).
         self.window.state = if then == AfterWindow::MustEnd || (history.is_settled && sure.is_some()) {
             State::Last
         } else {

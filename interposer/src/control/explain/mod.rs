@@ -213,10 +213,11 @@ impl Explainer {
             }
             self.lead(interval, may_poll);
         }
-        // A job that has ended all its communicators may be about to leave without `exit`, so its trace is saved now.
+        // `part` is this process's share of a period of tracing. It ends without word from rank 0 in two cases: rank 0
+        // should have ended it long ago (`is_overdue`), or the job has ended all its communicators and the GPU has
+        // finished all timed calls (`has_no_backlog`). Such a job may be about to leave without `exit`, and so lose the
+        // trace.
         let is_leaving = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
-        // `part` is this process's share of a period of tracing. It is overdue if rank 0 should have ended the period
-        // long ago, and has no backlog if the GPU has finished all timed calls.
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
             self.close_window(AfterWindow::MayGoOn);
         }
@@ -248,8 +249,8 @@ impl Explainer {
         }
     }
 
-    /// Reads from its file rank 0's latest announcement of tracing, and acts on it. If another process wrote it, this
-    /// process stops making such announcements itself.
+    /// Reads rank 0's latest announcement of tracing from its file (`notice`), and starts or stops tracing as that
+    /// says. If another process wrote it and has not resigned, this process stops making such announcements itself.
     fn follow_file(&mut self) {
         if let Some(window) = self.notice.read_if_changed() {
             self.current = window.ok();
@@ -307,8 +308,7 @@ impl Explainer {
     }
 
     /// If this process has rank 0, begins and ends the job's periods of tracing as that rank's calls show the training
-    /// step. `interval` is how often processes read the announcements. Finding the processes whose GPU is still busy
-    /// with earlier work means listing a folder, which loads a file server, so that is done only if `may_poll`.
+    /// step. `self.lead` is the state for that role, and `interval` is how often processes read the announcements.
     fn lead(&mut self, interval: Duration, may_poll: bool) {
         // `is_second` says that another process, which also has a rank 0, was first to take this role.
         if self.lead.is_none() && !self.is_second {
@@ -319,6 +319,9 @@ impl Explainer {
         // no timed work left, and all calls then count as finished.
         let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
         lead.catch_up();
+        // Steps count only once no process's GPU is behind, that is, still busy with work from before the period.
+        // Finding out means listing a folder, which loads a file server, so unless `may_poll` some process is assumed
+        // to be.
         let is_any_behind = |window: &Window| !may_poll || peers::is_any_behind(window, &self.folder);
         if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
             self.close_window(AfterWindow::MayGoOn);
