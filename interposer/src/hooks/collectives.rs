@@ -148,16 +148,17 @@ mod async_error {
 
     trampoline!(ncclCommGetAsyncError, route, HOOK);
 
-    /// Decides where a call to our exported `ncclCommGetAsyncError` goes. NCCL itself calls it in every operation, so
-    /// calls from NCCL are set to jump straight to the real function from then on. That lasts until there is a sign
-    /// that the job uses non-blocking communicators, whose polls our hook must see.
+    /// Decides where a call to our exported `ncclCommGetAsyncError` goes, given its communicator `handle` and its
+    /// return address `caller`. This call goes to our hook, which must see the job's polls of non-blocking
+    /// communicators. NCCL also calls the function itself in every operation, so for speed its later calls are set to
+    /// skip the hook, as long as there is no sign of such a communicator (`nonblocking::is_expected`).
     extern "C" fn route(handle: usize, _: usize, caller: usize) -> Route {
         // For a communicator that we do not know, only the return address `caller` tells which copy of NCCL is meant.
         let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, linked::Shortcut::Never) };
         // `comm.copy` is the address range of the libnccl that made the communicator.
         let is_called_by_nccl = comm.copy.contains(&caller);
-        // The export caches a direct jump (a shortcut) for one library's calls. `has_caller` says that it has one
-        // already.
+        // The export can cache a direct jump (a shortcut) for one calling library, and `has_caller` says that it has
+        // one already. `open_for` caches a jump to NCCL's `real` function for calls that come from `comm.copy`.
         if is_called_by_nccl && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
             // `open_for` checks `holds` after storing the jump, in case another thread has just made the jump invalid.
             let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
@@ -165,8 +166,8 @@ mod async_error {
                 guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds));
             }
         }
-        // This call itself goes to our hook's entry point (thunk) for that libnccl, which the communicator caches. If
-        // no library has the real function, the caller gets an error code.
+        // `thunk` is our hook's entry point that forwards to the libnccl at `comm.nccl_address`, and `target` caches
+        // it. If no library has the real function, the caller gets an error code.
         let thunk = comm.target(EntryPoint::ncclCommGetAsyncError, || linked::thunk(&HOOK, comm.nccl_address));
         thunk.map_or(Route::answer(linked::NCCL_MISSING.0 as usize), Route::jump)
     }

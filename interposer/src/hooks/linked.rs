@@ -65,9 +65,13 @@ thread_local! {
     static CACHED_ROUTES: [Cell<Option<CachedRoute>>; 8] = const { [const { Cell::new(None) }; 8] };
 }
 
-/// Picks the copy of NCCL for a call to our export that is not routed by a communicator, such as `ncclGroupStart`. The
-/// caller's address decides, since two of the job's plugins may each bring their own NCCL. The result is cached only
-/// until any communicator ends, because NCCL may be unloaded after that.
+/// Decides where a call to our export of `hook` goes when no communicator tells which copy of NCCL is meant, as for
+/// `ncclGroupStart`. Two of the job's plugins may each bring their own NCCL, so the return address `caller` decides.
+/// The result is a jump to a thunk (an entry point that runs our hook and then that copy's function), or an error code
+/// if no library has the function.
+///
+/// The thunk is cached for all calls from the caller's library, but only until any communicator ends, because NCCL may
+/// be unloaded after that. `shortcut` says whether later calls may even skip this function.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
     // `generation` changes whenever a communicator ends, so it tells whether a cached result is still valid. It is
     // `None` while no communicator is alive. NCCL may then be unloaded at any time, so no result is cached.
@@ -82,14 +86,14 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
     }
     let Some(real) = real(hook, caller) else { return Route::answer(NCCL_MISSING.0 as usize) };
     let thunk = guard::contain(|| {
-        // A thunk is an entry point that runs our hook and then forwards to `real`.
         let thunk = hook.wrap(real);
         let callers_object = scope::object_extent(caller);
-        // Code that was generated at run time is in no loaded object, so its result holds for this one address only.
+        // `callers` are the return addresses for which `thunk` is right: all of the caller's library, or for code that
+        // was generated at run time and is in no library, this one address.
         let callers = if callers_object.is_empty() { caller..caller + 1 } else { callers_object };
-        // There are two caches. `open_for` lets the export's assembly send one library's calls straight to the thunk,
-        // unless the closure finds that a communicator has ended meanwhile. `cache_route` serves other libraries, for
-        // this thread only.
+        // `open_for` makes the export's assembly send calls from `callers` straight to `thunk`, unless the closure
+        // finds that a communicator has ended meanwhile. It has room for one library, the first to ask. `cache_route`
+        // fills this thread's `CACHED_ROUTES`, which serves the rest.
         if shortcut == Shortcut::ForFirstCaller && generation.is_some() {
             hook.shortcuts.open_for(callers.clone(), thunk, || comm::generation() == generation);
         }
@@ -107,7 +111,7 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
 }
 
 /// Puts `route` at the front of this thread's `CACHED_ROUTES`, and drops the oldest entry. That array remembers which
-/// copy of NCCL gets the calls from each calling library.
+/// copy of NCCL gets the calls from each calling library. A `route` of `None` goes in as an empty entry.
 fn cache_route(route: Option<CachedRoute>) {
     let mut newer = route;
     CACHED_ROUTES.with(|routes| {

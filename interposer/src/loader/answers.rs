@@ -18,22 +18,25 @@ const NOT_FOUND: usize = 0;
 /// `handle` must be valid for `dlsym`.
 pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
     // `after_us` finds the function in the global scope after this library, and sets `dlerror` if there is none.
-    // `hook.wrap` gives an entry point that runs our hook and then the given function. It leaves 0 as it is.
     if handle == libc::RTLD_NEXT {
-        // A lookup that would fail without this library must not find our export.
+        // `RTLD_NEXT` is left to the real `dlsym`, except where that would find our export (`next_is_ours`) with no
+        // real function behind it. Without this library the lookup would fail, so it must fail now.
         let only_we_have_it = scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none();
         return only_we_have_it.then_some(NOT_FOUND);
     }
     // SAFETY: this function's caller vouches for the handle.
     let found = unsafe { lookup(handle, hook.name) };
+    // For a real function, `wrap` gives an entry point that runs our hook and then that function. A miss, 0, stays 0.
     if !scope::is_ours(found) {
         return Some(hook.wrap(found));
     }
-    // The lookup has found our own export. We may return a function only if the caller would have found a real one
-    // without us: in the global scope, or among the libraries that were loaded with the caller.
+    // The lookup has found our own export, but may succeed only if it would have without us. If the global scope has a
+    // real function, the export can forward to it and is a good answer.
     if after_us(hook.name).is_some() {
         return Some(found);
     }
+    // `RTLD_DEFAULT` also searches the libraries that were loaded with the caller. If one has the function, the error
+    // that `after_us` has just left must be cleared.
     if handle == libc::RTLD_DEFAULT
         && let Some(real) = scope::in_local_scope(hook.name, caller)
     {

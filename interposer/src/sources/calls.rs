@@ -64,8 +64,8 @@ pub const fn busy_switch(op: Op) -> &'static AtomicUsize {
     if op.is_point_to_point() { &loader::ALWAYS_BUSY } else { &switches::OBSERVING }
 }
 
-/// Returns the call's communicator if the call is of the usual kind: a collective on a CUDA stream that we have seen
-/// before, outside any NCCL group, stream capture or profiler range.
+/// Returns the call's communicator if the call may take a fast path: it is a collective, on a communicator and a CUDA
+/// stream that we know, outside any NCCL group, while no stream capture runs and its rank has no profiler range.
 #[inline(always)]
 fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
     // `in_nccl` is set if the call comes from inside another NCCL call.
@@ -74,6 +74,8 @@ fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
     }
     let comm = comm::find(arguments.handle)?;
     let place = DeviceStream { stream: arguments.stream, device: comm.device };
+    // `is_engaged` also covers a range that is about to open or is closing. For speed only the first hash table of
+    // known streams is searched, so a stream that overflowed it counts as unknown.
     (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
@@ -225,21 +227,26 @@ struct Journaled {
     time: u64,
 }
 
-/// Gives an NCCL call its sequence number, and adds it to the journal's counts of equal calls. If the journal is a
-/// file, the call is also appended to its ring buffer of the latest calls.
+/// Records an NCCL call in full in its rank's journal: adds it to the count of equal calls and, if the journal is a
+/// file (`store.shared`), appends it to the ring buffer of the latest calls.
+///
+/// In the result, `sequence` is the call's sequence number, which is the same on all ranks that take part. `number` is
+/// its position among all this rank's logged calls, and `time` is in nanoseconds since the Unix epoch; those two are 0
+/// if the journal is not a file.
 #[inline(always)]
 fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
     let rank = comm.rank;
     let &CallOrigin { reduction, group, is_replayed, stack } = origin;
     // The call site, the source line that made the call, is stored once in the journal and then named by an id.
     let site = stack.and_then(|stack| rank.text_id(&stack.site));
-    // `store.shared` says that the journal is a file. The time is in nanoseconds since the Unix epoch.
     let time = if rank.store.shared { clock::now() } else { 0 };
     let journal = rank.journal();
     let sequence = comm.next_sequence(call);
     // `tally` counts the call, and returns whether the rank has made no equal call before.
     let mut journaled = Journaled { sequence, first_use: journal.tally(call), number: 0, time };
     if rank.store.shared {
+        // `lane` is a small number that tells the rank's live communicators apart, and `slot` locates this
+        // communicator's record in the journal.
         let details = Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site };
         journaled.number = journal.log_call(comm.slot, call, sequence, &details);
     }
@@ -264,18 +271,24 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     Journaled { sequence: comm.next_sequence(call), ..Journaled::default() }
 }
 
-/// Counts an NCCL call that is about to run: records it in the rank's journal, tries it against each selector, and
-/// tells the back end, if any, that observes calls. If the call will be measured, it is also queued to receive the
-/// algorithm that NCCL's profiler plugin reports.
+/// Accounts for an NCCL call that is about to run, in four steps:
+///
+/// 1. Records it in the rank's journal, in full or only by its op.
+/// 2. Counts it for each selector that `matches` it, which may mark a profiler range to open or close at its launch.
+/// 3. Shows it to the `observer`, the back end that times or labels calls, if the settings (`plan`) have one.
+/// 4. Queues it to hear NCCL's choice of algorithm, if it is measured or the user wants all call sites recorded.
 #[inline]
 pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
     let rank = comm.rank;
     let place = DeviceStream { stream, device: comm.device };
     let plan = rank.plan();
-    // A batch is the calls that NCCL launches together: one ungrouped call, one group or one graph replay.
+    // Add the call to this thread's batch, the calls that are launched together: one ungrouped call, one group or one
+    // graph replay. `slot` is the rank's index in this process.
     let is_first_of_batch = thread.add_calls(rank.slot, 1);
     let (matches, stack) = plan.matches(comm, &call, &origin);
     let origin = CallOrigin { stack, ..origin };
+    // `sequence` is the call's number on its communicator, and `number` its position among all the rank's logged calls.
+    // `first_use` says that the rank has made no equal call before.
     let Journaled { sequence, first_use, number, time } = if plan.needs_full_record(call.op) {
         journal_call(comm, &call, stream, &origin)
     } else {
@@ -286,14 +299,16 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
         exchanges::add(thread, GroupedTransfer { thread: thread.id(), comm, call, sequence, stream, origin });
     }
-    // Whether a profiler range starts or ends at this call must be asked first, since counting moves the selectors on.
+    // Ask first whether a profiler range starts or ends at this call: after `count_matches`, the answer would be about
+    // the next call.
     let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
     if let Some(observer) = rank.backends.observer_for(plan) {
         // This flag keeps the group's end off the fast path, which would not tell the back end of the launch.
         thread.has_followed_calls.set(true);
-        // A communicator that was made in a group may turn out to be non-blocking only after we have registered it. So
-        // the hooks on kernel launches, which must see its kernels, may still be off: turn them on now.
+        // A non-blocking communicator launches its kernels after the call has returned (`deferred_kernels`), so timing
+        // them needs our hooks on kernel launches (`watching_names`). Those may still be off, because a communicator
+        // made in a group can prove non-blocking (`is_expected`) after we last set the hooks' switches.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
             policy::refresh_switches(rank.process);
         }
@@ -314,7 +329,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     }
     let is_measured = is_range_due || counted.is_to_be_timed;
     // A choice is NCCL's algorithm, protocol and channels for a call. NCCL reports it only if we are its profiler
-    // plugin, and never for a graph's replay, which does not enter NCCL.
+    // plugin (`is_offered`), and never for a graph's replay, which does not enter NCCL.
     let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
     if wants_choice && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
@@ -322,19 +337,22 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     }
 }
 
-/// Forwards the call in which NCCL launches the calls that this thread has enqueued: an ungrouped call, or the
-/// outermost `ncclGroupEnd`. Profiler ranges open before it and close after it.
+/// Runs `forward`, the NCCL function that launches the operations which this thread has enqueued: an ungrouped
+/// operation, or the outermost `ncclGroupEnd` (`Flags::GROUPED`). Profiler ranges that start at those operations open
+/// before it, and those that end at them close after it.
 #[inline(never)]
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     // If a group is ending, its sends and receives can now be recognised as all-to-alls and tried on the selectors.
     guard::contain(|| exchanges::end_group(thread));
-    // `batch` is the set of this process's ranks that have calls in this launch.
+    // `batch` is the set of this process's ranks that have operations in this launch.
     let batch = thread.take_batch();
+    // `has_followed_calls` is set if a back end (the observer) was shown one of the operations. It must then hear that
+    // their group is complete.
     if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
         guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded)));
     }
-    // NCCL reports the algorithm of each collective (its choice) while it launches. `choices::launching` and
-    // `choices::launched` drop the calls that can no longer expect a report of their own.
+    // While it launches, NCCL tells our profiler plugin each collective's algorithm (its choice). `choices::launching`
+    // stops waiting for reports that could be confused, and `choices::launched` for those that did not come.
     guard::contain(|| choices::launching(thread, batch));
     ranges::around_batch(thread, batch, flags, || {
         // Tell our hooks on kernel launches, which run inside NCCL's call, whose work is being launched, and that no
@@ -349,13 +367,15 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
     })
 }
 
-/// Whether the calls of this thread's NCCL group can be launched on the fast path: no profiler range, measuring back
-/// end, `kernel=` selector or other rank of the process has a part in their launch.
+/// Whether this thread's outermost `ncclGroupEnd` may take the fast path, which only forwards it. That needs all of
+/// these: no back end tracks any call of the group (`has_followed_calls`), our launch hooks are not looking at kernels'
+/// names (`watching_names`), and the process has at most one rank, which has no profiler range open or about to open
+/// (`is_engaged`).
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
-    // `has_followed_calls` is set if a back end tracks one of the calls, and kernels' names are watched for `kernel=`
-    // selectors. Only the process's first rank need be checked, since `is_plain` fails if there is a second.
+    // `rank(0)` is the first rank that the process made. No other need be checked, since `is_plain` fails if there is a
+    // second.
     !thread.has_followed_calls.get()
         && !switches::watching_names()
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
@@ -394,7 +414,7 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
         }
         let depth = thread.group_depth.get();
         thread.group_depth.set(depth.saturating_sub(1));
-        // Only the end of the outermost group launches anything.
+        // Only the end of the outermost group launches anything. A `depth` of 0 means that we saw no matching start.
         if depth != 1 {
             return thread.in_nccl.during(forward);
         }
@@ -408,14 +428,16 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
                 process::ranks_in(thread.waiting_ranks()).for_each(simulated);
             });
         }
-        // The group is only forwarded if we record nothing and have counted none of its calls. It takes the fast path
-        // if nothing measures it and no profiler is starting or stopping (`try_enter`). Otherwise `launch` handles it.
+        // There are three ways to end the group. It is only forwarded if nothing is being recorded (`observing`) and no
+        // rank has counted calls in it that await their launch (`waiting_ranks`). It takes the fast path if nothing
+        // measures it (`is_plain_batch`) and no profiler is starting or stopping (`try_enter`). Otherwise `launch`
+        // opens and closes ranges around it. `nonblocking::note` looks for the result `ncclInProgress`.
         let result = if !switches::observing() && thread.waiting_ranks().is_empty() {
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else if is_plain_batch(thread)
             && let Some(_inside) = gate::try_enter()
         {
-            // Mark the thread's calls as launched.
+            // Empty the thread's record of the calls that await their launch.
             thread.take_batch();
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else {

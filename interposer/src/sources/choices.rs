@@ -68,14 +68,15 @@ pub fn launched(thread: &Thread) {
     });
 }
 
-/// Handles the profiler plugin's report of a collective: finds the NCCL call that enqueued the collective, and records
-/// NCCL's algorithm, protocol and channels for that call. `describe` runs only if some call is waiting for such a
-/// report.
+/// Records the algorithm, protocol and channels (`choice`) that NCCL has reported to our profiler plugin, for the job's
+/// NCCL call that enqueued that collective. The call is sought in `awaited`, the calls that want such a report, oldest
+/// first; if none fits, the report is dropped. `describe` parses the report, and runs only if some call is awaited.
 pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     let Some(LaunchedCollective { op, size, dtype, shape, choice }) = describe() else { return };
-    // A report that comes inside an NCCL call is about one of this thread's calls. Any other comes from NCCL's own
-    // thread for a non-blocking communicator.
+    // A report that comes inside an NCCL call is about a call of this thread, which is then `caller`. Any other comes
+    // from NCCL's own thread for a non-blocking communicator, and may be about any thread's call, provided that the job
+    // has such a communicator (`is_expected`).
     let caller = Thread::with(|thread| thread.in_nccl.is_set().then(|| thread.id()));
     // The report does not name its call, so the call is found by its op, its size, and its communicator's size and own
     // rank number (`shape`). The data type is compared only for a reduction.
@@ -87,14 +88,16 @@ pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     };
     let found = process.choices.with_awaited(|awaited| {
         let at = awaited.iter().position(is_it)?;
-        // Equal calls on two communicators with the same size and own rank number cannot be told apart, so the report
-        // is then given to neither.
+        // Calls on one communicator are reported in order, so the oldest that fits (`at`) is the one. If calls on
+        // different communicators fit, nothing tells them apart, and none gets the report.
         let is_certain = awaited.iter().filter(|it| is_it(it)).all(|it| std::ptr::eq(it.comm, awaited[at].comm));
         is_certain.then(|| awaited.remove(at))
     });
     let Some(AwaitedChoice { comm, call, sequence, number, .. }) = found else { return };
     let rank = comm.rank;
     let choice = process.choices.intern(choice);
+    // The choice goes to three places: the journal's entry for the call (`number`), the profiler range if this call
+    // opened it, and the back end that observes calls.
     if let Some(text) = rank.text_id(choice) {
         rank.journal().set_call_choice(number, text);
     }

@@ -77,8 +77,9 @@ fn forward_and_record(
     })
 }
 
-/// Forwards a call that makes one communicator, and registers the handle that NCCL writes to `out`. If NCCL has yet to
-/// write the handle, as in a group, the communicator is kept as pending.
+/// Forwards an NCCL function that makes one communicator, and registers the handle that NCCL writes to the job's
+/// variable `out`. If NCCL has yet to write it, as in a group, the communicator is kept as pending. `origin` says
+/// whether it is new or made from a parent, and `nccl_address` lies in the copy of libnccl that is called.
 pub fn create(
     out: HandleSlot,
     nccl_address: usize,
@@ -86,8 +87,9 @@ pub fn create(
     origin: CommOrigin,
     config: Option<CommConfig>,
 ) -> NcclResult {
-    // Our record of the rank is made before NCCL's call, because another thread's call may return first, and that
-    // thread must know that this rank exists. A hang inside NCCL's call then also shows in the rank's journal.
+    // `who_joins` makes our record of the rank before NCCL runs, because another thread's creation may return first,
+    // and that thread must know that this rank exists. While NCCL runs, `set_joining` shows in the rank's journal which
+    // communicator it is joining, so that a hang there can be explained.
     let joining = guard::contain(|| who_joins(&origin));
     let forward = || {
         let Some((rank, joining)) = joining.flatten() else { return forward() };
@@ -98,8 +100,8 @@ pub fn create(
     let before = out.read();
     forward_and_record(nccl_address, forward, |process, thread| {
         let Some(comm) = new_comm(process, origin, config, nccl_address) else { return };
-        // In a group, NCCL 2.12 leaves the old value in the job's handle variable until the group ends. So there, a
-        // value that has not changed is not taken for the new handle.
+        // In a group, NCCL 2.12 leaves the old value (`before`) in `out` until the group ends. So there, only a changed
+        // value is the new handle. Outside a group, any value but null is.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
                 register(process, comm, handle)
@@ -113,16 +115,18 @@ pub fn create(
     })
 }
 
-/// Returns the rank that is about to create a communicator, and a description of that communicator for the rank's
-/// journal to show while NCCL's call lasts. If the communicator has no parent, our record of the rank is found or made
-/// here.
+/// Returns the rank that is about to create a communicator, and what its journal is to show meanwhile (`Joining`): the
+/// id and the number of the ranks that must all make this call. For a `New` communicator, our record of the rank is
+/// found or made here. Returns `None`, so that nothing is shown, for `ncclCommGrow`, an unknown parent, or a size and
+/// rank number (`shape`) that we need and do not have.
 fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
     match *origin {
         CommOrigin::New { id, shape: Some(shape) } => {
             let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
             Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
         }
-        // Every rank of the parent must call `ncclCommSplit`, so the journal shows the parent's id and size.
+        // Every rank of the parent must call `ncclCommSplit`, so the journal shows the parent's id and size, or the
+        // size 0 if that is not known.
         CommOrigin::Split { parent, .. } => {
             let parent = comm::find(parent)?;
             let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
@@ -162,8 +166,9 @@ pub fn create_all(
     })
 }
 
-/// Makes our record of a communicator that NCCL has just made. Returns `None` if this rank gets no communicator from
-/// the call.
+/// Makes our record of a communicator that NCCL has just made, by `ncclCommInitRank` or the like (`New`), or by
+/// splitting, shrinking or growing a parent. Returns `None` if a split gives this rank no communicator (`NO_COLOR`), if
+/// the parent of a split or shrink cannot be identified, or if we can make no record of the rank.
 fn new_comm(
     process: &'static Process,
     origin: CommOrigin,
@@ -187,7 +192,8 @@ fn new_comm(
         CommOrigin::Shrunk { parent, excluded } => {
             let parent = find_or_adopt(parent, nccl_address)?;
             let id = parent.next_shrink_id(excluded);
-            // Remember the descent, because a communicator that is later grown from this one may renumber the rank.
+            // If the rank's number in the job came from `parent`, a communicator that is later grown from this one will
+            // replace that number. `join_shrunk` remembers the descent for that.
             parent.rank.join_shrunk(parent.id, id);
             (id, None, Some(parent))
         }
@@ -197,6 +203,7 @@ fn new_comm(
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
             let shape = Shape::new(nranks, rank);
             if let Some((parent, shape)) = parent.zip(shape) {
+                // This may change an old member's number in the job to its number in the grown communicator.
                 membership::grow(parent, shape);
             }
             (membership::grown_id(nranks), shape, parent)
@@ -226,7 +233,7 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
 }
 
 /// Goes through the communicators whose creating call returned before NCCL had written their handle, and registers
-/// those that have a handle by now.
+/// those that have a handle by now. The others stay pending, as does one for which our table has no room.
 pub fn register_pending() {
     let Some(process) = Process::existing() else { return };
     let mut waiting = process.pending_comms.lock();
@@ -254,15 +261,19 @@ pub fn find_or_adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm
     comm::find(handle).or_else(|| adopt(handle, nccl_address))
 }
 
-/// Registers a communicator handle that we do not know. It is assigned to the oldest communicator that still lacks a
-/// handle and has the same GPU, size and rank number. Failing that, it gets a new record, as a communicator whose
-/// creation we did not see.
+/// Registers a communicator `handle` that the job uses and our table lacks, and returns its record. The first of these
+/// that applies gives the record:
+///
+/// 1. A pending communicator (created, but with no handle yet) whose variable in the job now holds this handle.
+/// 2. The oldest pending one on the same GPU whose size and rank number (`shape`) are the same, or not known.
+/// 3. A new record, for a communicator whose creation we did not see.
+///
+/// Returns `None` for a null handle, if NCCL cannot tell its shape, or if we can make no record of the rank.
 #[cold]
 fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if handle == 0 {
         return None;
     }
-    // NCCL may by now have written this handle to the variable that the job passed when it created the communicator.
     register_pending();
     if let Some(comm) = comm::find(handle) {
         return Some(comm);

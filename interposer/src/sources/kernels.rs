@@ -50,8 +50,9 @@ pub fn launch(
     observe(function, shape(), &mut forward)
 }
 
-/// The slow path of a kernel launch: the kernel may open a profiler range, be timed, lie inside a range, or be captured
-/// into a CUDA graph.
+/// The slow path of a kernel launch. The kernel is always forwarded, but may also open a profiler range, be timed, be
+/// listed in an open range, or be added to our record of a CUDA graph. None of that happens if the launch is our own or
+/// the driver's (`in_driver`), or if `identify` gives no name, as when nothing is selected.
 #[cold]
 fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
     // Tell the background thread, which looks for hangs, that the job still launches kernels.
@@ -69,8 +70,8 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         // and `around_launch` logs it if `explain` is tracing. Then the kernel's name is added to our record of the
         // graph that is being captured, or else to the open profiler ranges.
         let launch = || {
-            // A kernel that the job itself launches while it has an NCCL group open does not count as that group's NCCL
-            // work.
+            // `work` marks the kernel as NCCL's, and so as one that may be timed, if it is launched inside an NCCL call
+            // or has an NCCL kernel's name. The job's own kernels get `None`, even while it has an NCCL group open.
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
             let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
@@ -83,6 +84,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             }
             result
         };
+        // `is_first` says that this is the first kernel that the enclosing NCCL call launches.
         let is_first = thread.before_first_launch.replace(false);
         // `matched` is the kernel's rank, if a `kernel=` selector matches the kernel. Inside an NCCL call, a range may
         // open here but does not close before that call returns. Elsewhere ranges open and close around this one
@@ -98,9 +100,10 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
     })
 }
 
-/// Opens the profiler range of a selected kernel that NCCL is launching, but only if this is the NCCL call's first
-/// launch. Opening may wait, and nothing may wait once NCCL has begun launching (rule 4), because NCCL has yet to post
-/// its network work and its other GPUs' kernels. The range closes when the enclosing NCCL call returns.
+/// Opens the profiler range of a selected kernel that NCCL is about to launch, if it is the first kernel of the
+/// enclosing NCCL call; otherwise the range is left to a later match. Opening may wait for the GPU to be idle, which
+/// could deadlock after the first kernel: that one may need network work or other GPUs' kernels that NCCL has yet to
+/// post. The range closes when the enclosing NCCL call returns.
 fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
     if !is_first_launch {
         guard::contain(|| ranges::pass_over(rank, thread, Refusal::NotFirstLaunch));
@@ -111,6 +114,7 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
     gate::outside_gate(thread, || {
         // The range holds all the rank's NCCL calls that are being launched, which in a group may be several.
         let calls = thread.calls_of(rank.slot);
+        // Not every match gets a range: this opens one only if the selector's `skip=`, `every=` and `count=` picked it.
         if ranges::open_if_picked(rank, thread, Flags::NONE, calls) {
             ranges::add_calls(rank, calls);
         }
@@ -126,8 +130,12 @@ struct IdentifiedKernel {
     matched: Option<&'static Rank>,
 }
 
-/// Looks up the name of the kernel `function`, and tries it against the `kernel=` selectors. A kernel that matches none
-/// and is not NCCL's is cached as such, so that its later launches can skip this lookup.
+/// Looks up the name of the kernel `function`, and counts this launch for the `kernel=` selectors that match it. In the
+/// result, `matched` is the kernel's rank if one matches. It is `None` if none does, if the kernel is only being
+/// captured, or if it is NCCL's and no NCCL call encloses it. There is no result at all if nothing is being selected or
+/// recorded, or if the kernel's device or rank cannot be found.
+///
+/// A kernel that is not NCCL's and matches no selector is marked as skippable, so that later launches need no lookup.
 fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> Option<IdentifiedKernel> {
     let process = startup::process_if_selecting()?;
     if !switches::observing() || function.0 == 0 {
@@ -155,8 +163,8 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     if is_unenclosed || process.selects_kernels() {
         let place = DeviceStream { stream, device: driver.current_device()? };
         let rank = membership::rank_on(process, thread, place)?;
-        // Every rank of the process records the new name, because a kernel that matches no selector is then skipped on
-        // all GPUs, so the other ranks would never see it.
+        // `suggest_kernel` records a name that the user could select. Every rank of the process does so now, because a
+        // kernel that matches no selector is skipped from here on, on all GPUs, so the others would never see it.
         if is_new {
             process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
@@ -187,8 +195,9 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     if !rank.process.ranks().any(|known| known.streams.has(stream)) {
         streams::note(rank, stream);
     }
-    // Warn on the profiled ranks. If we have seen no communicator being made, NCCL's calls bypass our hooks. Otherwise
-    // the kernel is a non-blocking communicator's, which matters only if a `kernel=` selector asks for it.
+    // Only ranks that the user chose to profile (`is_chosen`) warn. If we have seen no communicator being made, NCCL's
+    // calls bypass our hooks. Otherwise the kernel is a non-blocking communicator's, which matters only if a `kernel=`
+    // selector asks for it.
     if rank.is_chosen() && !comm::any_made() {
         rank.warn(why_calls_are_unseen().into());
     } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {

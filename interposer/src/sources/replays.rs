@@ -57,12 +57,16 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
     })
 }
 
-/// Tries a CUDA graph's NCCL calls and kernels against the selectors, and returns the ranks whose work the graph's
-/// launch runs.
+/// Counts the NCCL calls and kernels in `nodes`, a CUDA graph that is about to be launched, as if the job were making
+/// them now: calls are journalled, and both are tried against the selectors. Returns the set of this process's ranks
+/// that have an NCCL call in the graph, or a kernel that a selector matches.
 fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
+    // This is the rank that owns the graph's kernels, with the stream. It is `None` if there is no `kernel=` selector,
+    // and kernels are then ignored.
     let for_kernels = rank_for_kernels(stream, thread);
-    // This is the number that the previous call's NCCL group had at capture, or 0 for no group. The nodes do not mark
-    // where a group ends, so a change of that number is taken as its end.
+    // `open_group` is the number that the previous call's NCCL group had at capture, or 0 for no group. The nodes do
+    // not mark where a group ends, so a change of that number is taken as its end. `end_group` then looks for
+    // all-to-alls among the group's sends and receives, and moves `thread.group_number()` on.
     let mut open_group = 0;
     for node in nodes {
         match (*node, for_kernels) {
@@ -77,7 +81,7 @@ fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
             }
             (GraphNode::Kernel(name), Some((rank, stream))) => {
                 if kernels::count(rank, thread, name, Grid::default(), stream) {
-                    // Adding 0 calls puts the rank among those that are returned, though a kernel is no NCCL call.
+                    // A selector matches the kernel. Adding 0 calls puts its rank in the set that `take_batch` returns.
                     thread.add_calls(rank.slot, 0);
                 }
             }

@@ -41,12 +41,13 @@ impl Cursor {
         Cursor { index, selector, matches, due, left, finished: false.into(), opens, closes }
     }
 
-    /// Resets the count of selector matches, and all that follows from it. `passes` says that each range is one pass of
-    /// GPU counter collection. The selector's `count=` then counts results of several passes each, so the number of
-    /// ranges is not limited here.
+    /// Resets this rank's progress through the selector: no match has been counted, the first profiler range is `due`
+    /// at the match with the number `skip`, and `count=` ranges are `left` to make. `NEVER` in `left` means no limit.
+    ///
+    /// `passes` says that GPU counters are collected, where one result takes several ranges (passes). `count=` then
+    /// limits results and not ranges, so there is no limit here.
     pub fn rewind(&self, passes: bool) {
         self.matches.store(0, Relaxed);
-        // `due` is the number of the next match at which a range starts or ends, and `left` counts the ranges to come.
         self.due.store(self.selector.skip, Relaxed);
         let ranges = if passes { NEVER } else { self.selector.count.unwrap_or(NEVER) };
         self.left.store(ranges, Relaxed);
@@ -76,12 +77,14 @@ impl Cursor {
     }
 
     /// Whether the selector has had all the matches that its `skip=` and `count=` ask for, assuming that each of its
-    /// profiler ranges could open at the first try.
+    /// profiler ranges could open at the first try. This is never so for `count=all`, which is `None`.
+    ///
+    /// With `skip=1,count=2,span=4,every=3`, ranges cover the matches 1-4 and 7-10. `between_starts` is 6, and the
+    /// answer is true once 1 + 2 * 6 matches have been counted.
     pub fn is_past_its_count(&self) -> bool {
         let Selector { skip, every, count, span, .. } = *self.selector;
         let Some(count) = count else { return false };
-        // Ranges start only at multiples of `every` and cannot overlap, so their starts are `span` apart, rounded up to
-        // such a multiple.
+        // A range covers `span` matches. Ranges cannot overlap, and their starts are a multiple of `every` apart.
         let between_starts = span.div_ceil(every).saturating_mul(every);
         self.matches.load(Relaxed) >= count.saturating_mul(between_starts).saturating_add(skip)
     }
@@ -108,9 +111,10 @@ impl Cursor {
         Some(last)
     }
 
-    /// Sets the next selector match at which a profiler range starts: the first that lies ahead and is `skip` plus a
-    /// multiple of `every`, or none if the selector has made all its ranges. This is called after a range's last match,
-    /// and when a range could not start because the rank was inside another.
+    /// Sets `due`, the number of the selector match at which the next profiler range starts, to the first that is still
+    /// to come and is `skip` plus a multiple of `every`. With `skip=1,every=4` and the matches 0 to 2 counted, `due`
+    /// becomes 5. It is `NEVER` if no ranges are `left` to make, or the selector was stopped early (`finished`). This
+    /// is called after a range's last match, and when a range could not start.
     pub fn advance(&self) {
         let Selector { skip, every, .. } = *self.selector;
         let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);

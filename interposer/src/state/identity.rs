@@ -45,9 +45,10 @@ const LAUNCHERS: [LauncherVariables; 8] = [
 pub const COMMUNICATOR: &str = "communicator";
 pub const DEFAULT: &str = "default";
 
-/// Works out which rank this process is. The first launcher whose environment variables are set and plausible decides;
-/// without one, the rank comes from `shape`, the size of the process's newest communicator and its rank number there.
-/// `variable` looks a variable up, and `device` is the GPU that the process drives.
+/// Works out this process's rank number, its index on the node (`local_rank`) and the job's size. The first launcher in
+/// `LAUNCHERS`, such as torchrun, mpirun or Slurm, whose environment variables are set and plausible decides. Without
+/// one, the rank comes from `shape`, the size of the process's newest communicator and its rank number there.
+/// `variable` looks a variable up. `device`, the process's GPU, is the local rank if no variable gives one.
 pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>, device: u32) -> Identity {
     let number = |name: &str| {
         let text = variable(name)?;
@@ -58,7 +59,8 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
     };
     let nranks = shape.map_or(1, |shape| shape.nranks);
     // Slurm gives a batch script or an interactive shell the task number 0, and every process that they start inherits
-    // it. Such an inherited 0 is not a rank number.
+    // it. Such a 0 is not a rank number, and `is_inherited` says whether the variable `name` may hold one. A batch
+    // script shows by being outside any job step, which is what `srun` starts.
     let is_in_step = ["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"].into_iter().any(|name| variable(name).is_some());
     // `SLURM_PTY_PORT` shows an interactive `srun --pty`. Its task is the shell, unless the task's pid is our own.
     let is_in_terminal = variable("SLURM_PTY_PORT").is_some() && number("SLURM_TASK_PID") != Some(std::process::id());
@@ -89,8 +91,9 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
     Identity { local_rank: number("LOCAL_RANK").unwrap_or(device), ..from_communicator(shape, device) }
 }
 
-/// Makes an identity from the rank number in a communicator. That is for when no environment variable can give the
-/// rank, as with several GPUs in a process.
+/// Makes an identity from `shape`, a communicator's size and this rank's number in it. That is for when no environment
+/// variable can give the rank, as with several GPUs in a process. A communicator of one rank or of unknown size says
+/// nothing about the job, so the rank is then 0, with the source `DEFAULT`.
 pub fn from_communicator(shape: Option<Shape>, device: u32) -> Identity {
     let (rank, source) = match shape {
         Some(shape) if shape.nranks > 1 => (shape.rank, COMMUNICATOR),

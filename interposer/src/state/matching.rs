@@ -59,8 +59,12 @@ impl Plan {
         Matches { plan: self, bits: u16::MAX }.filter(|cursor| is_match(cursor.selector))
     }
 
-    /// Returns the selectors that match `call`, and the call's stack. Reading a stack is slow, so that is done only if
-    /// an `at=` term, a range's label or the journal needs it.
+    /// Returns the selectors that match `call`, and the call's stack if one was read. Selectors are first narrowed to
+    /// `candidates` by the communicator's name (`for_group`) and the call's arguments. Those with an `at=` term, which
+    /// names source locations (`places`), must then match the stack too.
+    ///
+    /// Reading a stack is slow, so it is read only if something needs it. Each selector comes wrapped in a `Cursor`,
+    /// which counts its matches.
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
         // Leave out a selector with an `at=` term once it has had its last profiler range. Reading the stack of each
@@ -69,18 +73,20 @@ impl Plan {
             .for_group(comm)
             .filter(|it| it.selector.matches(call) && !(asks_where(it) && self.is_exhausted(it, comm.rank)));
         let process = comm.rank.process;
-        // An all-to-all that is written as a group of sends and receives is recognised only when the group ends, but
-        // takes the call site of its first send or receive. So the stack of any grouped send or receive may be needed
-        // later.
+        // An exchange (`Op::AllToAllV`) is an all-to-all written as a group of sends and receives. It is recognised
+        // only when the group ends, but takes the call site of its first send or receive, which this call may be.
         let may_begin_exchange = self.follows_exchanges && origin.group != 0 && call.op.is_point_to_point();
         let asks_for_exchanges =
             |it: &Cursor| asks_where(it) && it.selector.names(Op::AllToAllV) && !self.is_exhausted(it, comm.rank);
+        // The stack is needed if the user wants every call's site recorded, for a candidate's `at=`, for the label of a
+        // profiler range that is due at this call, or for the `at=` of an all-to-all selector (`asks_for_exchanges`).
         let is_needed = process.settings.sites
             || candidates.cursors().any(asks_where)
             || candidates.is_range_due(comm)
             || (may_begin_exchange && self.for_group(comm).cursors().any(asks_for_exchanges));
-        // A call in a graph's replay has only the stack that was read at capture, if any. A profiled rank may also read
-        // every call's stack, because call sites help to find where the job's training step repeats.
+        // `origin.stack` is a stack that was read earlier, as at a graph's capture; a replayed call can have no other.
+        // Even without `is_needed`, a profiled (chosen) rank reads every stack while call sites serve to find where the
+        // job's training step repeats.
         let stack = match origin.stack {
             None if origin.is_replayed => None,
             None if self.reads_sites_for_step() && comm.rank.is_chosen() => self.read_stack_for_step(comm.rank),
@@ -106,12 +112,14 @@ impl Plan {
         stack
     }
 
-    /// Whether no later match of the selector of `cursor` can matter on `rank`. A rank counts selector matches to know
-    /// when it must wait for the profiled ranks of its process, so it must go on counting until all of those have had
-    /// their last profiler range.
+    /// Whether `rank` may stop counting matches of one selector, because no later match can matter. `cursor` is the
+    /// rank's count for that selector.
+    ///
+    /// If profiler ranges are made (`range_backend`) and this process has ranks chosen for profiling, that is so once
+    /// all of those have had their last range: until then, every rank needs its count to know when to wait for them.
+    /// Otherwise it is so once this rank has had all the matches that the selector's `skip=` and `count=` ask for.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
-        // `of_chosen` yields each profiled rank's progress through this same selector. If the mode makes no ranges, or
-        // no rank of the process is profiled, this rank's own count of matches decides.
+        // `of_chosen` yields each chosen rank's cursor for this same selector.
         let chosen = rank.process.ranks().filter(|rank| rank.is_chosen());
         let mut of_chosen = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
         if self.range_backend.is_some() && of_chosen.peek().is_some() {
@@ -121,8 +129,8 @@ impl Plan {
         }
     }
 
-    /// Returns the selectors whose `group=` term matches the name of `comm`. The answer is cached in `comm` until the
-    /// selectors are replaced.
+    /// Returns the selectors that apply to `comm`: those with no `group=` term, and those whose term matches the
+    /// communicator's name. The answer is cached in `comm` until the selectors (this `Plan`) are replaced.
     fn for_group(&'static self, comm: &Comm) -> Matches {
         // The cache is one word: a bit for each matching selector, and above those a stamp that tells for which `Plan`
         // the bits were computed.

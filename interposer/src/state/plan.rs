@@ -171,10 +171,14 @@ pub fn likely_needs_full_record(op: Op) -> bool {
 }
 
 impl Plan {
-    /// Makes one rank's state for `policy`. [`Plan::start`] must be called before it is used. A `Plan` is never freed,
-    /// because a hook may still be using one that has been replaced. `request` identifies the user's request under
-    /// which results are filed. `starts` has, for each communicator, the sequence number at which the ranks have agreed
-    /// that the policy takes effect; it is empty if that is at once.
+    /// Makes one rank's state for `policy`, the selectors, ranks and mode that the user asks for. [`Plan::start`] must
+    /// be called before it is used. A `Plan` is never freed, because a hook may still be using one that has been
+    /// replaced.
+    ///
+    /// - `request` identifies the user's request under which results are filed.
+    /// - `backends` names the code that measures, and what that code `needs` from our hooks.
+    /// - `starts` has each communicator's agreed first sequence number for the policy, and is empty to begin at once.
+    /// - `recording` says how much of each NCCL call goes in the rank's journal.
     pub fn new(
         policy: &'static Policy,
         request: Request,
@@ -187,15 +191,16 @@ impl Plan {
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
         // An exchange is an all-to-all that the job writes as a group of sends and receives.
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
-        // Every call must take the hooks' slow path if a back end needs them all, if call sites are recorded, or if a
-        // selector picks something other than NCCL calls.
+        // `follows_all` sends every call down the hooks' slow path. That is done if a back end needs them all, if call
+        // sites are recorded, or if a selector picks kernels or the job's own profiler starts and not NCCL calls.
         let follows_all = needs.every_call
             || matches!(recording, CallRecording::Sites | CallRecording::SitesForStep)
             || selectors.iter().any(|selector| selector.target != Target::Calls);
         // The prefilter is a quick test of op and size that sends most calls to the fast path. It must pass every call
         // if there are `starts`, because any collective may be the one at which the policy takes effect.
         let prefilter = if follows_all || !starts.is_empty() { Prefilter::ANY_CALL } else { Prefilter::of(selectors) };
-        // This has a bit for each op whose calls are journalled in full, and not only counted.
+        // `detailed_ops` has a bit for each op whose calls are journalled in full, and not only counted. That is every
+        // op, except under `CallRecording::Ops`, where it is those that pass the prefilter.
         let detailed_ops = if recording != CallRecording::Ops { u32::MAX } else { prefilter.ops };
         Box::leak(Box::new(Plan {
             policy,

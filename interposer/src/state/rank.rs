@@ -165,8 +165,10 @@ impl Rank {
         self.state.lock().identity.clone()
     }
 
-    /// Puts the policy of `plan` into force on this rank, decides whether that policy names this rank for measuring,
-    /// and writes the change in the rank's journal.
+    /// Puts `plan` into force on this rank, and writes the change in the rank's journal. A `Plan` holds a policy (the
+    /// selectors, ranks and mode that the user asks for) and this rank's progress through it. The rank becomes
+    /// `chosen`, which means that it is measured, if the policy's ranks include it. `self.plan()` is the old plan until
+    /// the end.
     pub fn set_plan(&self, plan: &'static Plan) {
         let policy = plan.policy;
         let mut state = self.state.lock();
@@ -180,8 +182,9 @@ impl Rank {
         // During the swap, the rank counts as chosen for profiling only if both the old and the new policy choose it.
         // Otherwise one policy could open a profiler range on a rank that only the other asks for.
         self.chosen.fetch_and(chosen, Relaxed);
-        // After `rangeshim_disarm`, and in the `explain` mode, the journal is left showing the previous selectors and
-        // how often they matched.
+        // A policy with no selectors, as after `rangeshim_disarm`, leaves the journal showing the previous selectors
+        // and how often they matched. So does the `explain` mode, whose selector is not the user's. `is_waiting` says
+        // that the new selectors apply only from a later collective, on which the ranks have agreed.
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
@@ -198,10 +201,12 @@ impl Rank {
         self.chosen.store(chosen, Relaxed);
     }
 
-    /// Remembers the number of the rank's latest NCCL call as the last one without a call site, unless the rank already
-    /// journals the site of every call. This must precede any change of `plan` or `chosen`, after which the rank may
-    /// begin to journal sites.
+    /// Keeps track of where in the rank's journal the NCCL calls begin to have call sites (source lines). Unless sites
+    /// are being recorded already (`has_begun`), the latest call is noted as the last without one. This must precede
+    /// any change of `plan` or `chosen`, since such a change may turn the recording on.
     fn note_where_sites_begin(&self) {
+        // Sites are recorded if the user asked for them, or on a measured (chosen) rank that uses them to find where
+        // the job's training step repeats.
         let has_begun = self.process.settings.sites || (self.is_chosen() && self.plan().reads_sites_for_step());
         if !has_begun {
             self.last_call_without_site.store(self.journal().logged_calls(), Relaxed);
@@ -240,9 +245,13 @@ impl Rank {
         self.store.set_copying_all_calls(plan.policy.mode == Mode::Markers);
     }
 
-    /// Notes that the rank has joined the new communicator `id`. It takes its rank number from `identity` unless it has
-    /// already joined a communicator with several ranks. A later and larger communicator may renumber it: see
-    /// [`NumberSource`].
+    /// Notes that the rank has joined the new communicator `id`, and updates its number in the job. `shape` is the
+    /// communicator's size and the rank's number in it, if known. What happens depends on `number_source`:
+    ///
+    /// - A `Guess` (the rank had joined no communicator with several ranks) is replaced by `identity`, which the caller
+    ///   has worked out from the launcher's variables or from `shape`.
+    /// - A number from an earlier communicator is replaced by `shape.rank` if this communicator is larger.
+    /// - A number from the launcher stays.
     pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
         let mut state = self.state.lock();
         // Remember the rank's place in the communicator, which later helps to tell the ranks of one process apart. A
@@ -287,9 +296,10 @@ impl Rank {
         self.assume(state, identity);
     }
 
-    /// Logs a change of the rank's identity, publishes its journal with that change, and returns whether the rank's
-    /// number has changed. This writes files, so it is kept apart from the change itself, which happens under the lock
-    /// of `Process::registry`.
+    /// Reports a change of the rank's identity (its number, local rank and their source), if one is still unreported:
+    /// logs it, publishes the journal, and warns if profiler ranges were made under another number. Returns whether
+    /// there was such a change and it altered the rank's number. This writes files, so it is kept apart from the change
+    /// itself, which happens under the lock of `Process::registry`.
     pub fn announce_identity(&self) -> bool {
         // `former_rank` holds the old rank number from a change of identity until that change is reported here.
         let Some(former) = self.state.lock().former_rank.take() else { return false };
@@ -316,9 +326,9 @@ impl Rank {
         ids.into_iter().any(|id| other.shape_in(id).is_some())
     }
 
-    /// Takes the rank's number from `shape`, which gives its number in the communicator `id`. Another rank of this
-    /// process has joined that communicator, so the one number that a launcher gave the whole process cannot identify
-    /// this rank.
+    /// Renumbers this rank on finding that it shares its process with another: both have joined the communicator `id`.
+    /// A launcher gives a whole process one number, which cannot identify two ranks. So this rank takes its number in
+    /// `id`, which is `shape.rank`, unless its present number already came from a communicator.
     pub fn share_process(&self, id: u64, shape: Shape) {
         let mut state = self.state.lock();
 
@@ -330,8 +340,9 @@ impl Rank {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
         }
         self.assume(&mut state, identity);
-        // Hide the change of number from `announce_identity`, which would warn of profiler ranges made under the old
-        // number. That number came from the launcher and was no guess, so those ranges need no warning.
+        // `assume` has saved the old number in `former_rank`, and `announce_identity` warns of profiler ranges made
+        // under it if it differs from the new one. Such ranges were not made under a wrong guess, so make the two
+        // equal.
         if state.former_rank.is_some() {
             state.former_rank = Some(state.identity.rank);
         }
@@ -451,9 +462,9 @@ impl Rank {
         self.comms_alive.load(Relaxed) != 0
     }
 
-    /// Takes the file lock that lets only one process act as this rank number, and returns false if another process has
-    /// it. In that case this rank is no longer profiled. Only the thread that is opening the rank's profiler range
-    /// calls this.
+    /// Takes the file lock (a `Claim`) that lets only one process make profiler ranges as this rank number, and returns
+    /// whether the rank may go on to open its range. If another process has the lock, the result is false, the user is
+    /// warned, and this rank is no longer `chosen` for profiling. Only the thread that is opening the range calls this.
     pub fn claim(&self) -> bool {
         // Without a directory for the job's results there is nowhere to put a lock file.
         let Some(directory) = &self.process.settings.directory else { return true };
@@ -502,9 +513,11 @@ impl Rank {
         }
     }
 
-    /// Warns of each selector that got fewer profiler ranges than it asked for, and says why, since an empty result
-    /// must be explained (rule 9). This runs at `exit`, and also when the last communicator ends, since not every
-    /// process leaves through `exit`.
+    /// Tells the user why the job made fewer profiler ranges than they asked for. A rank that was chosen for profiling
+    /// warns of each selector that fell short. Rank 0, if not chosen, warns if none of the chosen ranks exists. Nothing
+    /// is said if there are no selectors, or in the `explain` mode, whose selector is not the user's.
+    ///
+    /// This runs at `exit`, and also when the last communicator ends, since not every process leaves through `exit`.
     pub fn explain_silence(&self) {
         let policy = self.plan().policy;
         if policy.select.is_empty() || policy.mode.explains() {
@@ -518,8 +531,8 @@ impl Rank {
         } else if snapshot.identity.rank == 0
             && let Ranks::Global(runs) = &policy.ranks
         {
-            // If the user chose only ranks that the job does not have, no chosen rank exists to say so, and rank 0
-            // does. `runs` are the spans of chosen rank numbers.
+            // `runs` are the spans of chosen rank numbers, such as 8-11. If the launcher gave no size for the job, that
+            // of this rank's largest communicator stands in.
             let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);
             if runs.iter().all(|run| *run.start() >= world_size) {

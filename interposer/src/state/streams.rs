@@ -88,8 +88,10 @@ impl StreamSet {
         Some(Context(entry.context.load(Relaxed))).filter(|context| context.address() != 0)
     }
 
-    /// Adds a stream to the set, appending a larger hash table if the existing ones have no room. Two threads may add
-    /// the same stream at once. The stream then has two entries, which does no harm.
+    /// Adds a stream, with its CUDA context if that is known, to the set, which is a chain of hash tables. The stream
+    /// takes the first free entry among its `candidates`, the entries of a table where its key may lie. If none is
+    /// free, the next table is tried, and is first made, four times as large, if there is none. Two threads may add the
+    /// same stream at once. It then has two entries, which does no harm.
     pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
         let key = key_of(stream);
         let mut table = &self.first[..];

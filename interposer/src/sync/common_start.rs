@@ -29,16 +29,17 @@ use crate::state::rank::Rank;
 /// since NCCL's own host functions queue behind it.
 const LONGEST_HOLD: Duration = Duration::from_millis(100);
 
-/// Notes that a profiler range has opened at the selector match `start`. If the range collects GPU counters for a
-/// collective with several ranks on this GPU, their kernels will be kept from starting until all have been launched.
-/// Without that delay the first kernel would spin while it waits for the others, and the counters would show that as
-/// work.
+/// Arranges for a collective's kernels on this GPU to start together, now that a profiler range has opened at the
+/// selector match `start`. Otherwise the first kernel would spin while it waits for the others, and GPU counters would
+/// show that as work. Nothing is done unless counters are collected (`needs.common_start`), the match is an NCCL call
+/// that waits for all its ranks, and this process has several of those ranks on this GPU.
 pub fn expect(rank: &Rank, start: &Match, context: Context) {
     let Event::Call { call, .. } = start.event else { return };
     if !start.plan.needs.common_start || !call.op.waits_for_all() {
         return;
     }
-    // Find the call's communicator, and count its members in this process and on this GPU. Each will launch a kernel.
+    // `own` is the call's communicator: `slot` identifies a rank in this process, and `index` a communicator of that
+    // rank. Its members share its `id`. `missing` counts those on this GPU, each of which has yet to launch a kernel.
     let own = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
     let Some((own, _)) = own else { return };
     let missing = comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (own.id, own.device)).count();
@@ -48,8 +49,13 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
 }
 
 /// Makes the NCCL kernel that is about to be launched on `stream` wait until the same collective's kernels of the other
-/// ranks on this GPU have been launched. The first of those kernels sets up the barrier: a host function that blocks
-/// its stream, and then a CUDA event.
+/// ranks on this GPU have been launched. `barrier` is a CUDA event that the first kernel's stream reaches only after a
+/// host function, `hold`, has returned:
+///
+/// ```text
+/// first kernel's stream    hold (blocks until the last launch), record barrier, kernel
+/// any other's stream       wait for barrier, kernel
+/// ```
 pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
     let mut slot = rank.common_start.lock();
     // There is a `CommonStart` only while a profiled collective's kernels are to start together.
@@ -78,8 +84,9 @@ fn hold(outcome: &AtomicU8) {
     _ = outcome.compare_exchange(HOLDING, TIMED_OUT, SeqCst, SeqCst);
 }
 
-/// Counts the launch of one of a collective's kernels that are being kept from starting until all have been launched.
-/// After the last launch they are released, so that they start together. Returns whether that has just happened.
+/// Counts the launch of one of a collective's kernels that are held back until all have been launched; `missing` is how
+/// many are still to come. The last launch releases them, so that they start together. Returns true only then, and
+/// false for an earlier launch, if no kernels in `context` are held back, or if the hold has failed or timed out.
 pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let mut slot = rank.common_start.lock();
     if let Some(start) = slot.as_mut()

@@ -50,8 +50,12 @@ impl JournalledRank<'_> {
         calls.any(|call| self.live_comm_of(call).is_some() && self.numbering_of(call).is_none())
     }
 
-    /// Returns how many operations the rank had enqueued up to its call with the number `last`: a count of collectives
-    /// for each communicator, and a count of transfers for each peer and direction.
+    /// Returns how many operations the rank had enqueued up to and including its call with the number `last`. There is
+    /// a count for each `Numbering`: a communicator's collectives, or its transfers in one direction with one peer.
+    ///
+    /// A call's `number` is its position among all the rank's calls, and its `sequence` its position within its
+    /// numbering, from 0. If calls 7 and 9 are collectives with the sequences 3 and 4, and `last` is 8, either shows
+    /// that the count is 4.
     fn counts(&self, last: u64) -> HashMap<Numbering, u64> {
         let mut counts = HashMap::new();
         for tally in &self.journal.tallies {
@@ -59,9 +63,9 @@ impl JournalledRank<'_> {
                 *counts.entry(numbering).or_default() += tally.calls;
             }
         }
-        // The journal's totals can be too low, when their table is full, or too high, since they include calls after
-        // `last`. So wherever the journal still lists single calls, their sequence numbers override the total: that of
-        // the last call up to `last`, or else that of the first call after it.
+        // The totals in `tallies` can be too low, when their table is full, or too high, since they include calls after
+        // `last`. So where `recent`, the journal's list of the latest calls, has a call of a numbering, that overrides
+        // the total. The last call up to `last` is used, or else the first one after it.
         let (earlier, later): (Vec<&Recent>, Vec<&Recent>) =
             self.journal.recent.iter().partition(|recent| recent.number <= last);
         // The last insertion for a key wins, hence this order. Sequence numbers start at 0, so a call's `sequence` is
@@ -98,10 +102,12 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
     }
 }
 
-/// Whether all NCCL work that some ranks have launched can finish without any rank making a further call. `waiting`
-/// lists those ranks by their index in `members`. The search follows each operation to the other ranks that take part,
-/// and then to whatever those ranks had enqueued before it. The answer is false wherever the ranks' journals cannot
-/// tell.
+/// Whether all NCCL work that some ranks have launched can finish without any rank making a further call. `members` has
+/// the journal of every rank that we can see, and `waiting` has the indices in it of the ranks in question.
+///
+/// An operation can finish if every rank that takes part has launched it, and if whatever those ranks enqueued before
+/// it can finish too, so the search spreads from rank to rank. The answer is false as soon as a rank has not launched
+/// its part, or the journals cannot tell, as when a rank's journal is missing.
 pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
     // Maps a communicator's id and a rank number in it to that rank's index in `members`.
     let mut places = HashMap::new();
@@ -111,7 +117,8 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         }
     }
     let launched: Vec<_> = members.iter().map(|member| member.counts(member.last_launched())).collect();
-    // For each rank in `members`, the number of the last of its NCCL calls that the search has checked.
+    // For each rank in `members`, the number of the last of its NCCL calls that the search has checked. `None`, for a
+    // rank not yet visited, compares below any number.
     let mut checked = vec![None; members.len()];
     // The ranks that have yet to be checked: each one's index in `members`, and the number of its last NCCL call that
     // must be able to finish.
@@ -138,6 +145,9 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
                 if launched[other].get(&numbering).is_none_or(|theirs| *theirs < count) {
                     return false;
                 }
+                // `other` has launched its part, but that runs only after its earlier calls, so check those too.
+                // `number_of` gives the position of that part among all its calls, or 0 if the journal no longer lists
+                // it.
                 to_check.push((other, members[other].number_of(latest)));
             }
         }

@@ -40,10 +40,12 @@ enum Moment {
     AfterLaunch,
 }
 
-/// Makes this thread wait for as long as a profiled rank on another thread of the process has yet to open or close a
-/// profiler range at a selector match that this thread's ranks, those in `batch`, have already reached. Starting or
-/// stopping a profiler waits for the whole GPU, and would hang on a kernel of this thread that waits for the profiled
-/// rank.
+/// Makes this thread wait while another thread of the process starts or stops the profiler. Starting or stopping waits
+/// for the whole GPU, and would hang on a kernel of this thread that in turn waits for the other thread's rank.
+///
+/// `batch` has the ranks whose work this thread launches. Every rank counts selector matches, so each can tell when a
+/// rank that is `chosen` for profiling `lags`: it has yet to open (`BeforeLaunch`) or close (`AfterLaunch`) a profiler
+/// range at a match that this rank has already counted.
 #[inline]
 fn hold(batch: BatchRanks, moment: Moment) {
     // `gate_in_use` is false unless some rank may have to wait for the whole GPU.
@@ -64,6 +66,7 @@ fn hold(batch: BatchRanks, moment: Moment) {
         let lags = |chosen: &&Rank| {
             chosen.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
         };
+        // A chosen rank in `batch` is this thread's own, and cannot be waited for.
         let lagging =
             || rank.process.ranks().filter(|other| other.is_chosen() && !batch.contains(other.slot)).filter(lags);
         if lagging().next().is_some() {

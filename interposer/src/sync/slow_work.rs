@@ -41,10 +41,12 @@ impl Unlaunched {
     }
 }
 
-/// Goes on waiting for an idle GPU, after an ordinary wait of `waited` has timed out. It gives up once the ranks'
-/// journals no longer show that the running NCCL work can end by itself, or once a thread wants to begin a stream
-/// capture. `unlaunched` describes the calls that `rank` has journalled but, because of this wait, has not launched. On
-/// success, the result is a guard that blocks new NCCL launches.
+/// Goes on waiting for an idle GPU after an ordinary wait of `waited` has timed out, if the running NCCL work is only
+/// slow and not stuck. `unlaunched` describes the calls that `rank` has journalled but, because of this wait, has not
+/// launched. On success, the result is a guard that blocks new NCCL launches.
+///
+/// Every `LOOK_EVERY` it decides anew, and gives up with `None` if `LONGEST` has passed, if a thread wants to begin a
+/// stream capture, or if the ranks' journals do not show that the work can end by itself (`can_end`).
 pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
     let process = rank.process;
     let began = Instant::now();

@@ -83,8 +83,12 @@ pub struct Standstill {
 }
 
 impl Standstill {
-    /// Stops the job's threads from launching kernels or beginning stream captures, and waits until the GPU is idle. It
-    /// gives up, and lets the threads go, once `is_worth_waiting` returns false.
+    /// Brings the GPU to a standstill, which lasts while the result lives: blocks stream captures, then NCCL calls,
+    /// then all kernel launches, and waits until the GPU is idle. On any error the job's threads go on again:
+    ///
+    /// - `OldDriver`: there is no driver that can tell when all work in a context has ended (`can_mark_contexts`).
+    /// - `NotNow`: a capture is under way, or another thread is already blocking NCCL calls.
+    /// - `GpuIsBusy`: a wait failed, as when `is_worth_waiting` returned false or `LONGEST_WAIT` passed.
     pub fn reach(process: &Process, mut is_worth_waiting: impl FnMut() -> bool) -> Result<Standstill, NoStandstill> {
         let driver = Driver::get().filter(|driver| driver.can_mark_contexts()).ok_or(NoStandstill::OldDriver)?;
         let no_capture = capture::exclude().ok_or(NoStandstill::NotNow)?;
@@ -93,8 +97,8 @@ impl Standstill {
         let began = std::time::Instant::now();
         let mut is_worth_waiting = || began.elapsed() < LONGEST_WAIT && is_worth_waiting();
 
-        // Kernel launches are blocked only once NCCL has made all the launches for its calls so far, since NCCL must
-        // never be made to wait inside a launch (rule 4).
+        // Kernel launches are blocked (`LAUNCHES_HELD`) only once NCCL has launched all its calls so far. Stopping it
+        // halfway could leave a running kernel waiting for ever for one that we hold back.
         wait_for(|| gate::is_empty() && nonblocking::all_launched(process), &mut is_worth_waiting)?;
         LAUNCHES_HELD.store(true, SeqCst);
         // Dropping this guard lets launches go on again. `LAUNCHING` counts the threads that are still inside one.
@@ -104,9 +108,9 @@ impl Standstill {
         let contexts = contexts_of(process, driver);
         let standstill = Standstill { driver, contexts, _launches: launches, _gate: closed, _no_capture: no_capture };
         standstill.await_gpu(&mut is_worth_waiting)?;
-        // A kernel launch that began before we counted launches may have been blocked in the driver, because the GPU's
-        // launch queue was full. The queue is empty now, so give that launch time to return, and then wait for its
-        // kernel too.
+        // A kernel launch that began before we started counting is not in `LAUNCHING`, and may have been blocked in the
+        // driver by a full launch queue. The queue is empty now, so give such a launch time to return, up to the time
+        // `UNCOUNTED_UNTIL` but no longer than `UNCOUNTED_LAUNCH`, and then wait for its kernel too.
         wait::until(UNCOUNTED_LAUNCH, || clock::uptime() >= UNCOUNTED_UNTIL.load(Relaxed));
         standstill.await_gpu(&mut is_worth_waiting)?;
         Ok(standstill)

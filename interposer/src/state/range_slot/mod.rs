@@ -143,9 +143,14 @@ impl RangeSlot {
         self.active
     }
 
-    /// Handles a selector match at which a profiler range is to start or end: sets up a new range if the rank has none,
-    /// and marks the range's end at its last match. Ranges cannot overlap, so a match inside another selector's range
-    /// gets none; that other selector is then returned, for a warning.
+    /// Handles `due`, a selector match at which a profiler range is to start or end. `due.cursor` is that selector's
+    /// count of matches, and `due.occurrence` is this match's number. The rank has room for one range, `active`:
+    ///
+    /// - If there is none, one is set up. It opens later, when the matched work is launched.
+    /// - If the range is this selector's, even the one just set up, and this is its `last` match, its end is marked.
+    /// - If it is another selector's, this match gets no range, and that selector is returned for a warning.
+    ///
+    /// The result is `None` in every case but the last.
     pub fn on_due_match(&mut self, due: Match) -> Option<&'static Selector> {
         // Ignore a match that was counted under a policy which has since been replaced. A newer policy has a higher
         // generation.
@@ -153,7 +158,9 @@ impl RangeSlot {
             return None;
         }
         if self.active.is_none() {
+            // `start` gives `None` if the selector's next range has meanwhile moved to a later match.
             let last = due.cursor.start(due.occurrence)?;
+            // `picks` counts the ranges set up so far, which gives each its own id.
             self.picks += 1;
             self.active = Some(ActiveRange::picked(RangeId(self.picks), due, last));
         }
@@ -174,6 +181,7 @@ impl RangeSlot {
             // This is the range's last match, so the range closes once the thread has launched the matched work.
             range.ending = Ending::AfterLaunchOf(due.thread);
         }
+        // No more matches are needed to end this range, so move the selector on to the start of its next one.
         due.cursor.advance();
         None
     }
@@ -207,11 +215,13 @@ impl RangeSlot {
         }
     }
 
-    /// Notes that `caller` has launched GPU work. If that work was the last selector match of a range that another
-    /// thread has yet to open, the range will miss it. The range is then flagged as cut short, and ends after the
-    /// opening thread's launch.
+    /// Handles a race between two threads of one rank, after `caller` has launched GPU work. Thread A made a profiler
+    /// range's first selector match and has yet to open the range, while thread B (`caller`) made its last match and
+    /// has now launched it. The range has missed that work, so it is flagged as cut short, and ends after A's launch
+    /// instead of B's. In any other situation this does nothing.
     pub fn launched(&mut self, caller: Caller) {
-        // A `Picked` range has had its first match counted, and waits for that match's thread to launch and open it.
+        // A `Picked` range has had its first match counted, and has not begun to open. `is_launched_by` is false if the
+        // selector matches NCCL calls and `caller` is still inside an NCCL group, whose calls are not launched yet.
         let is_early = |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
         if let Some(range) = self.active.as_mut().filter(is_early)
             && range.ending == Ending::AfterLaunchOf(caller.thread)
@@ -232,10 +242,10 @@ impl RangeSlot {
         Some(placement)
     }
 
-    /// Notes that a kernel was launched in the range at the time `now`. Returns the nanoseconds since the range's first
-    /// kernel was launched, or 0 if `start_together` says that the kernels were made to start at the same moment. `now`
-    /// is in nanoseconds since the Unix epoch. The result is also kept as the range's skew: how much later than the
-    /// first rank's kernel another rank's kernel could start.
+    /// Notes that a kernel was launched in the profiler range at `now`, in nanoseconds since the Unix epoch. Stores and
+    /// returns the range's skew: how many nanoseconds after its first kernel this one could start, which matters if the
+    /// range holds the kernels of several ranks. The skew is 0 for the first kernel, and if `start_together` says that
+    /// the kernels were held back to start at the same moment. With no range, the result is 0 too.
     pub fn note_kernel(&mut self, now: u64, start_together: bool) -> u32 {
         let Some(range) = &mut self.active else { return 0 };
         let apart = now.saturating_sub(*range.first_launch.get_or_insert(now));
