@@ -33,16 +33,20 @@ pub enum InnerPattern {
     StepOrMicroBatch { repeats: usize },
 }
 
-/// Decides whether the repeating pattern of calls `outer` is really many shorter training steps and something
-/// occasional, such as an evaluation. Returns `None` if nothing suggests so. `tokens` has a number for each of the
-/// `operations`, which is equal where they count as the same.
+/// Looks for the real training step inside `outer`, a repeating pattern of NCCL operations that may be many steps and
+/// then something occasional, such as an evaluation. `tokens` has a number for each of the rank's `operations`, equal
+/// where they count as the same.
+///
+/// One repeat of `outer` is split into the repeats of a shorter pattern, `inner`, and the "rest". Returns `Step` if
+/// `inner` is the step, `StepOrMicroBatch` if it could as well be a micro-batch, and `None` if `outer` should stay the
+/// step.
 pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) -> Option<InnerPattern> {
     // The second repeat of `outer` is examined, since frameworks change their calls after the first training step.
     let start = *outer.starts.get(1)?;
     let outer_tokens = &tokens[start..][..outer.period];
     let outer_operations = &operations[start..][..outer.period];
 
-    // The candidate for the step is the longest pattern whose repeats fill most of that one repeat of `outer`.
+    // `inner` is the longest pattern whose repeats fill most of that one repeat of `outer`.
     let candidates = periods::patterns(outer_tokens).into_iter().filter(|inner| fills_most(inner, outer_operations));
     let inner = candidates.max_by_key(|inner| inner.period)?;
     let inner_ns = measures::time_ns(&inner, outer_operations)?;
@@ -52,34 +56,37 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
 
     let outer_ns = measures::time_ns(outer, operations)?;
     let nesting = Nesting::new(&inner, outer_operations);
-    // The "rest" is the calls of `outer` outside the repeats of `inner`. If the rest reduces gradients, those repeats
-    // are micro-batches. They are whole steps if the rest looks like an evaluation, if each repeat reduces a loss, or
-    // if the job pauses after very many of them, as for a checkpoint.
+    // Gradients that are reduced only in the rest were accumulated, so the repeats of `inner` are micro-batches.
     if nesting.rest_synchronises_gradients() {
         None
     } else if nesting.rest_repeats_forward_pass() || nesting.inner_reduces_loss() || nesting.pauses(inner_ns, outer_ns)
     {
-        // `inner` was found within one repeat of `outer`, so its repeats are now located among all the operations.
+        // `inner` is a whole step: the rest looks like an evaluation's forward passes, or `inner` reduces a loss, or
+        // the job pauses after very many repeats, as for a checkpoint. So far it was found only within one repeat of
+        // `outer`, so locate its repeats among all the operations.
         Some(InnerPattern::Step(periods::repeats_of(inner.first_repeat(outer_tokens), tokens)))
     } else if nesting.repeats >= MANY_INNER_REPEATS && !nesting.is_pipeline {
-        // No sign decides the matter, so the doubt is passed on to the caller.
+        // Many repeats, and no sign either way: the caller is told of the doubt.
         Some(InnerPattern::StepOrMicroBatch { repeats: nesting.repeats })
     } else {
+        // A few repeats, or those of a pipeline's sends and receives, are taken for micro-batches.
         None
     }
 }
 
-/// Whether the repeats of the pattern `inner` cover so much of `outer_operations` that the remainder could be a model's
-/// evaluation between training steps.
+/// Whether the shorter pattern `inner` covers enough of `outer_operations`, one repeat of a longer pattern, to be the
+/// training step. The operations that it leaves uncovered would then be a model's evaluation, and may make up at most
+/// `evaluation_share` of them all.
 fn fills_most(inner: &Pattern, outer_operations: &[Operation]) -> bool {
     let one_repeat = inner.first_repeat(outer_operations);
-    // A pattern that reduces both a loss (scalars) and gradients (tensors) cannot be just a model's layer, so the
-    // remainder is then allowed to be larger.
+    // The limit guards against taking a model's layer for the step. No layer reduces both a loss (scalars) and
+    // gradients (tensors), so a pattern that does, and repeats many times, is allowed a larger share.
     let looks_like_whole_step = inner.starts.len() >= MANY_INNER_REPEATS
         && one_repeat.iter().any(Operation::reduces_scalars)
         && one_repeat.iter().any(Operation::reduces_tensors);
     let evaluation_share =
         if looks_like_whole_step { LARGEST_EVALUATION_SHARE_BESIDE_A_LOSS } else { LARGEST_EVALUATION_SHARE };
+    // `coverage` is the number of operations in back-to-back repeats.
     inner.coverage() as f64 >= (1.0 - evaluation_share) * outer_operations.len() as f64
 }
 

@@ -112,16 +112,19 @@ impl History {
         self.latest.last().map_or(0, |last| last.number)
     }
 
-    /// Adds the calls in a newer copy of the rank's journal, which must hold only calls past [`History::seen`]. If
-    /// calls were overwritten before they could be read, `latest` is emptied and starts afresh after the gap.
+    /// Takes in a newer snapshot of the rank's `journal`, and appends its NCCL calls (`recent`) to `latest`, the calls
+    /// read so far. It must hold only calls numbered above [`History::seen`]. Only the newest `MOST_SEARCHED_CALLS` are
+    /// kept.
     pub fn extend(&mut self, mut journal: Snapshot) {
         let recent = std::mem::take(&mut journal.recent);
         self.journal = journal;
-        // A gap in the new calls' numbers is a call that the rank is still writing. Only the calls before the gap are
-        // taken, and the rest are read next time.
+        // A gap among the new calls' numbers is a call that the rank is still writing. Only the calls before that gap
+        // are taken, and the rest are read next time. With no new calls, there is nothing more to do.
         let Some(new_calls) = recent.chunk_by(|one, next| one.number + 1 == next.number).next() else { return };
         let missed = new_calls[0].number.saturating_sub(self.seen() + 1);
-        // A gap of a few calls before the new ones is no loss, since a killed rank can leave its last few unwritten.
+        // `missed` counts the calls between the last one seen and the first new one. A few are ignored, since a killed
+        // rank can leave some unwritten. More mean that the journal's ring buffer overwrote them before they were read:
+        // they count as `lost`, and `latest` starts afresh, since a pattern cannot be followed across the gap.
         if missed > MOST_UNWRITTEN_CALLS {
             self.lost += missed;
             self.drop_oldest(self.latest.len());
@@ -153,12 +156,15 @@ impl History {
         step.may_be_part && self.is_partial() && is_interrupted() && has_too_long_run()
     }
 
-    /// Searches the latest calls for the rank's training step, and updates `current` and `is_settled` as of the time
-    /// `now`.
+    /// Searches the rank's `latest` NCCL calls for its training step at the time `now`, and updates three fields:
     ///
-    /// Nothing changes unless there are new calls. Otherwise, if the job went quiet after many equal start-up calls,
-    /// the passing time alone would confirm those calls as the step.
+    /// - `current`: the step, if the rank is still repeating it, however uncertain it is.
+    /// - `candidate`: the step's length, and since when searches have kept finding that length.
+    /// - `is_settled`: whether the step is certain. It must have been the candidate for as long as `patience` asks, be
+    ///   still going on, and not be a mere part of a longer step.
     pub fn judge(&mut self, patience: Patience, now: Instant) {
+        // Without new calls, nothing changes. Otherwise, if the job went quiet after many equal start-up calls, the
+        // passing time alone would confirm those calls as the step.
         if self.last_judged_call == self.seen() {
             return;
         }
@@ -170,7 +176,6 @@ impl History {
             self.is_settled = false;
             return;
         };
-        // `current` is the step that the rank is still repeating, even if that is not yet certain.
         self.current = if step.is_current { Repeats::of(&step, &operations) } else { None };
         // The pattern may be just a layer or a micro-batch of a step that is too long to find in the calls that are
         // kept. Its length is remembered, so that later searches do not accept it either.
@@ -178,12 +183,13 @@ impl History {
             self.rejected_length = Some(step.length());
         }
 
-        // The step counts as certain ("settled") once it has lasted for the time that `patience` gives. That time is
-        // longer if the pattern looks little like training (`is_weak`), or could still be a micro-batch.
+        // Wait longer if the pattern looks little like training (`is_weak`), or has repeated so few times that the
+        // repeats could all be micro-batches of one step.
         let is_in_doubt = step.is_weak || step.repeats() <= MOST_MICRO_BATCHES;
         let time_needed = if is_in_doubt { patience.in_doubt } else { patience.least };
         let has_lasted = self.track_candidate(&step, now) >= time_needed;
         let is_going_on = step.is_current && !has_just_paused(&step, &operations, patience.least);
+        // `may_be_part` means that other calls have interrupted the repeats, and may yet prove to do so regularly.
         let is_whole_step = !step.may_be_part && self.rejected_length != Some(step.length());
         self.is_settled = has_lasted && is_going_on && is_whole_step;
     }
@@ -205,11 +211,17 @@ impl History {
         Timeline::new(operations::of(&self.latest, &self.journal))
     }
 
-    /// Chooses the calls that show the rank's training step best. The rank's first calls are preferred, because a
-    /// selector's `skip=` counts from there, but only if they end in the same step that its latest calls show.
+    /// Returns the consecutive NCCL calls (a "stretch") that show the rank's training step best, with the step found in
+    /// them.
+    ///
+    /// There are two to choose from: `latest`, the newest calls, and `first`, a copy of the rank's very first calls
+    /// that is saved when `latest` drops them. `first` is preferred, because a selector's `skip=` counts from the
+    /// rank's first call, but only if it ends in the same step that `latest` shows. Otherwise `latest` is returned,
+    /// with or without a step.
     pub fn stretch(&self) -> Stretch<'_> {
         let operations = operations::of(&self.latest, &self.journal);
-        // A pattern is refused if it seems, now or in an earlier search, to be part of a step too long to find.
+        // A pattern is refused if it seems, now or in an earlier search (`rejected_length`), to be part of a step too
+        // long to find.
         let is_whole_step =
             |step: &Step| self.rejected_length != Some(step.length()) && !self.may_be_part_of_too_long(step);
         let latest_step = steps::find(&operations).filter(is_whole_step);
@@ -217,7 +229,7 @@ impl History {
         let early = Timeline::new(operations::of(&self.first, &self.journal));
         if let Some(latest_step) = &latest_step
             && let Some(early_step) = &early.step
-            // The early step must last to the end of the first calls, and have the same kinds of operation.
+            // The early step must last to the end of `first`, and have the same kinds of operation.
             && early_step.is_current
             && sorted_kinds(latest_step, &operations) == sorted_kinds(early_step, &early.operations)
         {
@@ -235,11 +247,11 @@ fn sorted_kinds(step: &Step, operations: &[Operation]) -> Vec<OperationKind> {
     kinds
 }
 
-/// Whether the rank has stood still for over `least_pause`, beyond its usual pace, since the last two repeats of `step`
-/// began. The first calls after such a pause, as for a compilation, may only seem to continue a pattern from start-up.
+/// Whether the rank has recently stood still for over `least_pause`, as for a compilation. The first calls after such a
+/// pause may only seem to continue `step`, if that is really a pattern from start-up.
 ///
-/// The usual pace is taken to be that of the second slowest repeat. So a delay that has already occurred twice between
-/// repeats does not count as a pause.
+/// `elapsed` runs from the start of the second last repeat of `step` to the last of the `operations`. Whatever exceeds
+/// the `expected` time for that is the pause. With fewer than two repeats, the answer is false.
 fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration) -> bool {
     let starts = &step.pattern.starts;
     let Some(&second_last_start) = starts.iter().nth_back(1) else { return false };
@@ -249,8 +261,10 @@ fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration)
     let time_between = |pair: &[usize]| operations[pair[1]].time.saturating_sub(operations[pair[0]].time);
     let mut repeat_times_ns = Vec::from_iter(starts.windows(2).map(time_between));
     repeat_times_ns.sort_unstable();
+    // The second slowest repeat sets the pace: the slowest may hold the pause itself, while a delay that has come twice
+    // is normal for this job.
     let second_slowest_ns = repeat_times_ns.iter().nth_back(1).copied().unwrap_or(0);
-    // Even without a pause, `elapsed` spans up to three repeats, so the time of several is allowed for.
+    // Even without a pause, `elapsed` spans two whole repeats and an unfinished one, so several are allowed for.
     let expected = Duration::from_nanos(second_slowest_ns.saturating_mul(REPEATS_BEFORE_A_PAUSE));
     elapsed > expected + least_pause
 }

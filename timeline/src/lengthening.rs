@@ -36,9 +36,11 @@ pub struct TokenPattern {
     pub pattern: Pattern,
 }
 
-/// Looks for a longer repeating pattern than `by_shape` by taking the calls' sizes into account. `by_shape` was found
-/// in `shapes`, which stand for the `operations` without their sizes. DDP's gradient buckets, for example, differ in
-/// size alone. Returns `None` if `by_shape` should be kept.
+/// Looks for a better training step than `by_shape` by comparing the sizes of the `operations` too. DDP's gradient
+/// buckets, for example, look like one repeated allreduce until their sizes `9 5 2 9 5 2` show a step of three.
+///
+/// `by_shape` was found in `shapes`, which has a number (a "token") for each operation, equal where they differ at most
+/// in size. Returns the new pattern with the tokens in which it was found, or `None` if `by_shape` should be kept.
 pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<TokenPattern> {
     // A place is a position within the pattern. If no place's size varies, sizes can show nothing longer. If the
     // pattern is already a whole step over data of varying length, they must not lengthen it.
@@ -48,10 +50,12 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
         return None;
     }
 
+    // `sized_tokens` tell all sizes apart. `marks` are those of them that come back at regular intervals, and so may
+    // come once in each step even if the other sizes are random.
     let sized_tokens = tokens::with_sizes(shapes, operations);
     let marks = likely_marks(by_shape, &varying_places, &sized_tokens);
-    // The ways to label the operations for the search: first telling all sizes apart, and then telling just one size,
-    // which may mark each training step, from the rest.
+    // The token sequences to search, in order: `sized_tokens`, and then for each mark, `shapes` with only that mark's
+    // operations set apart.
     let token_choices = || {
         let marked = marks.iter().map(|mark| with_one_mark(shapes, &sized_tokens, *mark));
         std::iter::once(sized_tokens.clone()).chain(marked)
@@ -60,8 +64,8 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
         pattern.period > by_shape.period && 100 * pattern.coverage() >= SIZED_COVERAGE_PERCENT * by_shape.coverage()
     };
     let follows_start_up = |pattern: &Pattern, tokens: &[u32]| follows_start_up(pattern, by_shape, tokens, operations);
-    // Prefer a longer pattern that covers most of what `by_shape` does. Failing that, accept one that covers less
-    // because it follows a long start-up.
+    // Prefer a longer pattern that covers most of what `by_shape` does. Failing that, accept one that covers less, and
+    // may be no longer, if what it leaves out is a long start-up.
     token_choices()
         .find_map(|tokens| longest_accepted(tokens, explains_most))
         .or_else(|| token_choices().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
@@ -103,25 +107,33 @@ struct Recurrence {
     interval: usize,
 }
 
-/// Returns the tokens that are likeliest to mark each training step, best first. A token stands for a kind and size of
-/// call here, and is a likely mark if it keeps coming back at one interval, over a long stretch of the operations.
+/// Returns up to `MOST_MARKS` tokens that are likeliest to come once in each training step ("marks"), best first.
+///
+/// `sized_tokens` has a token for each NCCL operation, which stands for its kind and size. Only the operations at
+/// `varying_places`, the positions in `pattern` whose size varies, are considered. A token is the better mark the more
+/// operations it spans while coming back at one interval.
 fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32]) -> Vec<u32> {
     let counts = count_recurrences(pattern, varying_places, sized_tokens);
     // `counts` tells how often each token came back after each interval. Coming n times is coming back n - 1 times.
     let mut regular = Vec::from_iter(counts.into_iter().filter(|(_, count)| *count >= FEWEST_REPEATS - 1));
     regular.sort_by_key(|(recurrence, count)| {
+        // The first return is left out of the span, which counts against a long interval that was seen only a few
+        // times.
         let operations_spanned = recurrence.interval * (count - 1);
         (Reverse(operations_spanned), recurrence.token)
     });
     let best_first = regular.into_iter().map(|(recurrence, _)| recurrence.token);
-    // A token may come back at several intervals, and is kept only at its best place in the order.
+    // A token may come back at several intervals, and is kept only where it ranks best.
     let mut already_taken = FxHashSet::default();
     best_first.filter(|token| already_taken.insert(*token)).take(MOST_MARKS).collect()
 }
 
-/// Counts how often each token (a kind and size of call) comes back after each interval, at each of the positions
-/// `places` within `pattern`. A token that stays for several repeats in a row, as with equal gradient buckets, counts
-/// only where that burst begins.
+/// Counts how often each token comes back after each interval, measured in NCCL operations. `tokens` has one for each
+/// operation, standing for its kind and size. Each of the `places`, which are positions within `pattern`, is followed
+/// separately from repeat to repeat, and the counts are added up.
+///
+/// Equal tokens in a row, as from equal gradient buckets, are one "burst", which counts only where it begins. With a
+/// period of 1, `a a b a a b a` gives `a` twice and `b` once, each at the interval 3.
 fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxHashMap<Recurrence, usize> {
     let mut counts = FxHashMap::default();
     for place in places {
@@ -139,25 +151,27 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
     counts
 }
 
-/// Whether `by_size`, a repeating pattern in `tokens`, is the training step of a short job whose long start-up made the
-/// same kind of call with other sizes.
+/// Whether `by_size` should replace `by_shape` as the training step, because the operations that only `by_shape` covers
+/// are a long start-up. `by_shape` was found with sizes ignored, and `by_size` in `tokens`, which has a number for each
+/// of the `operations` that tells sizes apart too.
 ///
 /// A warm-up of 1,100 allreduces, each of another size, and then 5 steps of 3 buckets are all one pattern `by_shape`.
 /// The steps cover little of that, but they go on to the end, and they differ from what came before.
 fn follows_start_up(by_size: &Pattern, by_shape: &Pattern, tokens: &[u32], operations: &[Operation]) -> bool {
-    // A token stands for a kind and size of call. Start-up is all that precedes the pattern's first repeat, and counts
-    // as a sweep through many sizes if nearly all its tokens differ.
+    // Start-up is all that precedes the first repeat of `by_size`. It is a "sweep" through many sizes if nearly all its
+    // tokens differ.
     let start_up = &tokens[..by_size.starts[0]];
     let distinct_in_start_up = FxHashSet::from_iter(start_up).len();
     let start_up_is_sweep = 100 * distinct_in_start_up >= SWEEP_DISTINCT_PERCENT * start_up.len();
 
-    // The step is new if start-up made the step's calls far less often than the pattern's repeats have.
+    // The step is new if its tokens occur far less often in start-up than in its own repeats, whose operations
+    // `coverage` counts.
     let step_tokens = FxHashSet::from_iter(by_size.first_repeat(tokens));
     let seen_in_start_up = start_up.iter().filter(|token| step_tokens.contains(token)).count();
     let step_is_new = 100 * seen_in_start_up <= SEEN_IN_START_UP_PERCENT * by_size.coverage();
 
     let is_longer = by_size.period > by_shape.period;
-    // A pattern that is no longer than `by_shape` still improves on it, if it leaves such a sweep out.
+    // A pattern of the same length as `by_shape` still improves on it, if it leaves such a sweep out.
     let only_drops_the_sweep = by_size.period == by_shape.period && start_up_is_sweep;
     let is_better = is_longer || only_drops_the_sweep;
     let differs_from_start_up = step_is_new || start_up_is_sweep;

@@ -71,11 +71,13 @@ impl Pattern {
         self.starts.last().map_or(0, |last| last + self.period)
     }
 
-    /// Whether back-to-back repeats of this pattern fill the second half of the sequence before the index `end`, but
-    /// for an unfinished repeat. A search backwards from `end` is then needless, since they leave no room for three
-    /// repeats of any longer pattern.
+    /// Whether one unbroken run of this pattern's repeats starts before the index `end / 2`, and reaches `end` or stops
+    /// less than one `period` short of it. With a period of 10, repeats over `40..95` would do for an `end` of 100.
+    ///
+    /// The caller then skips its search for a longer pattern that ends at `end`. That needs three repeats, so its last
+    /// one would lie in the second half, and hold nothing but repeats of this pattern.
     fn fills_half_before(&self, end: usize) -> bool {
-        // A run is the start indices of repeats that follow each other with nothing between them.
+        // A `run` is the start indices of repeats that follow each other with nothing between them.
         self.runs().any(|run| {
             let run_end = run[run.len() - 1] + self.period;
             run[0] < end / 2 && end < run_end + self.period

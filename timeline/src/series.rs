@@ -79,14 +79,16 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     sorted.into_iter().map(|(_, series)| series).collect()
 }
 
-/// Assigns a size class to each operation of the training steps, and to any other whose kind and size fit those of a
-/// step's operation. `classes` has an entry for each of the `operations`.
+/// Fills in `classes`, which has an entry for each of the `operations`, for those whose kind and size fit an operation
+/// of the training `step`. The others are left as `None`.
 ///
-/// A size class is an exact size, or an interval of sizes, whose operations count as the same recurring work.
+/// Operations of one kind and class count as the same recurring work. A class is an exact size (`Fixed`), or an
+/// interval of sizes (from `varying_class`) for work whose size changes from step to step.
 fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<SizeClass>]) {
     let step_sizes = StepSizes::of(step, operations);
-    // First, in every step, put the operations at the positions whose size varies into their intervals. A position's
-    // dominant size, which is by far its commonest, is left for the second loop to treat as fixed.
+    // First, in every repeat of the step, give an interval to the operation at each position (`place`) whose size
+    // varies. This goes first, so that one which happens to equal another position's fixed size stays in its interval.
+    // The exception is a position's `dominant_size`, by far its commonest, which the second loop treats as fixed.
     for start in &step.pattern.starts {
         for varying in &step_sizes.varying_places {
             let at = start + varying.place;
@@ -96,8 +98,8 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
             }
         }
     }
-    // The operations that still have no class have one of the training step's fixed sizes, or lie before, between or
-    // after the steps.
+    // The operations that still have no class have one of the step's fixed sizes, or lie before, between or after the
+    // steps.
     for (at, operation) in operations.iter().enumerate() {
         if classes[at].is_some() {
             continue;
@@ -133,20 +135,26 @@ struct VaryingPlace {
 }
 
 impl StepSizes {
-    /// Decides for each position within the training `step` whether the operation there has fixed or varying sizes,
-    /// over all the step's repeats.
+    /// Sorts the sizes that each position (`place`) of the training `step` has had over its repeats into `fixed`, exact
+    /// sizes that are each reported on their own, and `bands`, intervals of sizes that are each reported as one:
+    ///
+    /// ```text
+    /// one size throughout                                         fixed
+    /// rising or falling in stages, as in a benchmark ("swept")    fixed, one entry for each size
+    /// many such stages, while another position keeps one size     band: a schedule that lengthens sequences or batches
+    /// any other changes, or an uneven all-to-all                  band
+    /// ```
     fn of(step: &Step, operations: &[Operation]) -> StepSizes {
+        // Whether some position moves more than a few scalars, and always with one size.
         let has_fixed_work = has_fixed_work(step, operations);
         let mut found = StepSizes::default();
-        // One step past warm-up gives the operation at each position, and `sizes` gives that position's sizes over
-        // time.
+        // One step past warm-up gives the operation at each position, and `sizes` is that position's sizes over time.
         for (place, operation) in step.warm_operations(operations).iter().enumerate() {
             let sizes = measures::sizes_at(&step.pattern, place, operations);
-            // `is_swept` holds for sizes that never change, or change in stages as a benchmark's do. An uneven
-            // all-to-all, whose size differs between ranks, always counts as varying.
+            // `is_swept` also holds for a size that never changes. `is_uneven` marks an all-to-all whose transfers
+            // differ in size.
             let is_fixed_or_swept = !operation.is_uneven && sweeps::is_swept(sizes.clone());
-            // Sizes that rise or fall in stages usually mean a benchmark. But if the step also has work of a fixed
-            // size, they come from a training schedule that lengthens sequences or batches.
+            // A "stay" is one stage: the repeats in a row that have one size.
             let is_schedule = is_fixed_or_swept && has_fixed_work && sweeps::has_many_stays(sizes.clone());
             if is_fixed_or_swept && !is_schedule {
                 found.fixed.extend(sizes.map(|size| (operation.kind, size)));
@@ -154,7 +162,7 @@ impl StepSizes {
                 found.add_varying_place(place, operation, sizes);
             }
         }
-        // A band is an interval of sizes. Close bands of one kind of operation count as the same recurring work.
+        // Close bands of one kind of operation count as the same recurring work.
         found.bands.values_mut().for_each(merge_close_bands);
         found
     }
@@ -247,23 +255,26 @@ fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]
 }
 
 /// Groups the sizes of `operations`, which are all of one `kind` and outside the training step, into intervals of close
-/// sizes. Returns no intervals if each size should be listed on its own instead: the sizes are few, or are a
-/// benchmark's.
+/// sizes ("bands"), so that a report does not need a row for each size.
+///
+/// Returns no bands if each size should get its own row: the sizes are few, or rise or fall in stages as a benchmark's
+/// do (`is_swept`). An uneven all-to-all, whose size differs between ranks, gets bands regardless.
 fn assorted_bands<'a>(kind: OperationKind, operations: impl Iterator<Item = &'a Operation> + Clone) -> Vec<SizeBand> {
     let distinct_sizes: FxHashSet<_> = operations.clone().map(|it| it.call.size).collect();
-    // In a short pipeline-parallel job, each send or receive may have a sequence length of its own. Such sizes are to
-    // be merged even if they are few.
+    // Sends or receives that seldom use a size twice are taken to carry sequences of randomly drawn length, as in a
+    // short pipeline-parallel job. For them the limit on "few" sizes is the lower `FEW_TRANSFER_SIZES`.
     let has_drawn_lengths = kind.op.is_point_to_point()
         && distinct_sizes.len() > FEW_TRANSFER_SIZES
         && operations.clone().count() < USES_OF_A_FIXED_SIZE * distinct_sizes.len();
     let has_few_sizes = distinct_sizes.len() <= FEW_SIZES && !has_drawn_lengths;
-    // An uneven all-to-all differs in size between ranks, so its sizes are always grouped into intervals.
     let has_uneven_exchange = operations.clone().any(|it| it.is_uneven);
+    // Reductions of a few bytes are taken for a benchmark's barriers, which would break up its stages.
     let sizes_without_barriers = operations.filter(|it| !it.reduces_scalars()).map(|it| it.call.size);
     if !has_uneven_exchange && (has_few_sizes || sweeps::is_swept(sizes_without_barriers)) {
         return Vec::new();
     }
 
+    // Each size starts as a band of its own, and an unknown size counts as 0.
     let sizes = distinct_sizes.into_iter().map(|size| size.unwrap_or(0));
     let mut bands = sizes.map(|size| SizeBand { least: size, greatest: size }).collect();
     merge_close_bands(&mut bands);

@@ -161,16 +161,18 @@ fn inner_pattern(longest: &TokenPattern, operations: &[Operation]) -> Option<Inn
     })
 }
 
-/// Whether the interruptions of `pattern` may yet prove regular, which would make it part of a longer pattern.
+/// Whether `pattern` may be only part of a longer pattern, because other calls have interrupted its repeats and may yet
+/// prove to do so regularly. A pattern that was never interrupted gives false.
 ///
-/// 10 repeats, other calls, and 10 more repeats may be micro-batches with the optimizer between them. 10 and then 25
-/// repeats are not, since the optimizer would have come again during the 25.
+/// A "run" is repeats with nothing between them. Runs of 10 and 10 may be micro-batches with the optimizer between
+/// them. Runs of 10 and 25 are not, since the optimizer would have come again during the 25.
 fn may_be_part_of_longer(pattern: &Pattern) -> bool {
-    // A run is repeats with nothing between them.
     let run_lengths: Vec<_> = pattern.runs().map(<[usize]>::len).collect();
     let Some((latest, earlier)) = run_lengths.split_last() else { return false };
+    // The next interruption is overdue only once the `latest` run is `OVERDUE_RUN_RATIO` times as long as every earlier
+    // one.
     let may_be_interrupted_again = earlier.iter().any(|length| *latest < OVERDUE_RUN_RATIO * length);
-    // After this many runs, regular interruptions would already have been found as a longer pattern.
+    // After `IRREGULAR_RUNS` runs, regular interruptions would already have been found as a longer pattern.
     run_lengths.len() < IRREGULAR_RUNS && may_be_interrupted_again
 }
 

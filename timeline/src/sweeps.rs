@@ -15,8 +15,9 @@ use super::median;
 use super::operations::Operation;
 use super::thresholds::*;
 
-/// Whether `sizes` are those of a benchmark's sweep: they change seldom, and mostly in one direction. Sizes that never
-/// change count as swept too.
+/// Whether `sizes`, those of successive NCCL calls, are a benchmark's sweep, such as `1 1 1 2 2 2 4 4 4`. A sweep has a
+/// limited number of changes, usually stays at a size for several calls, and mostly rises or mostly falls. Sizes that
+/// never change count as swept too.
 pub fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     let sizes: Vec<_> = sizes.collect();
     // A stay is the calls in a row that have one size.
@@ -27,7 +28,8 @@ pub fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     }
     let rises = stays.windows(2).filter(|pair| pair[0][0] < pair[1][0]).count();
     let falls = changes - rises;
-    // A benchmark may go the other way now and then, as when it starts over with its first size.
+    // The rarer direction is allowed once, and once more for every `CHANGES_PER_REVERSAL` changes, as when a benchmark
+    // starts over with its first size.
     let keeps_direction = rises.min(falls) <= 1 + changes / CHANGES_PER_REVERSAL;
     let stays_are_long = median(stays.iter().map(|stay| stay.len())) >= Some(FEWEST_CALLS_AT_A_SIZE);
     changes <= MOST_SIZE_CHANGES && stays_are_long && keeps_direction

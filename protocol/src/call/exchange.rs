@@ -35,11 +35,12 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// Returns the all-to-all that `transfers` make, or `None` if they do not go to and from every rank of the
-    /// communicator.
+    /// Recognises an all-to-all ("exchange") that is written as grouped sends and receives. Returns `None` unless
+    /// `transfers` both send to and receive from every rank of the communicator, or, in one of at least
+    /// `FEWEST_WITHOUT_SELF` ranks, every rank but the calling one.
     ///
     /// `transfers` are the sends and receives of one NCCL group on one communicator, each with its sequence number.
-    /// `member` is the calling rank's number in that communicator.
+    /// `member` is the calling rank's number in that communicator, if known.
     pub fn of(transfers: &[(Call, u64)], member: Option<u32>) -> Option<Exchange> {
         let &(first, _) = transfers.first()?;
         let nranks = first.nranks;
@@ -50,8 +51,8 @@ impl Exchange {
         let peers_of = |op| BTreeSet::from_iter(calls().filter(|call| call.op == op).filter_map(|call| call.peer));
         let destinations = peers_of(Op::Send);
         let reaches_all = destinations.len() as u32 == nranks;
-        // An all-to-all may leave out the rank's transfer to itself. That is accepted only in a large enough
-        // communicator, since in a small one a pipeline's transfers to its neighbours reach all other ranks too.
+        // A small communicator needs the transfer to self, since there a pipeline's transfers to its neighbours reach
+        // all other ranks too.
         let lacks_only_self = nranks >= FEWEST_WITHOUT_SELF
             && destinations.len() as u32 == nranks - 1
             && member.is_some_and(|member| !destinations.contains(&member));
@@ -61,8 +62,7 @@ impl Exchange {
 
         let mut size = bytes_sent(transfers);
         if lacks_only_self {
-            // The rank sends nothing to itself, so its own share of the all-to-all is taken to be the mean of its
-            // sends.
+            // Add the missing share that the rank keeps for itself, estimated as the mean of its sends.
             size = size.map(|sent| sent.saturating_add(sent / u64::from(nranks - 1)));
         }
         let dtype = if calls().all(|call| call.dtype == first.dtype) { first.dtype } else { None };

@@ -115,19 +115,22 @@ impl Frame {
 }
 
 /// Chooses the stack frame to show as an NCCL call's origin, and returns its index in `frames`, which has the innermost
-/// frame first.
+/// frame first. Returns `None` for an empty stack.
 ///
-/// For a Python stack, that is the innermost frame of the user's code, or else of an installed package. On an autograd
-/// thread all frames are PyTorch's, so it is the outermost frame that is no mere wrapper, which is the autograd hook
-/// that the thread runs. For a native stack, it is the innermost frame that is no mere wrapper.
+/// A frame is "telling" unless it is a wrapper, which only passes the call on, as a decorator does. Where a telling
+/// frame is sought and there is none, the innermost frame (index 0) is used.
 fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
     let is_telling = |frame: &Frame| !frame.is_wrapper();
+    // A stack is all native or all Python. Of a native one, take the innermost telling frame.
     if frames.first()?.is_native() {
         return Some(frames.iter().position(is_telling).unwrap_or(0));
     }
     // `Owner` tells whose code a frame runs, and is ordered as `Interpreter` < `Torch` < `Package` < `User`.
     match frames.iter().map(Frame::owner).max()? {
+        // Take the innermost frame of the user's code, or, without one, of an installed package.
         best_owner @ (Owner::User | Owner::Package) => frames.iter().position(|frame| frame.owner() == best_owner),
+        // There is only PyTorch's or Python's own code, as on an autograd thread. Take the outermost telling frame,
+        // which there is the autograd hook that the thread runs.
         Owner::Torch | Owner::Interpreter => Some(frames.iter().rposition(is_telling).unwrap_or(0)),
     }
 }

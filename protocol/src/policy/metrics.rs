@@ -149,12 +149,14 @@ pub fn spellings(name: &str) -> impl Iterator<Item = String> {
     std::iter::once(name.to_owned()).chain(others)
 }
 
-/// Returns the metric that reports divide `name` by, or subtract it from. If the measured call's size varies between
-/// passes of counter collection, the two metrics must be counted in the same pass.
+/// Returns the metric that reports combine with the metric `name`, or `None` if `name` stands alone. If the measured
+/// NCCL call's size varies between passes of counter collection, the two must be counted in the same pass.
 pub fn companion(name: &str) -> Option<&'static str> {
     match name {
+        // NVLink's payload bytes, sent or received, are compared with all its bytes in that direction.
         "nvltx__bytes_data_user.sum" => Some("nvltx__bytes.sum"),
         "nvlrx__bytes_data_user.sum" => Some("nvlrx__bytes.sum"),
+        // A count of warps stalled for one reason is divided by the count of all active warps.
         _ => (name.starts_with(STALL_PREFIX) && name.ends_with(".sum")).then_some(ACTIVE_WARPS),
     }
 }

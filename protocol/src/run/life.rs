@@ -51,16 +51,19 @@ impl Life {
         }
     }
 
-    /// Tells from the age of its journal whether a process on another machine is alive, since Linux here cannot be
-    /// asked about it.
+    /// Tells from `journal` alone whether its process is alive, for one on another machine or in another pid namespace,
+    /// whose pid cannot be looked up from `here`. Silence gives `Unknown`, since it does not prove that the process has
+    /// ended.
     fn of_one_elsewhere(journal: &Snapshot, here: &Machine) -> Life {
         let is_heard_from = match journal.liveness {
+            // This is a copy that the process makes periodically in the run directory. It must be recent.
             Liveness::Copied(_) => !journal.is_stale(journal::now()),
-            // This is the node-local original, and no periodic copy. An original is fetched into the run directory only
-            // once its process is known to have ended.
+            // `origin.original` is set if the process writes to a node-local file and publishes copies. This is no such
+            // copy, so it is that file itself, which is fetched only once its process has ended. The caller has ruled
+            // out a normal exit, so the process was killed.
             _ if journal.origin.original.is_some() => return Life::Killed,
-            // Check whether the last heartbeat is recent. A container on this host shares our uptime clock, while any
-            // other machine can only be compared by the time of day.
+            // The process writes this very file, so its last heartbeat (`pulse`) must be recent. A container on this
+            // host shares our uptime clock, while any other machine can only be compared by the time of day.
             _ => beats_by_uptime(journal.pulse, here) || beats_by_date(journal),
         };
         if is_heard_from { Life::Alive } else { Life::Unknown }

@@ -49,9 +49,11 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
     reasons
 }
 
-/// Explains a `kernel=` selector that matched nothing: suggests the kernel that `glob` may have meant, or lists the
-/// kernels that ran.
+/// Explains a `kernel=` selector whose `glob` matched nothing. It suggests a kernel of the rank whose name contains the
+/// glob's text, or else is spelt nearly like it: `gemm` may suggest `sgemm_nn`. Failing that, it lists the first few
+/// kernels that ran, or says that none did.
 fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
+    // `base` is the demangled name without namespaces and template arguments.
     let mut names: Vec<_> = journal.kernel_names.iter().map(|name| KernelName::new(name).base).collect();
     names.sort();
     names.dedup();
@@ -67,10 +69,13 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     }
 }
 
-/// Explains a selector of NCCL calls that matched nothing, by what the job had instead: its communicators' names, its
-/// call sites, or its calls.
+/// Explains why a `selector` of NCCL calls matched nothing on the rank that wrote `journal`. The first that applies is
+/// used:
+///
+/// 1. Its `group=` term fits no communicator's name: list the names.
+/// 2. It has an `at=` term, and calls that pass its other terms have known call sites: list those sites.
+/// 3. Otherwise list the calls that the rank made, with a hint if the user may have named the wrong all-to-all.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
-    // First see whether the selector's `group=` term, which matches communicators' names, rules out all of them.
     let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
     if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {
         return match journal.comms.iter().filter_map(|comm| comm.name.clone()).collect::<BTreeSet<_>>() {
@@ -80,20 +85,22 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
             names => format!("its groups are named {}", some_of(names)),
         };
     }
-    // Collect the call sites to suggest. A journal that is kept only in memory records no calls, and has sites only for
-    // the calls that some selector has asked about, so then all its sites are used.
+    // `selector.matches` ignores `group=` and `at=`. A selector that names `op=alltoallv` keeps every call here, since
+    // the journal records only the sends and receives that make up an `alltoallv`.
     let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
-    // For `op=alltoallv`, every call was kept above, since the journal has only the sends and receives that make it up.
     let ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
+    // A journal kept only in memory has no `recent` calls, and has sites only for the calls that some selector has
+    // asked about. All its sites are then used.
     let sites = journal.sites.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
     let sites: BTreeSet<_> = sites.map(|(_, site)| site.short_text()).collect();
-    // `places` holds the globs of the selector's `at=` term, which matches call sites.
+    // `places` holds the globs of the `at=` term.
     if !selector.places.is_empty() && !sites.is_empty() {
         return format!("the calls that its other terms match came from {}", some_of(sites));
     }
+    // `tallies` has an entry for each distinct call that the rank has made.
     let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
-    // The user may have named the wrong all-to-all: `alltoall` is NCCL's own call, while `alltoallv` is a group of
-    // sends and receives that covers a whole communicator, also called an exchange.
+    // `alltoall` is NCCL's own function, while `alltoallv` is a group of sends and receives that covers a whole
+    // communicator, also called an exchange.
     let advice = if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) {
         if has_exchanges(journal) {
             ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"

@@ -69,7 +69,8 @@ impl Selector {
         span: 1,
     };
 
-    /// Returns the selector that matches only calls equal to `call`, and that passes over `skip` of them.
+    /// Returns a selector that passes over `skip` NCCL calls like `call`, and picks the next one. "Like" means the same
+    /// op, communicator and communicator size, and the same size, element type and peer where `call` has those.
     pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
         Selector {
             // `ops` and `dtypes` are sets, with a bit for each accepted value. `size` is the least and greatest bytes.
@@ -80,7 +81,7 @@ impl Selector {
             peer: call.peer,
             comm: Some(call.comm),
             skip,
-            // The other terms keep their defaults, by which the selector picks a single call.
+            // The other terms keep their defaults, among them `count=1`.
             ..Selector::FIRST_CALL
         }
     }

@@ -206,12 +206,14 @@ fn clash(one: &str, other: &str) -> bool {
         || matches!((one, other), ("app", "span") | ("span", "app"))
 }
 
-/// Splits a term into its key, its relation and its value: `size>=1M` into `size`, `>=` and `1M`. A bare word is a list
-/// of ops.
+/// Splits a selector's term into its key, its relation and its value: `size>=1M` into `size`, `>=` and `1M`.
+///
+/// Two kinds of term need no relation. `send+recv`, a list of NCCL operations, stands for `op=send+recv`, and `app`
+/// selects the job's own calls to start the profiler. Any other bare word, or an unknown key, gives an error with a
+/// hint.
 fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let Some(at) = term.find(['=', '<', '>']) else {
-        // `any_of` only checks here that the word names NCCL operations, as `send+recv` does. The one other bare word
-        // is `app`, which selects the job's own calls to start the profiler.
+        // `any_of` is called only to check that the word names NCCL operations.
         return match any_of(term, op_bit) {
             _ if term.eq_ignore_ascii_case("app") => Ok(("app", "=", term)),
             Ok(_) => Ok(("op", "=", term)),
@@ -219,11 +221,13 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
         };
     };
     let (written, rest) = term.split_at(at);
-    // Each pair is a relation as typed and as meant. Those of two characters come first, so `>=` is not read as `>`.
+    // Each pair is a relation as typed and as meant. Those of two characters come first, so `>=` is not read as `>`. If
+    // none fits, `rest` begins with a single `=`.
     let (relation, value) = [(">=", ">="), ("<=", "<="), ("==", "="), (">", ">"), ("<", "<")]
         .iter()
         .find_map(|(typed, meant)| Some((*meant, rest.strip_prefix(typed)?)))
         .unwrap_or(("=", &rest[1..]));
+    // `written` is the key as typed. `squash` puts it in lower case and drops `_`, `-` and spaces.
     let key = match spelling::squash(written).as_str() {
         // A collective's root and the peer of a send or receive are stored in the same field.
         "root" => "peer",

@@ -63,16 +63,19 @@ impl Arrival {
     }
 }
 
-/// Folds `operation` into one 64-bit key that is never 0. Consecutive operations get consecutive keys, and so use
-/// different entries of the journal's table of arrival times.
+/// Folds `operation` into the 64-bit key under which the journal's table of arrival times stores it.
+///
+/// An operation is named by the series in which it is counted (`numbering`) and its number there (`sequence`). The key
+/// is a base for that series (`first`) plus the number, so consecutive operations use different entries of the table.
 fn stored_key(operation: OperationKey) -> u64 {
-    // A communicator's id is a hash already, so it needs no more mixing.
+    // One communicator has many series, each counted from 0: its collectives, its all-to-alls of grouped sends and
+    // receives (`Exchanges`), and the transfers from each rank to each other. They need bases far apart. `comm` is a
+    // hash already, so flipping some of its bits is enough.
     let first = match operation.numbering {
         Numbering::Collectives { comm } => comm,
-        // Collectives, all-to-alls of grouped transfers, and each pair of ranks' transfers are all numbered from 0 on
-        // one communicator. Inverting bits gives each such sequence a different first key, and the rotation keeps the
-        // rank numbers out of the low bits, to which the sequence number is added.
         Numbering::Exchanges { comm } => !comm,
+        // `!to` keeps the pair (0, 0) from giving plain `comm`. The rotation moves `to` out of the lowest bits, where
+        // the next peer would look like the next `sequence`.
         Numbering::Transfers { comm, from, to } => comm ^ (u64::from(from) << 32 | u64::from(!to)).rotate_left(16),
     };
     // A key of 0 would mark the table's entry as empty.

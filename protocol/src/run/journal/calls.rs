@@ -16,15 +16,17 @@ const PROBES: usize = 16;
 pub struct CommSlot(usize);
 
 impl Journal {
-    /// Records a new communicator. It takes an unused record, or else the record of a communicator that has ended.
+    /// Records a new communicator in the journal's table of `MAX_COMMS` records, and returns its slot there. If the
+    /// table is full of live communicators, the slot is out of bounds, and later writes to it do nothing.
     ///
-    /// `index` is the communicator's place in the rank's order of creation, and `id` is equal on all its ranks. Returns
-    /// the record's position, which is out of bounds if no record was free.
+    /// `index` is the communicator's place in the rank's order of creation, and `id` is equal on all its ranks.
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
+        // `header.comms` counts all communicators ever made, with or without a record.
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
+        // Try every slot, beginning at `index` and wrapping round.
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
-        // Each of the first `MAX_COMMS` communicators has a record of its own. A later one takes over the record of one
-        // that has ended, by a compare-and-swap since other threads may try too.
+        // For an `index` below `MAX_COMMS`, the first slot tried is still unused. A later communicator takes over the
+        // record of one that has `ended`, by a compare-and-swap since other threads may try too.
         let take = |slot: &usize| {
             (index as usize) < layout::MAX_COMMS
                 || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()

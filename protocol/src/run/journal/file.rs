@@ -119,8 +119,11 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
     }
 }
 
-/// Copies a journal of format 2 or later into memory, with a ring buffer of calls that is only as long as `calls`
-/// needs. If the rank is still writing, records that changed during the copy are left out.
+/// Copies a journal file of format 2 or later into memory. `read_at` fills a buffer from an offset in the file, which
+/// has `length` bytes. If the rank is still writing, records that changed during the copy are left out.
+///
+/// The file ends in a ring buffer of the rank's latest NCCL calls, and `calls` says which of those the caller needs.
+/// The copy's ring buffer is sized to suit, and may hold more than was asked for.
 pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result<Box<Journal>, ReadError> {
     let check_length = |capacity: usize| match Journal::bytes_for(capacity) as u64 {
         all if length < all => Err(ReadError::CutOff(length, all)),
@@ -139,11 +142,13 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         return Err(ReadError::Foreign);
     }
     check_length(capacity)?;
+    // `wanted` is the length of the copy's ring buffer, in calls.
     let wanted = match calls {
         Calls::None => 0,
         Calls::Latest => Journal::DEFAULT_CALLS,
+        // Calls are numbered from 1, so this asks for all that the file has.
         Calls::After(0) => capacity,
-        // The copy's ring buffer gets spare room, since the rank may record more calls before its own is read.
+        // Make room for the calls after `number`, and for `DEFAULT_CALLS` more as a margin.
         Calls::After(number) => {
             (logged.saturating_sub(number).min(capacity as u64) as usize + Journal::DEFAULT_CALLS).next_power_of_two()
         }

@@ -299,17 +299,19 @@ impl RingRecord {
     }
 }
 
-/// Hashes `call` for the table that counts distinct calls. The hash is never 0, and its high bits are the well-mixed
-/// ones. The communicator's size is left out, since the communicator's index implies it.
+/// Hashes `call` for the table that counts distinct calls. The hash is never 0, which marks a free slot there, and its
+/// high bits are the well-mixed ones. The communicator's size is left out, since the communicator's index implies it.
 #[inline(always)]
 pub(super) fn hash(call: &Call) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-    // `what` holds the op, the element type and the communicator's index. The high half of `who` is the peer.
+    // `what` has the op in bits 0-7, the element type from bit 8, and the communicator's index in bits 32-63. `who >>
+    // 32` is the peer, or 32 ones if there is none.
     let [what, who, size] = pack(call);
-    // The peer plus one goes into bits 12-31, which `what` leaves free if the element type is known. A call without a
-    // peer has all ones there, which the addition turns into zeros.
+    // `rest` is everything but the size: `what ^ (((peer + 1) << 12) & 0xffff_f000)`. The peer goes into bits 12-31,
+    // which are zero in `what` if the element type is known. With no peer, `peer + 1` is 2^32, which the mask drops.
     let rest = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
-    // Each multiplication by an odd constant carries every bit's effect into the high bits. `| 1` rules out 0.
+    // Multiplying by `ODD` carries each bit's effect upwards. The rotation brings the size's mixed high bits down, so
+    // that the second multiplication spreads them too.
     (size.wrapping_mul(ODD).rotate_left(29) ^ rest).wrapping_mul(ODD) | 1
 }
 

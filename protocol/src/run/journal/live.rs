@@ -20,8 +20,9 @@ const ATTEMPTS: usize = 4;
 pub(super) trait ReadAt: FnMut(&mut [u8], usize) -> io::Result<()> {}
 impl<F: FnMut(&mut [u8], usize) -> io::Result<()>> ReadAt for F {}
 
-/// Fills the ring buffer of `journal`, whose header has been read, with the latest NCCL calls of a file whose own ring
-/// buffer holds `capacity` calls. If the rank `is_live`, calls that it overwrote meanwhile are left out.
+/// Copies the rank's latest NCCL calls from the ring buffer of its journal file into that of `journal`, an in-memory
+/// copy whose header has been read already. The file's ring holds `capacity` calls, and the copy's may be shorter.
+/// `is_live` means that the rank may still be writing; any record that may then be half-written is blanked.
 pub(super) fn read_ring(
     journal: &mut Journal,
     capacity: usize,
@@ -30,14 +31,14 @@ pub(super) fn read_ring(
 ) -> io::Result<()> {
     let logged = journal.logged_calls();
     let kept = journal.ring.len() as u64;
-    // `wanted` counts calls from 0, while the numbers in their records start at 1.
+    // `wanted` is the last `kept` calls, counted from 0, while a record's `number` counts from 1. With 10 calls
+    // `logged` and room for 4, it is `6..10`: the numbers 7 to 10.
     let wanted = logged.saturating_sub(kept)..logged;
     read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
     let mut overwritten = 0;
     if is_live {
-        // The ring buffer is read twice. A record gets its call number last, so one whose number the first read saw was
-        // complete before the second read began. The second read has it whole, unless the writer has wrapped round to
-        // that record by the end.
+        // The writer stores a record's `number` last. So a record whose number the first read saw was complete before
+        // this second read began. One whose number differs between the reads was being written.
         let numbers: Vec<_> = journal.ring.iter().map(|record| record.number.load(Relaxed)).collect();
         read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
         for (record, number_before) in journal.ring.iter_mut().zip(numbers) {
@@ -45,12 +46,13 @@ pub(super) fn read_ring(
                 record.zero();
             }
         }
-        // Read the rank's count of calls afresh. Less the file's `capacity`, that is the number of the last call whose
-        // record may have been reused by now.
+        // The writer may also have wrapped round to a record during the second read. Read its count of calls afresh: if
+        // that is 1030 and `capacity` is 1024, the calls up to number 6 may be `overwritten`.
         read_at(overwritten.as_mut_bytes(), layout::CALLS_AT)?;
         overwritten = u64::saturating_sub(overwritten, capacity as u64);
     }
-    // Blank each record that may have been reused during the read, or that holds a call other than the wanted ones.
+    // Blank each record that may be overwritten, or holds a call that is not `wanted`. A blank record's number, 0,
+    // fails the first test, so the subtraction cannot underflow.
     let is_sound = |number: u64| number > overwritten && wanted.contains(&(number - 1));
     for record in journal.ring.iter_mut().filter(|record| !is_sound(record.number.load(Relaxed))) {
         record.zero();
@@ -58,8 +60,8 @@ pub(super) fn read_ring(
     Ok(())
 }
 
-/// Copies calls from the file's ring buffer, which holds `capacity` calls, to `ring`. Either buffer may wrap, so the
-/// copy is made in pieces. `wanted` counts calls from 0, while their numbers start at 1.
+/// Copies the NCCL calls `wanted` from the journal file's ring buffer, which holds `capacity` calls, to the in-memory
+/// `ring`. Either buffer may wrap, so the copy is made in pieces.
 fn read_calls(
     ring: &mut [RingRecord],
     wanted: Range<u64>,
@@ -68,13 +70,15 @@ fn read_calls(
 ) -> io::Result<()> {
     let mut done = wanted.start;
     while done < wanted.end {
+        // `wanted` counts calls from 0, so the next call to copy has the number `done + 1`. In both buffers, a call's
+        // slot is its number modulo the buffer's length.
         let to = (done + 1) as usize % ring.len();
         let from = (done + 1) as usize % capacity;
         // Both lengths are powers of two, and `ring` is not the longer. So `ring` wraps wherever the file's buffer
         // does, and a piece that stops at the end of `ring` never runs past the end of the file's buffer.
         let count = (ring.len() - to).min((wanted.end - done) as usize);
-        // The ring buffer ends the file, so the length of a journal of `from` calls is also the offset of record
-        // `from`.
+        // `bytes_for(n)` is the length of a journal with `n` slots. The ring buffer ends the file, so that is also the
+        // offset of slot `n`.
         read_at(ring[to..to + count].as_mut_bytes(), Journal::bytes_for(from))?;
         done += count as u64;
     }

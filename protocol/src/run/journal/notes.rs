@@ -37,13 +37,15 @@ pub(super) struct KeptNotes {
 }
 
 impl Journal {
-    /// Keeps a warning for whoever reads the journal. Only one thread at a time may call this.
+    /// Keeps a warning for whoever reads the journal, in a ring buffer where the newest replaces the oldest. Only one
+    /// thread at a time may call this.
     pub fn note(&self, kind: NoteKind, text: &str) {
-        // Only the low half of the header's word counts all warnings. The newest warning replaces the oldest.
+        // `as u32` takes the low half of `header.notes`, which counts all warnings. The high half is a separate count,
+        // of those from earlier profiling requests.
         let number = self.header.notes.fetch_add(1, Relaxed) as u32 as usize;
         let record = &self.notes[number % MAX_NOTES];
-        // `kind` is 0 during the write, so that readers skip the record. Afterwards its high bits hold a stamp, never
-        // 0, that tells readers in which lap of the ring buffer the warning was written.
+        // `record.kind` is 0 during the write, so that readers skip the record. Afterwards it has `kind` in its low
+        // bits, and above them a stamp, never 0, that tells in which lap of the ring buffer the warning was written.
         record.kind.store(0, Relaxed);
         fence(Release);
         record.text.set(text);

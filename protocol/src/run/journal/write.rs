@@ -145,14 +145,16 @@ impl Journal {
         self.header.captured.fetch_add(1, Relaxed);
     }
 
-    /// Records a profiler range as open, and returns the index by which other methods name it. Consecutive ranges that
-    /// are passes of counter collection share one record, since a long job has many, and the files of counter results
-    /// describe them anyway.
+    /// Records a profiler range as open, and returns the index by which other methods name it. Once the table of ranges
+    /// is full, the index lies beyond it, and the range is only counted.
+    ///
+    /// A range with the flag `PASS` is one pass of GPU counter collection. It overwrites the previous range's record if
+    /// that was a pass too, since a long job has many, and the files of counter results describe them anyway.
     pub fn open_range(&self, range: &Range) -> usize {
         let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
         let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
-        // `last` is the previous range's index. That index lies beyond the table once the table is full, and is then
-        // reused whatever that range was.
+        // `last` is the previous range's index. If that lies beyond the table, there is no record to tell whether it
+        // was a pass, and a new pass reuses the index regardless.
         let reused = last.filter(|last| range.flags.has(Flags::PASS) && self.ranges.get(*last).is_none_or(is_pass));
         let index = reused.unwrap_or_else(|| self.header.ranges.fetch_add(1, Relaxed) as usize);
         // `made` counts the ranges of each of the user's selectors.
@@ -165,8 +167,8 @@ impl Journal {
                 .into_iter()
                 .chain(&record.kernels)
                 .for_each(|word| word.store(0, Relaxed));
-            // The subject is what opened the range. A kernel is stored as `KERNEL` plus the offset of its name in the
-            // table of names. If that table is full, the offset of its end gives an empty name.
+            // The subject is what opened the range. A kernel is stored as `KERNEL` plus the offset at which `intern`
+            // has put its name. If the table of names is full, the offset of its end gives an empty name.
             let subject = match &range.subject {
                 Subject::Call(call) => {
                     record.call.set(layout::pack(call));
@@ -176,6 +178,7 @@ impl Journal {
                 Subject::App => layout::APP,
             };
             record.subject.store(subject, Relaxed);
+            // The call site is stored as the id of a text, or 0 if it is unknown or does not fit.
             let site = range.site.as_ref().and_then(|site| self.add_text(site));
             record.site.store(site.map_or(0, TextId::get).into(), Relaxed);
             record.flags.store(range.flags.0, Relaxed);
