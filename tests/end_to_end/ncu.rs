@@ -167,6 +167,12 @@ fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
 }
 
 #[test]
+fn a_mistyped_metric_is_refused_also_after_one_of_the_source_view() {
+    ncu(&Sandbox::new(), &[], "--select reduce --metrics inst_executed,dram__byts.sum -- JOB reduce")
+        .failed_with("ncu knows no metric `dram__byts.sum`");
+}
+
+#[test]
 fn each_chosen_rank_gets_one_turn_however_many_passes_the_first_took() {
     let sandbox = Sandbox::new();
     ncu(&sandbox, &[("FAKE_PASSES", "2")], "--select reduce --ranks all -- JOB -n 3 reduce").succeeded();

@@ -205,19 +205,17 @@ impl MetricCatalogue<'_> {
 
     /// Fails with a spelling hint if ncu does not know the base name (`dram__bytes` of `dram__bytes.sum`) of a metric
     /// in `names`. If the job's GPU is unknown, a name that another chip has is accepted.
-    ///
-    /// Only the first name that this catalogue lacks is judged. If that proves to be a source metric, the rest pass.
     fn check_base_names(&self, names: &[&str]) -> Result<()> {
         // ncu has listed no metrics, so there is nothing to check the names against.
         if self.base_names.is_empty() {
             return Ok(());
         }
-        let unknown = names.iter().find(|name| !self.has(name) && !self.may_be_on_another_chip(name));
-        let Some(name) = unknown else { return Ok(()) };
-        // The per-instruction metrics of ncu's source view are valid too, and ncu lists those separately.
-        if source_metrics(self.ncu).iter().any(|known| known == name) {
-            return Ok(());
-        }
+        // The per-instruction metrics of ncu's source view are valid too. Listing those takes another run of ncu.
+        let of_the_source_view = std::cell::LazyCell::new(|| source_metrics(self.ncu));
+        let is_known = |name: &str| {
+            self.has(name) || self.may_be_on_another_chip(name) || of_the_source_view.iter().any(|known| known == name)
+        };
+        let Some(name) = names.iter().find(|name| !is_known(name)) else { return Ok(()) };
         let suffix = &name[base(name).len()..];
         let hint = match spelling::nearest(base(name), self.base_names.iter().map(String::as_str)) {
             Some(nearest) => format!("did you mean `{nearest}{suffix}`?"),
