@@ -22,7 +22,8 @@ use crate::subscription::{HeldSubmissions, Subscription};
 /// `CUPTI_ACTIVITY_FLAG_FLUSH_FORCED`: also return the buffers that hold a record which will never be complete.
 const FLUSH_FORCED: u32 = 1;
 
-/// How long [`Tracer::start`] waits for a copy that another thread has just begun to submit.
+/// Before it turns recording on, [`Tracer::start`] waits at most this long for other threads to return from driver
+/// calls, such as `cuMemcpy`, that give the GPU work.
 const COPY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How many times CUPTI's clock is compared with the host's, since a thread can be preempted during any one try.
@@ -40,7 +41,8 @@ struct Recording {
 /// One moment on both the host's clock and CUPTI's, in nanoseconds. Values sort with the least `uncertainty` first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ClockComparison {
-    /// How long it took to read CUPTI's clock. The two times below describe moments that are at most this far apart.
+    /// How long it took to read CUPTI's clock. The readings of the host's clock and of CUPTI's were taken at most this
+    /// far apart.
     uncertainty: u64,
     time_of_day: u64,
     cupti_time: u64,
@@ -62,10 +64,11 @@ impl Tracer {
     /// Begins to record kernels and copies. Returns the time of day that is time 0 in the trace, in nanoseconds since
     /// the Unix epoch. The GPU must be idle.
     pub fn start(&self) -> Result<u64, Error> {
-        // Recording must not be turned on while another thread is inside a launch, a copy or a memset (a "submission"),
-        // since CUPTI builds the record during that call. So we enable our callback for those calls, make new ones wait
-        // there until `held` is dropped at the end of this function, and wait for those already under way to return.
+        // CUPTI builds the activity record of a launch, a copy or a memset (a "submission") during that call, so
+        // recording must not be turned on while another thread is inside one. This enables our callback for those
+        // calls, in which we can make new ones wait.
         self.subscription.follow_submissions()?;
+        // New launches, copies and memsets wait until this function ends, and those under way get time to return.
         let held = self.hold_submissions();
         held.await_returns(COPY_TIMEOUT);
         // SAFETY: both callbacks are functions of this library, which is never unloaded.
@@ -92,8 +95,8 @@ impl Tracer {
             // SAFETY: `cuptiGetTimestamp` writes one `u64` through the reference.
             unsafe { self.api.timestamp(&mut cupti_time)? };
             let took = journal::now().saturating_sub(before);
-            // Comparisons are ordered by `uncertainty` first. CUPTI is taken to have read its clock halfway through the
-            // call.
+            // `min` keeps the reading of both clocks that took the least time. CUPTI is assumed to have read its clock
+            // halfway through that time.
             best = best.min(ClockComparison { uncertainty: took, time_of_day: before + took / 2, cupti_time });
         }
         Ok(best)
@@ -104,22 +107,24 @@ impl Tracer {
         self.subscription.hold_submissions()
     }
 
-    /// Collects the trace and detaches CUPTI. `held` is the guard that makes other threads wait at the entry of their
-    /// launches and copies. The GPU must be idle, and the caller must have waited, with `held.await_returns`, for all
-    /// such calls that were under way. The guard is released before the detach, so the caller must keep kernels and
-    /// graphs from being launched by its own means until this returns. Copies may resume, and are not recorded.
+    /// Collects the trace and detaches CUPTI. `held` is the guard that makes other threads wait before their launches
+    /// and copies. The GPU must be idle, and the caller must have waited with `held.await_returns` for all such calls
+    /// that were under way.
+    ///
+    /// The guard is released before the detach. So until this returns, the caller needs another way to stop launches of
+    /// kernels and graphs. Copies may resume, and are not recorded.
     ///
     /// `call_the_driver` must make a driver call that does nothing; CUPTI is detached from that call's exit callback.
     /// The returned trace is complete even if detaching fails.
     pub fn detach(self, held: HeldSubmissions, call_the_driver: impl FnOnce()) -> (Trace, Result<(), Error>) {
         // The trace ends now, in nanoseconds since the Unix epoch.
         let to = journal::now();
-        // `dropped` gets the count of records that CUPTI has lost. It is added to `trace.dropped`, our own count of
-        // those for which the trace had no room. The flush makes CUPTI hand all its buffers over to `RECORDING`.
+        // This gets the count of activity records that CUPTI itself has lost.
         let mut dropped = 0;
         // SAFETY: these functions take only numbers, and a live reference to `dropped`. A null context means every
         // context.
         unsafe {
+            // The flush makes CUPTI return all its buffers, whose records our callback adds to the trace.
             _ = self.api.flush_all(FLUSH_FORCED);
             _ = self.api.dropped_records(0, 0, &mut dropped);
             // Kernel records are left on until `cuptiFinalize`. Turning them off can deadlock an older CUPTI, and makes
@@ -129,8 +134,8 @@ impl Tracer {
             }
         }
         let trace = RECORDING.lock().take().map(|recording| recording.records.trace).unwrap_or_default();
-        // `held` has kept other threads out of launches and copies, because a flush frees what their half-built records
-        // point to. The flush is over, so those threads may go on.
+        // `held` has kept other threads out of launches and copies while CUPTI's buffers were flushed, because a flush
+        // frees memory that the half-built records of such calls point to. Those threads may now go on.
         drop(held);
         let outcome = self.subscription.finalize(call_the_driver);
         if outcome.is_ok() {

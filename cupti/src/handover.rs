@@ -31,29 +31,31 @@ struct Handover {
     successor: Option<Successor>,
 }
 
-/// Set once a tracer has been abandoned with CUPTI still attached.
+/// Set once our tracing has ended without detaching CUPTI, which must then be handed over to the job's own profiler.
 static HANDOVER: Mutex<Option<Handover>> = Mutex::new(None);
 
-/// Records that a tracer has left CUPTI attached, so that the next profiler to register gets our buffers' records.
+/// Records that our tracing has ended without detaching CUPTI. The next profiler that registers buffer callbacks with
+/// CUPTI will be given the records that CUPTI still writes into our buffers.
 pub(crate) fn expect_successor(api: ActivityApi) {
     *HANDOVER.lock() = Some(Handover { api, successor: None });
 }
 
 impl Successor {
-    /// Returns the callback to register with CUPTI for the completed buffers of `self`, a profiler of the job's own
-    /// such as PyTorch's. That is the profiler's own `take`, unless our tracer left CUPTI attached. CUPTI then still
-    /// holds buffers of ours, which the profiler would ignore or free. So the result is `relay`, which gives the
-    /// profiler copies of the records in our buffers.
+    /// Returns the callback that CUPTI is to call with completed buffers for `self`, the job's own profiler. Normally
+    /// that is the callback that the profiler asked for, `self.take`. But if our tracer left CUPTI attached, CUPTI
+    /// still holds buffers of ours, which the profiler would ignore or free. The result is then our function `relay`,
+    /// which gives the profiler copies of the records in those buffers.
     ///
     /// # Safety
     /// `give` and `take` must be valid arguments for `cuptiActivityRegisterCallbacks`.
     pub unsafe fn callback_to_register(self) -> Take {
-        // `HANDOVER` is `Some` only if our tracer has left CUPTI attached. Its `successor` is the profiler to which
-        // `relay` delivers.
+        // `HANDOVER` is `Some` only if our tracer has left CUPTI attached. It remembers which of the job's profilers is
+        // to get the records from our buffers.
         let mut handover = HANDOVER.lock();
         let Some(Handover { successor, .. }) = &mut *handover else { return self.take };
-        // A profiler's copy of CUPTI is known by `register`, the address of its `cuptiActivityRegisterCallbacks`.
-        // `relay` can serve only one profiler, so a later one that uses another copy of CUPTI keeps its own callback.
+        // We can pass records on to only one of the job's profilers. So a later profiler that uses another copy of
+        // CUPTI keeps its own callback. `register`, the address of `cuptiActivityRegisterCallbacks`, tells the copies
+        // apart.
         let is_with_another_cupti = successor.is_some_and(|earlier| earlier.register != self.register);
         if is_with_another_cupti {
             return self.take;
@@ -62,10 +64,11 @@ impl Successor {
         relay
     }
 
-    /// Copies the activity records in `buffer`, which is ours, to `self`, the job's own profiler. Like CUPTI, it gets
-    /// empty buffers from the profiler's `give` callback, and passes them filled to its `take` callback. If `give` has
-    /// no more, the remaining records are lost. `bounds` has the offset at which each record starts, and then the
-    /// offset at which the last ends, so a single entry means that no record is left.
+    /// Gives `self`, the job's own profiler, copies of the activity records in our `buffer`. As CUPTI would, this gets
+    /// empty buffers from the profiler's `give` callback, fills them, and passes them to its `take` callback. If `give`
+    /// has no more buffers, the remaining records are lost.
+    ///
+    /// `bounds` has the offset at which each record starts, and then the offset at which the last ends.
     ///
     /// # Safety
     /// `bounds` must ascend and lie within `buffer`, and the profiler's callbacks must be valid.
@@ -98,7 +101,8 @@ impl Successor {
 /// # Safety
 /// `buffer` must be null, or a buffer of `size` bytes of which CUPTI has filled `used`.
 unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, size: usize, used: usize) {
-    // `successor` holds the callbacks of the job's profiler. It is set before `relay` is registered with CUPTI.
+    // `successor` holds the buffer callbacks of the job's own profiler. It is always set before CUPTI can call this
+    // function.
     let Some(Handover { api, successor: Some(successor) }) = *HANDOVER.lock() else { return };
     if !BUFFERS.lock().has_lent(buffer) {
         // SAFETY: these are the arguments that CUPTI meant for the profiler's callback.

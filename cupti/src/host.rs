@@ -92,7 +92,8 @@ impl Chip {
     pub(crate) fn host(&self) -> Result<HostObject, Error> {
         // The availability image says which counters can be read on this machine. Null means all of them.
         let image = self.availability.as_ref().map_or(std::ptr::null(), Vec::as_ptr);
-        // CUPTI fails if two threads make host objects at once. The result keeps this lock until it is dropped.
+        // CUPTI fails if two threads make a `CUpti_Profiler_Host_Object` at once. The object that this function returns
+        // holds the lock until it is dropped.
         let held = ONE_THREAD.lock();
         // `call!` zeroes CUPTI's parameter structure, sets the given fields, makes the call, and returns the structure.
         // The name after the braces is its last field, from which `structSize` is worked out.

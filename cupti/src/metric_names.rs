@@ -20,9 +20,8 @@ const ROLLUPS: [&str; 4] = ["avg", "max", "min", "sum"];
 const PERCENT_OF_PEAK_WHILE_ACTIVE: &str = ".pct_of_peak_sustained_active";
 const PERCENT_OF_PEAK_OVERALL: &str = ".pct_of_peak_sustained_elapsed";
 
-/// Returns the full metric names that `name` stands for, on a chip whose metrics without suffixes are `bases`. As in
-/// ncu, `name` stands for each of its metric's usual names that it equals, or that continues it after a dot:
-/// `dram__bytes` gives `dram__bytes.sum`, `dram__bytes.avg` and so on, and `dram__bytes.sum` only itself. An unknown
+/// Expands a metric's `name` into full names, as ncu does: `dram__bytes` gives `dram__bytes.sum`, `dram__bytes.avg` and
+/// so on, while `dram__bytes.sum` gives only itself. `bases` lists the chip's metrics, without suffixes. An unknown
 /// name gives an error that suggests the nearest known name.
 pub(crate) fn full_names(host: &HostObject, bases: &[BaseMetric], name: &str) -> Result<Vec<String>, Error> {
     let Some(base) = bases.iter().find(|known| known.name == metrics::base(name)) else {
@@ -59,8 +58,8 @@ fn unknown_base(bases: &[BaseMetric], name: &str) -> Error {
     Error::Metric(format!("CUPTI knows no metric `{name}` for this GPU; {hint}"))
 }
 
-/// Returns the full names that a metric stands for when it is typed without any suffix. A "rollup" is `.avg`, `.max`,
-/// `.min` or `.sum`, and comes between the metric's name and any further ending.
+/// Returns the full names that a metric stands for when it is typed without any suffix. For the counter `dram__bytes`,
+/// they are `dram__bytes.avg`, `.max`, `.min` and `.sum`.
 fn usual_names(base: &BaseMetric) -> Vec<String> {
     match base.kind {
         MetricKind::Counter => with_each_rollup(&base.name, &[""]),
@@ -76,7 +75,7 @@ fn usual_names(base: &BaseMetric) -> Vec<String> {
 fn rarer_names(base: &BaseMetric) -> Vec<String> {
     let endings = [".per_second", ".per_cycle_active", PERCENT_OF_PEAK_WHILE_ACTIVE, PERCENT_OF_PEAK_OVERALL];
     match base.kind {
-        // A "rollup" is `.avg`, `.max`, `.min` or `.sum`. Each is combined with each of `endings`.
+        // This gives `.avg`, `.max`, `.min` and `.sum` with each of the endings, as in `.sum.per_second`.
         MetricKind::Counter => with_each_rollup(&base.name, &endings),
         MetricKind::Ratio | MetricKind::Throughput => Vec::new(),
     }
@@ -98,7 +97,7 @@ pub(crate) fn unit_as_in_ncu(unit: &str) -> String {
         "unitless" => "",
         _ if word.ends_with("_sector") => "sector",
         _ if word.ends_with("_cycle") => "cycle",
-        // A word with `_cycle` in its middle keeps only what follows that. Any other word is kept whole.
+        // A unit with `_cycle` in the middle of its name keeps only what follows that. Any other unit is kept whole.
         _ => word.rsplit("_cycle").next().unwrap_or(word),
     };
     unit.split('/').map(respell).collect::<Vec<_>>().join("/")

@@ -23,9 +23,10 @@ type PartOf = fn(&str) -> &str;
 
 /// Ever finer ways to split a set of metrics that CUPTI may refuse to collect together.
 const SPLITS: [PartOf; 3] = [
-    // CUPTI will not collect counters of PCIe, NVLink and chip-to-chip links with others, so they form one part.
+    // CUPTI will not collect the metrics of PCIe, NVLink and chip-to-chip links together with other metrics. So the
+    // first split separates those from all the rest.
     |name| if ["pcie", "nvl", "ctc"].iter().any(|link| name.starts_with(link)) { "links" } else { "" },
-    // The metrics of each hardware unit, such as `dram` in `dram__bytes`, form one part.
+    // The second split groups metrics by their hardware unit, such as `dram` in `dram__bytes`.
     |name| name.split("__").next().unwrap_or(name),
     // In the finest split, each metric is offered to CUPTI alone.
     |name| name,
@@ -83,8 +84,8 @@ impl Chip {
         let host = self.host()?;
         let mut configurations = Vec::new();
         let names: Vec<_> = spelled_out.iter().map(|metric| metric.name.clone()).collect();
-        // This call fills `configurations`. `SPLITS` divides a refused set ever more finely, and the metrics that are
-        // refused even alone are returned.
+        // This divides the metrics into `configurations`, sets that CUPTI agrees to collect together. It returns the
+        // metrics that CUPTI refuses even alone.
         dropped.extend(self.place_in_parts(names, &SPLITS, &mut configurations)?);
 
         let (refused, placed): (Vec<_>, Vec<_>) =
@@ -98,14 +99,16 @@ impl Chip {
             let unit = unit_as_in_ncu(&host.unit(&name)?);
             metrics.push((name, unit));
         }
-        // Only `plan_single_passes` fills `left_out`, with the metrics that need several passes.
+        // `left_out` lists metrics that were given up for needing several collection passes, which only
+        // `plan_single_passes` does.
         Ok(Plan { configurations, metrics, dropped, left_out: Vec::new() })
     }
 
-    /// Regroups the metrics of the plan `whole`, so that each of CUPTI's configurations (a set of metrics that are
-    /// collected together) takes a single pass. Each pass measures another call of the collective, so this is needed if
-    /// its size varies from call to call: counts from calls of different sizes cannot be combined. Metrics that need
-    /// several passes go in `left_out`.
+    /// Regroups the metrics of the plan `whole` into sets that CUPTI can each collect in a single pass. A metric that
+    /// needs several passes goes in `left_out`.
+    ///
+    /// This is for a collective whose size varies from call to call. Each pass measures another call, and counts from
+    /// calls of different sizes cannot be combined.
     pub fn plan_single_passes(&self, whole: &Plan) -> Result<Plan, Error> {
         let mut configurations = Vec::new();
         let mut left_out = Vec::new();
@@ -116,8 +119,8 @@ impl Chip {
             let companion = metrics::companion(name).filter(is_wanted).map(String::from);
             let together = Vec::from_iter(companion.into_iter().chain([name.clone()]));
             let most_passes = 1;
-            // `place` adds the metrics to the first configuration that then still takes one pass, or else to a new one.
-            // It returns false if even a new one would not do.
+            // `place` adds the metrics to the first CUPTI configuration that can collect them too in a single pass, or
+            // else to a new configuration. It returns false if they cannot be collected in one pass even by themselves.
             if !self.place(&together, most_passes, &mut configurations)? {
                 left_out.push(name.clone());
             }
@@ -145,7 +148,8 @@ impl Chip {
         }
         let mut refused = Vec::new();
         for part in parts.into_values() {
-            // `place` returns whether CUPTI accepted the part. `u32::MAX` allows any number of passes.
+            // `place` returns whether CUPTI agreed to collect this group of metrics. `u32::MAX` allows any number of
+            // collection passes.
             if !self.place(&part, u32::MAX, configurations)? {
                 refused.extend(self.place_in_parts(part, finer_splits, configurations)?);
             }

@@ -31,8 +31,8 @@ struct AvailabilityQuery {
 /// CUPTI's API version in CUDA 13.1, the first that can be asked about device-level counters.
 const CUDA_13_1: u32 = 130_100;
 
-/// CUPTI is given room for this many profiled ranges in a pass of counter collection. We push only one, so the spare
-/// room lets an unexpected second range show, and such data is refused.
+/// CUPTI is given room for this many profiled ranges in a pass of counter collection, although we push only one. An
+/// unexpected second range then shows in the data, which we refuse.
 const ROOM_FOR_RANGES: usize = 2;
 
 /// Which counters CUPTI is asked about when we ask for its counter availability image.
@@ -94,9 +94,9 @@ struct PassPosition {
     nesting_level: u16,
 }
 
-/// The counts from those passes of counter collection that one [`Configuration`] has had so far. The value can outlive
-/// its [`Session`], and never changes. Each pass makes a new one, so the caller can undo a bad pass by keeping the old
-/// one.
+/// The counts that have been collected so far for one [`Configuration`], a set of metrics that may need several
+/// collection passes. A `Partial` never changes, and can outlive its [`Session`]. Each pass makes a new `Partial`, so
+/// the caller can undo a bad pass by keeping the previous one.
 pub struct Partial {
     /// A number that no other `Partial` in this process has.
     id: u64,
@@ -124,8 +124,7 @@ impl Partial {
                 pCounterDataImage: self.data.as_ptr(), counterDataImageSize: self.data.len()
             } numTotalRanges))?
         };
-        // Every pass pushes the same single profiler range, so the data must hold exactly one. `chip.host()` makes the
-        // CUPTI object that turns raw counts into metric values.
+        // Every pass of counter collection pushes the same single CUPTI range, so the data must hold exactly one.
         match held.numTotalRanges {
             1 => chip.host()?.evaluate(&self.data, &configuration.metrics),
             held => Err(Error::Other(format!("CUPTI kept {held} ranges, of the one made"))),
@@ -176,16 +175,16 @@ impl Session {
             } pRangeProfilerObject))?;
             let object = enabled.pRangeProfilerObject;
             let image = configuration.image.clone();
-            // The session is made at once, so that dropping it releases the counters if a later call fails.
+            // The `Session` is built before the remaining CUPTI calls, so that dropping it releases the GPU's counters
+            // if one of them fails.
             let mut session =
                 Session { cupti, object: object as usize, configuration: image, data: Vec::new(), latest: None };
             session.data = match earlier {
                 Some(partial) => partial.data.clone(),
                 None => session.blank_data_image(configuration)?,
             };
-            // With user ranges and user replay, we mark the range ourselves, and CUPTI replays nothing: each pass
-            // measures another occurrence of the collective. `ROOM_FOR_RANGES` is 2 although we push one range, so that
-            // an unexpected second range shows in the data.
+            // In CUPTI's user-range and user-replay modes, we mark the range ourselves, and CUPTI replays nothing. Each
+            // pass of counter collection therefore measures another occurrence of the collective.
             call!(cupti, cuptiRangeProfilerSetConfig(CUpti_RangeProfiler_SetConfig_Params {
                 pRangeProfilerObject: object,
                 configSize: session.configuration.len(), pConfig: session.configuration.as_ptr(),
@@ -273,7 +272,7 @@ impl Session {
         let is_whole = stopped.isAllPassSubmitted != 0;
         // The counts are copied, so that the caller can undo a later bad pass by going back to this result.
         let partial = Partial::new(self.data.clone(), next_pass, is_whole);
-        // `Session::continues` uses this id to tell whether the next pass would add to a given result.
+        // The session remembers which counts it returned last, since its next collection pass can add only to those.
         self.latest = Some(partial.id);
         Ok(partial)
     }

@@ -45,8 +45,8 @@ struct CallbackState {
     holder: Option<ThreadMark>,
     /// The threads that are inside a launch, a copy or a memset.
     submitting: Vec<ThreadMark>,
-    /// The CUPTI on which `cuptiFinalize` must be called. It is set from when we ask for that until the first thread
-    /// has finished the call.
+    /// The CUPTI that is to be detached with `cuptiFinalize`. It is `Some` from when we request the detach until the
+    /// first thread has returned from that call.
     finalize_with: Option<ActivityApi>,
     /// How many threads are inside `cuptiFinalize`.
     finalizing: usize,
@@ -155,11 +155,12 @@ impl Subscription {
             // SAFETY: the subscriber is valid until `cuptiFinalize`, which has not been requested yet.
             _ = unsafe { self.api.enable_domain(ENABLE, self.subscriber, domain) };
         }
-        // Setting `finalize_with` is the request: from now on our exit callback calls `cuptiFinalize`, on any thread.
+        // This requests the detach of CUPTI: from now on, any thread that leaves a CUDA call runs `cuptiFinalize` in
+        // our callback.
         STATE.lock().finalize_with = Some(self.api);
         call_the_driver();
-        // Normally the exit callback of `call_the_driver` has called `cuptiFinalize` by now. If CUPTI made no callback,
-        // it is called here.
+        // Normally our exit callback has run `cuptiFinalize` by now, at the end of the dummy driver call that was just
+        // made. If CUPTI made no such callback, `cuptiFinalize` is run here.
         finalize_if_requested();
         let mut state = STATE.lock();
         // Other threads may still be inside `cuptiFinalize`, and `finalizing` counts them. The wait is bounded in case
@@ -205,12 +206,13 @@ unsafe extern "C" fn on_api_call(_: *mut c_void, _: u32, _: u32, details: *const
 fn enter_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
-    // `holder` is the thread that has the guard, and `submitting` has an entry for each call that is under way. A
-    // nested call must not wait, because the holder is itself waiting for the outer call to return.
+    // This thread must wait while another thread, the `holder`, has paused all launches, copies and memsets. The
+    // exception is a call nested in one that this thread already has under way (`submitting`), because the holder is
+    // itself waiting for that outer call to return.
     let must_wait = |state: &mut CallbackState| {
         state.holder.is_some_and(|holder| holder != thread) && !state.submitting.contains(&thread)
     };
-    // After `LONGEST_HOLD` the holder is taken to be stuck, and this thread goes on.
+    // After `LONGEST_HOLD`, this thread assumes that the thread which told it to wait is stuck, and goes on.
     STATE_CHANGED.wait_while_for(&mut state, must_wait, LONGEST_HOLD);
     state.submitting.push(thread);
 }
@@ -221,18 +223,18 @@ fn leave_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
     if let Some(place) = state.submitting.iter().position(|inside| *inside == thread) {
-        // A nested call has an entry of its own, so only one entry is removed. The notification wakes any thread that
-        // is waiting for all such calls to return.
+        // `submitting` lists a thread once for each launch, copy or memset that it is inside. Such calls can be nested,
+        // so only one entry is removed.
         state.submitting.swap_remove(place);
         STATE_CHANGED.notify_all();
     }
 }
 
-/// Calls `cuptiFinalize` if a detach is pending. Several threads may do so at once. The first to finish takes the
-/// request away, and its error, if any, is kept in `finalize_error` for the thread that requested the detach.
+/// Calls `cuptiFinalize` if a detach of CUPTI has been requested. Several threads may do so at once. The first to
+/// finish clears the request, and keeps any error for the thread that requested the detach.
 fn finalize_if_requested() {
     let mut state = STATE.lock();
-    // `finalize_with` holds the CUPTI to detach, from the request until the first `cuptiFinalize` returns.
+    // `finalize_with` is `Some` only while a detach of CUPTI has been requested and no thread has finished it.
     let Some(api) = state.finalize_with else { return };
     // The thread that requested the detach waits until this count of threads inside `cuptiFinalize` is 0 again.
     state.finalizing += 1;

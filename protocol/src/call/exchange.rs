@@ -27,8 +27,9 @@ pub struct Exchange {
     /// The group of sends and receives, as one `alltoallv` call. Its size is what the rank sends, its own share
     /// included, as nccl-tests counts an all-to-all.
     pub call: Call,
-    /// How many such all-to-all groups came before this one on the communicator. It is `None` if other sends and
-    /// receives have made that unknown.
+    /// How many all-to-alls of grouped sends and receives came before this one on the communicator. It is worked out
+    /// from the sequence numbers of the sends and receives, and is `None` if unrelated ones have made those numbers
+    /// differ.
     pub sequence: Option<u64>,
     /// Whether the sends and receives that make up this all-to-all differ in size.
     pub is_uneven: bool,
@@ -51,8 +52,8 @@ impl Exchange {
         let peers_of = |op| BTreeSet::from_iter(calls().filter(|call| call.op == op).filter_map(|call| call.peer));
         let destinations = peers_of(Op::Send);
         let reaches_all = destinations.len() as u32 == nranks;
-        // A small communicator needs the transfer to self, since there a pipeline's transfers to its neighbours reach
-        // all other ranks too.
+        // A group that omits the rank's send to itself counts as an all-to-all only in a large enough communicator. In
+        // a small one, a pipeline stage's sends to its neighbours reach all other ranks too.
         let lacks_only_self = nranks >= FEWEST_WITHOUT_SELF
             && destinations.len() as u32 == nranks - 1
             && member.is_some_and(|member| !destinations.contains(&member));

@@ -12,8 +12,9 @@
 use super::op::Op;
 use super::record::Call;
 
-/// A sequence of operations that all their ranks make in the same order, and can therefore number alike. To support a
-/// communication library other than NCCL, this module needs only a new variant here.
+/// A sequence of operations that all their ranks make in the same order, so that counting them gives each operation the
+/// same number on every rank. The collectives of one communicator are an example. To support a communication library
+/// other than NCCL, this module needs only a new variant here.
 ///
 /// `comm` is the id that a communicator has on all its members. `from` and `to` are ranks within it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -35,8 +36,9 @@ pub enum Numbering {
 }
 
 impl Numbering {
-    /// Returns the sequence of operations in which `call` is numbered, where rank `member` of the communicator `comm`
-    /// has made it. A one-sided call is in none, since no peer makes a matching call.
+    /// Returns the operations among which `call` gets its sequence number: the collectives of its communicator, for
+    /// example, or the sends from one rank to another. `comm` is the communicator's id, and `member` is the caller's
+    /// rank in it. A one-sided call gives `None`, since no peer makes a matching call.
     pub fn of(call: &Call, comm: u64, member: u32) -> Option<Numbering> {
         match (call.op, call.peer) {
             (Op::Send, Some(to)) => Some(Numbering::Transfers { comm, from: member, to }),
@@ -45,8 +47,8 @@ impl Numbering {
         }
     }
 
-    /// Returns the sequence in which an `op` on the communicator `comm` is numbered, or `None` if `op` is no
-    /// collective.
+    /// Returns the operations among which a collective `op` on the communicator `comm` gets its sequence number, or
+    /// `None` if `op` is no collective.
     pub fn of_collective(op: Op, comm: u64) -> Option<Numbering> {
         match op {
             // An `alltoallv` is really a group of sends and receives, so it is counted apart from NCCL's collectives.

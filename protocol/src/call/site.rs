@@ -117,11 +117,11 @@ impl Frame {
 /// Chooses the stack frame to show as an NCCL call's origin, and returns its index in `frames`, which has the innermost
 /// frame first. Returns `None` for an empty stack.
 ///
-/// A frame is "telling" unless it is a wrapper, which only passes the call on, as a decorator does. Where a telling
-/// frame is sought and there is none, the innermost frame (index 0) is used.
+/// The user's own code is preferred, and then an installed package's. Failing both, or in a native stack, it passes
+/// over wrappers such as decorators, which only pass the call on. If all frames are wrappers, it takes the innermost.
 fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
     let is_telling = |frame: &Frame| !frame.is_wrapper();
-    // A stack is all native or all Python. Of a native one, take the innermost telling frame.
+    // A stack is all native or all Python. In a native stack, take the innermost frame that is not a mere wrapper.
     if frames.first()?.is_native() {
         return Some(frames.iter().position(is_telling).unwrap_or(0));
     }
@@ -129,8 +129,8 @@ fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
     match frames.iter().map(Frame::owner).max()? {
         // Take the innermost frame of the user's code, or, without one, of an installed package.
         best_owner @ (Owner::User | Owner::Package) => frames.iter().position(|frame| frame.owner() == best_owner),
-        // There is only PyTorch's or Python's own code, as on an autograd thread. Take the outermost telling frame,
-        // which there is the autograd hook that the thread runs.
+        // The stack has only PyTorch's or Python's own code, as on an autograd thread. Take the outermost frame that is
+        // not a mere wrapper. On such a thread, that is the autograd hook that is being run.
         Owner::Torch | Owner::Interpreter => Some(frames.iter().rposition(is_telling).unwrap_or(0)),
     }
 }

@@ -121,7 +121,7 @@ pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
 /// Decodes a policy file of any version. The header is the magic number and three `u32`: the version, the body's
 /// length, and the body's CRC-32.
 pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
-    // A file that ends inside the magic number passes this test, and is reported as cut off below.
+    // A file that ends inside the magic number passes this test, so that it is later reported as cut off.
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         return Err(Fault::Foreign);
     }
@@ -137,7 +137,8 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
     let length = word(1)? as usize;
     let checksum = word(2)?;
     let body = &bytes[HEADER..];
-    // A stated length over `MAX_BODY` is never written, so it means a damaged header rather than a missing end.
+    // A body shorter than the header's `length` means a file that was cut off. But no policy is longer than `MAX_BODY`,
+    // so a greater `length` means a damaged header instead.
     if body.len() < length && length <= MAX_BODY {
         return Err(Fault::CutOff(bytes.len()));
     }
@@ -145,7 +146,8 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
         return Err(Fault::Damaged);
     }
     if version == 1 {
-        // The first `?` passes on a body that cannot be decoded, and the second a setting whose text does not parse.
+        // The first `?` returns the error for a body that cannot be decoded, and the second that for a setting whose
+        // text does not parse.
         return Ok(file_version1::decode(body).ok_or(Fault::Damaged)??);
     }
     serde_json::from_slice::<StoredPolicy>(body).map_err(|_| Fault::Damaged)?.parse()
@@ -156,7 +158,7 @@ pub fn is_unwritten(path: &Path) -> bool {
     matches!(path.try_exists(), Ok(false)) || path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
 }
 
-/// Reads the policy file at `path`. It reads no more than a policy can be long, whatever the file holds.
+/// Reads the policy file at `path`. However large the file is, reading stops just past a policy's greatest length.
 pub fn read(path: &Path) -> Result<Policy, Error> {
     let attempt = || {
         // Only a plain file is read, because opening a FIFO would block the job.

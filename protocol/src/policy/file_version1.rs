@@ -1,4 +1,5 @@
-//! Reads the body of a policy file of version 1. This file is frozen, and is the only user of bincode, which is unmaintained.
+//! Reads the body of a policy file of version 1. This file is frozen, and is the only user of bincode, which is
+//! unmaintained.
 //!
 //! Version 1 does not store the mode, but settings from which the mode follows. For `--explain` and `--each`, the body
 //! ends in two little-endian `u32`: the number of steps, and 1 for `--each`.

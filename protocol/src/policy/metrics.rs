@@ -212,8 +212,8 @@ impl Metrics {
             if is_full {
                 ALSO_IN_FULL.iter().for_each(|name| add(&mut list, name, true));
             }
-            // Only a metric's own name has `__` in it. The `false` records that the user named the metric, which may
-            // therefore not be dropped on a GPU that lacks it.
+            // A word with `__` in it names a single metric, and not a preset list. The `false` records that the user
+            // named the metric, which may therefore not be dropped on a GPU that lacks it.
             if word.contains("__") {
                 add(&mut list, word, false);
             }

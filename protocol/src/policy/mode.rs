@@ -14,9 +14,10 @@ pub enum Mode {
     /// says.
     #[default]
     Markers,
-    /// The job collects the GPU counters `metrics`, which is never empty. Each selected range is one collection pass
-    /// towards a [result](crate::run::reading). With `each`, there is a separate result for every distinct recurring
-    /// call of the training step, and for every distinct kernel that a selector matches.
+    /// The job collects the GPU counters `metrics`, a list that is never empty. A [result](crate::run::reading) may
+    /// need several collection passes, and each selected occurrence of a call or kernel serves as one. With `each`,
+    /// there is a separate result for every distinct recurring call of the training step, and for every distinct kernel
+    /// that a selector matches.
     Counters { metrics: Metrics, each: bool, cupti: Option<PathBuf> },
     /// The selected NCCL calls are timed on the GPU, and get no profiler ranges.
     Time,
@@ -72,8 +73,8 @@ impl Mode {
         if let Some(metrics) = given.metrics.clone().filter(|metrics| !metrics.is_empty()) {
             return Mode::Counters { metrics, each, cupti };
         }
-        // The overrides that switch a mode on have returned above, so any that is left (0 steps, timing off or no
-        // metrics) switches its mode off.
+        // No flag or variable has switched a mode on. So the present mode stays, unless one switches it off by asking
+        // for 0 steps to trace, no timing or no metrics.
         match self {
             Mode::Explain { steps, .. } if given.explain.is_none() => Mode::Explain { steps, cupti },
             Mode::Time if given.time.is_none() => Mode::Time,

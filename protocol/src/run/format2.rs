@@ -8,7 +8,7 @@ use super::note::{Failure, FailureKind, Note, NoteKind};
 /// Works out the kind of a warning from its sentence, which is all that formats 1 and 2 of the journal stored.
 pub fn note(text: String) -> Note {
     // A warning that a selector got too few profiler ranges starts with that selector in backquotes, and goes on with
-    // one of these phrases.
+    // "matched", "made only" or "has not begun".
     let is_about_a_selector =
         ["` matched ", "` made only ", "` has not begun "].iter().any(|words| text.contains(words));
     let kind = if text.starts_with("counters cannot be saved") {

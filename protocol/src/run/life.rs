@@ -38,9 +38,9 @@ impl Life {
         if journal.liveness == Liveness::Exited {
             return Life::Exited;
         }
-        // A running process writes a heartbeat, or pulse, in its journal many times a second. A missing heartbeat shows
-        // that the process is stopped, as under a debugger, but only if this is the live journal and no periodic copy.
-        // A journal of the oldest format has neither a heartbeat nor a machine id.
+        // A running process writes a heartbeat in its journal many times a second, so missing heartbeats show that it
+        // is stopped, as under a debugger. That test needs the live journal, and not a periodic copy of it. It also
+        // needs a format newer than the first, whose journals have neither a heartbeat nor a machine id.
         let shows_its_pulse = journal.liveness == Liveness::Current && journal.machine.is_some();
         match here.is_running(&journal.process()) {
             Some(false) => Life::Killed,
@@ -51,16 +51,16 @@ impl Life {
         }
     }
 
-    /// Tells from `journal` alone whether its process is alive, for one on another machine or in another pid namespace,
-    /// whose pid cannot be looked up from `here`. Silence gives `Unknown`, since it does not prove that the process has
-    /// ended.
+    /// Tells from `journal` alone whether its process is alive. This is for a process on another machine or in another
+    /// pid namespace, whose pid cannot be looked up from `here`. A journal that is no longer updated gives `Unknown`,
+    /// since that does not prove that the process has ended.
     fn of_one_elsewhere(journal: &Snapshot, here: &Machine) -> Life {
         let is_heard_from = match journal.liveness {
             // This is a copy that the process makes periodically in the run directory. It must be recent.
             Liveness::Copied(_) => !journal.is_stale(journal::now()),
-            // `origin.original` is set if the process writes to a node-local file and publishes copies. This is no such
-            // copy, so it is that file itself, which is fetched only once its process has ended. The caller has ruled
-            // out a normal exit, so the process was killed.
+            // `origin.original` is set if the process writes its journal to a node-local file. This journal is not a
+            // periodic copy, so it is that file itself, which is fetched from its node only after the process has
+            // ended. A normal exit has been ruled out already, so the process was killed.
             _ if journal.origin.original.is_some() => return Life::Killed,
             // The process writes this very file, so its last heartbeat (`pulse`) must be recent. A container on this
             // host shares our uptime clock, while any other machine can only be compared by the time of day.

@@ -47,8 +47,8 @@ pub enum FailureKind {
     JobEnded,
     /// The selected NCCL calls launch no kernel, so GPU counters have nothing to measure.
     NoGpuWork,
-    /// Under `--each`, which collects counters for every distinct call, this call came too seldom: it still lacked
-    /// metrics when the others had long been complete.
+    /// This call came too seldom: it still lacked metrics long after those of the other calls were complete. That
+    /// happens only under `--each`, which collects counters for every distinct call.
     TooRare,
     /// Any other reason, which `rangeshim` commands only show to the user.
     Other,

@@ -14,7 +14,7 @@ const COPIES_A_SECOND: u32 = 200;
 const SHORTEST_COPY: Duration = Duration::from_secs(5);
 const LONGEST_COPY: Duration = Duration::from_secs(20);
 
-/// The least time between one process's looks at a file, given how many processes watch it.
+/// Returns the least time that a process lets pass between two polls of a file that `watchers` processes poll.
 pub fn poll_interval(watchers: u32) -> Duration {
     (Duration::from_secs(watchers.into()) / LOOKS_A_SECOND).min(LONGEST_POLL)
 }

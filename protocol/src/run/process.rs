@@ -36,7 +36,7 @@ impl Machine {
         let pid_namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
         // A `/` is replaced as in the host names that journals record, which are also used in file names.
         let host = read("/proc/sys/kernel/hostname").replace('/', "_");
-        // The lowest bit is always set, because journals store 0 for an unknown machine. The shift keeps the
+        // The id's lowest bit is always set, because journals store 0 for an unknown machine. The shift keeps the pid
         // namespace's number clear of that bit.
         Machine { host, id: (boot as u64 ^ pid_namespace << 1) | 1 }
     }
@@ -55,7 +55,7 @@ impl Machine {
         // Pids are reused. `existed_at` is an uptime at which the wanted process was alive, so a process with that pid
         // which started later is another one. If no such time is known, any process with the pid counts.
         let existed_at = process.existed_at_ns.map_or(Duration::MAX, Duration::from_nanos);
-        // Start times are rounded, so a process may seem to have started up to a second later than it did.
+        // Both times are cut to whole seconds, and the comparison allows one second more as a margin for rounding.
         Some(start_time(process.pid).is_some_and(|start| start.as_secs() <= existed_at.as_secs().saturating_add(1)))
     }
 

@@ -39,8 +39,8 @@ pub struct Reading {
     pub range: Range,
     /// The sizes of the NCCL calls in the first pass of counter collection, added up.
     pub bytes: u64,
-    /// How many selector matches in a row were skipped, because they differed from the call whose counters are being
-    /// collected.
+    /// How many of the selector's latest matches in a row could not be measured, because they were not repeats of the
+    /// call whose counters are being collected.
     pub unlike: u64,
     pub state: State,
     /// Whether the rank has no more counters to collect for the profiling request in `request`.
@@ -78,8 +78,8 @@ pub struct SeriesFacts {
     /// The least and the greatest size in bytes that the measured call has had so far, if its size varies. The
     /// occurrences at which counters were collected may cover less than that.
     pub sizes: Option<(u64, u64)>,
-    /// Under `--each`, whether counters could not be collected at the measured call's latest occurrence, because no
-    /// profiler range could be opened there.
+    /// Whether no GPU counters were collected at the measured call's latest occurrence, because no profiler range could
+    /// be opened there. It is set only under `--each`, which measures every distinct call.
     pub is_passed_over: bool,
     /// The metrics that were not collected, because they need several collection passes over equal work, and the call's
     /// size varies.
@@ -114,22 +114,23 @@ pub struct Pass {
     pub bytes: Option<u64>,
     /// How many thread blocks the kernels in this pass of counter collection had in all.
     pub blocks: Option<u64>,
-    /// The bytes that the measured all-to-alls received, if any were groups of sends and receives. `bytes` counts what
-    /// they sent.
+    /// The bytes that were received in this pass of counter collection by all-to-alls made of grouped sends and
+    /// receives, if there were any. The field `bytes` counts what they sent.
     pub received: Option<u64>,
     pub choice: Option<Choice>,
-    /// How long after this rank launched the measured collective the last other rank reached it, if that is known.
+    /// How long the measured collective's kernel waited for other ranks, if that is known: the time from this rank's
+    /// launch until the last of them started the collective.
     pub wait_ns: Option<u64>,
-    /// The number of the other rank that was last to be ready for the measured collective, and by how many nanoseconds
-    /// it was later than this rank.
+    /// The rank whose CUDA stream reached the measured collective last, and how many nanoseconds after this rank's it
+    /// did so.
     pub late_peer: Option<(u32, u64)>,
     /// How long the job's thread was held up by starting and stopping the counters for this pass.
     pub pause_ns: Option<u64>,
 }
 
 impl Pass {
-    /// Even ranks that launch a collective together start this far apart, so a shorter wait for another rank is
-    /// ignored.
+    /// Even ranks that launch a collective together start their kernels this far apart. So a kernel that waited no
+    /// longer than this for another rank does not count as having waited.
     const JITTER_NS: u64 = 20_000;
 
     /// Whether the measured kernel is known to have spun, waiting for another rank, for over a tenth of its time.
@@ -144,15 +145,15 @@ pub struct Value {
     /// The metric's value, or `None` if there is no number, as for the hit rate of no accesses.
     pub value: Option<f64>,
     pub unit: String,
-    /// The index of the collection pass that counted the metric, if the call's size varies from pass to pass. In that
-    /// case, a metric that is the denominator of others has a separate value for each pass that needs it.
+    /// The index of the collection pass that counted the metric, if the measured call's size varies from pass to pass.
+    /// A metric by which others are divided is then counted again in each of their passes, with a `Value` for each.
     #[serde(default)]
     pub pass: Option<usize>,
 }
 
 impl Reading {
-    /// Whether `--each` began to measure this call as a part of the training step, and the call has proved not to be
-    /// one.
+    /// Whether the measured call has turned out to be no part of the training step, after `--each` (which measures each
+    /// distinct call of the step) had begun to collect its counters.
     pub fn is_outside_step(&self) -> bool {
         self.series.per_step == Some(0)
     }
@@ -179,8 +180,7 @@ impl Reading {
 fn upgrade_from_format_2(reading: &mut serde_json::Value) {
     if let Some(serial) = reading["request"].as_u64() {
         reading["request"] = json!(Request::from_serial(serial));
-        // Today's format identifies the set of selectors in force by a field of its own. The old number serves for
-        // both.
+        // Formats 1 and 2 used one serial number to identify both the profiling request and its set of selectors.
         reading["selection_serial"] = json!(serial);
     }
     if let Some(text) = reading["state"]["failed"].as_str() {

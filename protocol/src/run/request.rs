@@ -11,7 +11,8 @@ use crate::policy::Mode;
 /// asks for profiling, timing or tracing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
-    /// The policy's serial number, which is the same on all ranks. It is 0 where there is no policy file.
+    /// The serial number of the policy that made this request: the time at which it was written to its file. It is the
+    /// same on all ranks, and is 0 where there is no policy file.
     pub serial: u64,
     /// The position of this profiling request among those that the process has adopted, from 1. Unlike `serial`, it
     /// depends on no clock.

@@ -1,5 +1,5 @@
-//! Explains why a rank made fewer profiler ranges than it was asked for (rule 9: if nothing was selected, say why). The
-//! library prints the explanation as the job ends, and commands work it out from the rank's journal.
+//! Explains why a rank made fewer profiler ranges than it was asked for, so that an empty result never comes without a
+//! reason. The library prints the explanation as the job ends, and commands work it out from the rank's journal.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,8 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         let text = &progress.selector;
         // The journal stores each selector as text, which parses to a list of just that one.
         let selector = &selection.selectors()[0];
-        // A `count` of `None` stands for `count=all`, which is content with one range.
+        // The selector needs no explanation if it got all the profiler ranges that it asks for. A `count` of `None`
+        // stands for `count=all`, for which one range is enough.
         if progress.ranges >= selector.count.unwrap_or(1) {
             continue;
         }
@@ -85,15 +86,16 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
             names => format!("its groups are named {}", some_of(names)),
         };
     }
-    // `selector.matches` ignores `group=` and `at=`. A selector that names `op=alltoallv` keeps every call here, since
-    // the journal records only the sends and receives that make up an `alltoallv`.
+    // Find the rank's latest calls that pass all the selector's filters except `group=` and `at=`. For `op=alltoallv`
+    // every call is kept, since the journal records only the sends and receives that make up such an all-to-all.
     let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
     let ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
-    // A journal kept only in memory has no `recent` calls, and has sites only for the calls that some selector has
-    // asked about. All its sites are then used.
+    // Keep the call sites of the calls that passed the selector's other filters. A journal that is kept only in memory
+    // has no `recent` calls. It has call sites only for calls that some selector asked about, so all are kept.
     let sites = journal.sites.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
     let sites: BTreeSet<_> = sites.map(|(_, site)| site.short_text()).collect();
-    // `places` holds the globs of the `at=` term.
+    // `places` holds the globs of the selector's `at=` term, which filters calls by where in the job's code they are
+    // made.
     if !selector.places.is_empty() && !sites.is_empty() {
         return format!("the calls that its other terms match came from {}", some_of(sites));
     }

@@ -32,7 +32,7 @@ pub struct Header {
     pub format: u32,
     pub host: String,
     pub pid: u32,
-    /// The rank's number when the file was begun.
+    /// The rank's number when the file was begun. A rank can be renumbered later, when it joins a larger communicator.
     pub rank: u32,
     /// When the rank's journal was [started](super::journal::Origin::started), which tells the rank from others in the
     /// same process. File formats 1 and 2 have only `rank` for that.
@@ -50,9 +50,9 @@ pub struct Header {
 /// share one description, which the file holds once.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LaunchKind {
-    /// The first NCCL call in the timed launch that was selected for timing, or the all-to-all that the launch's sends
-    /// and receives made. Its `peer` is `None` if the calls' peers differ. Only file format 1 has the size here; later
-    /// formats have it in each [`Sample`].
+    /// The NCCL call that stands for the timed launch: the first of its calls that was selected for timing, or the
+    /// all-to-all that its sends and receives make up. Its `peer` is `None` if the launch's calls have different peers.
+    /// Its `size` is set only in file format 1; later formats have the size in each [`Sample`].
     pub call: Call,
     /// The id of the communicator of `call`, which is equal on all its ranks.
     pub comm_id: u64,
@@ -83,7 +83,8 @@ pub struct LaunchKind {
 pub struct Sample {
     /// The index of the [`LaunchKind`] that describes this launch, among those in the file.
     pub kind: u32,
-    /// The sequence number, on its communicator, of the call in this launch's [`LaunchKind::call`].
+    /// The sequence number, on its communicator, of the NCCL call that stands for this timed launch
+    /// ([`LaunchKind::call`]).
     pub sequence: u64,
     /// When the launch's first kernel started, in nanoseconds of GPU time after the file's first timed launch.
     pub start: i64,
@@ -165,7 +166,8 @@ impl TransferEnds {
 pub struct WindowLaunch {
     /// The number of the launch's first NCCL call, among all the calls in the rank's journal.
     pub number: u64,
-    /// The thread that launched the kernels. It did so between the times of day `from` and `to`.
+    /// The host thread that launched the timed kernels. It did so between the wall-clock times in the fields `from` and
+    /// `to`.
     pub thread: u32,
     pub from: u64,
     pub to: u64,
@@ -211,8 +213,8 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
             Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),
             Some(header) => {
                 let sample: Sample = serde_json::from_slice(&line)?;
-                // A sample times one launch, and its `kind` is the index of that launch's description in `kinds`. The
-                // sample of a CUDA graph's replay may hold further samples, its `parts`, for the calls inside.
+                // The timing of a CUDA graph's replay may hold further samples, its `parts`, for the NCCL calls inside
+                // the graph.
                 let mut parts = sample.extra.iter().flat_map(|extra| &extra.parts);
                 let is_described = |sample: &Sample| (sample.kind as usize) < kinds.len();
                 if !is_described(&sample) || !parts.all(is_described) {

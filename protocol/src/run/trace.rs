@@ -36,15 +36,16 @@ pub struct Window {
     pub format: u32,
     /// The serial number of the policy that asked for this tracing.
     pub request: u64,
-    /// The [`Request::ordinal`] that rank 0's process gave to the policy that asked for this tracing.
+    /// Which of the profiling requests that rank 0's process has adopted asked for this tracing, counted from 1. See
+    /// [`Request::ordinal`].
     #[serde(default)]
     pub ordinal: u64,
-    /// When the rank 0 that opened this tracing window began to look for the training step. It serves as that rank's
-    /// id, since more than one process may act as rank 0.
+    /// Identifies the process that led this tracing as rank 0, since several processes of a job may have a rank 0. The
+    /// id is the time at which that process began to look for the job's training step.
     pub leader: u64,
-    /// The position of this tracing window among those that the same rank 0 has opened, from 1.
+    /// How many times the leading rank 0 has started tracing a few training steps, this time included.
     pub number: u32,
-    /// The host of the rank 0 that opened this tracing window.
+    /// The host of the rank 0 that started this round of tracing.
     pub host: String,
     pub pid: u32,
     pub state: State,
@@ -54,11 +55,11 @@ pub struct Window {
     pub step_ns: u64,
     /// Once tracing has stopped, the range of rank 0's NCCL call numbers in each training step that was traced.
     pub steps: Vec<Range<u64>>,
-    /// Whether, when tracing stopped, the pattern of calls had repeated for long enough to be sure that it is the
-    /// training step.
+    /// Whether, when tracing stopped, the job's pattern of NCCL calls had repeated for long enough to be sure that one
+    /// repeat is a training step.
     pub is_settled: bool,
-    /// Set if the rank that opened this tracing window will open no more, because it is no longer rank 0: a larger
-    /// communicator has renumbered it.
+    /// Set if the rank that started this round of tracing will start no more, because it is no longer rank 0: it has
+    /// joined a larger communicator, and has taken its rank number from that.
     #[serde(default)]
     pub has_resigned: bool,
 }
@@ -84,8 +85,8 @@ impl Window {
         }
     }
 
-    /// Returns the prefix of the names of this tracing window's files. Such names sort by the rank 0 that opened the
-    /// window, and then by the window's number.
+    /// Returns the prefix of the names of the files from this round of tracing. Such names sort by the rank 0 that
+    /// started the round, and then by the round's number.
     pub fn stem(&self) -> String {
         format!("{:016x}-{:03}-", self.leader, self.number)
     }
@@ -105,11 +106,11 @@ pub struct Trace {
     pub format: u32,
     /// When recording began, in nanoseconds since the Unix epoch. The times in `work` and `calls` count from here.
     pub from: u64,
-    /// When recording ended.
+    /// When recording ended, in nanoseconds since the Unix epoch.
     pub to: u64,
     /// If CUPTI gave no activity records, the reason to show to the user.
     pub unavailable: Option<String>,
-    /// How many records of GPU work or of launch calls were left out of the trace, because it was full.
+    /// How many records of GPU work or of launch calls are missing, because the trace was full or CUPTI lost them.
     pub dropped: u64,
     /// The mangled names of kernels.
     pub names: Vec<String>,

@@ -73,7 +73,7 @@ impl Selector {
     /// op, communicator and communicator size, and the same size, element type and peer where `call` has those.
     pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
         Selector {
-            // `ops` and `dtypes` are sets, with a bit for each accepted value. `size` is the least and greatest bytes.
+            // `ops` is a set, with a bit for each NCCL operation that the selector accepts.
             ops: Some(1 << call.op as u32),
             size: call.size.map(|size| (size, size)),
             dtypes: call.dtype.map(|dtype| 1 << dtype.code()),
@@ -103,7 +103,8 @@ impl Selector {
         self.ops.unwrap_or(!(1 << Op::AllToAllV as u32))
     }
 
-    /// Whether the selector leaves no call out, between the first call that it picks and the last.
+    /// Whether the selector picks every NCCL call from its first pick to its last. That is so if it has no terms other
+    /// than `skip=` and `count=`.
     pub fn picks_every_call(&self) -> bool {
         *self == Selector { skip: self.skip, count: self.count, ..Selector::FIRST_CALL }
     }
@@ -121,8 +122,8 @@ impl Selector {
     /// Whether `call` passes all the selector's filters but `group=` and `at=`, which are tested separately.
     #[inline(always)]
     pub fn matches(&self, call: &Call) -> bool {
-        // `ops` and `dtypes` are sets, with a bit for each accepted value. `size` is the least and greatest bytes.
         matches!(self.target, Target::Calls)
+            // `ops` and `dtypes` are sets, with a bit for each operation or element type that the selector accepts.
             && self.ops() & (1 << call.op as u32) != 0
             && self.size.is_none_or(|(low, high)| call.size.is_some_and(|size| low <= size && size <= high))
             && self.dtypes.is_none_or(|set| call.dtype.is_some_and(|dtype| set & (1 << dtype.code()) != 0))

@@ -31,8 +31,8 @@ impl FromStr for Selection {
             if terms.is_empty() {
                 continue;
             }
-            // Each term changes one setting of the default selector, which picks the first call of any kind. `given`
-            // collects the keys of the terms so far.
+            // Parsing starts from the default selector, which picks the first NCCL call of any kind. Each term, such as
+            // `skip=2`, then changes one of its settings. `given` collects the keys of the terms parsed so far.
             let mut draft = Draft { selector: Selector::FIRST_CALL, given: Vec::new() };
             for term in terms {
                 draft.add(term).map_err(|why| InputError(format!("bad selector term `{term}`: {why}")))?;
@@ -74,7 +74,8 @@ impl Draft {
         if let Some(other) = self.given.iter().find(|other| clash(key, other)) {
             return Err(format!("`{key}` cannot go with `{other}`; separate selectors with `;`"));
         }
-        // The keys in `GLOBS` take name patterns, in which `<` and `>` may be a C++ template's brackets.
+        // An `=`, `<` or `>` inside a term's value suggests a missing comma. But the keys in `GLOBS` take name
+        // patterns, in which `<` and `>` may be a C++ template's brackets.
         if value.contains('=') || (value.contains(['<', '>']) && !GLOBS.contains(&key)) {
             return Err("it holds more than one comparison; separate terms with a comma".into());
         }
@@ -198,8 +199,9 @@ fn globs(value: &str, example: &str) -> Result<Vec<String>, String> {
     Ok(globs)
 }
 
-/// Whether two keys cannot be in one selector. `span`, which sets a range's length, clashes with `app`, because an
-/// `app` range ends where the job itself stops the profiler.
+/// Whether two keys cannot be in one selector. Keys clash if they filter different things, as `op` and `kernel` do.
+/// `span`, which sets a profiler range's length, also clashes with `app`, whose ranges run from the job's own start of
+/// the profiler to its own stop.
 fn clash(one: &str, other: &str) -> bool {
     let kind = |key: &str| KINDS.iter().position(|keys| keys.contains(&key));
     kind(one).zip(kind(other)).is_some_and(|(one, other)| one != other)
@@ -221,8 +223,8 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
         };
     };
     let (written, rest) = term.split_at(at);
-    // Each pair is a relation as typed and as meant. Those of two characters come first, so `>=` is not read as `>`. If
-    // none fits, `rest` begins with a single `=`.
+    // Each pair is a comparison operator as typed and as meant. Those of two characters come first, so that `>=` is not
+    // read as `>`. If none fits, the operator is a single `=`.
     let (relation, value) = [(">=", ">="), ("<=", "<="), ("==", "="), (">", ">"), ("<", "<")]
         .iter()
         .find_map(|(typed, meant)| Some((*meant, rest.strip_prefix(typed)?)))

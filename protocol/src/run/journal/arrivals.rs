@@ -46,14 +46,14 @@ impl Arrival {
     /// Reads from a rank's journal `file` when its CUDA stream reached `operation`. Returns `None` if it has yet to.
     pub fn read(file: &File, operation: OperationKey) -> Option<Arrival> {
         let key = stored_key(operation);
-        // The journal has a small table of arrival times, in which `place` picks the entry for a key. Operations share
-        // entries, so the entry counts only if the key stored in it, `known`, is this operation's.
+        // The journal has a small hash table of the times at which the rank reached its operations. Operations share
+        // its entries, so the entry at this offset counts only if the key stored in it is this operation's.
         let offset = offset_of!(Journal, arrivals) + place(key) * size_of::<ArrivalRecord>();
         let mut words = [0u64; 3];
         file.read_exact_at(words.as_mut_bytes(), offset as u64).ok()?;
         let [known, ready, launch] = words;
-        // The word is a time, or else 0 if the rank does not delay the kernel's launch, or 1 while the rank holds the
-        // launch back to start its GPU counters.
+        // The stored `launch` is the time of the kernel's launch. Two values are special: 0 means that the rank does
+        // not delay the launch, and 1 that it is holding the launch back to start its GPU counters.
         let launch = match launch {
             0 => PassLaunch::Unhindered,
             1 => PassLaunch::Held,
@@ -63,22 +63,23 @@ impl Arrival {
     }
 }
 
-/// Folds `operation` into the 64-bit key under which the journal's table of arrival times stores it.
+/// Returns the 64-bit key under which the journal's hash table stores when the rank reached `operation`.
 ///
-/// An operation is named by the series in which it is counted (`numbering`) and its number there (`sequence`). The key
-/// is a base for that series (`first`) plus the number, so consecutive operations use different entries of the table.
+/// The key is the operation's sequence number plus a base that depends on what that number counts, such as the
+/// collectives of one communicator. So consecutive operations use different entries of the table.
 fn stored_key(operation: OperationKey) -> u64 {
-    // One communicator has many series, each counted from 0: its collectives, its all-to-alls of grouped sends and
-    // receives (`Exchanges`), and the transfers from each rank to each other. They need bases far apart. `comm` is a
-    // hash already, so flipping some of its bits is enough.
+    // A communicator has many sequences of operations, each numbered from 0: its collectives, its all-to-alls of
+    // grouped sends and receives, and the sends from each rank to each other. Each sequence gets a first key far from
+    // the others'. The communicator's id is a hash already, so flipping some of its bits is enough.
     let first = match operation.numbering {
         Numbering::Collectives { comm } => comm,
         Numbering::Exchanges { comm } => !comm,
-        // `!to` keeps the pair (0, 0) from giving plain `comm`. The rotation moves `to` out of the lowest bits, where
-        // the next peer would look like the next `sequence`.
+        // Inverting `to` keeps sends from rank 0 to rank 0 from getting the keys of the collectives, which start at
+        // `comm`. The rotation moves `to` out of the lowest bits, to which the sequence number is added. Otherwise a
+        // send to the next peer could get the key of the next send to this peer.
         Numbering::Transfers { comm, from, to } => comm ^ (u64::from(from) << 32 | u64::from(!to)).rotate_left(16),
     };
-    // A key of 0 would mark the table's entry as empty.
+    // The key is at least 1, because 0 marks an empty entry in the journal's table of arrival times.
     first.wrapping_add(operation.sequence).max(1)
 }
 
@@ -92,8 +93,8 @@ impl Journal {
     pub fn arrive(&self, operation: OperationKey, ready: u64) {
         let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
-        // Operations share the table's entries. The key is cleared first and set last, so that it never names an entry
-        // that is half-written.
+        // An entry in the table of arrival times is reused by later operations. Its key is cleared first and set last,
+        // so that it never names an entry that is half-written.
         record.key.store(0, Relaxed);
         record.ready.store(ready, Release);
         // A `launch` of 0 says that the rank does not delay the kernel's launch to start GPU counters.

@@ -23,10 +23,10 @@ impl Journal {
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
         // `header.comms` counts all communicators ever made, with or without a record.
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
-        // Try every slot, beginning at `index` and wrapping round.
+        // Try every slot of the journal's table of communicators, beginning at `index` and wrapping round.
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
-        // For an `index` below `MAX_COMMS`, the first slot tried is still unused. A later communicator takes over the
-        // record of one that has `ended`, by a compare-and-swap since other threads may try too.
+        // Each of the rank's first `MAX_COMMS` communicators has an unused slot at its own `index`. A later one takes
+        // over the slot of a communicator that has ended, by a compare-and-swap since other threads may try too.
         let take = |slot: &usize| {
             (index as usize) < layout::MAX_COMMS
                 || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
@@ -69,7 +69,7 @@ impl Journal {
         // `rarely` only tells the compiler that this path is unlikely.
         rarely();
         let calls = find_or_add(&self.tallies_of_other_sizes, &Call { size: None, ..*call });
-        // If the second table is full too, the call only adds to one total of calls that fit in neither.
+        // If both tables of distinct calls are full, the call only adds to `untallied`, the total of such calls.
         calls.unwrap_or(&self.header.untallied).fetch_add(1, Release);
         false
     }
@@ -142,8 +142,8 @@ impl Journal {
 /// Returns the counter for `call` in the hash `table`, and claims a free slot for it if it is new. It takes no lock.
 #[inline(always)]
 fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> Option<&'a AtomicU64> {
-    /// The slot's index is taken from the hash's highest bits, which are its best mixed. Ten of them are enough for the
-    /// largest table.
+    /// A call's slot in the hash table is chosen by its hash's highest bits, which are the best mixed. Ten bits are
+    /// enough for the largest table.
     const INDEX_SHIFT: u32 = u64::BITS - 10;
     // Calls are told apart by their 64-bit hashes alone. No hash is 0, so 0 marks a free slot.
     let hash = layout::hash(call);
@@ -151,8 +151,7 @@ fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> 
     if first.hash.load(Relaxed) == hash {
         return Some(&first.calls);
     }
-    // `rarely` only tells the compiler that this path is unlikely. The loop tries a few slots in a row, and the result
-    // is `None` if other calls have them all.
+    // The first slot tried does not hold this call. `rarely` tells the compiler that this is unlikely.
     rarely();
     for probe in 0..PROBES {
         let record = &table[((hash >> INDEX_SHIFT) as usize + probe) % N];

@@ -34,7 +34,7 @@ pub enum Calls {
     None,
     /// The latest calls, as many as a journal holds by default.
     Latest,
-    /// All calls with a greater number than this that the journal still holds.
+    /// All the calls that the journal still holds whose number is greater than this. A rank numbers its calls from 1.
     After(u64),
 }
 
@@ -69,8 +69,8 @@ pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
 pub fn copy_with(path: &Path, calls: Calls) -> Result<Box<Journal>, ReadError> {
     let (file, length) = open(path)?;
     let journal = load(length, calls, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
-    // The header still gives the length of the file's ring buffer. It must give the copy's, which may be shorter, so
-    // that the copy can be saved as a journal file of its own.
+    // The copied header still gives the length of the file's ring buffer of calls. It must give that of the copy's,
+    // which may be shorter, so that the copy can be saved as a journal file of its own.
     journal.header.capacity.store(journal.capacity() as u64, Relaxed);
     Ok(journal)
 }
@@ -99,7 +99,7 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
     let mut start = [0u64; 2];
     read_at(&mut start.as_mut_bytes()[..length.min(16) as usize], 0)?;
     match start {
-        // A file too short to hold the magic number goes on to the last arm, where `load` reports it as cut off.
+        // A file too short to hold the magic number is not called foreign here, so that it is reported as cut off.
         [magic, _] if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
         [_, version] if version > layout::VERSION => Err(ReadError::Newer(version)),
         [_, 1] if length < format1::BYTES as u64 => Err(ReadError::CutOff(length, format1::BYTES as u64)),
@@ -129,8 +129,8 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         all if length < all => Err(ReadError::CutOff(length, all)),
         _ => Ok(()),
     };
-    // The file must be as long as the smallest journal before its header is read. The header then gives the real
-    // `capacity` of its ring buffer, and how many calls the rank has `logged` in all.
+    // The file must be at least as long as the smallest journal. Its real length can be checked only once its header
+    // has told how many calls its ring buffer holds.
     check_length(Journal::FEWEST_CALLS)?;
     let mut word_at = |offset: usize| {
         let mut word = 0u64;
@@ -142,13 +142,14 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         return Err(ReadError::Foreign);
     }
     check_length(capacity)?;
-    // `wanted` is the length of the copy's ring buffer, in calls.
+    // `wanted` is how many NCCL calls the in-memory copy of the journal needs room for.
     let wanted = match calls {
         Calls::None => 0,
         Calls::Latest => Journal::DEFAULT_CALLS,
         // Calls are numbered from 1, so this asks for all that the file has.
         Calls::After(0) => capacity,
-        // Make room for the calls after `number`, and for `DEFAULT_CALLS` more as a margin.
+        // Make room for the calls after `number`, and for `DEFAULT_CALLS` more, since the rank may still be making
+        // calls.
         Calls::After(number) => {
             (logged.saturating_sub(number).min(capacity as u64) as usize + Journal::DEFAULT_CALLS).next_power_of_two()
         }

@@ -195,8 +195,8 @@ records! {
         pub(super) sequence: AtomicU64,
         pub(super) time: AtomicU64,
         pub(super) stream: AtomicU64,
-        /// Four fields of 16 bits, from the low end: the number of the call's NCCL group, its communicator's reusable
-        /// number ([`Details::lane`]), and the text ids of its call site and of the algorithm that NCCL chose.
+        /// Four fields of 16 bits. From the low end, they identify the call's NCCL group, its communicator (as
+        /// [`Details::lane`] does), its call site, and the algorithm that NCCL chose. The last two are [`TextId`]s.
         pub(super) links: AtomicU64,
     }
 
@@ -304,11 +304,12 @@ impl RingRecord {
 #[inline(always)]
 pub(super) fn hash(call: &Call) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-    // `what` has the op in bits 0-7, the element type from bit 8, and the communicator's index in bits 32-63. `who >>
-    // 32` is the peer, or 32 ones if there is none.
+    // `what` has the op in bits 0-7, the element type from bit 8, and the communicator's index in bits 32-63. The high
+    // half of `who` is the peer's rank, or all ones if the call has no peer.
     let [what, who, size] = pack(call);
-    // `rest` is everything but the size: `what ^ (((peer + 1) << 12) & 0xffff_f000)`. The peer goes into bits 12-31,
-    // which are zero in `what` if the element type is known. With no peer, `peer + 1` is 2^32, which the mask drops.
+    // This packs the call's op, element type, communicator and peer into one word, as
+    // `what ^ (((peer + 1) << 12) & 0xffff_f000)`. The peer goes into bits 12-31, which are zero in `what` if the
+    // element type is known. With no peer, `peer + 1` is 2^32, which the mask drops.
     let rest = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
     // Multiplying by `ODD` carries each bit's effect upwards. The rotation brings the size's mixed high bits down, so
     // that the second multiplication spreads them too.

@@ -31,14 +31,15 @@ pub(super) fn read_ring(
 ) -> io::Result<()> {
     let logged = journal.logged_calls();
     let kept = journal.ring.len() as u64;
-    // `wanted` is the last `kept` calls, counted from 0, while a record's `number` counts from 1. With 10 calls
-    // `logged` and room for 4, it is `6..10`: the numbers 7 to 10.
+    // `wanted` is the range of the rank's latest calls that the copy has room for. It counts calls from 0, while their
+    // records number them from 1. With 10 calls logged and room for 4, it is `6..10`: the numbers 7 to 10.
     let wanted = logged.saturating_sub(kept)..logged;
     read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
     let mut overwritten = 0;
     if is_live {
-        // The writer stores a record's `number` last. So a record whose number the first read saw was complete before
-        // this second read began. One whose number differs between the reads was being written.
+        // The rank may be writing its ring buffer of calls, so that is read twice. The rank stores a record's `number`
+        // last. So a record whose number the first read saw was complete before the second read began, and one whose
+        // number differs between the reads was being written.
         let numbers: Vec<_> = journal.ring.iter().map(|record| record.number.load(Relaxed)).collect();
         read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
         for (record, number_before) in journal.ring.iter_mut().zip(numbers) {
@@ -46,13 +47,13 @@ pub(super) fn read_ring(
                 record.zero();
             }
         }
-        // The writer may also have wrapped round to a record during the second read. Read its count of calls afresh: if
-        // that is 1030 and `capacity` is 1024, the calls up to number 6 may be `overwritten`.
+        // The rank may have wrapped round its ring buffer while we read it, so read its count of calls afresh. If that
+        // is 1030 and the buffer holds 1024, the calls up to number 6 may have been overwritten.
         read_at(overwritten.as_mut_bytes(), layout::CALLS_AT)?;
         overwritten = u64::saturating_sub(overwritten, capacity as u64);
     }
-    // Blank each record that may be overwritten, or holds a call that is not `wanted`. A blank record's number, 0,
-    // fails the first test, so the subtraction cannot underflow.
+    // A copied call is kept only if the rank cannot have overwritten it, and it is among the `wanted` ones. A blank
+    // record's number, 0, fails the first test, so the subtraction cannot underflow.
     let is_sound = |number: u64| number > overwritten && wanted.contains(&(number - 1));
     for record in journal.ring.iter_mut().filter(|record| !is_sound(record.number.load(Relaxed))) {
         record.zero();
@@ -70,12 +71,12 @@ fn read_calls(
 ) -> io::Result<()> {
     let mut done = wanted.start;
     while done < wanted.end {
-        // `wanted` counts calls from 0, so the next call to copy has the number `done + 1`. In both buffers, a call's
-        // slot is its number modulo the buffer's length.
+        // `done` is the number of the last call before those still to copy. In the file's ring buffer and in the
+        // copy's, a call's slot is its number modulo the buffer's length.
         let to = (done + 1) as usize % ring.len();
         let from = (done + 1) as usize % capacity;
-        // Both lengths are powers of two, and `ring` is not the longer. So `ring` wraps wherever the file's buffer
-        // does, and a piece that stops at the end of `ring` never runs past the end of the file's buffer.
+        // Copy no further than the end of `ring`, the in-memory ring buffer. That cannot run past the end of the file's
+        // ring buffer either, because both lengths are powers of two and the file's is at least as long.
         let count = (ring.len() - to).min((wanted.end - done) as usize);
         // `bytes_for(n)` is the length of a journal with `n` slots. The ring buffer ends the file, so that is also the
         // offset of slot `n`.
@@ -88,22 +89,24 @@ fn read_calls(
 /// If the file has changed since `journal` was copied from it, reads its tables again until no record is half-written.
 /// A record that keeps changing is blanked.
 pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt) -> io::Result<()> {
-    // The header and all tables that are checked below lie before the field `arrivals`.
+    // The start of the file is read again, to see whether it has changed. The header and all the tables whose records
+    // are checked for half-finished writes lie before the field `arrivals`.
     let mut again = vec![0; offset_of!(Journal, arrivals)];
     read_at(&mut again, 0)?;
     if journal.as_mut_bytes().starts_with(&again) {
         return Ok(());
     }
-    // `reread` reads a table again, and returns the indices of the records that never held still. It tells that by a
-    // record's "version": the fields that the writer changes whenever it rewrites the record.
+    // The rank changes these two fields whenever it rewrites a communicator's record. So a copy of the record is whole
+    // if they are the same before and after it is read.
     let comm_version = |comm: &CommRecord| [&comm.number, &comm.latest_number].map(|it| it.load(Relaxed));
     let used = MAX_COMMS.min(journal.header.comms.load(Relaxed) as usize);
     for index in reread(&mut journal.comms[..used], offset_of!(Journal, comms), comm_version, &mut read_at)? {
-        // A busy communicator changes with every call. It is kept, and only its latest call is marked as unknown.
+        // This communicator's record changed during every read, as a busy one's does with each call. The record is
+        // kept, and only its latest call is marked as unknown.
         journal.comms[index].latest_number.zero();
     }
-    // A tally counts one distinct NCCL call. That call is written once, before the count leaves 0, so the version is
-    // only whether the count has left 0.
+    // These two tables count each distinct NCCL call. A record's call is written only once, before its count leaves 0.
+    // So a copy can be half-written only if the count left 0 while it was being read.
     for (tallies, offset) in [
         (&mut journal.tallies[..], offset_of!(Journal, tallies)),
         (&mut journal.tallies_of_other_sizes, offset_of!(Journal, tallies_of_other_sizes)),
@@ -146,7 +149,8 @@ fn reread<Record: FromBytes + IntoBytes, Version: PartialEq>(
         }
         let [before, middle, after] = &mut copies;
         for index in std::mem::take(&mut torn) {
-            // The swap moves the middle copy into `table`, since records cannot be cloned.
+            // `middle` is the second of three reads of the table. A swap moves its record into `table`, since records
+            // cannot be cloned.
             std::mem::swap(&mut table[index], &mut middle[index]);
             if [&before[index], &after[index]].map(&version).iter().any(|other| *other != version(&table[index])) {
                 torn.push(index);

@@ -20,8 +20,8 @@ use crate::run::note::{Note, NoteKind};
 
 const KIND_BITS: u32 = 4;
 const KIND_MASK: u8 = (1 << KIND_BITS) - 1;
-/// How many values a warning's stamp can have. The stamp tells the lap of the ring buffer, has four bits, and is never
-/// 0.
+/// How many values a warning's stamp can have. The stamp counts how often the ring buffer of warnings had wrapped round
+/// when the warning was written. It has four bits, and is never 0.
 const STAMPS: usize = 15;
 
 fn stamp_of(number: usize) -> u8 {
@@ -66,13 +66,14 @@ impl Journal {
             return KeptNotes { all: texts.map(format2::note).collect(), earlier: 0 };
         }
         // The word's low half counts all warnings. Its high half counts those from before the rank adopted the user's
-        // latest profiling request, and `kept.earlier` is how many of those are returned.
+        // latest profiling request.
         let word = self.header.notes.load(Acquire);
         let count = word as u32 as usize;
         let first_of_request = (word >> u32::BITS) as usize;
         let mut kept = KeptNotes { all: Vec::new(), earlier: 0 };
         for number in count.saturating_sub(MAX_NOTES)..count {
-            // The stamp stands for the lap of the ring buffer, so a record that holds another lap's warning is skipped.
+            // A stamp tells how often the ring buffer had wrapped round when a warning was written. So a record that
+            // holds an older or a newer warning than `number` is skipped.
             if let Some(note) = read_whole(&self.notes[number % MAX_NOTES], stamp_of(number)) {
                 kept.all.push(note);
                 kept.earlier += usize::from(number < first_of_request);
@@ -82,11 +83,12 @@ impl Journal {
     }
 }
 
-/// Returns the warning in `record`, unless the record is being written, or is from another lap of the ring buffer than
-/// `stamp` stands for.
+/// Returns the warning in `record`, unless the record is being written or has another `stamp`. A stamp tells how often
+/// the ring buffer of warnings had wrapped round when the warning was written.
 fn read_whole(record: &NoteRecord, stamp: u8) -> Option<Note> {
-    // The byte `kind` has the stamp in its high bits, and is 0 during a write. So the text is whole if that byte has
-    // the right stamp, and is the same before and after the text is read.
+    // The byte `kind` is 0 during a write, and otherwise has a stamp in its high bits that changes when the record is
+    // reused. So the warning's text is whole if that byte has the expected stamp, and is the same before and after the
+    // text is read.
     let before = record.kind.load(Acquire);
     let text = record.text.get();
     fence(Acquire);

@@ -1,5 +1,5 @@
-//! The heartbeat that the library writes in a rank's journal, and the state in which it finds the rank while that makes
-//! no NCCL call.
+//! The heartbeat that the library writes in a rank's journal, and its record of what the rank is doing while it makes
+//! no NCCL calls.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -9,8 +9,8 @@ use super::layout::Journal;
 /// When a rank was first and last known to run. Its times are nanoseconds since its machine booted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pulse {
-    /// Identifies the machine whose clock gave `first_ns` and `latest_ns`. Times of different clocks cannot be
-    /// compared.
+    /// Identifies the machine whose uptime clock gave the times of the rank's heartbeats. Times from different machines
+    /// cannot be compared.
     pub clock: u64,
     /// How often the job has been restarted: by Slurm in the high 16 bits, and by `torchrun` in the low 16.
     pub restarts: u32,
@@ -22,8 +22,8 @@ pub struct Pulse {
 }
 
 impl Pulse {
-    /// The time between two heartbeats in a rank's journal. It is short enough that their last heartbeats tell a rank
-    /// that crashed from the ranks that the launcher killed soon after.
+    /// The time between two heartbeats in a rank's journal. It is short enough to show which rank crashed first, even
+    /// if the launcher killed the other ranks soon after.
     pub const INTERVAL_NS: u64 = 25_000_000;
 }
 
@@ -36,17 +36,18 @@ pub struct Pause {
     pub streams: Streams,
     /// Whether the rank's process has launched a kernel in the last second or so.
     pub launches_kernels: bool,
-    /// How often the library has noticed a kernel launch while a rank of this process was making no NCCL calls. The
-    /// count wraps. It is for readers that look too seldom to catch `launches_kernels` while it is set.
+    /// How many of the library's periodic checks have found that the process launched a kernel while one of its ranks
+    /// was making no NCCL calls. The count wraps. By comparing two values, a reader notices launches even if it reads
+    /// the journal too seldom to see the short-lived flag `launches_kernels`.
     pub launches_found: u16,
     /// Whether a thread was still inside NCCL, or the rank's CUDA streams were still busy, after [`Pause::LONG`]
-    /// without a new NCCL call. This stays set when an abort makes them idle again.
+    /// without a new NCCL call. This stays set even if an abort of NCCL's work then frees the thread and the streams.
     pub was_held_long: bool,
 }
 
 impl Pause {
-    /// This long without a new NCCL call suggests a hang. A host that is only ahead of its GPU waits too, but not for
-    /// this long.
+    /// A rank that makes no new NCCL call for this long may be hung. A host thread that has merely run ahead of its GPU
+    /// also stops making calls, but not for this long.
     pub const LONG: Duration = Duration::from_secs(3);
 }
 
@@ -64,7 +65,7 @@ pub enum Streams {
 pub struct Joining {
     /// The id of the new communicator, or for a split the id of its parent. Format 1 has 0 here and in `nranks`.
     pub id: u64,
-    /// How many ranks must make the call.
+    /// How many ranks must take part in making the communicator.
     pub nranks: u32,
     pub is_split: bool,
 }
@@ -108,9 +109,11 @@ impl Journal {
     pub fn set_pause(&self, activity: u64, pause: Pause) {
         let flags =
             [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
-        // `FOUND` is always set, which tells a recorded state from the zeros of a new journal.
+        // The flag `FOUND` is always set, so that a recorded pause in NCCL calls differs from the zeros of a new
+        // journal.
         let flags = flags.into_iter().filter(|(_, holds)| *holds).fold(FOUND, |all, (flag, _)| all | flag);
-        // The whole state goes into one word, so that a reader never sees parts of two states.
+        // All that is known about the rank's pause in NCCL calls goes into one word, so that a reader never sees a mix
+        // of two updates.
         let word = flags
             | (pause.streams as u64) << STREAMS_SHIFT
             | (pause.length.as_millis() as u64).min(MOST_MILLISECONDS) << MILLISECONDS_SHIFT
@@ -123,7 +126,8 @@ impl Journal {
     pub fn set_joining(&self, joining: Option<Joining>) {
         let pulse = &self.header.pulse;
         let Joining { id, nranks, is_split } = joining.unwrap_or_default();
-        // `joins` is part of the rank's count of NCCL activity, so entering or leaving the call ends any idle period.
+        // `joins` counts entries to and exits from calls that make a communicator. It is part of the rank's count of
+        // NCCL activity, so raising it also marks any recorded pause in NCCL calls as over.
         pulse.joins.fetch_add(1, Relaxed);
         pulse.joining_id.store(id, Relaxed);
         // The word has the number of ranks in its high half. Bit 1 marks a split, and bit 0 that the call is going on.
@@ -147,8 +151,8 @@ impl Journal {
     pub(super) fn read_pulse(&self) -> Pulse {
         let pulse = &self.header.pulse;
         let clock = pulse.machine.load(Acquire);
-        // A `Pause` is the state in which the rank was found while it made no NCCL calls. `pause_at` is what the rank's
-        // count of NCCL activity was at that time, and `pause` is the state, packed into one word.
+        // `pause_at` is what the rank's count of NCCL activity was when a pause in its NCCL calls was last recorded. If
+        // the count has changed since, that pause is over.
         let is_current = pulse.pause_at.load(Acquire) == self.activity();
         let word = pulse.pause.load(Relaxed);
         let streams = [Streams::Idle, Streams::Busy].into_iter().find(|it| *it as u64 == word >> STREAMS_SHIFT & 3);
@@ -157,7 +161,7 @@ impl Journal {
             restarts: pulse.restarts.load(Relaxed) as u32,
             first_ns: pulse.first.load(Relaxed),
             latest_ns: pulse.latest.load(Relaxed),
-            // The bit `FOUND` is clear until a first state has been recorded.
+            // The bit `FOUND` is clear until a first pause in the rank's NCCL calls has been recorded.
             pause: (is_current && word & FOUND != 0).then_some(Pause {
                 length: Duration::from_millis(word >> MILLISECONDS_SHIFT & MOST_MILLISECONDS),
                 is_inside_nccl: word & INSIDE != 0,

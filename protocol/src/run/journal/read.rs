@@ -42,7 +42,8 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
             let logged = recent.binary_search_by_key(&number, |recent| recent.number).ok();
             Some(logged.map_or(Recent { number, call, sequence, details, choice: None }, |at| recent[at]))
         }
-        // The record names no latest call, perhaps because the rank was just writing one.
+        // The communicator's record names no latest call, perhaps because the rank was just writing one. So look for it
+        // among the rank's latest calls.
         _ => recent.iter().rfind(|recent| recent.call.comm == index).copied(),
     };
     Some(Communicator {
@@ -134,7 +135,7 @@ impl Journal {
                 .collect(),
             comms,
             comms_made: get(&header.comms),
-            // A tally counts one distinct NCCL call. The second table has the calls that found no room in the first.
+            // These tables count each distinct NCCL call. The second has the calls that found no room in the first.
             tallies: [&self.tallies[..], &self.tallies_of_other_sizes].map(read_tallies).concat(),
             recent,
             logged_calls: get(&header.calls),
@@ -172,7 +173,8 @@ impl Journal {
             return Request::from_serial(get(&header.selection_serial));
         }
         let kind = RequestKind::from_code(get(&header.request.kind));
-        // `serial` is the same on all ranks, while `ordinal` counts the requests that this process has adopted.
+        // `serial` identifies the profiling request's policy on all ranks, while `ordinal` counts the requests that
+        // this process has adopted.
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
     }
 

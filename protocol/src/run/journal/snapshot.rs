@@ -62,6 +62,7 @@ pub struct Snapshot {
     pub lost_texts: u64,
     pub ranges: Vec<Range>,
     /// How many profiler ranges the rank has made, including those that the journal had no room to describe.
+    /// Consecutive passes of GPU counter collection share one record, and count as one.
     pub ranges_made: u64,
     /// How many NCCL calls are missing from `tallies`, because the journal's tables of distinct calls were full.
     pub untallied: u64,
@@ -259,7 +260,8 @@ impl Flags {
     pub const FAILED: Flags = Flags(8);
     /// The range brackets the replay of a CUDA graph, and so the whole graph.
     pub const GRAPH: Flags = Flags(16);
-    /// The range is one of the passes in which the job collects a [set of GPU counters](crate::run::reading) by itself.
+    /// The range is one pass of [GPU counter collection](crate::run::reading), which the job does by itself through
+    /// CUPTI.
     pub const PASS: Flags = Flags(32);
     /// The NCCL call that opened the range is the rank's first of that op, size, type and communicator, and so may
     /// include NCCL's set-up.
@@ -301,8 +303,9 @@ pub enum Subject {
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,
-    /// The host's time from the range's first kernel launch to its last, if the range also holds kernels of other ranks
-    /// in the process ([`Flags::SIBLINGS`]). It is 0 if the kernels were held back to start together.
+    /// The host's time from the profiler range's first kernel launch to its last. It is set only if the range also
+    /// holds kernels of other ranks in this process ([`Flags::SIBLINGS`]), and is 0 if we delayed the ranks' kernels so
+    /// that they started together.
     #[serde(default)]
     pub skew_ns: u32,
     pub subject: Subject,
@@ -369,8 +372,8 @@ impl Range {
         format!("{} #{} rank={rank}", self.subject_with_size_as(size), self.occurrence)
     }
 
-    /// Returns the part of the range's NVTX label that says what opened it, and so is the same each time and on all
-    /// ranks. `size` is the text to show as a call's size.
+    /// Returns the part of the range's NVTX label that names the call, kernel or profiler start that opened the range.
+    /// It leaves out the occurrence and the rank. `size` is the text to show as a call's size.
     pub fn subject_with_size_as(&self, size: Option<String>) -> String {
         let subject = match &self.subject {
             Subject::Call(call) => call.with_size_as(size),

@@ -86,7 +86,8 @@ impl Journal {
 
     /// Records that the rank has adopted a new policy which asks it to profile, time or trace something.
     pub fn set_request(&self, request: Request) {
-        // Notes are the library's warnings. Those given so far must not be reported as the new request's.
+        // The warnings (notes) that the library has given so far must not be reported as those of the new profiling
+        // request.
         self.mark_notes_as_earlier();
         let record = &self.header.request;
         record.serial.store(request.serial, Relaxed);
@@ -153,8 +154,8 @@ impl Journal {
     pub fn open_range(&self, range: &Range) -> usize {
         let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
         let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
-        // `last` is the previous range's index. If that lies beyond the table, there is no record to tell whether it
-        // was a pass, and a new pass reuses the index regardless.
+        // A pass of counter collection reuses the record of the previous range, `last`, if that was a pass too. If
+        // `last` lies beyond the table of ranges, no record tells what it was, and its index is reused regardless.
         let reused = last.filter(|last| range.flags.has(Flags::PASS) && self.ranges.get(*last).is_none_or(is_pass));
         let index = reused.unwrap_or_else(|| self.header.ranges.fetch_add(1, Relaxed) as usize);
         // `made` counts the ranges of each of the user's selectors.
@@ -202,7 +203,8 @@ impl Journal {
     /// time may call this or `flag_range`.
     pub fn set_range_skew(&self, index: usize, skew_ns: u32) {
         self.with_range(index, |record| {
-            // The time shares a word with the range's flags, which are the low half and must be kept.
+            // The time between the range's first and last kernel launch shares a word with the range's flags, which are
+            // the low half and must be kept.
             let flags = record.flags.load(Relaxed) & u64::from(u32::MAX);
             record.flags.store(u64::from(skew_ns) << 32 | flags, Relaxed);
         });
@@ -223,8 +225,8 @@ impl Journal {
             // `intern` finds or adds the name in the journal's table of kernel names, and fails if that table is full.
             let Some(offset) = self.intern(name) else { return };
             let fits = |word: u64| word == 0 || word >> 32 == offset;
-            // A cell has a name's offset in its high half, and a count in its low half. Use this kernel's, or a free
-            // one.
+            // Each cell counts one kernel's launches in the range: its high half is the offset of the kernel's name,
+            // and its low half is the count. Use this kernel's cell, or else a free one.
             if let Some(cell) = record.kernels.iter().find(|cell| fits(cell.load(Relaxed))) {
                 let launches = (cell.load(Relaxed) as u32).saturating_add(1);
                 cell.store(offset << 32 | u64::from(launches), Release);
