@@ -10,7 +10,7 @@ use crate::thresholds::{JITTER_NS, STEADY_SHARE, TURN_NS};
 pub struct Noise {
     /// A delay that is too small to matter beside the work itself.
     pub negligible_ns: f64,
-    /// How many time slices of other processes on a shared GPU can fall into the peers' wait.
+    /// For how many time slices of other processes on a shared GPU a punctual rank can keep its peers waiting.
     pub turns: f64,
 }
 

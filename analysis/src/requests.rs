@@ -40,15 +40,16 @@ impl LatestRequest {
                 *last = request;
             }
         }
-        // The highest ordinal alone cannot decide, since a process that started late has counted fewer requests. But no
-        // rank goes back to an earlier request, so one that some rank has moved on from is older.
+        // A request that some rank has moved on from is not the latest, since no rank goes back to an earlier one. The
+        // ranks' counts of requests cannot decide this alone: a process that started late has counted fewer.
         let left_behind = known.iter().filter(|(rank, request)| request.serial != of_ranks[rank].serial);
         let left_behind: HashSet<_> = left_behind.map(|(_, request)| request.serial).collect();
         let running: HashSet<_> = ranks.iter().filter(|rank| rank.life.is_running()).map(|rank| rank.id).collect();
         // The tuple compares its fields in order, so each field only breaks the ties of those before it.
         let recency = |(rank, request): &(&RankId, &Request)| {
             let was_made = request.ordinal != 0;
-            // A restarted process counts its requests from 1 again.
+            // A restarted process counts its profiling requests from 1 again, so the job's latest attempt goes before
+            // any higher count.
             let is_of_the_latest_attempt = !job.is_replaced(**rank);
             (
                 was_made,

@@ -1,5 +1,5 @@
-//! The tuned numbers of the analysis, each with its reason. Those of the search for a step are in
-//! `timeline/src/thresholds.rs`, because the library uses them too.
+//! The tuned numbers of the analysis, each with its reason. Those for finding the training step in a rank's calls are
+//! in `timeline/src/thresholds.rs`, because the preloaded library uses them too.
 //!
 //! Limits that only bound memory or time are not tuned, and stay beside their code.
 
@@ -43,12 +43,12 @@ pub const TURNS_AT_A_STEPS_ENDS: f64 = 2.0;
 pub const SLOW_STEP_SHARE: f64 = 1.0 / 3.0;
 /// A straggler's extra time over the median rank is at least this many standard errors, with many steps and two ranks.
 pub const LEAST_STANDARD_ERRORS: f64 = 3.0;
-/// To call a rank a straggler takes more standard errors if steps are few, because the spread is then itself unsure:
-/// this many more, divided by the number of steps less one. With this and [`ERRORS_FOR_MANY_RANKS`], at most 1 in 100
-/// simulated healthy jobs gets a straggler.
+/// With few steps, the spread between steps is itself unsure. So a straggler's extra time must reach more standard
+/// errors: this many more, divided by the number of steps less one. With this and [`ERRORS_FOR_MANY_RANKS`], at most 1
+/// in 100 simulated healthy jobs gets a straggler.
 pub const ERRORS_FOR_FEW_STEPS: f64 = 12.0;
-/// To call a rank a straggler takes more standard errors among many ranks, of which one is often unlucky: this many
-/// more for each factor of e in the number of ranks.
+/// Among many ranks, one is often slow by chance. So a straggler's extra time must reach more standard errors: this
+/// many more, multiplied by the natural logarithm of the number of ranks.
 pub const ERRORS_FOR_MANY_RANKS: f64 = 1.0 / 3.0;
 /// Consecutive steps are correlated, so a standard error is worked out as if there were at most this many steps.
 pub const MOST_INDEPENDENT_STEPS: f64 = 32.0;
@@ -82,8 +82,8 @@ pub const LEAST_RECORDED_SHARE: f64 = 0.8;
 pub const BESIDE_NCCL_SHARE: f64 = 0.8;
 /// A kernel that follows another on one stream may seem to begin this long before that one has ended.
 pub const KERNEL_ORDER_ERROR_NS: i64 = 100_000;
-/// A kernel's seeming overlap with the one before it on its stream may be greater by this share of that earlier
-/// kernel's time.
+/// A kernel may seem to begin before a waiting NCCL kernel ahead of it on its stream has ended. Besides
+/// [`KERNEL_ORDER_ERROR_NS`], this share of the length of the wait is allowed for that error.
 pub const KERNEL_ORDER_ERROR_SHARE: f64 = 0.02;
 
 // Hangs
@@ -107,7 +107,8 @@ pub const CLEARLY_EARLIER_NS: u64 = Pulse::INTERVAL_NS * 5 / 2;
 pub const LONGEST_LATENCY_NS: f64 = 500_000.0;
 /// The bus bandwidth, in bytes a nanosecond, that even PCIe reaches.
 pub const SLOWEST_BYTES_A_NS: f64 = 10.0;
-/// No GPU's clock is faster, in cycles a nanosecond. So a kernel took at least its cycles at this rate.
+/// No GPU's clock makes more cycles in a nanosecond than this. So a kernel's cycles divided by this are a lower bound
+/// on its time.
 pub const FASTEST_CYCLES_A_NS: f64 = 3.0;
 /// A kernel's own time is shown if it can be off by this share at most.
 pub const MOST_TIME_ERROR_SHARE: f64 = 0.1;

@@ -35,7 +35,7 @@ pub enum RangeNote {
     /// The range was measured for an earlier request to profile, not the latest. Holds that request's serial number.
     OfAnEarlierRequest(u64),
     OfAnEarlierProcess,
-    /// `--each` took the measured call for a part of the training step, which it has proved not to be.
+    /// `--each` measured this call because it seemed to be part of the training step, but it has proved not to be.
     OutsideTheStep,
     /// The passes of counter collection met calls of only these sizes, although the same recurring call is also made
     /// with far larger ones.

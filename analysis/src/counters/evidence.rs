@@ -28,7 +28,8 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
         if let Some(launched) = median(passes(range).iter().filter_map(|pass| pass.blocks)) {
             return Some(Blocks { count: launched / ranks, source: FigureSource::LaunchGrid });
         }
-        // Failing that, NCCL runs one block for each channel, but the channels are known only for the first call.
+        // Without a recorded grid size, NCCL's channels give the count, since it runs one thread block for each. But
+        // the channels are known only for the range's first call.
         let channels = range.facts.usual_choice.as_ref()?.channels;
         (range.recorded.calls == 1).then_some(Blocks { count: channels.into(), source: FigureSource::NcclChannels })
     });
@@ -54,11 +55,13 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
         true => SizeRange::of(passes(range).iter().filter_map(|pass| pass.bytes)),
         false => range.sizes,
     };
-    // The pairs sort by wait first, so `median_pass` is the pass of collection with the median wait for peers.
+    // Each pass of counter collection gives its wait for peers and its time. The wait comes first, so that the median
+    // of these pairs is the pass with the median wait.
     let waits_and_times = passes(range).iter().filter_map(|pass| Some((pass.wait_ns.unwrap_or(0), pass.time_ns?)));
     let median_pass =
         median(waits_and_times.clone()).map(|(wait, time_ns)| MedianPass { time_ns, wait_ns: wait.min(time_ns) });
-    // `is_twice_too_long`: the median pass took over twice the most that its size explains, or no pass has a time.
+    // This is the most time that the largest measured call could take without waiting for a peer. The median pass of
+    // counter collection is compared with twice that, and counts as too long if no pass has a time.
     let longest_ns = range.longest_without_waiting_ns(measured.greatest.unwrap_or(u64::MAX));
     let is_twice_too_long =
         median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
@@ -67,14 +70,15 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
     let ranks = ranks_with_one_nccl_kernel(range);
     Evidence {
-        // From the least size that was measured to the greatest that the call is known to have had.
+        // The payloads run from the least size that was measured to the greatest that the call is known to have had.
         payloads: measured.least.zip(range.sizes.greatest),
         sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
         received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),
         protocol: if range.recorded.calls == 1 { protocol.filter(is_always_chosen) } else { None },
         holds_all_ranks: ranks.is_some() && ranks == range.call().map(|call| call.nranks.into()),
         waiting_pass: if has_waited { median_pass } else { None },
-        // So long a wait on a shared GPU is put down to the other processes' time slices ("turns").
+        // On a time-sliced GPU, a call that has waited, and took over twice as long as its size explains, is taken to
+        // have waited for the other processes' time slices.
         waited_for_turns: has_waited && range.gpu.other_processes != 0 && is_twice_too_long,
         late_peer: range.late_peer(),
     }

@@ -34,7 +34,7 @@ pub struct JudgedRange {
     pub range_ns: Option<u64>,
     /// How long the kernel itself ran, if that is known and can be trusted.
     pub kernel_ns: Option<u64>,
-    /// The values of `range.metrics`, grouped by the work that they were counted for.
+    /// The values of `range.metrics`, each with the payload and the time of the kernels that it was counted over.
     pub counted: Vec<CountedWork>,
     pub rates: Vec<Rate>,
     pub nvlink: Option<NvlinkBytes>,
@@ -80,7 +80,8 @@ pub fn judge(mut range: MeasuredRange) -> JudgedRange {
     let range_ns = range.metric("gpu__time_duration.sum").map(|time| time as u64);
     let kernel_ns = match range.reading() {
         _ if range.ncu().is_some_and(|ncu| ncu.is_kernel_replay) => range_ns,
-        // There is no time of one kernel if a rank launched several, and none to trust if it spun for a peer.
+        // There is no single kernel time if a rank launched several kernels. And the time cannot be trusted if the
+        // kernel spun, waiting for a peer.
         _ if range.ranks_with_one_launch().is_none() || tell_of_spinning(&flags) => None,
         // A "reading" means that the job collected the counters itself, and timed each pass with CUDA events.
         Some(_) => range.median_pass_ns(),
@@ -174,8 +175,8 @@ fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
 /// payload if that is 0 or not known, or if kernels other than NCCL's were counted too.
 fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork> {
     let mut counted = match range.reading() {
-        // The job has collected these counters itself, in passes that each have their own size and time. Otherwise they
-        // are ncu's, and all of one piece of work.
+        // The job has collected these counters itself, in passes that each have their own payload and time. ncu's
+        // counters, in the other arm, share one payload and one time.
         Some(reading) => work_of_passes(reading),
         None => {
             let values = range.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
@@ -190,7 +191,8 @@ fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork
         false => Some(1),
     };
     for work in &mut counted {
-        // Each piece of work keeps its own time. `sound_ns` only decides whether times can be trusted at all.
+        // Each set of counter values keeps its own kernel time. `sound_ns` only says whether times can be trusted at
+        // all.
         work.time_ns = sound_ns.and(work.time_ns);
         let of_all_ranks = work.payload.zip(counted_ranks).and_then(|(bytes, ranks)| bytes.checked_mul(ranks));
         work.payload = of_all_ranks.filter(|bytes| *bytes != 0);
@@ -198,8 +200,8 @@ fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork
     counted
 }
 
-/// The counted work of all passes of counter collection together, or of each pass by itself if their calls' sizes vary.
-/// Payloads are those of one rank.
+/// The counter values in `reading`, with the payload of one rank and the kernel time that they were counted over. There
+/// is one entry for all passes of counter collection, or one for each pass if the calls' sizes vary.
 fn work_of_passes(reading: &Reading) -> Vec<CountedWork> {
     // A metric is tagged with the index of its pass only if sizes vary. Otherwise its `pass` is `None`.
     let values = |pass: Option<usize>| {
@@ -218,7 +220,7 @@ fn work_of_passes(reading: &Reading) -> Vec<CountedWork> {
     vec![CountedWork { values: values(None), payload: Some(reading.bytes), time_ns }]
 }
 
-/// A rate for each metric that adds up bytes, if the work that it was counted for has a trustworthy time.
+/// A rate in GB/s for each metric that adds up bytes, if the kernels that it was counted over have a trustworthy time.
 fn rates(range: &MeasuredRange, counted: &[CountedWork]) -> Vec<Rate> {
     let totals = range.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
     let rate = |name: &String| Some(Rate { metric: name.clone(), gb_s: counts::find(counted, name)?.per_ns()? });

@@ -19,8 +19,8 @@ use crate::thresholds::{DISAGREEING_PASSES_RATIO, JITTER_NS};
 /// One range that stands for all the passes of counter collection in `reading`, which the rank `writer` has taken.
 pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> MeasuredRange {
     let Reading { passes, series, .. } = reading;
-    // The record of the range comes from the file of counters. `Exited` only says that it is no stale copy of a
-    // journal.
+    // `Liveness::Exited` is passed only to say that this record is not from an out-of-date copy of the rank's journal.
+    // It comes from the file of counter values.
     let mut range = MeasuredRange::new(writer, Liveness::Exited, &reading.range);
     if let Some(rank) = job.rank(writer) {
         range.gpu = rank.gpu;
@@ -30,7 +30,8 @@ pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> Measure
     if passes.iter().any(|pass| pass.choice.is_some()) {
         range.facts.set_choices(passes.iter().filter_map(|pass| Some((pass.bytes, pass.choice.as_ref()?))));
     }
-    // A pass records the summed size of its calls, which is one operation's size only if it holds no other.
+    // A pass of counter collection records only the summed size of its calls. That is the size of one operation only if
+    // the profiled range holds a single call, or an all-to-all made of sends and receives.
     let is_one_operation = range.call().is_some_and(|call| range.recorded.calls == 1 || call.op == Op::AllToAllV);
     if series.varies && is_one_operation {
         range.sizes = SizeRange::of(passes.iter().filter_map(|pass| pass.bytes));
@@ -54,9 +55,9 @@ pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> Measure
     range
 }
 
-/// Widens `sizes`, the call sizes that counter collection has measured, to `of_series`, the least and the greatest size
-/// of this recurring call. Returns a caveat if only far smaller calls than the greatest were measured, as can happen
-/// when all are of one micro-batch.
+/// Widens `sizes`, the call sizes that counter collection has measured, to cover `of_series`, the least and the
+/// greatest size of this recurring call. Returns a caveat if every measured call was under half of the greatest size,
+/// as can happen when all are of one micro-batch.
 fn widen_to_series(sizes: &mut SizeRange, of_series: Option<(u64, u64)>) -> Option<RangeNote> {
     let (least, greatest) = of_series?;
     let of_passes = *sizes;
@@ -123,7 +124,7 @@ fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
         let longest_ns = range.longest_without_waiting_ns(pass.bytes.unwrap_or(reading.bytes));
         pass.time_ns.filter(|time_ns| *time_ns as f64 > longest_ns)
     };
-    // Only passes in which the peers' arrival was not seen are judged by their length.
+    // A pass of counter collection is judged by its length only if it is not known when the peers reached the call.
     let with_unseen_peers = reading.passes.iter().filter(|pass| pass.wait_ns.is_none());
     with_unseen_peers.filter_map(time_if_too_long).max().map(|time_ns| RangeNote::TooLongForItsSize { time_ns })
 }
@@ -138,8 +139,8 @@ fn doubt_of_waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNot
     if !is_one_launch_of_calls(range) {
         return Some(RangeNote::SeveralLaunches);
     }
-    // A pass has no `wait_ns` if the peers' arrival was not seen. That is a doubt only if `waiting` has not found a
-    // wait anyway. Files of the oldest format (`were_peers_unwatched`) never have a `wait_ns`, and are excused.
+    // A pass of counter collection has no `wait_ns` if it is not known when the peers reached the call. That needs a
+    // caveat unless a wait is reported anyway, or the file is of the oldest format, which never recorded waits.
     let has_unseen_peers = !reading.series.were_peers_unwatched && reading.passes.iter().any(|it| it.wait_ns.is_none());
     (has_unseen_peers && waiting(reading, range).is_none()).then_some(RangeNote::WaitingUnseen)
 }

@@ -33,8 +33,8 @@ pub fn summaries(ranges: &[JudgedRange]) -> Vec<Summary> {
         if reading.pending.is_empty() && !range.varies() && !range.is_one_of_each() {
             let kernel = if let Subject::Kernel(name) = &range.recorded.subject { Some(name) } else { None };
             let subject = (range.call(), kernel, range.is_graph());
-            // Measurements are alike if one rank took them of one call or kernel, for one selector of one set of
-            // selectors.
+            // Measurements are summarised together if one rank took them of the same call or kernel, for the same
+            // selector, while the same set of selectors was in force.
             alike.entry((range.rank, reading.selection_serial, &reading.selector, subject)).or_default().push(at);
         }
     }

@@ -19,7 +19,8 @@ const MOST_OF_A_KIND: usize = 8;
 struct RootCause {
     kind: VerdictKind,
     culprits: Vec<usize>,
-    /// The cause holds up the ranks that wait for these ranks, or that wait in the blocked operations in `obstacles`.
+    /// The ranks at which the waits end. Any rank that waits for one of these, or that waits in one of the blocked
+    /// operations in `obstacles`, is held up by this cause.
     members: Vec<usize>,
     obstacles: Vec<usize>,
     reason: Reason,
@@ -52,7 +53,7 @@ impl<'a> Causes<'a> {
         let mismatch =
             |calls: &Vec<_>| RootCause::new(VerdictKind::Mismatch, disagreements::mismatch(self.component, calls));
         for cause in merged(differing.iter().map(mismatch).collect()) {
-            // The operation has ended, so no rank waits behind this mismatch.
+            // The operation has ended although its calls differ, so this mismatch holds no rank up.
             let verdict = self.with_victims(cause, &BTreeSet::new());
             if !verdicts.iter().any(|known| known.kind == verdict.kind && known.culprits == verdict.culprits) {
                 verdicts.push(verdict);
@@ -84,7 +85,8 @@ impl<'a> Causes<'a> {
         let mut cycles = 0;
         for root in self.waits.roots() {
             match root {
-                // Stuck ranks get their cause below, whether or not another rank waits for them.
+                // A stuck rank is one that NCCL or its GPU holds up although no peer is missing. All such ranks get one
+                // cause after this loop, whether or not another rank waits for them.
                 Root::Rank(member) if self.is_stuck(member) => {}
                 Root::Rank(member) => missing.entry(self.rank(member).life).or_default().push(member),
                 // The root is a blocked operation, or the making of a communicator, that waits for no rank we know of.
@@ -122,13 +124,14 @@ impl<'a> Causes<'a> {
         is_a_victim && rank.is_stuck() && self.waits.holding(member).next().is_none()
     }
 
-    /// The verdict for `cause`, if it is a hang or a mismatch of calls. It is a hang if some rank that it holds up has
-    /// stopped making calls with NCCL work unfinished (`may_be_waiting`), and none of the ranks at the root of the
-    /// waits (`cause.members`) is about to make its next call (`is_at_rest`). Otherwise the job may only be slow.
+    /// The verdict for `cause`, or `None` if the job may only be slow. Mismatched calls always get a verdict. Any other
+    /// cause gets one only if it is surely a hang: some rank that it holds up has stopped making calls with NCCL work
+    /// unfinished, and none of the ranks at which the waits end is about to make its next call.
     fn verdict_if_certain(&self, cause: RootCause) -> Option<Verdict> {
-        // `behind` holds `cause.members`, and all ranks that wait for the cause, however indirectly.
+        // These are the ranks at which the waits end, and all ranks that this cause holds up, however indirectly.
         let behind = self.waits.behind(&cause.members, &cause.obstacles);
-        // The culprit of a `Missing` cause waits for nothing. Other culprits, as in a cycle, are held up themselves.
+        // A rank that is blamed for never coming to an operation waits for nothing, so it is no victim. Other blamed
+        // ranks, such as those in a cycle of waits, are held up themselves.
         let is_victim = |member: &&usize| cause.kind != VerdictKind::Missing || !cause.culprits.contains(member);
         let victims = behind.iter().filter(is_victim).map(|member| self.rank(*member));
         let waiting = Vec::from_iter(victims.filter(|rank| rank.may_be_waiting()));
@@ -139,7 +142,8 @@ impl<'a> Causes<'a> {
         }
         // Ranks that seem stuck may be waiting for a peer that has no journal file, and is only busy.
         let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
-        // This flag says that the job is worth ending, so it needs a sure hang and a waiting process that still runs.
+        // `holds_a_live_rank` says that the job is worth ending. So it is set only if the hang is certain, and the
+        // process of some waiting rank still runs.
         let holds_a_live_rank =
             is_hang && !may_await_an_unseen_peer && waiting.iter().any(|rank| rank.life == Life::Alive);
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
@@ -151,10 +155,9 @@ impl<'a> Causes<'a> {
         members.iter().map(|member| self.rank(*member)).any(|rank| {
             rank.journal.comms.iter().any(|comm| {
                 let seen = self.component.job.group_by_id(rank.id, comm.id).map_or(0, |group| group.seen.len());
-                // `seen` counts the journals that record `comm`. Too few proves nothing, since a journal may have had
-                // no room for it. So whole journals must be missing too: `comm` is larger than the set of connected
-                // ranks that have one (`component`), or some that one launcher numbered with `rank` (its world) have
-                // none.
+                // A member of `comm` may have a journal that had no room to record `comm`, so whole journal files must
+                // be known to be missing. They are if `comm` has more ranks than there are connected ranks with a
+                // journal, or if the launcher of `rank` has started more ranks than have left one.
                 let are_journals_missing = comm.nranks as usize > self.component.ranks.len()
                     || self.component.lacks_ranks_of_the_world_of(rank);
                 seen < comm.nranks as usize && are_journals_missing && !rank.has_left(comm)
@@ -213,9 +216,9 @@ impl<'a> Causes<'a> {
         if culprits.is_empty() {
             return None;
         }
-        // The report shows one `obstacle` (a blocked operation, or the making of a communicator) that lacks a culprit,
-        // one `waiter` in it, and the culprits `awaited` there. With no obstacle, the waiter is one of `stuck_behind`,
-        // and all culprits count as awaited.
+        // The report shows one place where a blamed rank is missing (a blocked operation, or the making of a
+        // communicator), one rank that waits there, and the blamed ranks that it waits for. If there is no such place,
+        // it shows a rank of `stuck_behind` as waiting for all the blamed ranks.
         let obstacle = culprits.iter().find_map(|member| self.waits.awaiting(*member).next());
         let waiting = obstacle.map(Obstacle::waiting).unwrap_or_default();
         let waiter = *waiting.first().or(stuck_behind.first())?;
@@ -293,15 +296,15 @@ impl<'a> Causes<'a> {
         let is_inside_nccl = |member: &usize| self.rank(*member).pause().is_some_and(|pause| pause.is_inside_nccl);
         let (inside_nccl, on_the_gpu): (Vec<_>, Vec<_>) = stuck.iter().copied().partition(is_inside_nccl);
         let all = self.component.ranks.len();
-        // `are_awaited`: some operation lacks a stuck rank. If none does, the advice adds that all ranks are present.
+        // If no operation waits for a stuck rank, the advice to the user adds that all ranks have made their calls.
         let are_awaited = stuck.iter().any(|member| self.waits.is_awaited(*member));
         let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
-        // Stuck ranks that are awaited are not blamed if they are the majority. The few that seem further on may wait
-        // at the same place, or have made a call too many.
+        // Stuck ranks that others wait for are not blamed if they are the majority. The few other ranks only seem to be
+        // further on: they may wait at the same place, or have made a call too many.
         let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
         let mut culprits = Vec::new();
         if self.lack_a_peers_journal(&stuck) {
-            // A peer with no journal file may be what they wait for, so nobody is blamed.
+            // The stuck ranks may be waiting for a peer that has no journal file, so nobody is blamed.
             advice = StuckAdvice::UnseenPeer;
         } else if !inside_nccl.is_empty() && !on_the_gpu.is_empty() {
             // A rank whose NCCL call has not returned has launched no kernel, so its peers' kernels wait for that rank.

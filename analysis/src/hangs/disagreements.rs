@@ -117,7 +117,8 @@ fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
 
 /// The smaller set of ranks, if the cycle consists of two sets and each waits for exactly the other.
 fn minority(waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
-    // Each index names a blocked operation or an unfinished communicator. A cycle of two sets has two of those.
+    // If just two sets of ranks wait for each other, the cycle has exactly two `obstacles`: the blocked operations or
+    // unfinished communicators in which they wait.
     let &[one, other] = obstacles else { return None };
     let mut parties = [one, other].map(|at| {
         let obstacle = &waits.obstacles[at];

@@ -37,8 +37,9 @@ pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
         let pulse = rank.journal.pulse;
         by_machine.entry(pulse.clock).or_default().push(Ending { last_beat_ns: pulse.latest_ns, member });
     }
-    // On every machine some rank ends first, and a rank may leave early because it is done. So an early end is a crash
-    // only if another rank waits for the ended one, or if that was killed in mid-work and the job has only one machine.
+    // On every machine some rank ends first, and a rank may leave early because it is done. So a rank that ended early
+    // counts as having crashed only if another rank waits for it, or if it was killed in mid-work in a job that has
+    // only one machine.
     let has_one_machine = by_machine.len() == 1;
     let has_crashed = |member: &usize| {
         let rank = component.ranks[*member];
@@ -64,7 +65,8 @@ fn earliest_on_one_machine(mut endings: Vec<Ending>, waits: &Waits) -> Vec<usize
     let gap_ns = |one: &Ending, next: &Ending| next.last_beat_ns - one.last_beat_ns;
     let count_before_a_gap_over =
         |least_ns| endings.windows(2).position(|pair| gap_ns(&pair[0], &pair[1]) > least_ns).map(|last| last + 1);
-    // A shorter gap is enough if just one rank ended before it, and another rank waits for that one.
+    // The first rank to end needs a smaller lead over the next to be blamed, if it ended alone and another rank waits
+    // for it.
     let is_one_awaited_rank =
         count_before_a_gap_over(LIKELY_EARLIER_NS) == Some(1) && waits.is_awaited(endings[0].member);
     let count = if is_one_awaited_rank { Some(1) } else { count_before_a_gap_over(CLEARLY_EARLIER_NS) };

@@ -55,8 +55,9 @@ fn tokens_by_size(suspect: &Suspect) -> Vec<u32> {
 
 /// Whether `tokens`, a rank's calls as integers, followed a repeating pattern and have lately departed from it.
 ///
-/// In `abcabcabcabcXab` the break is `X`. The repetition `before` it (`habit`) is 9 tokens long, and 2 have come
-/// `since_the_break`. A habit must not be too short, must outlast what followed, and must cover a quarter of `before`.
+/// In `abcabcabcabcXab` the pattern breaks at `X`. The 9 tokens before `X` repeat earlier ones, and 2 tokens follow it.
+/// The repetition must not be too short, must be longer than what follows the break, and must cover at least a quarter
+/// of the tokens before the break.
 fn ends_after_a_break(tokens: &[u32]) -> bool {
     // `repeated_ending` is the length of the longest suffix that also occurs earlier. The token just before that suffix
     // could not extend it, so that token is the latest break.

@@ -62,8 +62,8 @@ fn diagnose_component(component: &Component) -> Vec<Verdict> {
     let fewest_repeats = sends.map(|send| later_repeats(component, send)).min().unwrap_or(0);
     if fewest_repeats > 0 {
         let buffered = replay_with(component, SmallSends::AreBuffered);
-        // The second simulation is believed if the sends were repeated many times, or if its waits lead to a rank that
-        // neither NCCL nor its GPU holds up.
+        // The simulation with buffered sends is believed if each send in the cycles was repeated many times afterwards,
+        // or if that simulation's waits lead to a rank that neither NCCL nor its GPU holds up.
         if fewest_repeats >= LATER_SENDS || has_a_free_rank_at_a_root(component, &buffered.waits) {
             replayed = buffered;
         }

@@ -26,7 +26,7 @@ use super::sides::{Sides, operation_of};
 #[derive(Debug)]
 pub struct Blocked {
     pub key: OperationKey,
-    /// The calls for this operation whose ranks it holds up.
+    /// The calls in which ranks are waiting for this operation to end.
     pub waiting: Vec<CallPlace>,
     /// The ranks that take part in the operation and have not started it.
     pub absent: Vec<usize>,
@@ -51,7 +51,7 @@ pub struct Signature {
     arithmetic: Option<(Option<Dtype>, Option<Reduction>)>,
 }
 
-/// The part of a [`Signature`] in which calls cannot differ without a hang. A receive has the layout of its send.
+/// The arguments that all calls of one operation must agree in, or else it hangs. A receive is described as a send.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Layout {
     op: Op,
@@ -151,8 +151,8 @@ impl Replay<'_> {
             let mut pending = 0;
             let queues = |it: &Recent| [LaunchQueue::Stream(it.details.stream), LaunchQueue::Comm(it.call.comm)];
             for queue in group.iter().flat_map(queues) {
-                // `insert` returns the queue's previous launch. That is this one (`own`) if two of its calls share the
-                // queue.
+                // This finds the rank's previous launch on this stream or communicator. It is skipped if it is the
+                // current launch (`own`), as happens when two calls of one NCCL group share the stream or communicator.
                 let Some(before) = latest_on.insert(queue, own).filter(|before| *before != own) else { continue };
                 let followers = &mut self.launches[before].followers;
                 // One earlier launch may precede this one on several streams or communicators, and is counted only
@@ -178,8 +178,8 @@ impl Replay<'_> {
     fn start(&mut self, launch: usize, has_ended: &impl Fn(CallPlace) -> bool) {
         let member = self.launches[launch].member;
         let journal = &self.component.ranks[member].journal;
-        // This extra count keeps the launch from ending before all its calls have started. `count_down` below removes
-        // it.
+        // `pending` counts the launch's unfinished operations. It starts at 1, so that the launch cannot end before all
+        // its calls have started. `count_down` at the end of this function takes that 1 off.
         self.launches[launch].pending = 1;
         for at in self.launches[launch].calls.clone() {
             let place = CallPlace { member, at };

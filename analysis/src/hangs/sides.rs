@@ -97,12 +97,11 @@ impl<'a> Sides<'a> {
         &sides[..sides.partition_point(|side| side.first_needed <= key.sequence)]
     }
 
-    /// The ranks that take part in the sequence of operations `numbering`: a communicator's members for its
-    /// collectives, or else the sender (`from`) and the receiver (`to`), each of which is left out if it is not known.
+    /// The ranks that take part in the sequence of operations `numbering`. For a communicator's collectives they are
+    /// its members. For sends they are the sender and the receiver, each of which is left out if it is not known.
     ///
-    /// A journal keeps only the latest calls, so each rank is waited for only from the sequence number `first_needed`
-    /// on. That is the number of its `oldest` such call in the journal. With none there, it is the count of such calls
-    /// that it has made, which is the number of its next.
+    /// A journal keeps only the latest calls. So the simulation waits for a rank only from the oldest call of this
+    /// sequence that its journal still holds. If the journal holds none, it waits from the rank's next call on.
     fn find(&self, numbering: Numbering) -> Vec<Side> {
         let seats = self.seats.get(&numbering.comm()).map_or(&[][..], Vec::as_slice);
         let Numbering::Transfers { from, to, .. } = numbering else {
@@ -134,16 +133,16 @@ fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
     if let Ok(at) = placed.binary_search_by_key(&place, |seat| seat.comm.rank) {
         return Some(placed[at]);
     }
-    // A number can be inferred only if every member's record is there.
+    // Which member has the wanted rank can be inferred only if every member has recorded the communicator.
     if seats.len() != placed.first()?.comm.nranks as usize {
         return None;
     }
-    // A single unplaced member must have the one rank that is left.
+    // If just one member does not know its rank in the communicator, it must have the one rank that is left.
     if let [only] = unplaced {
         return Some(*only);
     }
-    // Several are taken to be ranked in the order of their global rank numbers, which is that of `member`, provided
-    // that this order gives every placed member its true rank.
+    // Several members do not know their rank in the communicator. Its ranks are then taken to be in the order of the
+    // global rank numbers, provided that this order is right for every member that does know its rank.
     let mut by_number = seats.to_vec();
     by_number.sort_by_key(|seat| seat.member);
     let is_in_order = (0..).zip(&by_number).all(|(at, seat)| !seat.is_placed() || seat.comm.rank == at);

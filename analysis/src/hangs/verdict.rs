@@ -40,7 +40,7 @@ pub enum Reason {
     EndedFirst {
         were_killed: bool,
     },
-    /// The culprits have not come to where others wait.
+    /// The ranks to blame have not reached the call in which other ranks wait.
     Absent {
         absence: Absence,
         /// One of the ranks that wait. `waited_in` says where, and is `None` if all that is seen is that the rank's GPU
@@ -49,8 +49,8 @@ pub enum Reason {
         waited_in: Option<WaitedIn>,
         /// The culprits that the operation in `waited_in` waits for. The other culprits are awaited elsewhere.
         awaited: Vec<RankId>,
-        /// Set if the culprits have also missed earlier collectives on that communicator. Holds the sequence number of
-        /// the first.
+        /// Set if the ranks to blame have also missed earlier collectives on the communicator where the others wait.
+        /// Holds the sequence number of the first collective missed.
         absent_since: Option<u64>,
         /// Whether `waiter` waits alone for several ranks, so that it might as well have made one call too many.
         may_be_one_call_ahead: bool,
@@ -77,7 +77,7 @@ pub enum Reason {
         hops: Vec<Hop>,
         /// Whether the cycle may have more waits than `hops` lists.
         is_cut_short: bool,
-        /// Whether the culprits stand out. Otherwise they are simply all ranks in the cycle of waits.
+        /// Whether some ranks stand out as the ones to blame. If none does, all ranks in the cycle of waits are blamed.
         has_odd_ones_out: bool,
         /// Whether the ranks have no communicator yet, and are taken for one job only because no rank number comes
         /// twice among them.
@@ -142,11 +142,11 @@ pub struct Hop {
 /// What is left to suspect when ranks are stuck.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StuckAdvice {
-    /// The network, a GPU or an endless kernel. No call is missing from any of the ranks that we have journals of.
+    /// Suspect the network, a GPU or an endless kernel. No call is missing from any rank that we have a journal of.
     HardwareWithAllPresent,
-    /// The network, a GPU or an endless kernel, where other ranks have gone further and wait for the stuck ones.
+    /// Suspect the network, a GPU or an endless kernel. Other ranks have gone further, and wait for the stuck ones.
     Hardware,
-    /// A peer rank whose journal is missing, so that we cannot see what it does.
+    /// Suspect a peer rank whose journal is missing, so that we cannot see what it does.
     UnseenPeer,
     /// Only some ranks are stuck, all inside NCCL calls. They may be making a communicator that we do not see.
     UnseenCommunicator,

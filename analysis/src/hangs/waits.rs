@@ -205,9 +205,9 @@ impl Making {
         let world = first.id.world;
         let world_size = first.journal.identity.world_size;
         let is_of_one_world = present.iter().all(|member| ranks[*member].id.world == world);
-        // A communicator as large as the `world` (the ranks that one launcher numbered) needs all of those ranks. One
-        // that `has_the_id` has already made it. A size of 0 comes from an old journal format that did not record it,
-        // and then only the ranks with no journal are named.
+        // A communicator with as many ranks as the launcher started needs all of them, except those that have already
+        // made it. An old journal format did not record the size, and gives 0. Then only the ranks that have left no
+        // journal are named as missing.
         if is_of_one_world && (joining.nranks == 0 || Some(joining.nranks) == world_size) {
             let launched = (0..world_size.unwrap_or(0).min(MOST_RANKS)).map(|number| RankId { world, number });
             let unseen = launched.filter(|id| component.job.rank(*id).is_none()).collect();
@@ -216,19 +216,21 @@ impl Making {
             return Making { joining, absent: others.filter(is_absent).collect(), present, unseen };
         }
 
-        // This is neither a split nor a communicator of all launched ranks, so nothing says who its members are to be.
-        // The ranks that wait nowhere else are named as absent only if they all fit into its free places.
+        // The new communicator is neither a split nor one of all launched ranks, so its members must be guessed. The
+        // ranks that wait nowhere else are named as missing, but only if they all fit into its free places.
         let is_free = |member: &usize| {
             let rank = ranks[*member];
             !in_an_operation.contains(member) && rank.journal.joining.is_none() && rank.life != Life::Unknown
         };
         let mut absent = Vec::from_iter(others.filter(|member| is_free(member) && !has_the_id(member)));
         let free_places = (joining.nranks as usize).saturating_sub(present.len());
-        // With too many candidates this may be a shrink, which leaves out the ranks that have died.
+        // If more ranks could be missing than the new communicator has room for, it may come from `ncclCommShrink`,
+        // which leaves out the ranks that have died.
         if absent.len() > free_places {
             absent.retain(|member| !ranks[*member].life.has_ended());
         }
-        // Nobody is named if there are still too many, or if a rank with no journal may be the one that is awaited.
+        // No rank is named as missing if the candidates still outnumber the new communicator's free places, or if the
+        // awaited rank may be one that has left no journal.
         if absent.len() > free_places || component.lacks_ranks_of_the_world_of(first) {
             absent.clear();
         }

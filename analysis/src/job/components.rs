@@ -42,8 +42,8 @@ impl Claimant {
             // No communicator has one rank twice. But different ranks in it may have one global number, if it joins two
             // launches that each count from 0, such as a trainer and a server.
             Some((own, other)) => own == other,
-            // One of the two is still making the communicator, and does not know its rank in it. The later process is
-            // then taken for a restart if the earlier one is no longer running.
+            // One of the two processes is still making the communicator, and does not know its rank in it. The later
+            // process is then taken for a restart if the earlier one is no longer running.
             None => !self.is_running,
         }
     }
@@ -57,8 +57,8 @@ pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
     let reused = reused_across_restarts(records);
 
     let mut joined = UnionFind::new(records.len());
-    // `claimants` lists the processes seen so far that have one global rank number and one communicator id.
-    // `first_members` has the first rank seen of each actual communicator, to which its other ranks are joined.
+    // `claimants` lists the processes seen so far, for each global rank number and communicator id. `first_members` has
+    // the first rank seen of each communicator, and puts the later members in that rank's set.
     let mut claimants = HashMap::<_, Vec<Claimant>>::new();
     let mut first_members = HashMap::new();
     for &at in &in_order {
@@ -108,11 +108,13 @@ fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
         let restarts = record.journal.pulse.restarts;
         let identity = &record.journal.identity;
         for (comm, place) in communicators_of(record) {
-            // A communicator between two launchers' ranks shows no reuse, and is told by its ranks (`place`) differing
-            // from the global rank numbers. While it is being made, `place` is `None` and its size decides.
+            // Only a communicator of one launcher's ranks can show that an id was reused after a restart. In such a
+            // communicator, a member's rank (`place`) equals its global rank number. While the communicator is being
+            // made, `place` is not known, and its size must equal the world size instead.
             let is_numbered_by_the_launcher =
                 place.map_or(identity.world_size == Some(comm.nranks), |place| place == identity.rank);
-            // The first restart count seen with this id and world size is remembered, and any other count shows reuse.
+            // The communicator's id was reused if it has been seen before with the same world size and another count of
+            // restarts.
             if is_numbered_by_the_launcher
                 && *first_counts.entry((comm, identity.world_size)).or_insert(restarts) != restarts
             {

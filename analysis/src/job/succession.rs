@@ -86,15 +86,17 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
     let is_replaced = |(place, world): (usize, &FoundWorld)| {
         let has_partner_worlds = components[&world.component].len() > world.members.len();
         if has_partner_worlds && world.members.iter().all(|at| records[*at].life.is_running()) {
-            // These ranks have lived through the restart of a launch that they share a communicator with.
+            // These ranks all still run, and share a communicator with another launch. A restart of that launch does
+            // not replace them.
             false
         } else if world.component == latest.component {
-            // These ranks are connected to the latest ones, so they are replaced only by a relaunch of their own.
+            // Communicators connect these ranks to the job's latest launch. So they count as replaced only if a later
+            // launch is a restart of these very ranks.
             let mut later = attempts[place + 1..].iter().filter(|later| later.world.component == world.component);
             later.any(|later| later.is_a_restart_of(&attempts[place], records))
         } else {
-            // These ranks have no link to the latest ones. They are replaced if the launcher has counted a restart
-            // since, or if they were over when the latest ranks began.
+            // No communicator connects these ranks to the job's latest launch. They count as replaced if that launch
+            // has a higher count of restarts, or if they were over when it began.
             restarts(records, latest) > restarts(records, world)
                 || has_given_way(records, &components[&world.component], &latest_starts, has_latest_ended)
         }
@@ -134,8 +136,8 @@ impl<'a> Attempt<'a> {
 }
 
 /// Whether the job's latest ranks, which began at `latest_starts`, have replaced the connected ranks `members` rather
-/// than run beside them. They have if they began after some member had ended, unless other members have outlived
-/// them. Where no clock can tell who came first, they have if all members have ended.
+/// than run beside them. That is so if the latest ranks began after one of `members` had ended, unless another of
+/// `members` has outlived the latest ranks. If no clock can tell who came first, it is so if all `members` have ended.
 fn has_given_way(records: &[RankRecord], members: &[usize], latest_starts: &Starts, has_latest_ended: bool) -> bool {
     let ended = Vec::from_iter(members.iter().map(|at| &records[*at]).filter(|record| !record.life.is_running()));
     let has_ended_whole = ended.len() == members.len();
@@ -145,7 +147,7 @@ fn has_given_way(records: &[RankRecord], members: &[usize], latest_starts: &Star
     if comparisons.is_empty() {
         return has_ended_whole;
     }
-    // If some of these ranks still run and the latest ones have all ended, the latest did not take their place.
+    // If some of `members` still run and the job's latest ranks have all ended, the latest ranks did not replace them.
     let has_outlived_the_latest = !has_ended_whole && has_latest_ended;
     comparisons.contains(&true) && !has_outlived_the_latest
 }

@@ -49,20 +49,22 @@ pub fn find(records: &[RankRecord], components: Vec<Vec<usize>>) -> Vec<FoundWor
         for part in split(records, members) {
             let numbers = numbers_of(records, &part);
             let open = open_worlds.entry(LaunchKey::of(&records[part[0]])).or_default();
-            // The world must lack the part's numbers, and neither may be a failed attempt that the other has followed.
+            // These ranks can join a world (a set of ranks numbered together) if it has none of their rank numbers, and
+            // if the two are not successive attempts of the job.
             let fits = |at: &&usize| {
                 let (world, its_numbers) = &worlds[**at];
                 its_numbers.is_disjoint(&numbers) && !are_two_attempts(records, &part, &world.members)
             };
             if let Some(&at) = open.iter().find(fits) {
                 let (world, its_numbers) = &mut worlds[at];
-                // A world lies within one component, so the two components become one.
+                // Ranks that were numbered together count as connected, so their two sets of connected ranks are
+                // merged.
                 same_component.union(world.component, component);
                 world.members.extend(part);
                 its_numbers.extend(numbers);
             } else {
-                // A new world begins. Earlier worlds that are not connected to it are taken for earlier runs, and are
-                // closed.
+                // These ranks begin a new world (a set of ranks numbered together). Earlier worlds that no communicator
+                // connects to it are taken for earlier runs of the job, and get no more ranks.
                 open.retain(|at| same_component.equiv(worlds[*at].0.component, component));
                 open.push(worlds.len());
                 worlds.push((FoundWorld { members: part, component }, numbers));
@@ -84,7 +86,8 @@ fn split(records: &[RankRecord], component: Vec<usize>) -> Vec<Vec<usize>> {
     if numbers_of(records, &component).len() == component.len() {
         return vec![component];
     }
-    // Each part is keyed by the record index of one of its ranks, and maps its rank numbers to their record indices.
+    // The ranks are grouped into parts, each named by the index in `records` of one of its ranks. `part_of` gives each
+    // rank's part, and `parts` gives each part's ranks by their rank numbers.
     let mut part_of: HashMap<usize, usize> = component.iter().map(|at| (*at, *at)).collect();
     let alone = |at: &usize| (*at, BTreeMap::from([(records[*at].journal.identity.rank, *at)]));
     let mut parts: HashMap<usize, BTreeMap<u32, usize>> = component.iter().map(alone).collect();

@@ -119,14 +119,14 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
         let severity = if let TimesGap::WithoutJournal(_) = gap { Severity::Error } else { Severity::Warning };
         problems.add(severity, ProblemKind::TimesGap(gap.clone()));
     }
-    // The step is "owed" if the command that made the run must fail without one.
+    // Whether the command that made the run must fail if no training step was timed on all ranks.
     let is_step_owed = records.owed().step;
     let is_step_asked_for = latest.request.kind == Some(RequestKind::Explain) || times.window.is_some();
     if let Some(why) = times.no_step
         && (is_step_owed || is_step_asked_for)
     {
-        // The leader is the rank that starts and stops tracing. It is done once it has marked a stretch of tracing (a
-        // window) as its last, unless it did so only because it is no longer rank 0.
+        // Rank 0 starts and stops tracing for all ranks. No more steps will be traced once it has marked some traced
+        // steps as its last, unless it did so only because it is no longer rank 0.
         let has_leader_ended =
             times.window.as_ref().is_some_and(|it| it.state == trace::State::Last && !it.has_resigned);
         let kind = match why {

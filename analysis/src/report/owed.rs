@@ -32,7 +32,7 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
     if is_nobody_chosen && ranks.iter().any(follows_a_policy_file) {
         problems.warn(ProblemKind::PolicyChoseNobody { seen: numbers(ranks) });
     }
-    // A component is a set of ranks that communicators connect. Several, from several commands, are separate jobs.
+    // If several `rangeshim` commands have left sets of ranks that no communicator connects, those are separate jobs.
     let components = records.job.current_components();
     if components.len() > 1 && records.command_count > 1 {
         problems.warn(ProblemKind::SeveralJobs(components.iter().map(|ranks| ranks[0].id.world).collect()));
@@ -55,7 +55,8 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
             problems.fail(nobody_chosen(&asked.ranks, &records.job));
         }
     } else if is_nobody_chosen && asked.has_selection && records.turns.is_empty() {
-        // Under ncu the profiled ranks are in `turns`, not in `job`, and have been checked there.
+        // No rank was picked for profiling, although selectors were given. This is skipped if ncu has launched the job:
+        // its profiled ranks are in `records.turns`, not in `records.job`, and have been checked already.
         problems.warn(nobody_chosen(&asked.ranks, &records.job));
     }
     check_listed_ranks(asked, &Vec::from_iter(profiled_ranks.iter().chain(ranks)), problems);

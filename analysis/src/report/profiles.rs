@@ -54,8 +54,8 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
         }
         None => paired_ranges(turn, rank, &passes, marker, problems),
     };
-    // The worlds of `turn.job` are just the job's launches for ncu's passes, which mean nothing to a user. So the rank
-    // is always reported as being of world 0.
+    // The `world` in a rank's id says which launch of the job it is of. Here those are just the launches for ncu's
+    // passes, which mean nothing to a user, so the rank is always reported as being of world 0.
     let id = RankId { world: 0, ..rank.id };
     ranges.iter_mut().for_each(|range| range.rank = id);
     Some(Profile { rank: Rank { id, ..rank.clone() }, ranges })
@@ -86,8 +86,9 @@ fn paired_ranges(
     problems: &mut Problems,
 ) -> Vec<MeasuredRange> {
     let mut unpaired = Vec::from_iter(turn.results.iter().filter(|result| result.pid == rank.journal.origin.pid));
-    // With NVTX markers alone, ncu starts at the outer NVTX range, before our label is pushed. Without labels only
-    // their order pairs results with ranges, so that needs exactly as many results as ranges.
+    // ncu's results carry our NVTX labels only if both kinds of marker are used: with NVTX alone, ncu starts at the
+    // outer NVTX range, before the label is pushed. Without labels, results are paired with ranges by their order,
+    // which needs exactly as many results as ranges.
     let goes_by_order = marker != Marker::Both && unpaired.len() as u64 == rank.journal.ranges_made;
     let mut ranges = Vec::new();
     for (at, recorded) in rank.journal.ranges.iter().enumerate() {

@@ -24,8 +24,8 @@ pub fn ranges(records: &RunRecords, latest: &LatestRequest) -> Vec<MeasuredRange
             if !is_current(job, latest, it) {
                 range.notes.push(RangeNote::OfAnEarlierRequest(reading.selection_serial));
             } else if reading.series.is_one_of_each && job.is_replaced(*rank) {
-                // Under `--each`, a restarted rank measures every call anew, so the rows of its earlier process are
-                // marked.
+                // Under `--each`, a restarted rank measures every call anew. So the results of the process that it has
+                // replaced get a caveat that says so.
                 range.notes.push(RangeNote::OfAnEarlierProcess);
             }
             range
@@ -53,8 +53,8 @@ fn in_order(records: &RunRecords) -> Vec<&RankReading> {
 /// Whether a result of counter collection was taken for the latest profiling request, and with the selectors that its
 /// rank had last within that request.
 fn is_current(job: &Job, latest: &LatestRequest, RankReading { rank, reading }: &RankReading) -> bool {
-    // `rangeshim_arm` takes the serial number of its selectors from the rank's own clock, so on one rank a greater
-    // serial number is a later one.
+    // The job can replace a rank's selectors by calling `rangeshim_arm`. The serial number of those selectors is the
+    // time on the rank's own clock, so on one rank a greater serial number is a later one.
     let is_armed_anew = job.rank(*rank).is_some_and(|rank| {
         rank.journal.request == reading.request && rank.journal.selection_serial > reading.selection_serial
     });
@@ -70,7 +70,8 @@ pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Proble
     // together.
     let mut of_selectors = BTreeMap::<_, Vec<&RankReading>>::new();
     for it @ RankReading { rank, reading } in in_order(records) {
-        // A world is the ranks of one launch. Its successor is the launch that has replaced it, or else itself.
+        // If a restart has replaced the launch that this rank belongs to, its results count for the launch that
+        // replaced it.
         let world = job.successor_of(rank.world);
         of_selectors.entry((world, rank.number, reading.selection_serial, &reading.selector)).or_default().push(it);
         if !reading.dropped.is_empty() {
@@ -111,11 +112,12 @@ fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Pro
     let RankReading { rank, reading: last } = readings[readings.len() - 1];
     let complete = readings.iter().filter(|it| it.reading.state == State::Complete).count() as u64;
     let asked = last.selector.parse::<Selection>().ok().and_then(|selection| selection.total_ranges());
-    // `asked` is `None` for `count=all`. The job's end cuts its last collection off, so one complete result is enough.
+    // Under `count=all`, `asked` is `None` and one complete result is enough, since the job's end cuts the last
+    // collection of counters off.
     let is_short = complete < asked.unwrap_or(1);
     let severity = if is_short && standing.is_current { Severity::Error } else { Severity::Warning };
-    // `shortfall` is why the `last` result is incomplete, if it is. With too few results, that reason is reported, or
-    // else the count. Under `count=all` the reason is reported even with enough results, as a warning.
+    // With too few complete results, the report says why the last result is incomplete, or else gives the count. Under
+    // `count=all`, an incomplete last result gets a warning even if there are enough complete ones.
     match (shortfall(last, standing), asked) {
         (_, Some(_)) if !is_short => {}
         (Some(shortfall), _) => {
@@ -138,7 +140,8 @@ fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Pro
 /// incomplete row of each severity is reported, with a count of the others.
 fn check_rows_of_each(rows: &[&RankReading], standing: Standing, problems: &mut Problems) {
     let has_a_result = rows.iter().any(|row| row.reading.state == State::Complete);
-    // A row that may never come again, or that has no GPU work, is excused, but only if some other row is complete.
+    // It is only a warning if a call or kernel lacks counters because it may never come again or has no GPU work. But
+    // that holds only if `--each` has completed some other row.
     let (excused, owed): (Vec<&Reading>, Vec<&Reading>) =
         rows.iter().map(|row| &row.reading).partition(|row| has_a_result && may_stay_incomplete(row));
     let severity_of_owed = if standing.is_current { Severity::Error } else { Severity::Warning };
@@ -155,15 +158,16 @@ fn check_rows_of_each(rows: &[&RankReading], standing: Standing, problems: &mut 
 }
 
 /// Whether it is no error that `row`, one distinct call or kernel that `--each` measures, lacks its counters. That is
-/// so if it has no GPU work to count, or if it ran out of occurrences and was never placed in the training step: any
-/// kernel that is launched twice gets a row, and may never come again. Any other failure is an error.
+/// so if it has no GPU work to count. It is also so if it did not come often enough, and is not known to be part of the
+/// training step: any kernel that is launched twice gets a row, and may never come again. Any other failure is an
+/// error.
 fn may_stay_incomplete(row: &Reading) -> bool {
     let failure = if let State::Failed(failure) = &row.state { Some(failure.kind) } else { None };
     match failure {
         Some(FailureKind::NoGpuWork) => true,
         Some(FailureKind::Other) => false,
-        // A `failure` of `None` means that collection has not failed. `per_step` is how often the call comes in a
-        // training step, and is `None` if that is not known.
+        // The call has not come often enough, or not yet. That is excused only if it is not known how often the call
+        // comes in a training step.
         Some(FailureKind::JobEnded | FailureKind::TooRare) | None => row.series.per_step.is_none(),
     }
 }

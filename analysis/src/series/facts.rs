@@ -47,7 +47,7 @@ impl SizeRange {
         SizeRange { median: median(sizes.clone()), least: sizes.clone().min(), greatest: sizes.max() }
     }
 
-    /// Takes in the least and the greatest size of `other`, and keeps the median.
+    /// Widens the least and the greatest size to cover those of `other`. The median stays as it is.
     pub fn widen(&mut self, other: SizeRange) {
         self.least = self.least.into_iter().chain(other.least).min();
         self.greatest = self.greatest.max(other.greatest);

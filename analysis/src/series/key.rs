@@ -54,9 +54,9 @@ impl SeriesKey {
         SeriesKey { call: Call { comm, ..self.call }, ..self }
     }
 
-    /// The key under which the step's table merges this recurring call with the same on other ranks. It drops the peer,
-    /// since pipeline stages send to different peers. It also ignores whether a call of varying size was found to be
-    /// part of the step, since one rank may have seen too few steps to tell.
+    /// The key under which the table of a step's communication merges this recurring call with the same call on other
+    /// ranks. It drops the peer, since pipeline stages send to different peers. It also ignores whether a call of
+    /// varying size was found to be part of the step, since one rank may have seen too few steps to tell.
     pub fn across_ranks(self) -> SeriesKey {
         let sizes = match self.sizes {
             // Both classes are for varying sizes: `Varying` within the step, and `Assorted` outside it.

@@ -56,7 +56,8 @@ pub struct ListedStep {
     pub ranks: Vec<RankId>,
     /// Whether this step may yet prove to be part of a longer one, as a micro-batch is.
     pub may_be_part: bool,
-    /// Set if the step was taken to consist of this many micro-batches, of which each might as well be a step.
+    /// Set if the step holds this many repeats of a shorter pattern, which were taken for micro-batches but might each
+    /// be a step.
     pub doubtful_parts: Option<usize>,
     /// The share of the bytes from the first step to the last that was moved by calls that are not part of the
     /// repeating step.
@@ -73,13 +74,14 @@ impl Listing {
         let mut all_series = BTreeMap::<_, ListedSeries>::new();
         let mut all_steps = BTreeMap::<_, ListedStep>::new();
         for ((rank, _), stretch) in histories.iter().zip(&stretches) {
-            // If the stretch lacks the rank's first calls, counts from the start of the job (a selector's `skip=`, and
-            // `calls_before` the first step) are wrong. They are then left out of the keys that rows are merged by.
+            // If the rank's first calls were not analysed, then counts from the start of the job are wrong: a
+            // selector's `skip=`, and the number of calls before the first step. Ranks then share a row even if they
+            // differ in those.
             let is_exact = stretch.is_from_start();
             for series in series_of(job, rank, stretch) {
                 let selector = is_exact.then(|| selector_terms(&series.selector));
-                // Ranks share a row if one launcher numbered them (`world`), and they make the same call (`key`)
-                // equally often in a step, with the same selector.
+                // Ranks share a row if one launcher numbered them, and they make the same call equally often in a step,
+                // with the same selector.
                 match all_series.entry((rank.id.world, series.key, series.per_step, selector)) {
                     Entry::Vacant(entry) => _ = entry.insert(series),
                     Entry::Occupied(known) => known.into_mut().merge(series),
@@ -121,8 +123,8 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     let first_call = operations[step.warm()].number;
     let past_the_last_call = calls.last()?.number + 1;
     let next_step = operations.get(step.warm() + step.length()).map_or(past_the_last_call, |next| next.number);
-    // The bytes that one recurring call (`series`, whose `members` index `operations`) moves from the end of warm-up to
-    // the end of the last step. `outside` sums those of calls that are no part of the step, such as an evaluation's.
+    // This gives the bytes that one recurring call moves between the end of warm-up and the end of the last step. It is
+    // used to find the share of calls that are no part of the step, such as an evaluation's.
     let bytes_amid_steps = |series: &Series| -> f64 {
         let amid_steps = series.members.iter().filter(|at| (step.warm()..step.pattern.end()).contains(at));
         amid_steps.map(|at| operations[*at].call.size.unwrap_or(0) as f64).sum()
@@ -146,7 +148,7 @@ fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     let with_selectors = stretch.timeline.series.iter().zip(selectors::for_each_series(stretch));
     let mut all =
         Vec::from_iter(with_selectors.map(|(series, selector)| describe(job, rank, stretch, series, selector)));
-    // `describe` leaves each row's bytes in `share`, and here they become a fraction of the total.
+    // So far each row's `share` holds its bytes. Here it becomes a fraction of all rows' bytes.
     let all_bytes: f64 = all.iter().map(|series| series.share).sum();
     for series in &mut all {
         series.share = if all_bytes > 0.0 { series.share / all_bytes } else { 0.0 };
@@ -173,8 +175,8 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     listed.key.sizes = series.sizes;
     listed.sizes = SizeRange::of(own().filter_map(|it| it.call.size));
     listed.per_step = per_step;
-    // Rows are sorted by `bytes`: those of one step, or of one call if it is in no step. `share` is also of one step,
-    // but covers all the calls if no step was found.
+    // `bytes`, by which rows are sorted, is what the call moves in one step, or in one call if it is in no step.
+    // `share` starts as the bytes in one step too, but as those of all its calls if no step was found.
     listed.bytes = (mean_size as u64).saturating_mul(per_step.unwrap_or(1).max(1));
     listed.share = mean_size as f64 * per_step.unwrap_or(calls) as f64;
     // An evaluation may make the same call from another source line, so call sites are taken from the training step's

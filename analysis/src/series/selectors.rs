@@ -48,7 +48,7 @@ impl OmittedTerms {
         }
     }
 
-    /// A key that is equal for the calls that a selector without these terms cannot tell apart.
+    /// A key that is equal for calls that a selector cannot tell apart, once it leaves out the terms in `self`.
     fn blur(self, call: &Call) -> (OmittedTerms, Call) {
         let size = if self.size { None } else { call.size };
         let comm = if self.comm { 0 } else { call.comm };
@@ -84,13 +84,13 @@ pub struct TimedSeries {
 /// `stretch` holds the recorded calls of a rank that makes it. If the occurrence is found there, `skip=` is counted
 /// exactly. Otherwise `skip=` is estimated as the matching calls in [`WARM_UP_STEPS`] steps.
 pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selector {
-    // `for_picks` returns a selector for each occurrence given, so `pop` takes the only one.
+    // The selector is made from the rank's recorded calls if it can be. `pop` takes the only selector returned.
     let from_calls = stretch.and_then(|stretch| for_picks(stretch, &[find_launch(stretch, timed)?]).pop());
     from_calls.unwrap_or_else(|| {
         let launch = timed.key.launch;
-        // `skip=` counts calls that match the first of the group, whose size is `first_sizes`, while `sizes` is that of
-        // the whole group. All its calls are taken to match if they have one op and communicator (not `is_mixed`), and
-        // the sizes add up: 4 calls, the first of 1 MiB, 4 MiB in all. Otherwise only the first is.
+        // `skip=` counts the calls that match the first call of an NCCL group. All the group's calls are taken to match
+        // if they have one op and communicator, and if their sizes add up as equal sizes would: 4 calls, the first of 1
+        // MiB, 4 MiB in all. Otherwise only the first call is counted.
         let in_all = timed.first_sizes.median.and_then(|first| first.checked_mul(launch.operations.into()));
         let does_each_call_match = !launch.is_mixed && in_all == timed.sizes.median;
         let matches_per_launch = if does_each_call_match { launch.operations.into() } else { 1 };
@@ -105,8 +105,9 @@ pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selec
 fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>> {
     let operations = &stretch.timeline.operations;
     let past_warm_up = stretch.timeline.step.as_ref()?.warm();
-    // The operation `at` must begin a group or stand alone (`joins_group` marks a group's later calls), and equal the
-    // timed call in all but size. Its group must have as many operations as `timed`, and a size that was timed.
+    // Whether the operation with index `at` begins a launch like the timed one. It must stand alone or be the first of
+    // an NCCL group, and equal the timed call in all but size. Its launch must have as many operations as the timed
+    // one, and a total size within the sizes that were timed.
     let begins_such_a_launch = |at: usize| {
         let first = &operations[at];
         // An NCCL group of sends and receives has a peer in its key only if all its calls have the same peer.
@@ -118,18 +119,17 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
         let size = operations[at..at + length].iter().try_fold(0u64, |sum, it| sum.checked_add(it.call.size?));
         length == timed.key.launch.operations as usize && (timed.sizes.least..=timed.sizes.greatest).contains(&size)
     };
-    // Each recurring call of the rank (`series`, whose `members` index `operations`) is searched, and the earliest find
-    // is returned.
+    // This looks for the timed launch among the occurrences of `series`, one of the rank's recurring calls.
     let pick_in = |series: &'a Series| {
-        // A call whose size varies may now and then have the size of another, fixed-size call. Do not take that one for
-        // it.
+        // A timed call whose size varies may now and then have the size of another call whose size is fixed. The
+        // fixed-size call must not be mistaken for it.
         let is_fixed = matches!(series.sizes, SizeClass::Fixed(_));
         if timed.key.launch.operations == 1 && !timed.key.has_fixed_size() && is_fixed {
             return None;
         }
         let found = series.members.iter().copied().find(|at| *at >= past_warm_up && begins_such_a_launch(*at))?;
-        // If sizes vary, the first steps may have had none of the sizes that were timed, so `found` may be far into the
-        // run. Use the occurrence that `list` picks instead.
+        // If a lone call's size varies, its first steps may have had none of the sizes that were timed, so `found` may
+        // be far into the run. The early occurrence that `rangeshim list` shows is picked instead.
         let at = if timed.key.launch.operations == 1 && !is_fixed { example(series) } else { found };
         Some(Pick { series, at })
     };
@@ -146,8 +146,8 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     let selector = |((pick, omitted), skip): ((&Pick, &OmittedTerms), u64)| {
         let mut selector = Selector::for_calls_like(&operations[pick.at].call, skip);
         if omitted.size {
-            // If the rank's first calls are gone, the call's position is not known, and only a range of sizes can
-            // identify it.
+            // A call whose size varies is normally picked by `skip=` alone. But if the rank's first calls are no longer
+            // recorded, `skip=` cannot be counted, and only a range of sizes can identify the call.
             let sizes = SizeRange::of(pick.series.members.iter().filter_map(|at| operations[*at].call.size));
             selector = selector.with_sizes(if stretch.is_from_start() { None } else { sizes.bounds() });
         }
@@ -162,8 +162,8 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
 /// After all-reduces of 1, 2 and 1 MiB, another of 1 MiB has `skip=2`, or `skip=3` if its size is left out.
 fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTerms]) -> Vec<u64> {
     let operations = &stretch.timeline.operations;
-    // An all-to-all made of grouped sends and receives has the call number of the first of those, so the op is needed
-    // to tell it from that call.
+    // A picked operation is identified by its call number and its op. The number is not enough, since an all-to-all
+    // made of grouped sends and receives has the number of the first of those.
     let name_of = |pick: &Pick| (operations[pick.at].number, operations[pick.at].call.op);
     let picked: HashMap<_, _> = picks.iter().enumerate().map(|(place, pick)| (name_of(pick), place)).collect();
     let last_number = picked.keys().map(|(number, _)| *number).max().unwrap_or(0);
@@ -175,8 +175,9 @@ fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTe
     let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
     let mut counts = HashMap::new();
     let mut skips = vec![0; picks.len()];
-    // `counts` holds how many calls so far have each key, and a pick reads its count before it is added itself. `blur`
-    // makes the key by blanking the terms left out, so each call is counted once for each of `ways_to_omit`.
+    // This walks through the calls, and keeps in `counts` how many so far look alike to a selector. A picked call's
+    // `skip=` is that count just before the call itself is added. Selectors differ in whether they leave out the size
+    // and the communicator, so each call is counted once for each of those `ways_to_omit`.
     for (number, call) in calls.chain(exchanges).filter(|(number, _)| *number <= last_number) {
         if let Some(&place) = picked.get(&(number, call.op)) {
             skips[place] = counts.get(&omitted[place].blur(call)).copied().unwrap_or(0);

@@ -15,8 +15,8 @@ use rangeshim_protocol::Numbering;
 use rangeshim_protocol::journal::Snapshot;
 use rangeshim_timeline::Timeline;
 
-/// A rank's longer step spreads to its neighbours one hop in each round. Rounds are limited, since with counts that
-/// cannot agree the steps would grow for ever.
+/// The most rounds in which ranks lengthen their steps to agree with their peers'. A longer step spreads by one hop in
+/// each round. Without a limit, steps whose counts of operations cannot agree would grow for ever.
 const MOST_ROUNDS: usize = 64;
 
 /// How many operations a rank makes in one repeat of its pattern of calls, for each sequence that it shares with peers,
@@ -48,8 +48,9 @@ pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
 pub fn multiples(ranks: &[Traffic]) -> Vec<usize> {
     let mut multiples = vec![1usize; ranks.len()];
     for _ in 0..MOST_ROUNDS {
-        // Each round finds the `greatest` count of each sequence under the present multiples, and raises a rank's
-        // multiple to reach it wherever a whole number of repeats can. That may raise its peers' in the next round.
+        // Each round finds the most operations that any rank's step now has in each shared sequence, such as the sends
+        // from one rank to another. A rank with fewer lengthens its step to match, if a whole number of repeats can.
+        // Its peers may then have to follow in the next round.
         let mut greatest = Traffic::new();
         for (traffic, multiple) in ranks.iter().zip(&multiples) {
             for (numbering, count) in traffic {

@@ -11,8 +11,7 @@ use rangeshim_timeline::history::Stretch;
 
 use super::timed::Timed;
 
-/// Of a long run, only the steps within this many of the latest launches are looked at, on the rank that defines the
-/// steps.
+/// In a long run, steps are looked for only among this many of the latest launches of the rank that defines the steps.
 const LATEST_LAUNCHES: usize = 100_000;
 /// The first step sets NCCL and the framework up. It is left out if a run has more step boundaries than this.
 const FEWEST_WITH_WARM_UP: usize = 6;
@@ -34,8 +33,8 @@ impl StepBoundaries {
         let step = timeline.step.as_ref()?;
         // These are the indices of the first operations of the last two steps that follow each other without a gap.
         let &[one_start, next_start] = step.pattern.runs().flat_map(|run| run.windows(2)).last()? else { return None };
-        // `place` is an offset within the step. A later call of an NCCL group (`joins_group`) shares the first one's
-        // kernel, and NCCL launches none for a single rank or for no bytes.
+        // Whether the operation at the offset `place` in the step launches a kernel of its own. The later calls of an
+        // NCCL group share the first one's kernel, and NCCL launches none for a single rank or for no bytes.
         let launches_a_kernel = |place: &usize| {
             let operation = &timeline.operations[one_start + place];
             !operation.joins_group && operation.call.nranks > 1 && operation.call.size != Some(0)
@@ -74,8 +73,8 @@ fn listed_steps(leader: &Timed, steps: &[Range<u64>]) -> Vec<Range<i64>> {
     steps.iter().filter_map(|step| Some(end_before(step.start)?..end_before(step.end)?)).collect()
 }
 
-/// The steps between the ends of those launches of `call` whose sequence numbers differ from `sequence` by a multiple
-/// of `stride`.
+/// When each training step began and ended on the rank `leader`. A step ends with each launch of `call` whose sequence
+/// number differs from `sequence` by a multiple of `stride`.
 fn steps_between(leader: &Timed, call: &Call, sequence: u64, stride: u64) -> Vec<Range<i64>> {
     let ends_a_step = |sample: &&Sample| {
         let own = leader.kind_of(sample).call;

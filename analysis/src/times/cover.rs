@@ -25,13 +25,13 @@ impl Cover {
         merged
     }
 
-    /// How much of all the time before `time` is covered.
+    /// How much of all the time before `time` the intervals cover.
     fn before(&self, time: i64) -> u64 {
         let begun = &self.0[..self.0.partition_point(|(interval, _)| interval.start < time)];
         begun.last().map_or(0, |(interval, before)| before + interval.end.min(time).abs_diff(interval.start))
     }
 
-    /// How much of `range` is covered.
+    /// How much of `range` the intervals cover.
     pub fn within(&self, range: &Range<i64>) -> u64 {
         self.before(range.end).saturating_sub(self.before(range.start))
     }

@@ -21,7 +21,8 @@ pub struct FirstLook<'a, Times> {
     pub window: Option<Window>,
     pub overview: Overview,
     pub components: Vec<StudiedComponent<'a>>,
-    /// Maps the `world` in the id of each studied rank to the index of the rank's entry in `components`.
+    /// For each studied world (a set of ranks numbered together), the index of the entry in `components` that has its
+    /// ranks.
     pub component_of_world: HashMap<usize, usize>,
     /// The ranks that have left a file of timed launches, but no journal.
     pub without_a_journal: BTreeSet<RankId>,
@@ -74,13 +75,14 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
         let mut without_a_journal = BTreeSet::new();
         times.first_look(|timed| {
             overview.add(timed);
-            // A file whose journal is missing is given a guessed rank id, which may be another process's. The pid shows
-            // that.
+            // If a rank's journal is missing, its file of times is given a guessed rank id. That id may belong to
+            // another process, in which case the pids differ.
             if job.rank(timed.rank).is_none_or(|rank| rank.journal.origin.pid != timed.header.pid) {
                 without_a_journal.insert(timed.rank);
             } else if let Some(&at) = component_of_world.get(&timed.rank.world) {
                 let component = &mut components[at];
-                // A window lists its own steps. Without one they are searched for, which needs every call to have been
+                // If `explain` has traced some steps (`window`), their boundaries are known already. Otherwise they
+                // must be found in the calls of the rank that defines the steps, which needs every call to have been
                 // timed.
                 if timed.rank == component.leader && window.is_none() && component.is_timed_whole {
                     component.boundaries = boundaries_of(job, timed, recordings);
@@ -102,9 +104,9 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
     }
 }
 
-/// A sort key that is greater for a traced `window` that shows the training step better. If no window was opened after
-/// the step was certain, the one with most calls in a step wins: loading a model, a micro-batch and an evaluation are
-/// all shorter than a training step.
+/// A sort key that is greater for a `window` (a few steps traced by `explain`) that shows the training step better. If
+/// no window's pattern of calls is sure to be the training step, the one with most calls in a step wins: loading a
+/// model, a micro-batch and an evaluation are all shorter than a training step.
 fn merit(window: &Window) -> impl Ord + use<> {
     let is_whole = window.steps.len() > window.wanted as usize;
     let calls_in_a_step = window.steps.first().map(|step| step.end.saturating_sub(step.start));
@@ -117,7 +119,7 @@ impl<'a> StudiedComponent<'a> {
         let leader = job.leader_of(window)?.id;
         let current = job.current_components().into_iter().find(|ranks| ranks.iter().any(|rank| rank.id == leader));
         Some(StudiedComponent {
-            // If a restart has replaced the leader, only the ranks that were launched with it (its world) are taken.
+            // If a restart has replaced the rank that defines the steps, only the ranks launched with it are taken.
             ranks: current.unwrap_or_else(|| job.ranks_of_world(leader.world).iter().collect()),
             leader,
             boundaries: Some(StepBoundaries::Listed(window.steps.clone())),
@@ -139,8 +141,9 @@ impl<'a> StudiedComponent<'a> {
         Vec::from_iter(latest_first.find_map(timed))
     }
 
-    /// Sets up the connected `ranks` for study under `--time`. `None` unless one of them was to be timed and has made a
-    /// call. The steps are defined by the lowest such rank in the largest set of ranks that were numbered together.
+    /// Prepares the connected `ranks` for the analysis of their `--time` results. `None` unless one of them was to be
+    /// timed and has made a call. The lowest such rank defines the steps. If the ranks come from several launches of
+    /// different sizes, it is taken from the largest.
     fn timed(job: &'a Job, ranks: Vec<&'a Rank>) -> Option<StudiedComponent<'a>> {
         let callers = ranks.iter().filter(|rank| rank.journal.chosen && rank.calls() != 0);
         let leader = *callers.min_by_key(|rank| (Reverse(job.ranks_of_world(rank.id.world).len()), rank.id))?;
@@ -159,10 +162,10 @@ fn times_every_call(rank: &Rank) -> bool {
 
 /// Finds the call that marks the boundary between training steps, in the journal of the rank that timed `leader`.
 ///
-/// The search for a step tells calls apart by their call sites, and the library reads those only while it times calls,
-/// and only for as long as that is cheap. So a journal may hold the same step with and without sites, and the search is
-/// given one kind alone: the calls with sites if the last timed call has one, and otherwise all calls without their
-/// sites.
+/// Steps are found as a repeating pattern of calls, in which calls from different call sites count as different. But
+/// the library records call sites only while it times calls, and only for as long as that is cheap. So one journal may
+/// hold the same step with and without sites. If the last timed call has a site, only the part of the journal with
+/// sites is searched. Otherwise all calls are searched, and their sites are ignored.
 fn boundaries_of(job: &Job, leader: &Timed, recordings: &impl Recordings) -> Option<StepBoundaries> {
     let rank = job.rank(leader.rank)?;
     let were_sites_read_to_the_end =
@@ -181,7 +184,7 @@ fn boundaries_of(job: &Job, leader: &Timed, recordings: &impl Recordings) -> Opt
 
 /// The call in `journal` that began the last launch of `timed`, if the journal still holds it.
 fn last_timed_call<'a>(journal: &'a Snapshot, timed: &Timed) -> Option<&'a Recent> {
-    // An all-to-all that is made of sends and receives has a sequence number that none of its calls has.
+    // An all-to-all made of sends and receives is skipped. No call in the journal has its sequence number.
     let last = timed.samples.iter().rfind(|sample| timed.kind_of(sample).call.op != Op::AllToAllV)?;
     let Call { op, comm, .. } = timed.kind_of(last).call;
     journal

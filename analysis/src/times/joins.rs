@@ -129,8 +129,8 @@ impl Joins {
             }
             for ends in sample.transfers() {
                 let end = LaunchEnd { rank_place, time: sample.end() };
-                // Whichever of the sender and the receiver is added first fills both `ends`. The other then overwrites
-                // the second.
+                // `ends` holds when the send's and the receive's kernels ended. Whichever of the two ranks is added
+                // first fills both entries, and the other then overwrites the second.
                 let first = JoinedTransfer { joined: Joined::NOBODY, ends: [end; 2], ended_together: false };
                 let transfer = self.transfers.entry(ends.key(kind.comm_id)).or_insert(first);
                 transfer.joined.add(rank_place, sample);
@@ -139,13 +139,14 @@ impl Joins {
         }
     }
 
-    /// Sets `ended_together` for each pair of a send and its receive: whether both kernels ended at about the same
-    /// time. If so, the shorter one is short because its rank came late, and not because it finished early, as a
-    /// buffered send does. `zeros` holds, by `rank_place`, what to add to a rank's times to put them on a common axis.
+    /// Works out for each send and its receive whether both kernels ended at about the same time. If so, the shorter
+    /// kernel is short because its rank came late, and not because it finished early, as a buffered send does. `zeros`
+    /// holds, for each rank in the order added, the offset that puts its times on the axis common to all ranks.
     pub fn align(&mut self, zeros: &[i64]) {
         for JoinedTransfer { joined, ends, ended_together } in self.transfers.values_mut() {
             let [one, other] = ends.map(|end| end.time.saturating_add(zeros[end.rank_place as usize]));
-            // "About the same time" is less than a quarter of the difference between the two kernels' durations.
+            // A send and its receive have ended together if the gap between their ends is under a quarter of the
+            // difference between their durations.
             *ended_together = one.abs_diff(other) < (joined.longest_ns - joined.shortest_ns) / 4;
         }
     }
@@ -179,10 +180,10 @@ impl Joins {
     /// How long `sample`, one kernel of sends and receives, waited for its peers and made them wait. `None` if it has
     /// no send or receive, or if a peer has not timed its end of one.
     ///
-    /// Waiting is the kernel's time less the time of moving data. For one send or receive, that is the shorter of the
-    /// two ranks' kernel times (`shortest_ns`), and for the whole kernel it is the greatest of those (`slowest_ns`).
-    /// But a peer's time may include waiting for a third rank. So the time of any pair whose kernels `ended_together`
-    /// is an upper limit (`at_most_ns`): all data had moved that soon after the later of the two began.
+    /// Waiting is the kernel's time less the time of moving data. One transfer is taken to last as long as the shorter
+    /// of the sender's and the receiver's kernels, and the kernel to move data for as long as its slowest transfer.
+    /// That can be too long, since a peer's kernel may also wait for a third rank. So any transfer whose two kernels
+    /// ended together sets an upper limit: all data had moved that soon after the later of the two began.
     fn waiting_in_transfers(&self, kind: &LaunchKind, sample: &Sample) -> Option<Waiting> {
         if sample.transfers().is_empty() {
             return None;

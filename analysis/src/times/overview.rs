@@ -139,8 +139,8 @@ impl Coverage {
         let (origin, steps) = self.leaders_steps.as_ref()?;
         let mut covered = Vec::<Range<i64>>::new();
         for step in steps.iter().map(|step| overview.on_axis(*origin, step)).filter(|step| !step.is_empty()) {
-            // The last launch of a step ends a little later on one rank than on another. So 1% of a step may lie past
-            // the time at which the first rank's timing ends.
+            // The last launch of a step ends a little later on one rank than on another. So a step still counts as
+            // timed on all ranks if up to 1% of it lies past the earliest end of any rank's timing.
             let slack = (step.end.abs_diff(step.start) / 100) as i64;
             let earliest_start = covered.last().map_or(common.start, |last| last.end);
             if step.start >= earliest_start && step.end - slack <= common.end {

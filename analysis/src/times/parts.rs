@@ -96,7 +96,7 @@ pub struct RankSteps {
     pub rank: RankId,
     /// For each span (one step or several in a row), where the time of its mean step went.
     pub spans: Vec<Parts>,
-    /// The mean of `spans` over those whose step time is nearest to the median.
+    /// Where the time of a step went, as a mean over the steps whose length is nearest to the median.
     pub typical: Parts,
     /// For each of the rank's recurring calls, its share of a typical step's communication.
     pub series: Vec<Parts>,
@@ -109,7 +109,8 @@ pub struct RankSteps {
 #[derive(Clone, Copy, PartialEq)]
 enum KernelState {
     Waiting,
-    /// It waits, but was posted early and does not hold its rank up. See [`AwaitedSends`].
+    /// The kernel is a send or receive that waits for its peer, but was posted before it was needed and does not hold
+    /// its rank up. See [`AwaitedSends`].
     PostedAhead,
     Transferring,
     /// The peers' times for this launch are missing, so waiting cannot be told from transfer.
@@ -144,8 +145,8 @@ pub fn measure(
     let zero = overview.zero_of(timed);
     let by_own_clock = |during: &Range<i64>| during.start.saturating_sub(zero)..during.end.saturating_sub(zero);
     let spans = Vec::from_iter(steps.spans.iter().map(|span| by_own_clock(&span.during)));
-    // The account first knows only compute, copies and idle time. NCCL's kernels are then cut into segments of waiting
-    // and of transfer, and `sweep` books those as communication.
+    // All time is first booked as compute, copies or idle. NCCL's kernels are then cut into intervals of waiting and of
+    // transfer, and `sweep` books those as communication.
     let mut account = TimeAccount::new(&spans, &steps.typical, series.len(), activity.unwrap_or(&Activity::default()));
     let mut segments = account.count_launches(timed, series, &overview.joins);
     // These are NCCL's kernels in the trace that belong to no timed launch, so their waiting is not known.
@@ -307,14 +308,16 @@ impl<'a> TimeAccount<'a> {
         let parts = Parts {
             exposed_ns,
             hidden_ns,
-            // Exposed time counts as waiting only if no kernel transfers. It is "unsplit" if one kernel's state is not
-            // known, and "posted" if all kernels are sends or receives that were posted ahead of need.
+            // Communication that compute does not hide counts as waiting only if all running NCCL kernels wait. It is
+            // `unsplit_ns` if the state of one of them is not known, and `posted_ns` if all are sends or receives that
+            // were posted before they were needed.
             exposed_wait_ns: exposed_if(states().all(KernelState::is_waiting)),
             unsplit_ns: exposed_if(states().any(|state| state == KernelState::Unknown)),
             posted_ns: exposed_if(states().all(|state| state == KernelState::PostedAhead)),
             ..Parts::default()
         };
-        // The exposed time has so far been booked as copies or as idle time, and is taken out of those.
+        // Communication that compute does not hide has so far been booked as copies or as idle time, and is taken out
+        // of those.
         let beside_copies_ns = self.compute_or_copies.within(&during) - hidden_ns;
         self.of_spans[span] += parts;
         self.of_spans[span].copies_ns -= beside_copies_ns;

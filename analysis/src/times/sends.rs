@@ -42,7 +42,8 @@ impl AwaitedSends {
     /// its end.
     pub fn last_within(&self, wait: Range<i64>) -> Option<i64> {
         let length = wait.end.saturating_sub(wait.start);
-        // A kernel that only follows the waiting one on its stream may seem to begin this long before that has ended.
+        // A kernel that is queued behind a waiting one on the same stream may seem to begin this long before the
+        // waiting one has ended.
         let error_ns = KERNEL_ORDER_ERROR_NS + (length as f64 * KERNEL_ORDER_ERROR_SHARE) as i64;
         // `self.0` holds the sends' start times in nanoseconds, in order.
         let clearly_before_the_end = self.0.partition_point(|start| *start < wait.end.saturating_sub(error_ns));

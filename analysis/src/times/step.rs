@@ -49,8 +49,8 @@ pub struct RankParts {
 /// One recurring call of the step, merged over all the communicators on which it is made alike.
 pub struct StepSeries {
     pub key: SeriesKey,
-    /// The index among the run's timings of the one for the communicator on which this call has most time that compute
-    /// does not hide.
+    /// The index, among the run's timings, of this call's timing on the communicator where it has most time that
+    /// compute does not hide.
     pub most_exposed: usize,
     pub group_count: usize,
     pub sizes: SizeRange,
@@ -115,8 +115,8 @@ pub(super) fn series_of(
     rank_count: usize,
     read_calls: impl Fn(RankId) -> Option<Snapshot>,
 ) -> Vec<StepSeries> {
-    // There is a timing for each communicator and peer. They share a row if they are of the same call (`across_ranks`),
-    // and one launcher numbered their ranks (`world`). `alike` holds their indices in `timings`.
+    // A recurring call has a separate timing for each communicator and peer. Timings of the same call share a row if
+    // one launcher numbered their ranks. `alike` holds each row's indices into `timings`.
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (at, timing) in timings.iter().enumerate().filter(|(_, timing)| timing.is_in_the_step()) {
         alike.entry((timing.key.across_ranks(), timing.ranks[0].rank.world)).or_default().push(at);
@@ -132,7 +132,8 @@ pub(super) fn series_of(
             && ranks_read.insert(rank)
             && let Some(history) = read_calls(rank).map(steps::history_of)
         {
-            // `find` gives each history's `stretch`, the calls that show its step best, so `pop` takes the only one.
+            // This finds the training step in the rank's recorded calls. `pop` takes the only result, that of this
+            // rank.
             let stretch = steps::find(&[&history]).pop();
             for series in all.iter_mut().filter(|series| series.rank == rank) {
                 let timed = timings[series.most_exposed].for_a_selector();
@@ -162,7 +163,8 @@ impl StepSeries {
     /// Merges the `timings` at the indices `places`, which are of one recurring call on different communicators or with
     /// different peers.
     fn of(timings: &[Timing], places: &[usize], rank_count: usize) -> Option<StepSeries> {
-        // The timing with most time that compute does not hide stands for all, and gives the selector and its rank.
+        // Of the timings to merge, the one with most time that compute does not hide stands for all. The suggested
+        // selector is made for that timing, and for its first rank.
         let most_exposed = places.iter().copied().max_by_key(|at| timings[*at].share_of_step.exposed_ns)?;
         let worst = &timings[most_exposed];
         let alike = || places.iter().map(|at| &timings[*at]);

@@ -78,9 +78,8 @@ pub struct Conditions {
 /// occasional `pauses`. `ranks` are all the ranks that can wait for each other. `steps.spans` must have
 /// [`FEWEST_STEPS`] entries or more.
 pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
-    // A rank's `excess` is how it differs from the median rank in each step, and its cost is the delay that it adds to
-    // a step. A straggler passes three tests: its cost comes in most steps (`steady_costs`), is more than chance would
-    // give (`sure_costs`), and is not far below the worst rank's (`is_named`).
+    // Each rank is compared with the median rank, which gives its cost: the delay that it adds to a step. A rank is a
+    // straggler if its cost comes in most steps, is more than chance would give, and is not far below the worst rank's.
     let comparison = Comparison::new(ranks, &steps.spans, conditions);
     let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
     let if_sure = |(cost, excess): (&Option<f64>, &Excess)| if comparison.stands_out(excess) { *cost } else { None };
@@ -91,7 +90,7 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     // These are ranks that are not slow, with which a straggler is compared to find its cause.
     let standards = Standards::new(ranks, not_named.map(|(rank, _)| rank));
 
-    // Some rank is steadily slow, but none by more than chance would give.
+    // The result is unsure if some rank is steadily slow, but none by more than chance would give.
     let is_unsure = worst_ns == 0.0 && steady_costs.iter().any(Option::is_some);
     let mut found = SlowRanks { is_unsure, ..SlowRanks::default() };
     for ((rank, excess), cost) in ranks.iter().zip(&comparison.excesses).zip(sure_costs) {
@@ -103,7 +102,7 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
                 };
                 found.stragglers.push(Straggler { rank: rank.rank, cause, cost_ns: cost_ns as u64 });
             }
-            // This rank's cost is small beside the worst rank's, so it may only be waiting for that one.
+            // This rank adds little delay compared with the worst rank, so it may only be waiting for that one.
             Some(_) => {}
             // A rank that is not steadily slow may still have held the others up in a few steps.
             None => found.pauses.extend(comparison.pauses(rank.rank, excess)),
@@ -111,8 +110,8 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     }
     found.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
     found.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
-    // The timings of single calls may blame only these ranks for arriving late, since any other may have been kept
-    // waiting itself. With no straggler, they are the ranks that have added the most delay.
+    // Only these ranks may be blamed for arriving late at a recurring call, since any other may have been kept waiting
+    // itself. They are the stragglers or, if there are none, the ranks that have added the most delay.
     found.suspects = match found.stragglers.is_empty() {
         true => costliest(ranks, &comparison.excesses),
         false => found.stragglers.iter().map(|straggler| straggler.rank).collect(),
@@ -150,7 +149,8 @@ fn median_ns(times: impl Iterator<Item = f64>) -> f64 {
 struct Excess {
     /// How much more time the rank spends outside communication.
     own_ns: Vec<f64>,
-    /// The delay that the rank adds to the step: as much of `own_ns` as other ranks have waited for it.
+    /// The delay that the rank adds to the step: the part of its extra time (`own_ns`) that other ranks spent waiting
+    /// for it.
     cost_ns: Vec<f64>,
 }
 
@@ -163,8 +163,9 @@ impl Excess {
     fn of_each(ranks: &[RankSteps], span_count: usize) -> Vec<Excess> {
         let mut excesses = Vec::from_iter(ranks.iter().map(|_| Excess::default()));
         for span in 0..span_count {
-            // With an even number of ranks, the quicker of the middle two is the standard. It works less and waits
-            // more, so the waits are negated to make `median_ns`, which takes the lower of the two, take the upper.
+            // Ranks are compared with the median rank. Of an even number, that is the quicker of the middle two, which
+            // works less and waits more. `median_ns` takes the lower of the middle two, so the waits are negated to get
+            // the upper.
             let usual_own_ns = median_ns(ranks.iter().map(|rank| own_ns(&rank.spans[span])));
             let usual_held_ns = -median_ns(ranks.iter().map(|rank| -held_ns(&rank.spans[span])));
             for (rank, excess) in ranks.iter().zip(&mut excesses) {
@@ -209,7 +210,7 @@ struct Comparison<'a> {
 /// step.
 struct QuickSteps {
     longest_ns: f64,
-    /// By how much the longest of these steps is longer than the shortest.
+    /// The difference between the longest and the shortest step time in the quicker half of the steps.
     scatter_ns: f64,
 }
 
@@ -244,7 +245,8 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// The root mean square over the ranks of how much their extra time varies from step to step.
+    /// The root mean square, over the ranks, of the standard deviation between steps of a rank's extra time outside
+    /// communication.
     fn common_spread_ns(&self) -> f64 {
         (self.variance / self.excesses.len() as f64).sqrt()
     }
@@ -276,12 +278,13 @@ impl<'a> Comparison<'a> {
 
     /// The occasional long delays that `rank`, which is no steady straggler, has caused. `None` if there are none.
     ///
-    /// A delay must stand out from a usual step time, by more than the usual noise. Delays in every other step would
-    /// distort both the median step and the rank's own noise. So the first try takes the quicker half of the steps and
-    /// the other ranks' noise. If that finds none, the second takes the median step and the noise of all ranks.
+    /// A delay must make a step longer than usual by far more than steps vary anyway. But delays in every other step
+    /// would distort both the median step and this rank's own variation. So the usual time is first taken from the
+    /// quicker half of the steps, and the variation from the other ranks. If that finds no delay, the median step and
+    /// the variation of all ranks are tried.
     fn pauses(&self, rank: RankId, excess: &Excess) -> Option<RankPauses> {
-        // `self.variance` sums all ranks' squared spreads (standard deviations between steps), so this rank's is taken
-        // out. The noise is at least twice the range of the quick steps' times (`scatter_ns`).
+        // The noise is how much the other ranks vary between steps, so this rank's variance is taken out of the sum
+        // over all ranks. It is at least twice the range of the step times in the quicker half of the steps.
         let other_ranks = (self.excesses.len().max(2) - 1) as f64;
         let others_spread_ns = ((self.variance - excess.spread_ns().powi(2)).max(0.0) / other_ranks).sqrt();
         let quick_spread_ns = others_spread_ns.max(2.0 * self.quick_steps.scatter_ns);
@@ -332,8 +335,9 @@ impl<'a> Standards<'a> {
         Standards { usual: usual_among(all.iter().collect()), by_workload }
     }
 
-    /// The rank to compare `straggler` with: one that launches the same kernels, if that is quicker by half of
-    /// `cost_ns`. Otherwise the work itself may be what makes the straggler slow, and the median rank of all is taken.
+    /// The rank to compare `straggler` with, to find why it is slow. That is a rank that launches the same kernels, if
+    /// it is quicker by at least half of `cost_ns`, the delay that the straggler adds to a step. Otherwise those
+    /// kernels may themselves be the cause, and the median rank of all is taken.
     fn for_straggler(&self, straggler: &RankSteps, cost_ns: f64) -> &'a RankSteps {
         let alike = self.by_workload.get(&straggler.kernels.workload).copied();
         alike.filter(|alike| usual_own_ns(straggler) - usual_own_ns(alike) >= cost_ns / 2.0).unwrap_or(self.usual)

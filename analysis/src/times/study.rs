@@ -37,7 +37,8 @@ pub struct TimesResult {
     /// The recurring calls in the steps that `explain` has timed, with or without a kernel trace. Those with most time
     /// that compute does not hide come first.
     pub step_series: Vec<StepSeries>,
-    /// Set unless `explain` has timed a step on all ranks, even if no step was asked for. Holds the likeliest reason.
+    /// The likeliest reason why `explain` has not timed a training step on all ranks, or `None` if it has. This is set
+    /// even if no step was asked for.
     pub no_step: Option<NoStep>,
     pub gaps: Vec<TimesGap>,
 }
@@ -138,8 +139,8 @@ struct SecondLook {
 }
 
 impl SecondLook {
-    /// Reads each rank's timed launches again, now that `first` has matched the operations and found the steps, and
-    /// merges the ranks' summaries.
+    /// Reads each rank's timed launches a second time, and merges the ranks' summaries. `first` holds the result of the
+    /// first reading: the operations matched across ranks, and the steps.
     fn after(first: &mut FirstLook<impl TimedRanks>) -> SecondLook {
         let FirstLook { times, overview, components, component_of_world, .. } = first;
         let mut look = SecondLook {
@@ -222,8 +223,8 @@ fn finish_timings(
     component_of_world: &HashMap<usize, usize>,
     judgements: &[Result<SlowRanks, CannotTell>],
 ) -> Vec<Timing> {
-    // A rank can be late for a call only because it has waited elsewhere. So where the search for slow ranks gave an
-    // answer, only its suspects may be called late.
+    // A rank may arrive late for a call merely because it was kept waiting elsewhere. So if the search for stragglers
+    // gave an answer, only the ranks that it found to delay the steps may be called late.
     let may_be_late = |rank: RankId| {
         let slow_ranks = component_of_world.get(&rank.world).and_then(|at| judgements[*at].as_ref().ok());
         slow_ranks.is_none_or(|slow_ranks| slow_ranks.suspects.contains(&rank))
@@ -236,8 +237,8 @@ fn finish_timings(
 }
 
 impl TimesResult {
-    /// Adds the slow ranks found in each set of connected ranks. If the search could not tell for one set,
-    /// `cannot_tell` is set for the whole result.
+    /// Adds the slow ranks found in each set of connected ranks. If the times of any one set cannot tell whether a rank
+    /// is slow, `cannot_tell` is set for the whole result.
     fn add_slow_ranks(&mut self, judgements: Vec<Result<SlowRanks, CannotTell>>, lacks_journals: bool) {
         // No set of ranks was studied: either journals are missing, or no rank that was to be timed has made a call.
         if judgements.is_empty() {
@@ -307,7 +308,8 @@ fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
 
 /// The likeliest reason why `explain` has not timed a step on all ranks.
 fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>, has_timings: bool) -> NoStep {
-    // The rank that leads the tracing writes a window numbered 0 when it gives up without having traced any steps.
+    // A window records which steps `explain` has traced. Rank 0 writes one with the number 0 when it gives up without
+    // having traced any.
     let opened = look.window.as_ref().filter(|window| window.number != 0);
     match opened {
         _ if !look.without_a_journal.is_empty() => NoStep::JournalsMissing,

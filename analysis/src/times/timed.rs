@@ -80,8 +80,8 @@ impl Timed {
 
     /// Groups the rank's timed launches by recurring call, by the rule that `rangeshim list` applies to its calls.
     pub(super) fn series(&self) -> Vec<(GroupSeries, Vec<&Sample>)> {
-        // Each launch refers to a description, its "kind". Kinds that differ only in details such as the call site get
-        // one class, which is the index of the first of them.
+        // Each launch refers to a description in `self.kinds`. Descriptions that differ only in details such as the
+        // call site must count as equal, so each is given the index of the first one that is like it.
         let class_of_kind = first_equals(self.kinds.iter().map(|kind| GroupSeries::new(kind, SizeClass::Fixed(None))));
         let operation = |sample: &&Sample| {
             let kind = self.kind_of(sample);
@@ -91,8 +91,8 @@ impl Timed {
             Operation { is_uneven: kind.uneven, ..plain }
         };
         let mut all = Vec::new();
-        // Launches have a reliable order only within one sequence, such as a communicator's collectives. So each
-        // sequence is searched by itself, and `Timeline` sorts its launches into recurring calls by class and size.
+        // Launches have a reliable order only within one sequence, such as a communicator's collectives. So the
+        // launches of each sequence are sorted into recurring calls separately, by their kind and their size.
         for samples in self.samples_by_numbering() {
             for series in Timeline::new(samples.iter().map(operation).collect()).series {
                 let own = Vec::from_iter(series.members.iter().map(|at| samples[*at]));

@@ -127,8 +127,8 @@ pub struct PartialTiming {
     calls: u32,
     /// The mangled names of the kernels that NCCL launched.
     kernels: BTreeSet<String>,
-    /// The sizes over all ranks. The median size, and NCCL's algorithm for it in `facts`, are those of the first rank
-    /// that was added.
+    /// The call's sizes over all ranks. The median size, and NCCL's algorithm for that size in `facts`, are those of
+    /// the first rank that was added.
     sizes: SizeRange,
     first_sizes: SizeRange,
     facts: CallFacts,
@@ -143,8 +143,8 @@ pub struct PartialTiming {
 }
 
 impl PartialTiming {
-    /// What one rank adds to the timing of the recurring call `key`: its timed launches `samples`, and their
-    /// `share_of_step`.
+    /// What one rank adds to the timing of the recurring call `key`. `samples` are the rank's timed launches of that
+    /// call, and `share_of_step` is how much of a training step's time they take.
     pub fn of(
         timed: &Timed,
         key: &SeriesKey,
@@ -200,14 +200,14 @@ impl PartialTiming {
 
     /// Collects the kernels, sizes, call sites and NCCL's choices of algorithm from one rank's timed launches.
     fn describe(timed: &Timed, samples: &[&Sample]) -> PartialTiming {
-        // Each launch names its description (`kind`) by index. Runs of one kind are collapsed first, which saves set
-        // insertions.
+        // These are the indices of the launches' distinct descriptions (kernel, call site and so on). Consecutive
+        // launches with one description are taken as one, which saves insertions into the set.
         let numbers: BTreeSet<_> = samples.chunk_by(|one, next| one.kind == next.kind).map(|run| run[0].kind).collect();
         let kinds = || numbers.iter().map(|number| &timed.kinds[*number as usize]);
         let sites = kinds().filter_map(|kind| kind.site.clone()).collect();
         let mut facts = CallFacts { sites, ..CallFacts::default() };
-        // The usual choice is taken from a sample of the launches, since choices are slow to compare. All are still
-        // listed.
+        // NCCL's usual choice of algorithm, protocol and channels is taken from only some of the launches, since those
+        // choices are slow to compare. The list of all choices still covers every launch.
         let some = samples.iter().step_by(samples.len().div_ceil(SAMPLES_FOR_THE_CHOICE));
         facts.set_choices(some.filter_map(|sample| Some((sample.size, timed.kind_of(sample).choice.as_ref()?))));
         facts.choices.extend(kinds().filter_map(|kind| kind.choice.clone()));
@@ -227,7 +227,7 @@ impl PartialTiming {
             return;
         }
         self.kernels.append(&mut other.kernels);
-        // The bounds of the sizes grow, and their median stays that of the first rank.
+        // The least and the greatest call size come to cover both ranks. The median stays that of the first rank.
         self.sizes.widen(other.sizes);
         self.first_sizes.widen(other.first_sizes);
         self.facts.merge(other.facts);
@@ -247,16 +247,16 @@ impl PartialTiming {
         }
         let occurrences = self.transfers.len() as f64;
         let mean_transfer_ns = self.transfers.iter().map(|moved| moved.time_ns as f64).sum::<f64>() / occurrences;
-        // Waiting is ignored if it is small beside the transfer, or if other processes' time slices (`turns`) explain
-        // it.
+        // Waiting is ignored if it is small beside the transfer, or if other processes' time slices on a shared GPU
+        // explain it.
         let noise = Noise {
             negligible_ns: LEAST_WAIT_SHARE * mean_transfer_ns,
             turns: TURNS_IN_ONE_WAIT * other_processes as f64,
         };
-        // Over all occurrences, `self.waited_ns` sums the time from the first rank's arrival to the last one's, and
-        // `behind_ns` the time from the first rank's to this one's. The rank's worst delay (`most_behind_ns`) is taken
-        // out of both, so that one hiccup does not make it late. The waiting that is left must exceed the noise, and
-        // this rank must have been missing for most of it.
+        // A rank is late if the waiting, summed over all occurrences of the call, exceeds the noise, and the rank was
+        // missing for most of it. In one occurrence, the waiting runs from the first rank's arrival to the last one's,
+        // and this rank is missing until its own arrival. Its single worst delay is taken out of both sums, so that one
+        // hiccup does not make it late.
         let is_late = |rank: &&RankTiming| {
             let waited_ns = self.waited_ns.saturating_sub(rank.most_behind_ns) as f64;
             let missing_ns = (rank.behind_ns - rank.most_behind_ns) as f64;

@@ -93,8 +93,9 @@ impl RankStreams {
     /// Whether GPU work on `stream` may be this rank's, among `all` ranks of its process. Ranks that ran NCCL on that
     /// GPU come first, and among those the ranks that used that stream. If several ranks tie, the work counts for each.
     fn may_own(&self, stream: DeviceStream, all: &[RankStreams]) -> bool {
-        // The tuples compare field by field: NCCL kernels on this GPU, then on this stream, then any launch on this
-        // stream by one of the rank's threads.
+        // This scores how likely work on `stream` is to be a rank's. What counts most is that the rank ran NCCL kernels
+        // on that GPU, then that it ran them on that stream, and then that its threads launched anything on that
+        // stream.
         let claim = |rank: &RankStreams| {
             let is_its_gpu = rank.of_its_nccl_kernels.iter().any(|(device, _)| *device == stream.0);
             (is_its_gpu, rank.of_its_nccl_kernels.contains(&stream), rank.of_its_threads.contains(&stream))
@@ -108,7 +109,8 @@ impl RankStreams {
 struct TraceIndex<'a> {
     trace: &'a Trace,
     names: Vec<Arc<KernelName>>,
-    /// NCCL's kernels of each launch that has ended, by the launch's thread and start.
+    /// The NCCL kernels of each launch that has ended, by the thread and the start time of the CUDA API call that made
+    /// the launch.
     launches: BTreeMap<(u32, i64), Vec<usize>>,
     /// For each entry of `trace.work`, whether it has been assigned to a timed NCCL launch.
     is_claimed: Vec<bool>,
@@ -130,13 +132,13 @@ impl<'a> TraceIndex<'a> {
             if index.name_of(work).is_some_and(|name| name.is_nccl()) {
                 let is_in_a_graph = work.node != 0;
                 let queue = queues.entry((work.device, (!is_in_a_graph).then_some(work.stream))).or_default();
-                // The kernels of one graph launch share a correlation id, which grows with each launch. Others go by
-                // start time.
+                // A lone kernel is queued by its start time. The kernels of one CUDA graph launch are queued together
+                // by their CUPTI correlation id, which grows with each launch.
                 queue.entry(if is_in_a_graph { work.correlation.into() } else { work.start }).or_default().push(at);
             }
         }
-        // Each launch of an NCCL kernel or of a graph, in order, takes the earliest entry left in the queue for its
-        // device and stream (`place`). If the place is not known or no entry is left, it stays unpaired.
+        // Each of the host's launches of an NCCL kernel or a CUDA graph, in order, is paired with the earliest unpaired
+        // kernel on its stream, or graph on its device. It stays unpaired if its stream is not known or none is left.
         let of_nccl = trace.calls.iter().filter(|call| call.launched != Launched::Other);
         for &HostCall { thread, start, launched, place, .. } in of_nccl {
             let queue = place.map(|(device, stream)| (device, (launched == Launched::NcclKernel).then_some(stream)));
@@ -164,8 +166,8 @@ impl<'a> TraceIndex<'a> {
     fn lacks_kernels(&self) -> bool {
         let last = self.launches.keys().map(|(_, start)| *start).max();
         let launched = self.trace.calls.iter().filter(|call| Some(call.start) <= last).count();
-        // Work with no name is a copy or a memset. That counts only inside a CUDA graph (`node != 0`), which is a
-        // launch too.
+        // This counts the kernels in the trace, and the copies and memsets (which have no name) inside CUDA graphs,
+        // since a graph counts as a launch too.
         let recorded = self.trace.work.iter().filter(|work| work.name.is_some() || work.node != 0).count();
         (recorded as f64) < LEAST_RECORDED_SHARE * launched as f64
     }
@@ -228,8 +230,9 @@ impl<'a> TraceIndex<'a> {
             let is_graph = timed.kind_of(&sample).graph;
             let mut in_graph = sample.extra.as_mut().map(|extra| std::mem::take(&mut extra.parts)).unwrap_or_default();
             in_graph.retain(|part| launches_a_kernel(timed.kind_of(part), part));
-            // A plain launch stays one sample, and claims its kernel. A graph whose calls and kernels differ in number
-            // stays one sample too, but its kernels stay unclaimed, and later count as NCCL work of no known call.
+            // A launch that is no CUDA graph stays one sample, and its kernel is marked as assigned. A graph whose NCCL
+            // calls and kernels differ in number stays one sample too, but its kernels stay unassigned, and later count
+            // as NCCL work of no known call.
             if !is_graph || in_graph.len() != kernels.len() {
                 kernels.iter().for_each(|at| self.is_claimed[*at] = !is_graph);
                 timed.samples.extend(with_times_of(sample, &kernels));
@@ -249,7 +252,8 @@ impl<'a> TraceIndex<'a> {
         streams
     }
 
-    /// The traced GPU work that belongs to no timed NCCL launch, on the streams that the rank of `timed` `may_own`.
+    /// The traced GPU work of the rank `timed` that belongs to no timed NCCL launch. `may_own` says whether work on a
+    /// stream may be this rank's.
     fn activity_of(&self, timed: &Timed, may_own: impl Fn(DeviceStream) -> bool) -> Activity {
         let shift = shift(self.trace, timed);
         let shifted = |start: i64, end: i64| start.saturating_add(shift)..end.saturating_add(shift);

@@ -137,7 +137,8 @@ fn instructions(counted: &[CountedWork]) -> Option<Figure> {
 
 /// The SMs that one rank's kernel holds. NCCL runs a block for each channel, and each block has an SM to itself.
 fn sms(counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
-    // The count of launched blocks covers all ranks in the profiled range, and is used only if nothing else tells.
+    // This metric counts the thread blocks of all ranks in the profiled range. It is used only if neither the launch's
+    // grid nor NCCL's channels have given the number of blocks.
     let launched = counts::find(counted, "sm__ctas_launched.sum").zip(setting.ranks);
     let (blocks, source) = match (&setting.blocks, launched) {
         (Some(blocks), _) => (blocks.count as f64, blocks.source.clone()),

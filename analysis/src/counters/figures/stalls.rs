@@ -15,8 +15,8 @@ const RATIO_OF_ALL: &str = "smsp__average_warp_latency_per_inst_issued.ratio";
 
 /// The percentage of warps stalled for each reason that was counted, the greatest first.
 ///
-/// `counted` has one entry if all counters are of equal work. Percentages that add up to far more than 100 are then
-/// wrong, and none is returned. It has an entry for each pass of counter collection if the calls' sizes vary.
+/// If the measured calls' sizes vary, `counted` has an entry for each pass of counter collection. Otherwise it has one
+/// entry, and the result is empty if the percentages add up to far more than 100, since they must then be wrong.
 pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
     let names = counted.iter().flat_map(|work| &work.values).map(|(name, _)| name);
     let mut shares = Vec::from_iter(names.filter_map(|name| share(counted, name)));
@@ -24,7 +24,8 @@ pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
     shares.sort_by_key(Figure::name);
     shares.dedup_by(|one, other| one.subject == other.subject);
     shares.sort_by(|one, other| other.value.total_cmp(&one.value));
-    // With several entries the percentages may be of different calls, so their sum is no check on them.
+    // If `counted` has an entry for each pass of counter collection, the stall percentages may be of different calls,
+    // and need not add up to 100.
     let is_sound = counted.len() > 1 || shares.iter().map(|share| share.value).sum::<f64>() <= MOST_STALL_PERCENT;
     if is_sound { shares } else { Vec::new() }
 }
