@@ -110,9 +110,9 @@ impl RangeBackend for Markers {
         // `cuProfilerStop`.
         write_journal();
         let Closing { plan, driver, context, thread, .. } = closing;
-        // The CUDA context is safe to use only if the caller has waited for an idle GPU, since the guard that then
-        // holds NCCL launches back also keeps the context from ending. Without that wait, no profiler needs the
-        // context.
+        // The CUDA context is safe to use only if the caller has waited for an idle GPU, since the job cannot end a
+        // context while we hold its NCCL launches back. If the profiler needs no such wait, popping the NVTX labels is
+        // all that is left to do, and that needs no context.
         let context = match context {
             Some(context) if plan.needs.idle_gpu => context,
             _ => return self.pop_labels(thread),

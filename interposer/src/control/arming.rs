@@ -21,8 +21,9 @@ pub fn arm(process: &'static Process, select: Selection) {
             rank.release_backends(thread, Release::PolicyReplaced);
         }
     });
-    // With those ranges and counters gone, the hooks may have less to do, so their switches are set again. The new
-    // selectors may also be the first to need the background thread.
+    // With the old selectors' profiler ranges and counters gone, our hooks may have less to do, so the switches that
+    // tell them are set again.
     policy::refresh_switches(process);
+    // The new selectors may be the first to need the background thread.
     background::start(process);
 }

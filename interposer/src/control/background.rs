@@ -62,15 +62,16 @@ fn run(process: &'static Process) {
                 has_pulse =
                     std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| keep_pulse(process)).is_ok();
             }
-            // `explain::look` is told whether the user's request dates from the job's start, and returns how soon it
-            // wants to be called again, or `None` if it has nothing to do. The thread sleeps for that long, or else
-            // until the next check for ranks that make no calls (`pauses`), but never for more than is `left` of the
-            // half second.
+            // This does the work of `explain`, which must know whether the user's request dates from the job's start.
+            // The result is how soon `explain` wants to run again, or `None` if it has nothing to do.
             let next_look_for_explain = explain::look(process, process.request() == first_request);
+            // The thread sleeps until `explain` wants to run, or else until the next check for ranks that make no NCCL
+            // calls. It never sleeps past `next_tick`, when the back ends' periodic work is due.
             let next_look = next_look_for_explain.or(has_journal_file.then_some(pauses::LOOK_EVERY));
             std::thread::park_timeout(next_look.map_or(left, |wait| wait.min(left)));
             pauses.look_if_due(process);
-            // A back end that cannot wait for the next half second sets `is_tick_wanted` and unparks this thread.
+            // The back ends' periodic work runs twice a second. A back end that needs it sooner sets `is_tick_wanted`
+            // and unparks this thread.
             if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
                 process.tick_backends();
             }
@@ -84,8 +85,8 @@ fn run(process: &'static Process) {
         // A profiler range or a CUPTI session that an earlier policy left open may have ended by now. So the switches
         // that tell hooks how much to do are worked out again.
         policy::refresh_switches(process);
-        // `publish` copies a journal to a network file system. `publish_if_filling` does so ahead of schedule, if a
-        // long journal's ring buffer might otherwise overwrite calls that have not been copied.
+        // On a network file system, the run directory gets periodic copies of the ranks' journals. This makes a copy
+        // ahead of schedule, if a long journal's ring buffer might otherwise overwrite calls that have not been copied.
         process.ranks().for_each(|rank| rank.store.publish_if_filling());
         if copied.elapsed() >= pace::copy_interval(process.world_size()) {
             process.ranks().for_each(|rank| rank.store.publish());

@@ -49,8 +49,8 @@ pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream)
         };
         return candidates.into_iter().max_by_key(signs);
     }
-    // `rank_for` finds or makes the owner of a communicator. There is no communicator here, so it gets no id and no
-    // size.
+    // If the GPU has no rank yet, `rank_for` finds or makes one, as it would for a new communicator. There is no
+    // communicator here, so the id is 0 and the size is `None`.
     candidates.first().copied().or_else(|| rank_for(process, stream.device, 0, None))
 }
 
@@ -88,9 +88,10 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     // `by_launcher` is the rank number that environment variables give, or without those the number in this
     // communicator.
     let by_launcher = identity::identify(vars::get, shape, device as u32);
-    // The first try offers no journal, and so succeeds only if an existing rank owns the communicator. Joining may
-    // change ranks' numbers, which is then logged outside the registry's lock.
+    // `assign` is first given no journal for a new rank, and so succeeds only if an existing rank owns the
+    // communicator. Otherwise `add_rank` opens a journal and tries again.
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
+    // Joining a communicator may have changed ranks' numbers. That is logged only now, outside the registry's lock.
     announce_identities(process);
     // The thread remembers, in a bit for each rank, for whom it has made communicators. If ranks share a GPU, that is a
     // hint at which of them owns the thread's later communicators and kernels.
@@ -106,8 +107,8 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
 /// `shape` has its rank number there and the new size. This may give the rank a new number in the job.
 pub fn grow(parent: &Comm, shape: Shape) {
     let rank = parent.rank;
-    // The launcher's environment variables give the whole process one rank number, which cannot serve several ranks.
-    // `identity` is used only if the rank's number has been a guess so far.
+    // `identity` is the number that the rank takes if its present one is only a guess. The launcher's environment
+    // variables give one number to the whole process, so a process with several ranks uses the communicator's numbers.
     let identity = if rank.process.has_several_ranks() {
         identity::from_communicator(Some(shape), parent.device as u32)
     } else {
@@ -179,10 +180,10 @@ fn assign(
 ) -> Option<&'static Rank> {
     let NewMember { device, comm_id, shape, .. } = member;
     let mut registry = process.registry.lock();
-    // A `sibling` is a rank of this process that is another member of the same communicator; `its_shape` has its number
-    // there. The launcher's one number for the process then fits neither, so each takes its number from the
-    // communicator: the sibling in `share_process`, and the new member in `identity`.
+    // A `sibling` is a rank of this process that is another member of the same communicator.
     let sibling = process.ranks().find_map(|rank| Some((rank, member.place_of_other(rank)?)));
+    // The launcher gives the whole process one rank number, which cannot serve two ranks. So if the new member has a
+    // sibling in this process, both take their numbers from the communicator.
     let identity = match sibling {
         Some((sibling, its_shape)) => {
             sibling.share_process(comm_id, its_shape);
@@ -194,9 +195,8 @@ fn assign(
         known.join(comm_id, shape, identity);
         return Some(known);
     }
-    // `identity.source` says where the number came from. If that is a launcher's variable, and not a communicator or
-    // the default, the number is the whole process's. So a rank that has it already is `shared` by all the process's
-    // GPUs.
+    // `identity.source` says where the rank number came from. A number from a launcher's environment variable is the
+    // whole process's, so a rank that already has that number serves this GPU too.
     let is_launchers = ![identity::COMMUNICATOR, identity::DEFAULT].contains(&identity.source.as_str());
     let rank = match process.ranks().find(|rank| is_launchers && rank.identity().source == identity.source) {
         Some(shared) => shared,
@@ -224,9 +224,10 @@ fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling:
         let has_joined = member.shape.is_some() && rank.shape_in(member.comm_id) == member.shape;
         let is_threads = matches!(of_thread[..], [only] if only.slot == rank.slot);
         let has_the_number = member.shape.is_some_and(|shape| shape.rank == number);
-        // The candidate with the greatest tuple wins. So the signs count in this order: the rank already has this very
-        // place (`shape`) in a communicator with this id, it is this thread's only rank, its number in the job equals
-        // the member's number in the communicator, and last the lowest number.
+        // The rank with the greatest tuple becomes the owner. So a rank is preferred, in this order, if it already has
+        // this member's number and size in a communicator with this id, if it is the only candidate for which this
+        // thread has made communicators, if its number in the job equals the member's number in the communicator, and
+        // if it has the lowest number.
         (has_joined, is_threads, has_the_number, Reverse(number))
     };
     // A rank that is already another member of this communicator cannot own this member too.
@@ -251,9 +252,10 @@ fn new_rank(
     let store = store.take()?;
     let backends = backends::for_new_rank();
     let chosen_backends = backends::choose(registry.policy);
-    // `recording` says how much of each call the journal keeps. A `Plan` is the rank's progress through the policy. Its
-    // empty list of starting sequence numbers makes the policy apply to this rank at once.
+    // `recording` says how much of each NCCL call the rank's journal keeps.
     let recording = process.recording(registry, &store);
+    // A `Plan` is the rank's progress through the policy. Its list of starting sequence numbers is empty, so that the
+    // policy applies to this rank at once.
     let plan = Plan::new(registry.policy, registry.request, chosen_backends, Vec::new(), recording);
     Some(Rank::new(process, slot, device, store, backends, plan.start(registry.selection_serial)))
 }

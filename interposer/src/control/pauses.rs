@@ -78,22 +78,22 @@ impl Pauses {
             };
             let mut pause = Pause {
                 length: watched.since.elapsed(),
-                // The gate counts the process's threads that are inside a call which launches NCCL work.
+                // `gate` keeps a count of the process's threads that are inside a call which launches NCCL work.
                 is_inside_nccl: !gate::is_empty(),
                 streams: Streams::Idle,
                 launches_kernels: self.launched.is_some_and(|when| when.elapsed() < AGAIN),
                 launches_found: self.launches_found,
                 was_held_long: false,
             };
-            // `watched.idle` is when the streams were last found idle. They are taken to stay so until `AGAIN` has
-            // passed, unless a thread is inside NCCL and may be giving them work. `ask_about_streams` then gives no
-            // answer, and they count as `Unknown`.
+            // The rank's CUDA streams are not queried if they were found idle less than `AGAIN` ago. But a thread that
+            // is inside NCCL may be giving them work, so their state is then `Unknown`.
             if pause.is_inside_nccl || watched.idle.is_none_or(|when| when.elapsed() >= AGAIN) {
                 pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
                 watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
             }
-            // `was_held_long` says that the pause has been long while a thread was inside NCCL or a stream was busy. It
-            // stays set for the rest of the pause, so that a hang still shows after an abort has made the streams idle.
+            // `was_held_long` says that the rank has made no NCCL call for a long time, while a thread was inside NCCL
+            // or a stream was busy. It stays set until the rank's next call, so that a hang still shows after an abort
+            // has made the streams idle.
             watched.was_held_long |=
                 pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
             journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
@@ -119,12 +119,12 @@ fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
     // in any case.
     let has_launched_all = nonblocking::all_launched(process);
     let _no_capture = capture::exclude()?;
-    // The job's threads wait for `pause_lock` before they end a stream, a context or the process. They wait only for a
-    // limited time, and so does one that begins a stream capture (`has_overtaken`), so the loop checks again before
-    // each query.
+    // While we hold `pause_lock`, the job's threads wait before they end a stream, a context or the process.
     let _nothing_ends = process.pause_lock.try_write()?;
     let mut streams = has_launched_all.then_some(Streams::Idle);
     for place in rank.streams.all() {
+        // The job's threads wait for us only for a limited time before they end a context, exit or begin a stream
+        // capture (`has_overtaken`). So each of these is checked before every query of a stream.
         if process.contexts_ending.load(SeqCst) != 0 || process.is_exiting.load(SeqCst) || capture::has_overtaken() {
             return None;
         }

@@ -41,8 +41,8 @@ fn own_path() -> Option<PathBuf> {
 /// Offers this library as the profiler plugin of the NCCL at `nccl_address`, which is about to make a communicator.
 /// NCCL looks for a plugin only while it has no other communicator.
 pub fn offer(process: &Process, nccl_address: usize) {
-    // Unless the user has said whether to be the plugin, we are if call sites are recorded, or if the policy asks for
-    // any measurement and the job is not under Nsight Systems.
+    // Unless the user has decided, this library offers itself as NCCL's profiler plugin in two cases: if call sites are
+    // recorded, or if the policy asks for any measurement and the job is not under Nsight Systems.
     let by_default = process.settings.sites || (process.policy().asks_anything() && !profilers::under_nsys());
     let is_wanted = process.settings.directory.is_some() && process.settings.plugin.unwrap_or(by_default);
     // `comm::generation` is `Some` while any communicator is alive.

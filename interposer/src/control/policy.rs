@@ -37,9 +37,9 @@ pub fn replace_selection(process: &Process, select: Selection) -> bool {
 /// matching calls only from the sequence number that is given there.
 pub fn adopt(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
     let mut registry = process.registry.lock();
-    // A policy that asks for any measurement begins a new request, under which its results are filed.
-    // `selection_serial` tells its selectors from earlier ones.
+    // A policy that asks for any measurement counts as a new request of the user's, under which its results are filed.
     registry.count_request(&policy);
+    // `selection_serial` tells this policy's selectors from earlier ones in the ranks' journals and results.
     registry.selection_serial = policy.serial;
     install(process, registry, policy, starts, EarlyEnd::PolicyReplaced);
 }
@@ -58,8 +58,8 @@ pub fn select_for_window(process: &Process, select: Selection) {
 pub fn end_explaining(process: &Process, request: Request) {
     let mut registry = process.registry.lock();
     if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {
-        // The same policy is installed again, because each rank works out only then how much to record of a call, and
-        // `is_explained` changes that.
+        // Once `is_explained` is set, ranks need to record less of each NCCL call. A rank works out how much to record
+        // only when a policy is installed, so the same policy is installed again.
         registry.is_explained = true;
         let policy = registry.policy.clone();
         install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
@@ -88,10 +88,12 @@ fn install(
     set_switches(process, &registry);
     for rank in process.ranks() {
         // `starts` has, for some communicators, the sequence number from which the ranks have agreed to apply the
-        // policy. A `Plan` that has such numbers is always made anew.
+        // policy. `own` keeps those of this rank's communicators.
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
         let own: Vec<_> = own.map(|(comm, start)| CommStart::new(comm.index, *start)).collect();
         let recording = process.recording(&registry, &rank.store);
+        // The rank's state for an equal, earlier policy (a retired `Plan`) is reused only if there are no agreed
+        // sequence numbers to start from.
         let retired = if own.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
         let plan =
             retired.unwrap_or_else(|| Plan::new(policy, registry.request, backends::choose(policy), own, recording));

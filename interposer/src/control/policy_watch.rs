@@ -104,13 +104,14 @@ impl PolicyWatcher<'_> {
         for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
             let plan = rank.plan();
             let mut own_paces = self.paces.iter().filter(|((slot, _), _)| *slot == rank.slot);
-            // Every rank notices a change within `WINDOW` polls of the policy file. `paces` has each communicator's
-            // count of collectives at the latest polls, and `waive` makes the policy apply from now on.
+            // Every rank has noticed the new policy after `WINDOW` polls of the policy file. If none of this rank's
+            // communicators is making collectives by then, the rank stops waiting for the agreed sequence numbers, and
+            // applies the policy from now on.
             if self.looks_since_change >= WINDOW && own_paces.all(|(_, counts)| has_stopped(counts)) {
                 plan.agreed_start.waive();
             }
-            // The journal shows whether the rank is still waiting, which explains why its selectors have matched
-            // nothing yet.
+            // The rank's journal shows whether the rank is still waiting for the sequence numbers at which the new
+            // policy starts. That tells the user why its selectors have matched nothing yet.
             rank.journal().set_selection_state(plan.selection_serial(), plan.agreed_start.is_waiting());
         }
     }
@@ -126,10 +127,10 @@ impl PolicyWatcher<'_> {
         // threads wait for each other by how many calls have matched a selector.
         let must_agree =
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
-        // `starts` has the agreed sequence number of each communicator that has made a collective. `agree` returns the
-        // number that the first of its ranks has published in the run directory. A rank that is already past that
-        // number is warned of below.
+        // Each communicator that has made a collective needs a sequence number at which the new policy starts.
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
+        // `agree` returns the sequence number that the first of the communicator's ranks has published in the run
+        // directory.
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
         policy::adopt(process, policy.clone(), &starts);
         for (comm, _) in starts.iter().filter(|(comm, start)| comm.collectives() > *start) {
@@ -169,26 +170,30 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
     let mut gaps = Vec::from_iter(counts.chunk_by(u64::eq).map(|unchanged| unchanged.len() - 1));
     let present_gap = gaps.pop().unwrap_or(0);
     gaps.sort_unstable();
-    // The second longest of the earlier pauses is the longest that has been reached twice.
+    // `gaps` has the lengths of the communicator's earlier pauses between collectives, sorted. The second longest is
+    // the greatest length that has been reached twice.
     let usual_gap = gaps.iter().nth_back(1).copied().unwrap_or(0);
     present_gap >= usual_gap + WINDOW
 }
 
 /// Returns how many collectives ahead a new policy should start, so that no rank passes that point before noticing the
 /// policy, which takes up to [`WINDOW`] polls of the policy file. `counts` has a communicator's count of collectives at
-/// each poll, oldest first. The result is the greater of two estimates of its gain in `WINDOW` polls, plus a margin:
-/// one from bursts that recur, as in slow training steps, and one from the present rate.
+/// each poll, oldest first.
+///
+/// The number of collectives in `WINDOW` polls is estimated twice: from bursts that recur, as in slow training steps,
+/// and from the present rate. The result is the greater estimate plus a margin.
 fn lead(counts: &[u64]) -> u64 {
     const MARGIN: u64 = 2;
-    // `window_ends` has every `WINDOW`th count, newest first, so each pair's difference is the gain in one window.
+    // `window_ends` has the count of collectives at every `WINDOW`th poll of the policy file, newest first. So two
+    // neighbours differ by the number of collectives that were made in `WINDOW` polls.
     let window_ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
     let mut gains_per_window: Vec<_> = window_ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
     gains_per_window.sort_unstable_by(|one, other| other.cmp(one));
     // Of the numbers of collectives made in each `WINDOW` polls, the third greatest is taken, which leaves out bursts
     // that came only once or twice.
     let recurring_gain = gains_per_window.get(2).copied().unwrap_or(0);
-    // The present rate is the smaller of the gains at the last two polls ("looks"), so that a single burst does not set
-    // it.
+    // The present rate, in collectives for each poll of the policy file, is the smaller of the last two polls'
+    // increases, so that a single burst does not set it.
     let gain_per_look = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
     recurring_gain.max(gain_per_look * WINDOW as u64) + MARGIN
 }

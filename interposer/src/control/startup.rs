@@ -100,11 +100,11 @@ fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPo
     // While the policy file is missing or empty, the environment variables alone make the policy.
     let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
     let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
-    // `is_expected` means that the unwritten file needs no warning here: it exists but is empty, or there is a run
-    // directory, so that the file is watched and `PolicyWatcher` warns once for the whole job.
+    // A missing or empty policy file needs no warning here in two cases. Either it exists but is empty, or there is a
+    // run directory, so that the file is watched and `PolicyWatcher` warns once for the whole job.
     let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
-    // If the variables alone ask for a measurement, a missing file is not reported either. Otherwise the error from
-    // reading the file, if any, is kept for a warning.
+    // The environment variables override the file's policy. A missing policy file is reported only if the variables ask
+    // for no measurement, and `is_expected` does not excuse it.
     let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
         Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
         Ok(policy) => (policy, first.clone().err()),

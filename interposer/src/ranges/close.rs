@@ -130,15 +130,17 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) 
     let ActiveRange { flags, calls, choice, skew_ns, .. } = range;
     let closing = Closing { plan, flags, calls, choice, skew_ns, driver, context, thread };
 
-    // The back end chooses when this runs, because a profiler may end the process as it stops. `close_range` returns
-    // the range's number of kernels, and `publish` copies the journal to a run directory on a network file system.
+    // The back end chooses when the range's end is written to the journal, because a profiler may end the process as it
+    // stops.
     let write_journal = || {
+        // `close_range` returns the number of kernels that were launched in the profiler range.
         if rank.journal().close_range(placement.journal_index) == Some(0) {
             rank.warn(format!(
                 "no kernel was launched in a range of `{}`, so a profiler has no GPU work to show for it",
                 range.start.cursor.selector
             ));
         }
+        // If the run directory is on a network file system, this copies the rank's journal there.
         rank.store.publish();
     };
     if let Some(backend) = rank.backends.ranges_for(plan) {

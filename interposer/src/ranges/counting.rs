@@ -35,13 +35,13 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
     if !has_begun {
         return counted;
     }
-    // A cursor counts one selector's matches on this rank, and `count` returns the match's number only if a range
-    // starts or ends there. A rank that the user has not chosen for profiling counts too, so that it knows when a
-    // chosen rank is measuring, but makes no range.
+    // A cursor counts one selector's matches on this rank.
     for cursor in matches.cursors() {
         counted.is_past_a_skip |= cursor.is_past_its_skip();
         if plan.range_backend.is_some() {
             rank.journal().count_match(cursor.index);
+            // `count` returns the match's number only if a profiler range starts or ends there. A rank that the user
+            // has not chosen for profiling makes no range. It still counts, to know when a chosen rank is measuring.
             if let Some(occurrence) = cursor.count()
                 && rank.is_chosen()
             {

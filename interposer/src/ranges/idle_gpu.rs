@@ -1,5 +1,5 @@
-//! Waits for NCCL work to end before a profiler starts or stops. Rule 8 demands that, with a time limit, because the
-//! profiler itself would wait for the whole GPU without one.
+//! Waits for NCCL work to end before a profiler starts or stops. This wait has a time limit, whereas the profiler
+//! itself would wait for the whole GPU without one (rule 8 in `docs/architecture.md`).
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;

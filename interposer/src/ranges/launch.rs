@@ -51,8 +51,8 @@ pub fn around_batch<R: LaunchResult>(
     for rank in engaged() {
         guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank.slot, thread)));
     }
-    // Siblings are ranks of this process. If one on another thread is starting or stopping a profiler at this
-    // collective, this thread waits for that, before the launch and after it. The profiler waits for the whole GPU, so
+    // If another rank of this process, on another thread, starts or stops a profiler at this collective, this thread
+    // waits for that: for a start here, and for a stop after the launch. The profiler waits for the whole GPU, so
     // launching too soon would deadlock.
     siblings::hold_before(batch);
     // The work after the launch is in a drop guard, so that it also runs if a C++ exception unwinds through `forward`.
@@ -93,9 +93,10 @@ pub fn add_calls(rank: &Rank, calls: u64) {
 /// if that launch failed.
 #[cold]
 fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
-    // If this launch held the last selected call of a range that another thread has yet to open, `launched` marks that
-    // range as cut short. A range has a `placement` only while it is open.
+    // If this launch held the last selected call of a profiler range that another thread has yet to open, `launched`
+    // marks that range as cut short.
     rank.range.with(|slot| slot.launched(thread.as_caller()));
+    // A profiler range has a `placement` only while it is open.
     let open_range = || rank.range.active().filter(|range| range.placement().is_some());
     let Some(range) = open_range() else { return };
     if !has_launched {
@@ -215,9 +216,10 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
         let context = context_of(driver, stream);
         let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
         // `is_siblings` says that this NCCL kernel is not of `rank`, but of a sibling: another rank of this process on
-        // the same GPU. A collective's kernels from such ranks may be held back until the last is launched.
-        // `after_launch` counts this launch, and `start_together` says that it has just released them all.
+        // the same GPU.
         let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
+        // A collective's kernels from ranks on one GPU may be held back until the last is launched. This counts the
+        // present launch, and is true if that has just released them all.
         let start_together =
             is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
         rank.update_range(|slot| {
@@ -231,9 +233,10 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                     backend.kernel_in_range(name);
                 }
             }
-            // `skew_ns` is how far apart the range's kernels started. It goes into the journal only for a range that
-            // holds a sibling's kernel, from this launch or an earlier one, and `SIBLINGS` marks such a range.
+            // `skew_ns` is how far apart the profiler range's kernels started.
             let skew_ns = slot.note_kernel(now, start_together);
+            // The kernels' skew is recorded only for a range that holds a kernel of another rank of this process, from
+            // this launch or an earlier one. `SIBLINGS` marks such a range.
             if is_siblings || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);
                 rank.journal().set_range_skew(placement.journal_index, skew_ns);

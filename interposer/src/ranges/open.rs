@@ -24,8 +24,8 @@ pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) ->
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
     // `in_driver` tells our hooks that the driver calls which open the range are not the job's.
     match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
-        // Another thread may have cut the range short while it was opening, as by replacing the policy. The warning of
-        // that waits until the range is open.
+        // Another thread may have cut the profiler range short while it was opening, as by replacing the policy. The
+        // user is warned of that only now that the range is open.
         Ok(()) => report_early_end(rank),
         Err(refusal) => refuse(rank, &range, refusal),
     }
@@ -76,11 +76,12 @@ fn open(
     let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)
         .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
 
-    // The back end calls the closure once, when the journal is to show the range as open. The lock on the rank's range
-    // state is taken there only to keep out other threads that write to the journal.
+    // The back end calls the closure below once, when the rank's journal is to show the profiler range as open.
+    // `journal_index` then gets the index of the range's record there.
     let mut journal_index = usize::MAX;
     let flags = backend.open(rank, &opening, &mut || {
         log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
+        // The lock on `rank.range` is taken only to keep out other threads that write to the journal.
         journal_index = rank.range.with(|_| rank.journal().open_range(&record));
     })?;
     // If counters are collected and several of the collective's ranks share this GPU, their kernels will be made to

@@ -1,4 +1,4 @@
-//! Keeps profiler starts and stops from overlapping with CUDA stream capture (rule 5).
+//! Keeps profiler starts and stops from overlapping with CUDA stream capture (rule 5 in `docs/architecture.md`).
 //!
 //! Starting or stopping a profiler synchronises the GPU, and that invalidates a capture on any
 //! stream, in any thread. So captures are counted for the whole process.

@@ -4,7 +4,7 @@
 //! A profiler slows each launch, so the first rank's kernel would spin while it waits for the others, and the counters
 //! would show that as work. So the first kernel is queued behind a host function, which returns once the last kernel
 //! has been launched, and the other kernels behind a CUDA event that follows that function. None of the job's threads
-//! waits, which is forbidden inside NCCL's launches (rule 4).
+//! waits, since waiting is forbidden inside NCCL's launches (rule 4 in `docs/architecture.md`).
 //!
 //! ```text
 //! stream of rank 0   [ host function waits ....... ] [event] [ kernel 0 ]
@@ -38,10 +38,12 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
     if !start.plan.needs.common_start || !call.op.waits_for_all() {
         return;
     }
-    // `own` is the call's communicator: `slot` identifies a rank in this process, and `index` a communicator of that
-    // rank. Its members share its `id`. `missing` counts those on this GPU, each of which has yet to launch a kernel.
+    // `own` is the communicator of the call. `slot` identifies a rank in this process, and `index` a communicator of
+    // that rank.
     let own = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
     let Some((own, _)) = own else { return };
+    // All members of a communicator share its `id`. `missing` counts this process's members on this GPU, each of which
+    // has yet to launch its kernel.
     let missing = comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (own.id, own.device)).count();
     if missing > 1 {
         *rank.common_start.lock() = Some(CommonStart { context, missing, barrier: None, outcome: Arc::default() });
@@ -99,8 +101,8 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
     // CUDA lets an event be destroyed while streams still wait for it.
     driver.destroy_event(barrier);
-    // A host function blocks the kernels for as long as `outcome` is `HOLDING`. The exchange fails if the hold has
-    // already timed out, and the kernels then did not start together.
+    // A host function blocks the kernels for as long as `outcome` is `HOLDING`. If it has timed out already, the
+    // compare-and-swap fails, and the kernels did not start together.
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 

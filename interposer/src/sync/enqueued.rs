@@ -63,15 +63,17 @@ impl JournalledRank<'_> {
                 *counts.entry(numbering).or_default() += tally.calls;
             }
         }
-        // The totals in `tallies` can be too low, when their table is full, or too high, since they include calls after
-        // `last`. So where `recent`, the journal's list of the latest calls, has a call of a numbering, that overrides
-        // the total. The last call up to `last` is used, or else the first one after it.
+        // The journal's totals of calls (`tallies`) can be too low, when their table is full, or too high, since they
+        // include calls after `last`. So they are corrected from the sequence numbers in `recent`, the journal's list
+        // of the latest calls.
         let (earlier, later): (Vec<&Recent>, Vec<&Recent>) =
             self.journal.recent.iter().partition(|recent| recent.number <= last);
-        // The last insertion for a key wins, hence this order. Sequence numbers start at 0, so a call's `sequence` is
-        // the count of those before it, and 1 is added if the call itself is to be counted.
+        // Each count is taken from the last call of its kind up to `last`, or else from the first one after it. The
+        // calls are visited in this order because the last insertion for a key wins.
         for recent in later.iter().rev().chain(&earlier) {
             if let Some(numbering) = self.numbering_of(&recent.call) {
+                // Sequence numbers start at 0, so a call's `sequence` is the count of those before it. The call itself
+                // counts too unless it comes after `last`.
                 counts.insert(numbering, recent.sequence + u64::from(recent.number <= last));
             }
         }
@@ -137,17 +139,17 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         // transfers from one rank to another. `launched` has each rank's count for each such series.
         for (numbering, count) in member.counts(last).into_iter().filter(|(_, count)| *count != 0) {
             let Some(comm) = member.journal.comms.iter().find(|comm| comm.id == numbering.comm()) else { return false };
-            // It is enough to check the latest of these operations: a rank that has launched it has launched the
-            // earlier ones too.
+            // It is enough to check that the other ranks have launched the latest of these `count` operations: a rank
+            // that has launched it has launched the earlier ones too.
             let latest = OperationKey { numbering, sequence: count - 1 };
             for rank in counterparts(numbering, comm) {
                 let Some(&other) = places.get(&(comm.id, rank)) else { return false };
                 if launched[other].get(&numbering).is_none_or(|theirs| *theirs < count) {
                     return false;
                 }
-                // `other` has launched its part, but that runs only after its earlier calls, so check those too.
-                // `number_of` gives the position of that part among all its calls, or 0 if the journal no longer lists
-                // it.
+                // The rank `other` has launched its part of the operation, but that part runs only after the rank's
+                // earlier calls, so those must be checked too. `number_of` gives the part's position among all that
+                // rank's calls, or 0 if its journal no longer lists the call.
                 to_check.push((other, members[other].number_of(latest)));
             }
         }

@@ -1,4 +1,4 @@
-//! Finds a moment at which the profiler can start or stop without a deadlock (rule 8).
+//! Finds a moment at which the profiler can start or stop without a deadlock (rule 8 in `docs/architecture.md`).
 //!
 //! Starting and stopping both wait for the whole GPU, in every context. That never ends if an NCCL kernel there needs
 //! the waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that NCCL has

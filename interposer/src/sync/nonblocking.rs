@@ -1,5 +1,5 @@
 //! Supports non-blocking communicators, whose kernels NCCL launches after the call has returned, on a thread of its
-//! own. A profiler range must stay open until that launch (rule 3).
+//! own. A profiler range must stay open until that launch (rule 3 in `docs/architecture.md`).
 //!
 //! Polling `ncclCommGetAsyncError` tells when the launch has happened. That function also frees memory without a lock,
 //! so our polls must never overlap the job's. We write-lock `Process::query_lock` for ours, and the job's polls

@@ -1,5 +1,5 @@
 //! In a process with one thread for each of several ranks, makes the other ranks (siblings) wait while the profiled
-//! (chosen) rank starts or stops the profiler, which waits for the whole GPU (rule 8).
+//! (chosen) rank starts or stops the profiler, which waits for the whole GPU (rule 8 in `docs/architecture.md`).
 //!
 //! If a sibling launches its part of the selected collective first, that kernel waits for the chosen rank, whose
 //! profiler start waits for that kernel. If a sibling goes on to the next collective, the profiler's stop hangs in the
@@ -57,16 +57,18 @@ fn hold(batch: BatchRanks, moment: Moment) {
         Moment::AfterLaunch => Cursor::has_yet_to_close,
     };
     for rank in process::ranks_in(batch) {
-        // A rank is `out_of_step` once such a wait has timed out, and then waits no more.
+        // A rank is `out_of_step` once its wait for a profiled rank of its process has timed out, and then waits no
+        // more.
         if !rank.process.has_several_ranks() || rank.out_of_step.load(Relaxed) {
             continue;
         }
-        // A cursor is one rank's count of matches for one selector, so this compares the two ranks selector by
-        // selector.
+        // A profiled (`chosen`) rank lags if it has yet to open or close a profiler range at a selector match that this
+        // rank has already counted. A cursor is one rank's count of matches for one selector.
         let lags = |chosen: &&Rank| {
             chosen.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
         };
-        // A chosen rank in `batch` is this thread's own, and cannot be waited for.
+        // This thread waits only for profiled ranks on other threads. One that is in `batch` is launched by this thread
+        // itself.
         let lagging =
             || rank.process.ranks().filter(|other| other.is_chosen() && !batch.contains(other.slot)).filter(lags);
         if lagging().next().is_some() {

@@ -32,7 +32,7 @@ impl Unlaunched {
         Unlaunched { calls, logged_then: rank.journal().logged_calls() }
     }
 
-    /// Whether `self` is sure to cover all the process's journalled NCCL calls that have not been launched. Another
+    /// Whether these are sure to be all the NCCL calls that the process has journalled and not yet launched. Another
     /// rank of the process has such calls while we delay its launch for a profiler's start, and may have some if it
     /// shares the waiting thread's NCCL group.
     fn is_all(self, rank: &Rank) -> bool {
@@ -80,7 +80,8 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     let others = peers::journals_of_running_processes(directory);
     let mut members: Vec<_> =
         own.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
-    // This process's ranks come first in `members`, in the order of their `slot`. Only their work is waited for.
+    // This process's ranks come first in `members`, so `rank.slot`, the rank's index in the process, is its index here.
     members[rank.slot].unlaunched = unlaunched;
+    // Only the work of this process's own ranks is waited for.
     enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
 }

@@ -1,6 +1,6 @@
 //! Brings the process to a standstill: its GPUs are idle and its kernel launches are blocked. Only then can CUPTI be
-//! attached or detached (rule 8). No thread is blocked inside NCCL's launches (rule 4), and no stream capture may be
-//! under way (rule 5).
+//! attached or detached. No thread is blocked inside NCCL's launches, and no stream capture may be under way. These are
+//! rules 8, 4 and 5 in `docs/architecture.md`.
 //!
 //! Detaching waits for the whole GPU, without a limit. That never ends if a kernel there needs a launch from one of the
 //! job's threads, which CUPTI blocks meanwhile. So we do the waiting first, by polling, and let the job go on if it
@@ -21,8 +21,9 @@ use crate::sync::nonblocking;
 static LAUNCHES_HELD: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside the launch of a kernel or a graph. They are counted while `switches::tracing` is on.
 static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
-/// Until this uptime, a kernel launch that began before `LAUNCHING` was kept may still be under way. The job's next
-/// launch is taken as the sign that any such launch has returned, and sets this to 0.
+/// Until the machine's uptime reaches this value, a kernel launch that began before we started to count launches may
+/// still be under way. The job's next launch is taken as the sign that any such launch has returned, and sets this to
+/// 0.
 static UNCOUNTED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 /// How long we allow for a kernel launch to return, if it began before we started to count the launches under way.

@@ -72,9 +72,9 @@ impl Arrivals {
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
         let journal = rank.journal();
         let now = clock::now();
-        // `tick` uses these fields to decide whether the rank can stop writing such times ("marks"), and that decision
-        // starts afresh with each `plan` (the rank's state for one policy). `stamp` identifies the plan; one is added
-        // because 0 in `self.plan` means that there has been no mark yet.
+        // `tick` decides from the fields below when the rank can stop writing its arrival times, and starts afresh with
+        // each policy. `stamp` identifies the policy. One is added because 0 in `self.plan` means that no arrival has
+        // been written yet.
         let stamp = plan.generation() + 1;
         let is_new_plan = self.plan.swap(stamp, Relaxed) != stamp;
         if is_new_plan {
@@ -114,8 +114,8 @@ impl Arrivals {
             let plan = self.plan.load(Relaxed);
             // A rank reads our arrivals if the user has chosen it for measuring and it has not finished yet.
             let is_read = neighbours(rank).iter().any(|it| it.journal.chosen && !it.journal.has_collected);
-            // `self.plan` changes if the rank has begun on a new policy while the files were read. The answer is then
-            // out of date.
+            // `self.plan` identifies the rank's policy. If that has changed while the other ranks' journals were read,
+            // what they showed is out of date.
             if self.plan.load(Relaxed) == plan {
                 self.is_unneeded.store(!is_read, Relaxed);
             }

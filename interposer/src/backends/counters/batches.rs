@@ -43,10 +43,10 @@ impl StepBatches {
     /// `varying` batches fit, only the varying ones count, because `--each` gives a batch of fixed sizes a measurement
     /// of its own.
     pub fn count(&self, pattern: &WorkPattern) -> u64 {
-        // `pattern.first` is the work with which the measurement began, and `shape` hashes a batch's calls without
-        // their sizes. So the `alike` batches have the same calls, and the `fitting` ones also have sizes that the
-        // pattern accepts.
+        // `alike` are the training step's batches that have the same NCCL calls as the measured work, whatever their
+        // sizes. `shape` is a hash of a batch's calls without their sizes.
         let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
+        // `fitting` are those batches whose message sizes the counter measurement also accepts.
         let fitting =
             alike.filter(|batch| batch.calls.iter().any(|call| pattern.fit_call(call, batch.sums) == Fit::Same));
         let (fixed, varying): (Vec<_>, Vec<_>) = fitting.partition(|batch| batch.is_fixed);

@@ -30,9 +30,11 @@ use super::batches::StepBatches;
 use super::work::{VaryingSizes, WorkPattern, without_size};
 use crate::state::rank::Rank;
 
-/// The rank's journal is read again once its new calls exceed the calls already read, divided by this number.
+/// The rank's journal of calls is searched again for the training step as soon as it has grown by more than 1/N of the
+/// calls read so far, where N is this number.
 const GROWTH_PART: u64 = 8;
-/// The rank's journal is also read again after this long, however few new calls it has.
+/// However few new calls the rank's journal has, it is searched again for the training step after this long, unless
+/// `JUDGING_PART` demands a longer pause.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The search for the training step in a rank's calls runs on the job's own thread. After the first steps, it may take
 /// at most 1/N of that thread's time, where N is this number.
@@ -82,11 +84,11 @@ impl Catalog {
         let seen = self.history.seen().max(rank.last_call_without_site());
         let new = journal.logged_calls().saturating_sub(seen);
         let now = Instant::now();
-        // This can run on the job's own thread, so its cost is limited. `self.read` has `when` the last read was, and
-        // how long it `took`. The next is due after `JUDGING_PART` times that long, but at least `LONGEST_PAUSE`. It
-        // comes sooner if the `new` calls exceed 1/`GROWTH_PART` of those read so far, as they often do at the job's
-        // start.
+        // The search for the training step can run on the job's own thread, so its cost is limited. The next search is
+        // due after `JUDGING_PART` times as long as the last one `took`, and no sooner than `LONGEST_PAUSE`.
         let is_time = self.read.is_none_or(|(when, took)| now - when >= LONGEST_PAUSE.max(JUDGING_PART * took));
+        // The search for the training step also runs before it is due if the journal has grown by a large part, as it
+        // often does at the job's start.
         if new == 0 || !(is_time || new > self.calls_read / GROWTH_PART) {
             return false;
         }
@@ -129,8 +131,8 @@ impl Catalog {
         if !self.history.is_settled {
             return None;
         }
-        // `current` is the step that the rank is repeating, and its `calls` has the range of call numbers of each
-        // repeat.
+        // `current` is the training step that the rank is repeating, and `calls` has a range of call numbers for each
+        // repeat. So `latest` spans the NCCL calls of the latest step.
         let latest = self.history.current.as_ref()?.calls.last()?;
         Some(latest.end - latest.start)
     }
@@ -145,16 +147,19 @@ impl Catalog {
     ///
     /// If a step has 2 such groups, each with the selected all-reduce 3 times, `calls` is 6 and the result is 2.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
-        // `pattern.first` is the selector match with which the measurement began, and `calls` is how often a step makes
-        // its call. Each fitting batch has that call at least once, so there cannot be more `batches` than `calls`.
+        // `calls` is how many times one training step makes the selected call with which this counter measurement
+        // began.
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
+        // Each batch (NCCL group or ungrouped call) that the measurement accepts has the selected call at least once,
+        // so a step cannot have more such batches than such `calls`.
         let batches = self.batches.count(pattern).min(calls);
         if batches != 0 {
             return Some(batches);
         }
-        // No batch was counted. With `calls == 0` that is the true answer. Otherwise `self.batches` has missed the
-        // work, as it does for CUDA graphs and for all-to-alls made of sends and receives. `calls` is then the answer
-        // only if the call is a whole batch (`is_one_operation`): it is launched by itself, or is such an all-to-all.
+        // None of the step's listed batches is the measured work. If the step never makes the call, 0 is right.
+        // Otherwise the list has missed the work, as it does for CUDA graphs and for all-to-alls made of sends and
+        // receives. The number of `calls` is then the number of launches only if the call is launched by itself, or is
+        // such an all-to-all.
         (calls == 0 || pattern.first.is_one_operation()).then_some(calls)
     }
 }
@@ -190,14 +195,14 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEnt
     let mut entries = Vec::from_iter(fixed.into_iter().filter_map(|series| fixed_entry(series, operations, step)));
     let mut varying =
         Vec::from_iter(varying.into_iter().filter_map(|series| varying_entry(series, operations, step, &entries)));
-    // A lookup takes the first entry that fits a call. So the fixed sizes come first, then the step's varying series,
-    // and last those outside the step.
+    // A lookup takes the first entry that fits a call. So calls of a fixed size come first, then the training step's
+    // calls whose size varies, and last such calls outside the step.
     varying.sort_by_key(|entry| entry.per_step == 0);
     entries.extend(varying);
     entries
 }
 
-/// Returns how many calls of `series` one training step has, or 0 if no `step` is known.
+/// Returns how many times one training step makes the recurring NCCL call `series`, or 0 if no `step` is known.
 fn calls_per_step(series: &Series, step: Option<&Step>) -> u64 {
     if step.is_some() { series.in_step.len() as u64 } else { 0 }
 }
@@ -215,9 +220,9 @@ fn fixed_entry(series: &Series, operations: &[Operation], step: Option<&Step>) -
     Some(SeriesEntry { call: latest_call, band: None, per_step, misses_needed: u64::MAX })
 }
 
-/// Makes the entry for a `series` (the repeats of one NCCL call) whose sizes vary, or returns `None` if none of its
-/// sizes is known. The entry's `band` is the sizes that count as this series: about those `seen`, except any size with
-/// which one of the `fixed_entries` has the same call.
+/// Makes the entry for a `series` (the repeats of one NCCL call) whose size varies, or returns `None` if none of its
+/// sizes is known. The entry accepts sizes in or near the range that has been seen. It excludes any size at which one
+/// of the `fixed_entries` already has the same call.
 fn varying_entry(
     series: &Series,
     operations: &[Operation],
@@ -225,7 +230,7 @@ fn varying_entry(
     fixed_entries: &[SeriesEntry],
 ) -> Option<SeriesEntry> {
     let latest_call = operations[*series.members.last()?].call;
-    // `series.members` has the index in `operations` of each repeat.
+    // `members` are the repeats of this NCCL call, which `series.members` lists by their indices in `operations`.
     let members = series.members.iter().map(|at| &operations[*at]);
     let sizes = members.clone().filter_map(|operation| operation.call.size);
     let alike = fixed_entries.iter().filter(|entry| without_size(&entry.call) == without_size(&latest_call));
@@ -234,10 +239,10 @@ fn varying_entry(
         fixed: alike.filter_map(|entry| entry.call.size).collect(),
     };
     let per_step = calls_per_step(series, step);
-    // Fixed sizes that all differ can look like one size that varies. `misses_needed` is how many selector matches in a
-    // row must have another size than the one being measured before we believe that it varies. It is 0 for an
-    // all-to-all with unequal shares (`is_uneven`), and for a call of a clearly recognised step. It is high for a call
-    // outside the step (`per_step == 0`), and if the repeating pattern may be no training step at all (`is_weak`).
+    // Several calls with different fixed sizes can look like one call whose size varies. So a counter measurement
+    // believes that the size varies only after `misses_needed` selector matches in a row have had another size. That
+    // number is high for a call outside the training step, and if the step that was found is doubtful (`is_weak`). It
+    // is 0 for any other call, and always for an all-to-all with unequal shares (`is_uneven`).
     let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
         0
     } else if per_step == 0 {

@@ -85,9 +85,10 @@ impl Collection {
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
         }
-        // The lease is refused while `explain` has CUPTI attached for a trace. While it lives, no such trace begins.
+        // Counters and `explain`'s traces cannot use CUPTI at the same time. This guard is refused while a trace has
+        // CUPTI attached, and no trace begins while it lives.
         let lease = CountingLease::take().ok_or(Refusal::Declined)?;
-        // `at` is the index of the reading that needs this work, which `assign` may have just begun.
+        // `at` is the index of the counter measurement that needs this work, which `assign` may have just begun.
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
             // The claim is a file lock that keeps all other ranks off this GPU's counters.
@@ -95,16 +96,16 @@ impl Collection {
             self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
-            // Another rank has this GPU's counters, so the pass is left for a later selector match. `took_turns` tells
-            // the user so in the reading's file, which is saved only the first time.
+            // Another rank has this GPU's counters, so this pass of counter collection is left for a later selector
+            // match. The first time, `took_turns` is saved in the measurement's file, to tell the user so.
             if !self.readings.all[at].reading.took_turns {
                 self.readings.all[at].reading.took_turns = true;
                 self.readings.save(rank, at);
             }
             return Err(Refusal::Declined);
         }
-        // The pass can still be refused, as when the GPU stays busy. So it counts as unopened until `begin_pass` resets
-        // this count.
+        // This pass of counter collection may still fail to begin, as when the GPU stays busy. So it is counted as such
+        // a failure now, and `begin_pass` resets the count.
         self.readings.all[at].unopened += 1;
         let range = self.readings.range_of(opening, &candidate.work, self.readings.all[at].pattern.varies);
         self.next = Some(NextPass { reading: at, candidate, range, peers: None, opening_took: Duration::ZERO });
@@ -118,8 +119,8 @@ impl Collection {
         let mut next = self.next.take().ok_or(Refusal::Declined)?;
         // `next.reading` is the index of the measurement that the pass is for.
         self.readings.note_pass(rank, next.reading);
-        // `meeting` is the collective at which this rank waits for the other ranks (`peers`). There is none, and so no
-        // wait, if the pass spans several selector matches.
+        // `meeting` is the collective that the other ranks must reach before this rank starts its counters. There is
+        // none if one pass of counter collection covers several selector matches.
         let meeting = if opening.start.cursor.selector.span == 1 { next.candidate.meeting } else { None };
         let peers = self.members.peers(rank, meeting);
         peers.set_launch(PassLaunch::Held);
@@ -127,17 +128,17 @@ impl Collection {
             recorder.start(opening.driver, opening.context, meeting);
             self.start_counting(rank, opening, next.reading, &peers)
         });
-        // `start_together` runs even if the counters did not start, since other ranks wait for as long as our journal
-        // says `Held`.
+        // The other ranks wait for as long as our journal says that we are holding our launch back. `start_together`
+        // ends that, and so must run even if the counters did not start.
         peers.start_together();
         if let Err(error) = &begun {
             self.fail(rank, error);
         }
-        // No pass is running after an error, or after `Ok(false)`, which means that the measurement has no metric to
-        // count. The GPU's counters are then freed for other ranks, unless another measurement still needs them
-        // (`!is_idle`).
+        // No pass of counter collection is running after an error, or after `Ok(false)`, which means that the
+        // measurement has no metric to count.
         if !matches!(begun, Ok(true)) {
             recorder.stop();
+            // The GPU's counters are freed for other ranks, unless another measurement still needs them.
             if self.is_idle() {
                 self.release_gpu();
             }
@@ -153,8 +154,8 @@ impl Collection {
     /// the other ranks (`peers`) to reach the collective. Returns false if the reading has no metrics left to count, or
     /// this rank does not hold the GPU's counters. The measured work's CUDA context must be current.
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
-        // `plans` divides the policy's metrics into CUPTI passes, and is worked out at its first use. It has one `plan`
-        // for work that `varies` in size and one for work that does not. (`self.plan` is unrelated: it has the policy.)
+        // `plans` says how the policy's metrics are divided into CUPTI passes, and is worked out at its first use. Work
+        // that varies in size gets another division than work that does not.
         let plans = match &mut self.plans {
             Some(known) => known,
             none => {
@@ -163,17 +164,18 @@ impl Collection {
             }
         };
         let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
+        // A counter measurement is `Waiting` until its first CUPTI pass.
         if self.readings.all[at].reading.state == State::Waiting {
             self.readings.all[at].begin(chip, plan);
-            // `Waiting` means that this is the reading's first pass. A configuration is a set of metrics that CUPTI
-            // collects together. Work that varies in size gets only metrics that fit in one pass, so there may be none.
+            // A configuration is a set of metrics that CUPTI collects together. Work that varies in size gets only
+            // metrics that fit in one pass, so there may be none to collect.
             if plan.configurations.is_empty() {
                 self.readings.all[at].reading.state = State::Failed(Failure::other(ONLY_SEVERAL_PASSES));
             }
             self.readings.record(rank, at);
         }
-        // `own.configuration` is the index of the set of metrics that the reading has got to, and `own.partial` is what
-        // earlier passes have counted for that set.
+        // `own` is the counter measurement, which collects one set of metrics after another. `own.configuration` is the
+        // index of the present set, and `own.partial` is what earlier CUPTI passes have counted for that set.
         let own = &self.readings.all[at];
         let Some((gpu, configuration)) = self.gpu.as_mut().zip(plan.configurations.get(own.configuration)) else {
             return Ok(false);
@@ -222,11 +224,11 @@ impl Collection {
         let Some((partial, plans)) = self.gpu.as_mut().and_then(GpuCounters::end_pass).zip(self.plans.as_mut()) else {
             return Ok(());
         };
-        // `judge` compares the times of the collective's ranks, to tell how long our kernel waited (`wait_ns`), for
-        // whom (`late_peer`), and whether it was launched before some rank had arrived (`was_too_early`). If the pass
-        // also covered kernels of other ranks of this process (`SIBLINGS`), it gets `skew_ns`: how far apart those
-        // started.
+        // If this pass of counter collection also covered kernels of other ranks of this process (`SIBLINGS`),
+        // `skew_ns` is how far apart those kernels started.
         let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
+        // `judge` compares the times of the collective's ranks. It tells how long our kernel waited, for which rank,
+        // and whether it was launched before some rank had reached the collective.
         let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
         let PeerWait { wait_ns, late_peer, was_too_early } = judged.unwrap_or_default();
         // The sums are running totals over all the rank's NCCL calls, so their difference describes the calls in this
@@ -241,7 +243,7 @@ impl Collection {
             choice: closing.choice.cloned(),
             wait_ns,
             late_peer,
-            // The pause is how long the job's thread was held up to start and to stop the counters.
+            // This is how long the job's thread was held up to start and to stop the counters.
             pause_ns: Some((next.opening_took + began.elapsed()).as_nanos() as u64),
         };
         let own = &mut self.readings.all[next.reading];

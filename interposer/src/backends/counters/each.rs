@@ -27,8 +27,8 @@ pub const MOST_READINGS: usize = 256;
 /// At most this many kernels are remembered as having been launched once. Beyond that, every kernel counts as
 /// recurring.
 const MOST_SEEN: usize = 1 << 16;
-/// If no training step has been found, `--each` ends once no selected call or kernel has needed measuring for this
-/// long.
+/// If some counter measurement has begun but no training step has been found, `--each` ends once no selected call or
+/// kernel has needed measuring for this long.
 const QUIET: Duration = Duration::from_secs(30);
 /// Even if the training step never becomes certain, `--each` ends once no selected call or kernel has needed measuring
 /// for this long.
@@ -44,7 +44,7 @@ pub struct EachProgress {
     /// How many NCCL calls the rank had made when a selector last matched work that still needed measuring.
     calls_when_wanted: u64,
     matched: Instant,
-    /// How many calls the rank had made when the background thread last looked.
+    /// How many NCCL calls the rank had made at the last periodic check of whether its calls have stopped matching.
     calls_seen: u64,
 }
 
@@ -84,14 +84,15 @@ impl EachProgress {
     pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
-                // `catalog` lists the rank's recurring calls. A call on a communicator of one rank communicates
-                // nothing, and is not measured. An entry's `band` is the sizes that its call has had, if they vary.
+                // A call is measured only if `catalog`, the list of the rank's recurring calls, has it in the training
+                // step. A call on a communicator of one rank communicates nothing, and is not measured.
                 let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && call.nranks > 1)?;
+                // `band` is the range of message sizes that the call has had, or `None` if its size is fixed.
                 Some(WorkPattern::new(*work, entry.band.clone()))
             }
             Event::Kernel(name, grid) => {
-                // `insert` returns false for a kernel that was seen before. Once the set is full, every kernel counts
-                // as recurring.
+                // A kernel is measured only from its second launch on, which shows that it recurs. Once the set of
+                // kernels seen is full, every kernel counts as recurring.
                 let is_known = self.seen_kernels.len() == MOST_SEEN
                     || !self.seen_kernels.insert(fingerprint((&name.mangled, grid)));
                 is_known.then(|| WorkPattern::new(*work, None))
@@ -103,10 +104,9 @@ impl EachProgress {
     /// Whether `--each`, which measures each recurring call or kernel once, is done. `calls` is the rank's count of
     /// NCCL calls so far, and `has_readings` says that some measurement has been begun.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
-        // `wanted_at` and `calls_when_wanted` are the time and the count of calls when something last needed measuring.
-        // If the training step is certain and has `step` calls, two whole steps since then suffice. If there are
-        // measurements but no step at all, as for selected kernels, 30 seconds do (`QUIET`). Otherwise a step may still
-        // be found or confirmed, and gets 15 minutes (`LIMIT`).
+        // `--each` ends once nothing has needed measuring for a while. If the training step is certain, that is two
+        // whole steps, of `step` calls each. If there are measurements but no step, as when kernels are selected, it is
+        // 30 seconds. Otherwise it is 15 minutes, since a step may still be found or confirmed.
         match catalog.settled_step() {
             Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
             None if has_readings && !catalog.has_step() => self.wanted_at.elapsed() > QUIET,
@@ -122,34 +122,35 @@ pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize
     let mut kept = Vec::<OwnReading>::new();
     let mut changed = Vec::new();
     for mut own in readings.drain(..) {
-        // `pattern.first` is the work with which the reading began. If that is a kernel, the catalog has nothing to say
-        // about it.
+        // A counter measurement of a kernel is kept as it is, because the catalog lists only NCCL calls.
         let Some(call) = own.pattern.first.call() else {
             kept.push(own);
             continue;
         };
         let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0);
         let is_twin = |earlier: &OwnReading| earlier.pattern.fit(&own.pattern.first) == Fit::Same;
-        // A `band` is the sizes that a call may have, and is `None` if the size is fixed. A twin is an `earlier`
-        // reading that accepts this one's work. A call outside the step has no `entry`, and so cannot have guessed
-        // wrong.
+        // A counter measurement has guessed wrong if it takes its call's size to be fixed and the catalog says that it
+        // varies, or the reverse. `band` is `Some` for a size that varies. A call that is no part of the training step
+        // has no `entry`, and passes this check.
         let has_guessed_wrong = entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some());
         if has_guessed_wrong || kept.iter().any(is_twin) {
-            // `withdraw` deletes the reading's file.
+            // This deletes the counter measurement's file, so that no report shows it.
             own.withdraw();
             continue;
         }
-        // The reading stays, and takes over the catalog's latest band and count for each step. `series` is the part of
-        // the reading's file that shows those, and `kept.len()` is the index that the reading is about to get.
+        // The counter measurement is kept, and takes over the catalog's latest range of message sizes for its call.
         if let Some(entry) = entry {
             own.pattern.band.clone_from(&entry.band);
         }
         let per_step = catalog.per_step(&own.pattern);
         let sizes = own.pattern.sizes();
+        // `series` is the part of the measurement's file that shows the call's sizes, and how often a training step
+        // launches it. If either has changed, the file must be saved again.
         let series = &mut own.reading.series;
         if series.per_step != per_step || series.sizes != sizes {
             series.per_step = per_step;
             series.sizes = sizes;
+            // This is the index that the measurement is about to get in `kept`.
             changed.push(kept.len());
         }
         kept.push(own);

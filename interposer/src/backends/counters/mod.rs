@@ -73,8 +73,8 @@ impl Counters {
     /// Runs `work`, which releases the GPU's counters, and returns whether `work` was run. Ending a CUPTI session may
     /// wait for the whole GPU, as `cuProfilerStop` does, so `work` is skipped unless the GPU soon falls idle.
     fn at_a_safe_moment(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection)) -> bool {
-        // While these two guards are `held`, no stream capture begins and no thread launches NCCL work. Without a CUPTI
-        // session, nothing waits for the GPU, and they are not needed.
+        // `safe_moment` waits for NCCL work to end, and returns guards that keep stream captures and NCCL launches from
+        // beginning. They are needed only to end a CUPTI session, since nothing else here waits for the GPU.
         let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
         let held = if collection.has_session() { safe_moment() } else { None };
         if collection.has_session() && held.is_none() {
@@ -124,8 +124,8 @@ impl Counters {
     /// Runs `work` on the rank's counter measurements, unless a CUPTI pass is pending or running, or another thread has
     /// them locked.
     fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
-        // Each pass is a measured range of the rank's work, and `is_engaged` holds from when such a range is decided on
-        // until it has closed.
+        // `is_engaged` holds from when a selector picks work for a pass of counter collection until that pass has
+        // ended.
         if let Some(mut slot) = self.collection.try_lock()
             && !rank.range.is_engaged()
         {
@@ -238,8 +238,8 @@ impl GpuMeter for Counters {
         self.release(rank, Release::PolicyReplaced);
         self.between_passes(rank, |slot| {
             if let Some(collection) = slot {
-                // A larger communicator has changed this rank's number to one that the user did not select, so the
-                // rank's unfinished measurements are deleted.
+                // The rank is no longer selected although the policy is the same, because joining a larger communicator
+                // has changed its rank number. So its unfinished counter measurements are deleted.
                 if !rank.is_chosen() && collection.is_for(rank.plan()) {
                     collection.readings.withdraw_unfinished();
                 }
@@ -253,13 +253,13 @@ impl GpuMeter for Counters {
     /// Marks the unfinished measurements as failed and releases the GPU's counters, if `why` means that they can never
     /// finish. As the job ends, this also warns if `--each` never found a training step.
     fn release(&self, rank: &Rank, why: Release) {
-        // `between_passes` does nothing while a CUPTI pass is pending or running. `abandon_readings` marks the
-        // unfinished measurements as failed and releases the GPU's counters, unless the GPU stays busy.
         let is_job_ending = matches!(why, Release::LastCommunicatorEnded | Release::Exit);
         let lacks_a_step = |slot: &Option<Collection>| slot.as_ref().is_some_and(|it| it.readings.lacks_a_step());
         if is_job_ending && self.collection.try_lock().is_some_and(|slot| lacks_a_step(&slot)) {
             rank.warn(NO_STEP.into());
         }
+        // In these cases, `between_passes` skips the work while a CUPTI pass is pending or running. `abandon_readings`
+        // marks the unfinished measurements as failed and releases the GPU's counters, unless the GPU stays busy.
         match why {
             Release::PolicyReplaced => self.between_passes(rank, |slot| _ = self.drop_stale(rank, slot, rank.plan())),
             Release::LastCommunicatorEnded => self.between_passes(rank, |slot| {
@@ -276,8 +276,9 @@ impl GpuMeter for Counters {
                     self.abandon_readings(rank, collection, &Failure::new(FailureKind::JobEnded, CONTEXT_ENDED));
                 }
             }),
-            // The counters are still held in the ended context if `ContextWillEnd` could not release them, or never
-            // came because the job only dropped its last reference to a primary context.
+            // The rank may still hold the GPU's counters in the CUDA context that has ended. Either they could not be
+            // released at the advance notice (`ContextWillEnd`), or there was no such notice, because the job only
+            // dropped its last reference to a primary context.
             Release::ContextEnded(context) => {
                 self.recorder.forget_context(context);
                 if let Some(collection) = self.collection.lock().as_mut().filter(|collection| collection.uses(context))
@@ -287,8 +288,8 @@ impl GpuMeter for Counters {
                     });
                 }
             }
-            // Releasing the counters waits for the GPU. `ContextMayEnd` allows no wait, and at exit a kernel may be
-            // waiting for ranks that are gone.
+            // The GPU's counters are kept, because releasing them waits for the GPU. No wait is allowed when a CUDA
+            // context may be about to end, and at exit a kernel may be waiting for ranks that are gone.
             Release::ContextMayEnd(_) | Release::Exit => {}
         }
     }

@@ -104,8 +104,8 @@ impl MemberTable {
             members.search(rank, meeting);
         }
         peers.own = rank.store.file().and_then(open_journal);
-        // `vain_waits` counts the passes in a row in which some rank was never seen to reach the collective. After too
-        // many, passes stop waiting for other ranks. `see` opens the journals of the ranks that were found.
+        // `vain_waits` counts the passes of counter collection in a row in which some rank was never seen to reach the
+        // collective. After too many, passes stop waiting for other ranks.
         peers.is_patient = members.vain_waits < MOST_VAIN_WAITS;
         peers.see(members, meeting);
         peers
@@ -123,11 +123,12 @@ impl MemberTable {
             members.search(rank, meeting);
             peers.see(members, meeting);
         }
-        // In `peers.seen`, a peer's `evidence` is its open journal. In `arrivals`, it is the times that the peer wrote
-        // there for this collective, or `None` if it wrote none. A `Sibling` is a rank in this process, and need not
-        // show up, since a pass never waits for one.
+        // This reads from each other rank's journal when that rank reached the collective. Each rank's `evidence` is
+        // then those times, or `None` if it wrote none.
         let arrivals =
             Vec::from_iter(peers.seen.iter().map(|peer| peer.with(Arrival::read(&peer.evidence, meeting.operation))));
+        // A `Sibling`, a rank in this process, need not have written that it reached the collective, since a pass of
+        // counter collection never waits for one.
         let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
         // Once `vain_waits` reaches `MOST_VAIN_WAITS`, passes on this communicator stop waiting for other ranks.
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
@@ -196,18 +197,20 @@ impl Peers {
     }
 
     /// Before the counters start, waits up to `PATIENCE` for the ranks in this node's other processes to reach the
-    /// collective, so that the measured kernel does not spin for them. It then sleeps until `HEAD_START_NS` after the
-    /// later of two times, where they apply: the last arrival of a rank `sharing` this GPU, which still needs a time
-    /// slice there, and the start of this pass if some rank was not seen, and so may still be on its way.
+    /// collective, so that the measured kernel does not spin for them.
+    ///
+    /// Two kinds of rank then get a head start of `HEAD_START_NS`. A rank that shares this GPU still needs a time slice
+    /// there, and its head start counts from its arrival. A rank that was not seen may still be on its way, and its
+    /// head start counts from the start of this pass. This function sleeps until all head starts are over.
     pub fn await_arrival(&self) {
-        // `is_patient` is false once earlier passes of counter collection have waited in vain. A peer has `evidence`
-        // once its journal says that its stream has reached the collective, and `ready` is the time of that.
+        // Once earlier passes of counter collection have waited for other ranks in vain, this one does not wait.
         let patience = if self.is_patient { PATIENCE } else { Duration::ZERO };
+        // Another rank has `evidence` once its journal says that its stream has reached the collective.
         let have_arrived = wait::until(patience, || self.in_other_processes().all(|peer| peer.evidence.is_some()));
         let sharing = self.in_other_processes().filter(|peer| peer.place == PeerPlace::SameGpu);
         let mut head_start_from = sharing.filter_map(|peer| Some(peer.evidence?.ready)).max();
-        // A rank was not seen if the wait ran out, or if its journal was not found on this node (`!is_whole`). `None`
-        // is less than any `Some`, so `max` also sets a time where there was none.
+        // If some rank has not reached the collective in time, or has no journal on this node (`!is_whole`), it may
+        // still be on its way. It gets a head start that counts from when this pass of counter collection `began`.
         if !have_arrived || !self.is_whole {
             head_start_from = head_start_from.max(Some(self.began));
         }
@@ -221,8 +224,8 @@ impl Peers {
     pub fn start_together(&self) {
         self.set_launch(PassLaunch::At(clock::now()));
         let began = Instant::now();
-        // A peer's `evidence` is what its journal says of this collective. It has no `start` while that rank is holding
-        // its launch back to start its own counters.
+        // Another rank is held while it delays its launch to start its own counters. Its journal (`evidence`) then
+        // shows that it has reached the collective, but gives no time for its kernel's start.
         let is_held = |peer: NodePeer<Option<Arrival>>| peer.evidence.is_some_and(|arrival| arrival.start().is_none());
         while self.in_other_processes().any(is_held) && began.elapsed() < PATIENCE {
             std::thread::yield_now();
@@ -257,9 +260,9 @@ impl PeerWait {
     /// one reached the collective last and how long after us (`late_peer`), and whether we launched before one had
     /// reached it (`was_too_early`). `is_whole` says that `peers` has every other rank of the communicator.
     fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
-        // A peer's `evidence` is what its journal says of the collective: when its stream was `ready`, and when its
-        // kernel could `start`. For a `Sibling`, a rank in this process, the wait is `skew_ns`: how far apart the
-        // kernels of this process's ranks started.
+        // `wait_for` gives how long our kernel waited for one other rank: the time from our launch until that rank's
+        // kernel could start, as its journal (`evidence`) shows. For a `Sibling`, a rank in this process, it is
+        // `skew_ns`: how far apart the kernels of this process's ranks started.
         let wait_for = |peer: &NodePeer<Option<Arrival>>| match peer.place {
             PeerPlace::Sibling => own.skew_ns.map(u64::from),
             _ => Some(peer.evidence?.start()?.saturating_sub(own.launched?)),
@@ -267,8 +270,8 @@ impl PeerWait {
         // Processes on one GPU take turns in time slices, so their times do not show who held up whom, and no rank is
         // named as late.
         let takes_turns = peers.iter().any(|peer| peer.place == PeerPlace::SameGpu);
-        // A wait of 0 is reported only if the kernel cannot have waited for a rank that we did not see, or for a time
-        // slice on a shared GPU.
+        // Our kernel is reported not to have waited at all only if `knows_all` holds: every other rank's times are
+        // known, and no other process shares this GPU, where the kernel could have waited for a time slice.
         let knows_all = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
         // `lateness` is how long after this rank a peer reached the collective, or `None` if it came first. Only a peer
         // whose launch was `Unhindered`, because it collects no counters, can be late: any other may just have been

@@ -150,9 +150,10 @@ impl OwnReading {
     /// Adds a finished CUPTI pass to this measurement, unless the pass must be taken again. Marks the measurement as
     /// complete if it has all its metrics, or as failed if it cannot succeed.
     pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
-        // `was_too_early` says that the kernel was launched before some other rank had reached the collective. `fits`
-        // tells whether the pass covered the same work as the measurement's first.
+        // The kernel has spun for a late rank if it was launched before that rank had reached the collective, and then
+        // waited.
         let has_spun = taken.was_too_early && taken.pass.has_waited();
+        // `fits` tells whether this CUPTI pass is usable, and covered the same work as the measurement's first pass.
         match self.fits(&taken) {
             // If a kernel spun while it waited for a late rank, its counts include the spinning. So such a pass is
             // discarded and taken again, up to a few times.
@@ -203,13 +204,15 @@ impl OwnReading {
         let TakenPass { calls, recording, closing, .. } = taken;
         // A pass is unsound if its launch failed, or if it ended too early or too late.
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
-        // `held` is the work that this pass covered, as hashes; `self.contents` is the same for the first pass. `sized`
-        // hashes the NCCL calls with their sizes, and `shape` without them, for a measurement that accepts any size.
+        // `held` has hashes of the NCCL calls and kernels that this CUPTI pass covered, to compare with those of the
+        // first pass. If the measurement accepts varying sizes, the calls' hash is the one that leaves sizes out
+        // (`shape`).
         let held = PassContents {
             calls: if self.pattern.varies { calls.shape } else { calls.sized },
             kernels: recording.fingerprint,
         };
-        // Until a pass has been kept, each sound pass defines what the measurement covers, and so fits itself.
+        // Until a CUPTI pass has been kept, any pass that ran without fault (`is_sound`) defines which calls and
+        // kernels the measurement covers.
         if self.reading.passes.is_empty() && is_sound {
             self.describe(taken);
             if recording.launches == 0 {
@@ -217,18 +220,20 @@ impl OwnReading {
             }
             self.contents = Some(held);
         }
-        // `pattern.first.lead` is what the selector matched. If that is a kernel, passes must have the same kernels.
-        // Otherwise they must have the same NCCL calls and at least one kernel, since NCCL may choose another kernel
-        // for equal calls. `mixed_kernels` tells the user if it did so although the sizes were fixed.
+        // If the selector matched a kernel, each CUPTI pass must have the same kernels as the `first` pass. Otherwise
+        // it must have the same NCCL calls and at least one kernel. Which kernel does not matter then, since NCCL may
+        // choose another for equal calls.
         let is_same = |first: &PassContents| match self.pattern.first.lead {
             Event::Kernel(..) => first.kernels == held.kernels,
             _ => first.calls == held.calls && recording.launches != 0,
         };
         if let Some(first) = self.contents.filter(|first| is_sound && is_same(first)) {
+            // `mixed_kernels` tells the user that the CUPTI passes had different kernels, although the calls' sizes
+            // were fixed.
             self.reading.mixed_kernels |= first.kernels != held.kernels && !self.pattern.varies;
             return Ok(true);
         }
-        // A few passes that do not fit are just discarded.
+        // A few CUPTI passes that failed or covered other work are just discarded. After that, the measurement fails.
         if self.misfits < MOST_MISFITS {
             self.misfits += 1;
             return Ok(false);
@@ -242,8 +247,8 @@ impl OwnReading {
 
     /// Fills in what this measurement covers (its calls, kernels and bytes) from its first CUPTI pass.
     fn describe(&mut self, TakenPass { range, calls, recording, closing, .. }: &TakenPass) {
-        // `range` is the pass's record from when it began. Only at its end is it known whether it also covered kernels
-        // of other ranks of this process, which `SIBLINGS` says.
+        // `SIBLINGS` says that the CUPTI pass also covered kernels of other ranks of this process. That is known only
+        // at the pass's end, so it is missing from `range`, the record that was made at its start.
         let siblings = if closing.flags.has(Flags::SIBLINGS) { Flags::SIBLINGS } else { Flags::NONE };
         self.reading.bytes = calls.payload();
         self.reading.range = Range {

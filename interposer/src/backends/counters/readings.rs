@@ -80,8 +80,8 @@ impl Readings {
             self.assign_by_selector(rank, opening, work)
         }?;
         let own = &mut self.all[at];
-        // `misses` and `unlike` both count selector matches in a row that the measurement could not use, so they start
-        // again.
+        // `misses` and `unlike` count the selector matches in a row that this counter measurement could not use. It can
+        // use this one, so both are reset.
         own.misses = 0;
         own.reading.unlike = 0;
         // A call with no elements launches no kernel, so it gets no CUPTI pass, even from a measurement that accepts
@@ -96,8 +96,8 @@ impl Readings {
     /// `MOST_UNLIKE` such matches in a row the measurement fails.
     fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
-        // `cursor.index` identifies the selector. Its previous measurement is forgotten if that has ended; the file
-        // stays.
+        // If this selector's previous counter measurement has ended, it is dropped from the list, though its file
+        // stays. `cursor.index` identifies the selector.
         self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
         let Some(at) = self.all.iter().position(|own| own.cursor.index == cursor.index) else {
             return Some(self.begin(rank, opening, WorkPattern::new(*work, None)));
@@ -138,13 +138,14 @@ impl Readings {
             self.all[at].reading.series.is_passed_over = true;
             self.save(rank, at);
         }
-        // `note_wanted` puts off the end of `--each`, which a measurement whose passes never begin must not do for
-        // ever. If `end_if_over` does end it, all unfinished measurements fail, so the last line checks `wanted` again.
+        // While a counter measurement still needs the selected work, `--each` does not end. A measurement whose passes
+        // keep failing to begin (`unopened`) does not count, or `--each` would never end.
         if wanted.is_some_and(|at| self.all[at].unopened < MOST_UNOPENED) {
             self.each.as_mut()?.note_wanted(rank.journal().logged_calls());
         } else {
             self.end_if_over(rank);
         }
+        // If `--each` has just ended, all unfinished measurements have failed, so this one may no longer need a pass.
         wanted.filter(|at| self.all[*at].is_under_way())
     }
 
@@ -158,18 +159,18 @@ impl Readings {
         let Some(similar) = with_fit(Fit::OtherSizesInBatch) else {
             return self.begin_one_more(rank, opening, work, None);
         };
-        // The measurement `similar` began with a group (`pattern.first`) that differs from that of `work` only in the
-        // sizes of calls other than the matched one. `sizes_of` tells whether the training step has a group with
-        // `Fixed` or `Varying` sizes, and is `None` if it does not have the group. These are two different groups, each
-        // to be measured, if that of `work` is fixed, or if it is in the step and that of `similar` is fixed. Otherwise
-        // they are taken for one group whose sizes vary.
+        // The NCCL group in `work` has the same calls as the group that the measurement `similar` is for, but some call
+        // other than the selected one has another size. Either the training step has two such groups, and each needs
+        // its own measurement, or it has one group whose sizes vary.
         let own_sizes = self.sizes_of(work);
         let its_sizes = self.sizes_of(&self.all[similar].pattern.first);
+        // The new NCCL group gets its own measurement if its sizes are fixed. It also does if it is part of the
+        // training step (`own_sizes` is `Some`), and the similar group that already has a measurement has fixed sizes.
         if own_sizes == Some(BatchSizes::Fixed) || (own_sizes.is_some() && its_sizes == Some(BatchSizes::Fixed)) {
             return self.begin_one_more(rank, opening, work, own_sizes);
         }
-        // `as_varying` returns `None` until the sizes have differed several times in a row. `similar` and its file are
-        // then deleted, and replaced by a measurement that accepts varying sizes.
+        // The two NCCL groups are taken for one whose sizes vary. Once the sizes have differed several times in a row,
+        // the measurement `similar` and its file are replaced by a measurement that accepts varying sizes.
         let pattern = self.as_varying(rank, similar, Fit::OtherSizesInBatch)?;
         self.all.remove(similar).withdraw();
         Some(self.begin(rank, opening, pattern))
@@ -256,23 +257,25 @@ impl Readings {
     /// `None` if the measurement stays.
     fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
-        // `misses` counts the matches since the last usable one that differed only in sizes. `Fit::Other` is different
-        // work altogether, and neither counts nor leads to a replacement.
+        // `misses` counts the selector matches that differed from the measured work only in message sizes, since the
+        // last one that fitted. `Fit::Other` means different calls or kernels, which say nothing about sizes.
         own.misses += u64::from(fit != Fit::Other);
         if own.misses < FEWEST_MISSES || !own.is_under_way() {
             return None;
         }
-        // `band` is the sizes that the matched call itself may have, or `None` for just one size. If only other calls
-        // of its NCCL group differed (`OtherSizesInBatch`), the band stays. If the matched call differed from its one
-        // size, the `catalog` of recurring calls must have a band for it, and its `misses_needed` must be reached. A
-        // size outside a band that the measurement already has changes nothing.
+        // `band` is the range of sizes that the new measurement will accept for the selected call, or `None` for just
+        // one size. It is unchanged if only other calls of the NCCL group have differed in size.
         let band = match fit {
             Fit::OtherSizesInBatch => own.pattern.band.clone(),
+            // The selected call was expected to have one size, and has had another. It is taken to vary only if the
+            // rank's past calls (`catalog`) show a range of sizes for it, and it has differed `misses_needed` times.
             Fit::OtherSize if own.pattern.band.is_none() => {
                 self.catalog.catch_up(rank);
                 let entry = self.catalog.series_of(&own.pattern.first.call()?);
                 Some(entry.filter(|entry| own.misses >= entry.misses_needed)?.band.clone()?)
             }
+            // The measurement stays if the work is altogether different, or if the call's size is outside a range of
+            // sizes that the measurement already has.
             _ => return None,
         };
         Some(WorkPattern { first: own.pattern.first, band, varies: true })
@@ -325,9 +328,9 @@ impl Readings {
         for &at in &failed {
             self.all[at].reading.state = State::Failed(because.clone());
         }
-        // The `rangeshim` command waits for a result file that is marked as the rank's last, and `save` sets that mark
-        // once the rank is done with the policy (`is_finished`). So if there is no failure to save, the index of the
-        // latest measurement, if any, is added just to have it saved again.
+        // The `rangeshim` command waits for a result file that is marked as the rank's last. `save` sets that mark once
+        // the rank is done with the policy. So if no measurement has just failed, the latest one is added to `failed`
+        // only to have it saved again, with the mark.
         if failed.is_empty() && self.plan.is_finished() {
             failed.extend(self.all.len().checked_sub(1));
         }

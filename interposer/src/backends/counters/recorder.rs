@@ -60,8 +60,8 @@ impl LatestBatch {
     fn meet(&mut self, meeting: Meeting) {
         if !self.is_replayed && self.meeting.is_none() {
             self.meeting = Some(meeting);
-            // `place` is the CUDA stream of the call that was just added. `arrival` holds it until the other ranks have
-            // been told.
+            // `place` is the CUDA stream of the collective, which is the latest call. `arrival` keeps that stream until
+            // the other ranks have been told that this rank is launching the collective.
             self.arrival = self.place;
         }
     }
@@ -124,9 +124,8 @@ impl PassRecorder {
         calls.sums.add_exchange(&call);
         let batch = &mut calls.batch;
         batch.exchange.get_or_insert((call, sequence));
-        // Another rank may be measuring the all-to-all if a selector that is done with its `skip=` has matched the
-        // all-to-all, or any call of the group. `meet` then remembers it, so that other ranks are told when this rank
-        // reaches it.
+        // Other ranks must be told when this rank reaches the all-to-all, if one of them may be measuring it. That is
+        // possible if a selector which is past its `skip=` has matched the all-to-all or any call of its group.
         if let Some(meeting) = sequence.and_then(|sequence| Meeting::of(comm, &call, sequence))
             && (counted.is_past_a_skip || batch.has_match)
         {
@@ -158,10 +157,11 @@ impl PassRecorder {
                 meeting: None,
             };
         };
-        // `lead` is what the work is named after. That is `event`, unless it is a send or a receive whose group makes
-        // an all-to-all (`exchange`) on the same communicator. It is then the all-to-all, with its `own` sequence
-        // number if it has one.
+        // If the selected call is a send or a receive, and its NCCL group makes an all-to-all on the same communicator,
+        // `exchange` is that all-to-all.
         let exchange = batch.exchange.filter(|(exchange, _)| call.op.is_point_to_point() && exchange.comm == call.comm);
+        // `lead` is what the measured work is named after: the all-to-all if there is one, and otherwise the selected
+        // call. An all-to-all without its `own` sequence number takes that of the call.
         let lead = exchange.map_or(event, |(call, own)| Event::Call {
             call,
             sequence: own.unwrap_or(sequence),

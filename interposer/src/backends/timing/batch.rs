@@ -71,17 +71,18 @@ impl BatchCalls {
     }
 
     /// Returns these jointly launched NCCL calls with the single call `next` added at the end. Counts and sizes add up.
-    /// The op and the sequence number are those of `named`: the first call that is to be timed (`is_chosen`), or else
-    /// the very first. The peer is kept only if all calls have the same, and `is_mixed` says that their ops or
-    /// communicators differ.
+    /// The op and the sequence number are those of the first call that is to be timed, or else of the very first. The
+    /// peer is kept only if all calls have the same.
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
-        // `transfers` has the sender and receiver of each call, in order, so `count` indexes its first free place. It
-        // is emptied for good once a call is no send or receive, is on another communicator, or finds it full.
+        // The calls' senders and receivers (`transfers`) are kept only while all calls are sends and receives on one
+        // communicator.
         let are_all_transfers =
             self.transfers[0].is_some() && next.transfers[0].is_some() && self.comm_id == next.comm_id;
         let mut transfers = self.transfers;
+        // `transfers` has an entry for each call so far, so `count` indexes its first free place. If the new call
+        // cannot be added, the list is emptied for good.
         match transfers.get_mut(self.count as usize) {
             Some(free) if are_all_transfers => *free = next.transfers[0],
             _ => transfers.fill(None),
@@ -254,9 +255,9 @@ impl OpenBatch {
     pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
         let Call { op, nranks, .. } = self.calls.call;
         // NCCL needs no kernel for calls with no data, or for a collective on a communicator of one rank.
-        // `is_ambiguous` says that a kernel which was put down to these calls may really have been for earlier ones, so
-        // that their own may still come.
         let needs_kernel = self.calls.size != Some(0) && (nranks > 1 || op.is_point_to_point());
+        // With `is_ambiguous`, a kernel that was put down to these calls may really have been for earlier ones, so that
+        // their own may still come.
         matches!(self.phase, BatchPhase::Returned { .. })
             && needs_kernel
             && (!self.has_kernel || self.is_ambiguous)

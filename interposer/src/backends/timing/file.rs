@@ -59,7 +59,8 @@ impl TimesFiles {
         lines: &[u8],
         describe: impl FnOnce() -> io::Result<NewFile>,
     ) -> io::Result<()> {
-        // Ordinals grow with each request. Room is made only when a request is newer than all that have files.
+        // Each of the user's timing requests has its own file, and a higher `ordinal` than those before it. Old files
+        // are deleted only to make room for a request that is newer than all that have files.
         let is_latest_request = self.files.last_key_value().is_none_or(|(latest, _)| ordinal > *latest);
         if is_latest_request {
             self.make_room();
@@ -82,8 +83,8 @@ impl TimesFiles {
         while (self.files.len() >= MOST_FILES || self.bytes_written() > self.most_bytes)
             && let Some((ordinal, oldest)) = self.files.pop_first()
         {
-            // The key is the ordinal of the user's request that the file is for. Lines that come late for a request
-            // below `oldest_kept` are dropped, so that its file is not created again.
+            // `ordinal` identifies the user's timing request whose file is being deleted. Times that come late for a
+            // request below `oldest_kept` are dropped, so that its file is not created again.
             self.oldest_kept = ordinal + 1;
             if let Some((_, path)) = oldest.created {
                 _ = fs::remove_file(path);

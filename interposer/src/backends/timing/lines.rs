@@ -58,7 +58,7 @@ impl RequestLines {
                 from: launched.enqueued,
                 to: launched.returned,
             });
-            // A selector picks an NCCL group by the size of one call, while the sample's own size is the whole group's.
+            // A selector picks an NCCL group by the size of one call, so that size is saved besides the whole group's.
             extra.first_size = if calls.count > 1 { calls.call.size } else { None };
             extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
         }
@@ -70,10 +70,11 @@ impl RequestLines {
 
     /// Returns the file's record for one launch of `calls`, with its start and duration still unset.
     fn sample_of(&mut self, calls: &BatchCalls, work: Option<NcclWork>) -> Sample {
-        // `transfers` has the sender, receiver and sequence number of each send and receive. What many launches have in
-        // common, such as the op and the kernel, is written once as a "kind", which the record names by number.
+        // `transfers` has the sender, receiver and sequence number of each send and receive.
         let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
         let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
+        // What many launches have in common, such as the op and the kernel, is written to the file once as a "kind".
+        // Each launch's record names its kind by number.
         let kind = self.number_of(kind_of(calls, work));
         Sample { kind, sequence: calls.sequence, size: calls.size, extra, ..Sample::default() }
     }

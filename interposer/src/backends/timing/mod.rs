@@ -147,20 +147,19 @@ impl Timing {
             let at = queue.deferred_on(launch.stream, rank.plan().generation())?;
             return is_on_gpu_of(rank, launch).then_some(at);
         }
-        // Otherwise it can only be for the batch that this thread is launching. That settles it, unless the same NCCL
-        // group has calls of other ranks of this process too (`has_siblings`). `is_own` must then tell whose kernel it
-        // is.
+        // Work that one of the job's own threads launches can only be for that thread's present NCCL call or group.
         let at = queue.position_of(thread)?;
         let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
-        // On a stream that the batch `uses`, the kernel is this rank's if it is on this rank's GPU. Old NCCL versions
-        // launch a group on internal streams, which no call names. There the device alone must tell, which it can only
-        // if no other rank of the process is on it.
+        // Old NCCL versions launch a group on internal streams, which no call names. Only the device then tells whose
+        // kernel it is, and only if no other rank of the process is on that device.
         let is_alone_on_gpu =
             || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
+        // On a stream that this rank's calls have named, the kernel is this rank's if it is on this rank's GPU.
         let is_own = || match queue.open[at].uses(launch.stream) {
             true => is_on_gpu_of(rank, launch),
             false => is_alone_on_gpu() && device_of(launch) == Some(rank.device),
         };
+        // If the NCCL group also has calls of other ranks of this process (`has_siblings`), the kernel may be theirs.
         (!has_siblings || is_own()).then_some(at)
     }
 }
@@ -169,10 +168,10 @@ impl Timing {
 fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
     rank.stop_timing(request);
     let plan = rank.plan();
-    // The user is told only if `request` is still the one in force. To find the training step, the rank may be reading
-    // each call's site (its source line) from the stack. That costly work stops too, except under `explain`, which
-    // still needs the step for its trace.
+    // A failure to save times for an earlier request needs no warning, and does not affect the policy in force.
     if plan.request == request {
+        // To find the training step, the rank may be reading each call's source line from the stack. That costly work
+        // stops with the timing, except under `explain`, which still needs the step for its trace.
         if !plan.policy.mode.explains() {
             plan.stop_reading_sites();
         }
@@ -247,9 +246,9 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
 }
 
 /// Returns the call stack that tells which line of the job made the NCCL call `seen`. A stack that has been read
-/// already (`origin.stack`) is reused. Otherwise one is read only for a call that may be timed, is the first of its
-/// group, and is not replayed by a CUDA graph. Reading takes longer than timing, so even then it is done only now and
-/// then (`sample`), except at the `first_use` of such a call and under `explain`.
+/// already is reused. Otherwise one is read only for a call that may be timed, is the first of its group, and is not
+/// replayed by a CUDA graph. Reading a stack costs more than timing a call, so even such calls are only sampled. The
+/// exceptions are the rank's first call of its kind (`first_use`), and all such calls under `explain`.
 fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
     if seen.origin.stack.is_some() {
         return seen.origin.stack;
@@ -337,8 +336,9 @@ impl Timing {
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
         // A selector may pick the all-to-all for timing although it picked none of the sends and receives.
         open.calls.is_chosen |= counted.is_to_be_timed;
-        // There are two candidates: the replay's latest captured group, which is kept only under `explain`, and the
-        // thread's whole launch. Each is renamed only if it has exactly `calls` calls.
+        // The all-to-all may be all that the thread is launching (`open.calls`), or the latest NCCL group in a CUDA
+        // graph's replay (`last_part`, kept only under `explain`). Each is renamed as the all-to-all only if it has no
+        // other calls.
         let last_part = open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);
         for whole in last_part.into_iter().chain([&mut open.calls]).filter(|it| it.count as usize == calls) {
             *whole = whole.as_exchange(*exchange);
@@ -362,8 +362,7 @@ impl Timing {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         // A non-blocking communicator may still launch an earlier call's kernel on one of these calls' streams. A
-        // kernel there could then be for either, so these calls will not be timed. `has_siblings` says that the launch
-        // also has calls of other ranks of this process.
+        // kernel there could then be for either, so these calls will not be timed.
         let is_ambiguous = queue.open.iter().any(|earlier| earlier.may_launch_into(&queue.open[at]));
         let open = &mut queue.open[at];
         open.is_ambiguous = is_ambiguous;
@@ -384,10 +383,11 @@ impl Timing {
         if open.calls.is_chosen && matches!(open.phase, BatchPhase::Launching { .. }) {
             switches::unwatch_launches(WatchReason::Measuring);
         }
-        // If the job has a non-blocking communicator, kernels may still come unless this thread has launched one
-        // itself. `is_deferred` says that NCCL's own thread launched the latest. The `generation` identifies the
-        // present policy, so that a kernel under a later one is not put down to these calls.
+        // If the job has a non-blocking communicator, more kernels may come for these calls, unless this thread itself
+        // launched the latest one. `is_deferred` says that NCCL's own thread did.
         if nonblocking::is_expected() && (open.is_deferred || !open.has_kernel) {
+            // `generation` identifies the present policy, so that no kernel under a later policy is put down to these
+            // calls.
             open.phase = BatchPhase::Returned { generation: rank.plan().generation() };
         } else {
             queue.complete(rank, at);
@@ -428,11 +428,11 @@ impl GpuMeter for Timing {
         if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
-        // If all streams share one hardware queue, an event with timing enabled can stall or hang the job. In its
-        // place, an event without timing (`mark`, below) only tells when the GPU has finished.
+        // If all streams share one hardware queue, a CUDA event with timing enabled can stall or hang the job. An event
+        // without timing is then used, which tells only whether the GPU has finished.
         let keeps_time = !must_not_keep_time(open);
-        // Such an event is of use only under `explain` (`traced`), where CUPTI supplies the time. Under `--time` the
-        // batch stays untimed.
+        // A CUDA event without timing is of use only under `explain` (`traced`), where CUPTI supplies the time. Under
+        // `--time` these calls stay untimed.
         if !keeps_time && open.traced.is_none() {
             return None;
         }
@@ -461,18 +461,20 @@ impl GpuMeter for Timing {
         Some(end)
     }
 
-    /// Notes that the launch of a timed kernel has `returned` at this time; its `end` event identifies the NCCL call or
-    /// group. For the first kernel, `host_launch` also gets how long the launch took, and now and then whether the GPU
-    /// was idle: a GPU that has passed the start event by now had nothing else to do. An idle GPU waits for the launch
-    /// between the two events, and that wait is later taken off the measured time.
+    /// Notes the time at which the launch of a timed kernel has `returned`. `end` is the CUDA event after the kernel,
+    /// and identifies the NCCL call or group.
+    ///
+    /// An idle GPU waits for the launch between the start and end events, and that wait is later taken off the measured
+    /// time. So for the first kernel this also notes how long the launch took, and now and then whether the GPU was
+    /// idle. It was idle if it has already passed the start event.
     fn after_kernel(&self, driver: &Driver, end: CudaEvent, returned: u64) {
         let BatchQueue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;
-        // `host_launch` is set once, and only if events measure the time (`keeps_time`). It is not set for a graph, or
-        // if launches block: the GPU may then be at work long before the launch returns, so the launch's duration is
-        // not idle time.
+        // The launch's duration on the host (`host_launch`) is noted only for the first kernel, and only if CUDA events
+        // time the work. It is not noted for a graph, or if launches block: the GPU may then be at work long before the
+        // launch returns, so the launch's duration is not idle time.
         if launched.host_launch.is_some()
             || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })
@@ -511,7 +513,8 @@ impl GpuMeter for Timing {
             self.queue.lock().complete_returned(rank, |_| true);
         }
         match why {
-            // `ContextMayEnd` always follows `ContextWillEnd` before the context ends, and does the reading for both.
+            // No CUDA events are read here. Before a context ends, `ContextWillEnd` is always followed by
+            // `ContextMayEnd`, which reads them.
             Release::PolicyReplaced | Release::ContextWillEnd(_) => {}
             Release::LastCommunicatorEnded => self.read_and_save(rank),
             Release::ContextMayEnd(context) => self.read(rank, Some(context)),
@@ -529,7 +532,8 @@ impl GpuMeter for Timing {
         }
     }
 
-    /// Always false: timing keeps a copy of the `Request`, and no reference to a `Plan`.
+    /// Always false: timing keeps no reference to a `Plan` (the rank's state for one policy), only a copy of its
+    /// `Request`.
     fn holds_plan(&self, _: &Plan) -> bool {
         false
     }

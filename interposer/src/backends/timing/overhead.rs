@@ -36,7 +36,7 @@ const FIRST_LAUNCHES: usize = 3;
 /// What the host saw of the launch of the first kernel of a timed NCCL call or group.
 #[derive(Clone, Copy)]
 pub struct HostLaunch {
-    /// The time from the recording of the start event until the launch returned.
+    /// The host's time from recording the CUDA start event until the kernel's launch returned.
     pub took_ns: u64,
     /// Whether the GPU had passed the start event when the launch returned, or `None` if the driver was not asked.
     pub was_idle: Option<bool>,
@@ -48,7 +48,7 @@ pub struct Overhead {
     between_events_ns: Option<u64>,
     /// When the GPU was last known to be idle, and how far the GPU's clock was then ahead of the host's.
     idle: Option<(u64, i64)>,
-    /// How long the latest launches took, newest first.
+    /// How long the latest timed kernel launches took on the host, newest first.
     launches_ns: VecDeque<u64>,
 }
 
@@ -94,17 +94,16 @@ impl Overhead {
     /// idle GPU that is just the offset of the two clocks (`idle_lead`). Any excess (`queued_ns`) is time for which the
     /// event waited behind earlier work. So a launch of 4 µs, with a `lead` 3 µs above `idle_lead`, gives 1 µs.
     fn idle_ns(&mut self, recorded: u64, lead: i64, HostLaunch { took_ns, was_idle }: HostLaunch) -> u64 {
-        // `self.idle` has the host's time and the `lead` of the last launch at which the driver said that the GPU was
-        // idle. It is dropped once the two clocks may have drifted apart. `was_idle` is `None` if the driver was not
-        // asked.
+        // `self.idle` has the offset between the GPU's and the host's clocks, from the last launch at which the driver
+        // said that the GPU was idle, and `when` that was. It is dropped once the two clocks may have drifted apart.
         self.idle.take_if(|(when, _)| when.abs_diff(recorded) > COMPARABLE_NS);
         if was_idle == Some(true) {
             self.idle = Some((recorded, lead));
         }
         self.launches_ns.truncate(LATEST - 1);
         self.launches_ns.push_front(took_ns);
-        // `launches_ns` has the durations of the latest launches. A rank's first launches load code, and so say nothing
-        // of how long a launch usually takes.
+        // No idle time is assumed if the driver said that the GPU was busy. Nor is any for a rank's first launches,
+        // which load code, and so say nothing of how long a launch usually takes.
         if self.launches_ns.len() <= FIRST_LAUNCHES || was_idle == Some(false) {
             return 0;
         }

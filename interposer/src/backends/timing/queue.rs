@@ -37,7 +37,7 @@ impl BatchQueue {
 
     /// Returns the index in `open` of the NCCL call or group for which a non-blocking communicator's own thread is
     /// launching on `stream`. That is the newest one on the stream that is being launched, or that has returned under
-    /// the rank's present `Plan`, whose number is `generation`.
+    /// the rank's present policy, which `generation` identifies.
     pub fn deferred_on(&self, stream: Stream, generation: u64) -> Option<usize> {
         self.open.iter().rposition(|batch| {
             let is_launching = matches!(batch.phase, BatchPhase::Launching { .. });

@@ -30,8 +30,9 @@ pub struct EventReader {
     /// The times that have been read for each of the user's latest requests to time calls, by the request's ordinal.
     requests: BTreeMap<u64, RequestTimes>,
     overhead: Overhead,
-    /// The ordinal of the user's request for which a time was read last. Each request counts GPU times from its own
-    /// origin, and the clock offset in `overhead` holds only for this one.
+    /// The ordinal of the user's timing request for which a time was read last. Each request counts GPU times from its
+    /// own origin, so the offset between the host's and the GPU's clocks, which `overhead` keeps, holds only for this
+    /// request.
     latest_ordinal: u64,
 }
 
@@ -54,8 +55,8 @@ impl EventReader {
     /// Reads the time of the launched NCCL calls in `batch` if the GPU has finished them, and returns whether it has.
     /// Their CUDA context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
-        // A launch that does not keep time has just one CUDA event, with timing disabled: a "mark" that shows only that
-        // the GPU has finished.
+        // Without `keeps_time`, the launch has just one CUDA event, with timing disabled, which shows only whether the
+        // GPU has finished.
         let is_finished = if batch.launched.keeps_time {
             self.try_read_events(rank, driver, batch)
         } else {
@@ -115,9 +116,9 @@ impl EventReader {
         if let Some(replaced) = times.latest.replace(ChainLink { context, event: start, passed }) {
             self.spare.push((replaced.context, replaced.event));
         }
-        // `overhead` remembers the offset between the host's clock and these GPU times. That offset no longer holds if
-        // this time did not come from the previous event, or is for another file of times (another request's `ordinal`)
-        // than the last one read.
+        // `overhead` remembers the offset between the host's clock and the GPU times in one file of times. That offset
+        // no longer holds if this start time was not measured from the previous launch's event, or belongs to another
+        // file than the last one did. Each request of the user's, known by its `ordinal`, has its own file.
         if chained.is_none() || self.latest_ordinal != batch.request.ordinal {
             self.overhead.forget_clock();
         }

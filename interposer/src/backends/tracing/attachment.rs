@@ -85,15 +85,16 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSe
     if !search.is_due(Instant::now()) {
         return None;
     }
-    // The lease is refused while a rank of this process is collecting GPU counters, which needs CUPTI too.
+    // Traces and GPU counters cannot use CUPTI at the same time. This guard is refused while a rank of this process is
+    // collecting counters.
     let lease = TracingLease::take()?;
     // A standstill is a moment at which the GPU is idle and the job's launches are held back. To reach one, our hooks
-    // must track each launch from now on. `as_our_own` keeps them from taking CUPTI's driver calls for the job's.
+    // must track each launch from now on.
     standstill::begin_counting_launches();
     let outcome = match try_for_standstill(process, search) {
         Ok(standstill) => Some(as_our_own(|| attach(&mut slot, &standstill, api, lease, search.step()))),
         Err(NoStandstill::OldDriver) => Some(Err(Untraced::OldDriver)),
-        // The search is given up only after a whole round of tries has failed.
+        // The GPU was not found idle. Attaching CUPTI is given up only after a whole round of 64 such tries.
         Err(_) => search.has_failed_a_round().then_some(Err(Untraced::NoStandstill)),
     };
     // CUPTI is not attached, so the hooks can stop tracking launches.
@@ -120,8 +121,8 @@ fn attach(
     }
     let tracer = Tracer::attach(api)?;
     let started = tracer.start();
-    // CUPTI is attached even if its records did not start. It is then stored as left over, which makes the background
-    // thread detach it later. `step` is the duration of a training step, which sets how long those tries may wait.
+    // CUPTI is attached even if its activity records did not start. `is_left_over` then makes the background thread
+    // detach it later. `step`, the duration of a training step, sets how long a try to detach may wait for an idle GPU.
     *slot = Some(Attachment { tracer, step, search: None, is_left_over: started.is_err(), _lease: lease });
     // Our own log of the job's launches begins too, with the time of day that is the trace's time 0.
     launches::begin(api, started?);
@@ -133,16 +134,16 @@ fn attach(
 /// for having none, or `None` if the caller must call again.
 pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
     let mut slot = lock_attachment();
-    // Nothing but the job's own use of CUPTI removes our attachment before this function does.
+    // If our attachment to CUPTI (`slot`) is gone already, the job must have begun to use CUPTI itself.
     if slot.is_none() {
         return Some(Err(Untraced::JobUsesCupti));
     }
     if let Some(trace) = detach_if_due(process, &mut slot) {
         return Some(Ok(trace));
     }
-    // Detaching needs an idle GPU. Until a whole round of tries has failed, the caller is told to call again. After
-    // that the trace is given up, and the attachment is marked as left over, so that `detach_if_unwanted` goes on
-    // trying.
+    // CUPTI is still attached, since detaching needs an idle GPU. The caller is told to call again until a whole round
+    // of 64 tries has failed. After that the trace is given up, and `detach_if_unwanted` goes on trying to detach
+    // CUPTI.
     let attachment = slot.as_mut().filter(|it| it.search.as_ref().is_some_and(StandstillSearch::has_failed_a_round))?;
     attachment.is_left_over = true;
     attachment.tracer.discard_records();
@@ -190,7 +191,8 @@ fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Tra
     }
     let standstill = try_for_standstill(process, search).ok()?;
     let trace = detach(slot, &standstill);
-    // `detach` empties `slot` if it succeeds. Otherwise this counts as a failed try, which sets the time of the next.
+    // If `slot` still has our attachment to CUPTI, detaching has failed. `search`, the schedule of tries, then sets the
+    // time of the next try.
     if let Some(Attachment { search: Some(search), .. }) = slot {
         search.failed(began, Instant::now());
     }
@@ -208,9 +210,9 @@ fn detach(slot: &mut Option<Attachment>, standstill: &Standstill) -> Option<Trac
         if !held.await_returns(COPY_TIMEOUT) || standstill.await_gpu(|| began.elapsed() < COPY_TIMEOUT).is_err() {
             return None;
         }
-        // `_lease` keeps our collection of counters away from CUPTI until the detaching is over. CUPTI is detached from
-        // the exit callback of a driver call, so the closure makes a harmless one.
+        // `_lease` is a guard that keeps our collection of counters away from CUPTI until the detaching is over.
         let Attachment { tracer, _lease, .. } = slot.take()?;
+        // CUPTI is detached from the exit callback of a driver call, so the closure makes a harmless one.
         let (mut trace, outcome) = tracer.detach(held, || _ = Driver::get().map(Driver::current_device));
         if let Err(error) = outcome {
             warn_once!("CUPTI could not be detached, and may go on slowing launches: {error}");
@@ -275,10 +277,11 @@ pub fn give_way() -> bool {
     if Thread::with(|thread| thread.in_driver.is_set()) {
         return true;
     }
-    // Setting this time tells the background thread to detach, and starts the time limit. `ATTACHED_TO` has this
-    // process's id until CUPTI is detached.
+    // Noting the time of the job's first use of CUPTI tells the background thread to detach, and starts the time limit
+    // for that.
     _ = FIRST_USE_BY_JOB.compare_exchange(0, clock::uptime(), SeqCst, SeqCst);
     let time_left = time_left_to_give_way().unwrap_or_default();
+    // `ATTACHED_TO` has this process's id until CUPTI is detached.
     if wait::until(time_left, || ATTACHED_TO.load(SeqCst) != std::process::id()) {
         return true;
     }

@@ -79,7 +79,7 @@ fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
         return None;
     }
     // A launch's place is its device and stream. That is needed for NCCL's launches, to pair them with CUPTI's records.
-    // For `Other` launches it is needed only to tell which of several ranks they belong to.
+    // For any `Other` launch, it is needed only to tell which of several ranks the launch belongs to.
     let needs_place = launched != Launched::Other || Process::existing()?.has_several_ranks();
     let place = needs_place.then(|| place_of(stream)).flatten();
     let mut log = LOG.lock();
@@ -98,8 +98,8 @@ fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
 fn place_of(stream: Stream) -> Option<(u32, u32)> {
     let driver = Driver::get()?;
     let context = || driver.context_of(stream);
-    // Answers are cached. A default stream's handle names another stream in each context, and may do so on each thread,
-    // so its key has those too.
+    // Each stream's device and CUPTI number are cached under `key`. A default stream's handle names another stream in
+    // each context, and may do so on each thread, so its key includes the context and the thread.
     let key = match stream.is_default().then(context).flatten() {
         Some(context) => StreamKey::Default { handle: stream.0, context: context.0, thread: Thread::short_id() },
         None => StreamKey::Created { handle: stream.0 },

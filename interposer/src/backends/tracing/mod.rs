@@ -53,7 +53,8 @@ impl TraceRecording {
     /// takes.
     pub fn new(process: &Process, cupti: Result<ActivityApi, Untraced>, step: Duration) -> TraceRecording {
         let stage = match cupti {
-            // CUPTI is attached only while the GPU is idle. The search schedules the tries to find such a moment.
+            // CUPTI is attached only while the GPU is idle. `new_search` makes the schedule of tries to find such a
+            // moment.
             Ok(api) => TraceStage::Attaching(api, attachment::new_search(process, step)),
             Err(why) => TraceStage::Ended(Err(why)),
         };

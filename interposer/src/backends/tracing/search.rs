@@ -20,9 +20,9 @@ const TRIES_IN_A_ROUND: u32 = 64;
 /// Between two tries to find the GPU idle, the job runs for at least this long, so that the next try meets it elsewhere
 /// in its training step.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
-/// After the first 64 tries to find the GPU idle, the pause after a try is the time for which it held the job's
-/// threads, times this number N, times the job's number of ranks. A held rank holds up all others, so the whole job
-/// then loses 1/N of its time.
+/// Once 64 tries to find the GPU idle have failed, the tries may cost the job only 1/N of its time, where N is this
+/// number. A rank that is held back holds up all others. So the pause after a try is the time for which the try held
+/// the job's threads, times N, times the job's number of ranks.
 const REST_FOR_EACH_HOLD: u32 = 100;
 
 pub struct StandstillSearch {

@@ -99,7 +99,8 @@ impl Leader {
     /// new repeating pattern that may be traced early. Marks the window as the last if the limit on time or on windows
     /// has been reached. Returns whether `window` has changed.
     pub fn seek(&mut self, history: &History, now: Instant) -> bool {
-        // The other states mean that a window is open already, or that the last one has ended.
+        // Tracing can begin only from the state `Closed`. Otherwise a period of tracing is under way already, or the
+        // final one has ended.
         if self.window.state != State::Closed {
             return false;
         }
@@ -109,10 +110,10 @@ impl Leader {
         }
         let Some(Repeats { length, time_ns, calls }) = &history.current else { return false };
         let Some(latest) = calls.last() else { return false };
-        // `history.current` is the pattern that rank 0 is repeating, and is known by its `length`. It is traced if it
-        // is certain to be the training step (`is_settled`). It is also traced early, since the job might end before
-        // that, if its length is not yet in `tried` and that list has room. `tried` is `None` if the job was already
-        // running when `explain` began, and such a job is never traced early.
+        // The pattern of calls that rank 0 is repeating is traced if it is certain to be the training step
+        // (`is_settled`). Since the job might end before that, each new pattern is also traced at once, up to a limit.
+        // `tried` has the lengths of the patterns traced in that way. It is `None` if the job was already running when
+        // `explain` began, and such a job is traced only once its step is certain.
         match &mut self.tried {
             Some(tried) if tried.len() < MOST_EARLY_WINDOWS && !tried.contains(length) => tried.push(*length),
             _ if history.is_settled => {}
@@ -151,18 +152,20 @@ impl Leader {
         is_any_behind: impl Fn(&Window) -> bool,
         now: Instant,
     ) -> bool {
+        // Tracing does not end before `ready_at`, by which the other processes should have begun to trace.
         let Some(open) = self.open.as_mut().filter(|open| now >= open.ready_at) else { return false };
-        // Nothing is due before `ready_at`, by which the other processes should have begun to trace. `ready_after` is
-        // the number of the call after which steps count. It is set once, when no process is behind or half the
-        // period's time is gone, and is never before the period's own start (`opened_after`).
+        // `ready_after` is the number of rank 0's call after which traced steps count. It is set once no process's GPU
+        // is still busy with untraced work, or else after half the time that tracing may last. It is never before the
+        // start of tracing (`opened_after`).
         if open.ready_after.is_none()
             && (now - open.ready_at > longest(&self.window) / 2 || !is_any_behind(&self.window))
         {
             open.ready_after = Some(finished.max(open.opened_after));
         }
-        // `latest` is the range of call numbers of the latest repeat. If tracing began on a short pattern in the job's
-        // first few calls, the real training step may show only later. So the longest pattern seen counts as the step.
+        // `latest` spans the call numbers of the latest repeat of the pattern that rank 0 is repeating.
         let latest = history.current.as_ref().and_then(|repeats| repeats.calls.last());
+        // If tracing began on a short pattern in the job's first few calls, the real training step may show only later.
+        // So the longest pattern seen counts as the step.
         open.calls_in_a_step = open.calls_in_a_step.max(latest.map_or(0, |step| step.end - step.start));
         // The `SPARE_STEPS` allow for a step that is already under way, for ranks that are a step apart, and for a slow
         // step.
@@ -183,21 +186,21 @@ impl Leader {
     /// has covered. `then` says whether another period may follow. `history`, rank 0's calls, must be up to date.
     pub fn close(&mut self, history: &History, then: AfterWindow) {
         let Some(open) = self.open.take() else { return };
-        // Each step is a range of rank 0's call numbers. So are the bounds in `open`: `opened_after` is the last call
-        // before tracing began, `ready_after` the last before all ranks were sure to be tracing, and `due_after` the
-        // last that the GPU had finished when the period was due to end.
+        // `all` has each training step that has been seen, as a range of rank 0's call numbers.
         let all = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
         // Rank 0's host may be many training steps ahead of its GPU. The steps that the GPU has not finished are left
         // out, since other ranks have not traced them.
         let all = &all[..all.partition_point(|step| open.due_after.is_none_or(|last| step.end <= last + 1))];
         let after = |number: u64| &all[all.partition_point(|step| step.start <= number)..];
+        // `sure` has the steps that began after all ranks were sure to be tracing. It is `None` if those are fewer than
+        // the user `wanted`, as when the job ends early.
         let sure = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
-        // `sure` has the steps that all ranks have traced, and is `None` if those are fewer than the user `wanted`, as
-        // when the job ends early. All steps since tracing began are then listed, and the report finds out which of
-        // them every rank has traced.
+        // If too few training steps are `sure` to have been traced by all ranks, all steps since tracing began are
+        // listed. The report then finds out which of them every rank has traced.
         self.window.steps = sure.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
-        // `tried` has the lengths of the repeating patterns that are not to be traced again until the training step is
-        // certain. The pattern may have changed during this period, so the one that was in fact traced is added.
+        // `tried` has the lengths of the repeating patterns of calls that are not to be traced again until the training
+        // step is certain. The pattern may have changed while tracing was under way, so the one that was in fact traced
+        // is added.
         if sure.is_some()
             && let Some(tried) = &mut self.tried
             && let Some(repeats) = &history.current
@@ -206,8 +209,9 @@ impl Leader {
             tried.push(repeats.length);
         }
         self.window.is_settled = history.is_settled;
-        // `Closed` lets another period follow. None does (`Last`) if the caller forbids it, or if this one has traced
-        // enough steps, on all ranks, of a pattern that is certain to be the training step (`is_settled`).
+        // `Closed` lets another period of tracing follow, and `Last` does not. This period is the last if the caller
+        // says so, or if all ranks have traced enough repeats (`sure`) of a pattern that is certain to be the training
+        // step.
         self.window.state = if then == AfterWindow::MustEnd || (history.is_settled && sure.is_some()) {
             State::Last
         } else {

@@ -54,8 +54,9 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
     }
     // CUPTI stays attached after a trace if the GPU has not been idle since. Each call then tries again to detach it.
     let is_attached = tracing::detach_if_unwanted(process);
-    // The explainer of a replaced request is told to end. It is dropped only once it has no `part`, which is its trace
-    // that is under way or unsaved, and that may take several calls. No new explainer begins until then.
+    // If the user's request to explain the job has been replaced, its `Explainer` is told to end. It is dropped only
+    // once its trace (`part`) has been saved, which may take several calls of this function. No new one begins until
+    // then.
     if let Some(old) = explainer.as_mut().filter(|it| it.request != process.request() || !policy.mode.explains()) {
         old.end();
         old.look();
@@ -147,8 +148,8 @@ impl Leadership {
             self.history.extend(journal.snapshot_after(seen));
         }
         if now >= self.next_judgement {
-            // `judge` is the search. The next one waits a multiple of the time that this one took, which bounds its
-            // share of the thread's time.
+            // `judge` searches the calls for the training step. The next search waits a multiple of the time that this
+            // one took, which bounds the searches' share of the thread's time.
             self.history.judge(Patience::USUAL, now);
             self.next_judgement = now + JUDGING_PART * now.elapsed();
         }
@@ -213,11 +214,11 @@ impl Explainer {
             }
             self.lead(interval, may_poll);
         }
-        // `part` is this process's share of a period of tracing. It ends without word from rank 0 in two cases: rank 0
-        // should have ended it long ago (`is_overdue`), or the job has ended all its communicators and the GPU has
-        // finished all timed calls (`has_no_backlog`). Such a job may be about to leave without `exit`, and so lose the
-        // trace.
+        // `is_leaving` holds if the job has ended all its communicators and the GPU has finished all timed calls. Such
+        // a job may be about to leave without calling `exit`, and would so lose its trace.
         let is_leaving = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
+        // This process ends its tracing without word from rank 0 if the job may be about to leave, or if rank 0 should
+        // have ended the tracing long ago.
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
             self.close_window(AfterWindow::MayGoOn);
         }
@@ -226,8 +227,8 @@ impl Explainer {
         if let Some(part) = self.part.take_if(|part| part.has_drained(self.process) && part.try_to_end(self.process)) {
             part.finish(self.process);
         }
-        // Rank 0 gives up after `LIMIT`, and announces that. If this process has heard nothing by twice that time, it
-        // gives up by itself.
+        // Rank 0 gives up looking for the training step after `LIMIT`, and announces that. If this process is not
+        // tracing and `explain` has still not ended by twice that time, it gives up by itself.
         self.has_ended |= self.part.is_none() && self.began.elapsed() > 2 * leader::LIMIT;
         if self.has_ended && self.part.is_none() {
             policy::end_explaining(self.process, self.request);
@@ -261,9 +262,9 @@ impl Explainer {
         if window.request != self.request.serial || self.stale.as_ref() == Some(&window) {
             return;
         }
-        // Several processes can have a rank 0, as with two models in one job. `window.leader` identifies the one that
-        // wrote the announcement. Any other gives up its `lead`, and `is_second` keeps it from taking that again until
-        // the writer resigns.
+        // Several processes can have a rank 0, as with two models in one job, but only one may decide when the job is
+        // traced. If another process wrote this announcement, this one gives up that role (`lead`). `is_second` keeps
+        // it from taking the role again until the writer resigns.
         if window.has_resigned {
             self.is_second = false;
         } else if self.lead.take_if(|lead| lead.leader.window.leader != window.leader).is_some() {
@@ -276,8 +277,8 @@ impl Explainer {
     /// that is still rank 0 may have left that role to this one, so it is told that the role is free.
     fn resign_if_renumbered(&mut self) {
         let Some(lead) = self.lead.as_mut().filter(|lead| lead.rank.identity().rank != 0) else { return };
-        // A `number` of 0 means that this process has announced no period of tracing, so that nobody can have given way
-        // to it.
+        // A `number` of 0 means that this process has announced no period of tracing. No other process can then have
+        // left the role of rank 0 to it, so there is no need to announce that it resigns.
         if lead.leader.window.number != 0 && !self.has_ended {
             lead.leader.resign();
             self.announce();
@@ -297,7 +298,8 @@ impl Explainer {
             Some(part) => part.close(self.process),
             None if is_open && self.taken != Some(window.stem()) => {
                 self.taken = Some(window.stem());
-                // The exit handler makes an exit wait for the attaching of CUPTI, which `catch_up` is about to try.
+                // CUPTI is about to be attached. If the job exits meanwhile, our exit handler makes it wait until that
+                // is done.
                 register_at_exit();
                 self.part = Some(WindowPart::new(self.process, window.clone(), &self.folder, self.cupti.clone()));
                 self.catch_up();
@@ -310,7 +312,8 @@ impl Explainer {
     /// If this process has rank 0, begins and ends the job's periods of tracing as that rank's calls show the training
     /// step. `self.lead` is the state for that role, and `interval` is how often processes read the announcements.
     fn lead(&mut self, interval: Duration, may_poll: bool) {
-        // `is_second` says that another process, which also has a rank 0, was first to take this role.
+        // A process with a rank 0 takes on deciding when the job is traced, unless another such process was first
+        // (`is_second`).
         if self.lead.is_none() && !self.is_second {
             self.lead = self.take_the_lead();
         }
@@ -319,16 +322,16 @@ impl Explainer {
         // no timed work left, and all calls then count as finished.
         let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
         lead.catch_up();
-        // Steps count only once no process's GPU is behind, that is, still busy with work from before the period.
-        // Finding out means listing a folder, which loads a file server, so unless `may_poll` some process is assumed
-        // to be.
+        // Traced steps count only once no process's GPU is still busy with work from before tracing began. Finding out
+        // means listing a folder, which loads a file server. So between polls, some GPU is assumed to be busy still.
         let is_any_behind = |window: &Window| !may_poll || peers::is_any_behind(window, &self.folder);
+        // The present period of tracing ends when it is due to. A new one begins only once this process has saved its
+        // previous trace (`part`).
         if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
             self.close_window(AfterWindow::MayGoOn);
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
-            // `seek` has opened a new period, or has decided that none will follow. It is asked only once this process
-            // has saved its previous trace (`part`). `announce` also makes this process try to attach CUPTI, so the
-            // time that it takes is measured.
+            // `seek` has begun a new period of tracing, or has decided that none will follow. Announcing a new period
+            // also makes this process try to attach CUPTI, so the time that the announcement takes is measured.
             let began = Instant::now();
             self.announce();
             // The other processes need as long as this one did to attach CUPTI, once they have read that tracing is to

@@ -77,7 +77,8 @@ impl WindowPart {
             self.backlogs = backlogs;
             self.progressed_at = Instant::now();
         }
-        // The 1 asks whether each GPU has finished the first call after those that were made before tracing began.
+        // This process has caught up once each of its GPUs has finished the first NCCL call that was made after tracing
+        // began. That call is 1 past the rank's number in `before`.
         if self.recording_after.as_ref().is_some_and(|before| has_finished(process, before, 1)) {
             self.set_behind(false);
         }
@@ -144,8 +145,8 @@ fn calls_made(process: &Process) -> Vec<u64> {
     process.ranks().map(|rank| rank.journal().logged_calls()).collect()
 }
 
-/// Whether each rank's GPU has finished the NCCL call whose number is the rank's entry in `calls` plus `past`. A GPU
-/// that has no timed work left counts as having finished.
+/// Whether each rank's GPU has finished a given NCCL call. `calls` has a call number for each rank, and the call in
+/// question comes `past` calls after that one. A GPU that has no timed work left counts as having finished.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
 }
