@@ -62,7 +62,8 @@ extern "C" fn in_parent() {
 /// Runs in each forked child. It zeroes the counters of the parent's threads, which the child does not have, and runs
 /// the function given to [`in_each_child`].
 extern "C" fn in_child() {
-    // These count the threads that are inside `fork`, and those that may hold the dynamic loader's lock for us.
+    // The child has none of its parent's other threads, so none is inside `fork`, or holding the dynamic loader's lock
+    // for us.
     FORKS_UNDER_WAY.store(0, SeqCst);
     LOADER_WALKS.store(0, SeqCst);
     if let Some(reset) = RESET_CHILD.get() {

@@ -147,8 +147,8 @@ impl Thread {
     /// before.
     #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
-        // Bit `slot` of `waiting_slots` says whether `self.calls[slot]` is valid. A kernel launch resets the counts by
-        // clearing only those bits, so with a clear bit the count is 0, whatever is stored.
+        // Get the rank's count of NCCL calls that await their launch. When calls are launched, only the rank's bit in
+        // `waiting_slots` is cleared, and not its count. So with a clear bit the count is 0, whatever is stored.
         let earlier = if self.waiting_slots.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
         self.calls[slot].set(earlier.saturating_add(calls));
         self.waiting_slots.set(self.waiting_slots.get() | 1 << slot);
@@ -167,8 +167,8 @@ impl Thread {
         BatchRanks { slots: self.waiting_slots.take(), has_calls: true }
     }
 
-    /// Returns how many NCCL calls the thread's latest group or ungrouped call for one rank holds for that rank. `slot`
-    /// is the rank's index in this process.
+    /// Returns how many NCCL calls a rank had in this thread's latest group, ungrouped call or graph replay for that
+    /// rank. `slot` is the rank's index in this process.
     pub fn calls_of(&self, slot: usize) -> u64 {
         self.calls[slot].get().into()
     }

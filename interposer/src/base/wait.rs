@@ -44,8 +44,8 @@ pub fn enter_unless(inside: &AtomicUsize, timeout: Duration, barred: impl Fn() -
         }
         !barred
     };
-    // `until` repeats `try_enter` with sleeps, and `guard::contain` turns a panic into `None`. After a timeout or a
-    // panic the thread enters anyway, since the job must not hang. The caller always subtracts the 1 later.
+    // Keep trying to enter until the timeout. After a timeout or a panic, the thread is counted as inside anyway, since
+    // the job must not hang. The caller always subtracts the 1 later.
     if !try_enter() && guard::contain(|| until(timeout, try_enter)) != Some(true) {
         inside.fetch_add(1, SeqCst);
     }

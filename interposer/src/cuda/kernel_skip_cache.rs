@@ -76,9 +76,8 @@ impl CacheEntry {
     /// forwarded to the driver. Does nothing if the kernel is cached already. If its cache set is full, another kernel
     /// is evicted.
     pub fn mark_skippable(&self) {
-        // `self.set` is the few slots (ways) in which this kernel may be cached, and `matching_ways` are those that
-        // hold its key, `self.entry`. A free slot holds 0. The global count `EVICTIONS` picks the slot to overwrite,
-        // round robin.
+        // Unless the kernel is in its cache set already, store it in a free entry, which holds 0. If the set has none,
+        // a global round-robin count picks the entry to overwrite.
         if self.matching_ways().next().is_none() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
             let way = free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]);

@@ -14,7 +14,8 @@ pub fn now() -> Origin {
         pid: std::process::id(),
         program: line("/proc/self/comm"),
         started: journal::now(),
-        // The caller sets this to the path of a node-local file, if the run directory gets only copies of that file.
+        // If the run directory gets only copies of the file, the caller sets this to the path of the node-local
+        // original.
         original: None,
     }
 }

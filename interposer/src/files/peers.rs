@@ -108,7 +108,7 @@ pub struct WindowNotice {
 }
 
 impl WindowNotice {
-    /// Prepares to read and write the file in which rank 0 announces which few steps (the window) all ranks must trace.
+    /// Prepares to read and write the file in which rank 0 announces the few training steps that all ranks must trace.
     /// `traces` is the folder in the run directory that holds the files of `rangeshim explain`.
     pub fn in_folder(traces: &Path) -> WindowNotice {
         WindowNotice {
@@ -134,7 +134,8 @@ impl WindowNotice {
         if window.state != State::Open {
             files::write_json(&window.file_in(&self.traces), window, size_limit::largest_file())?;
         }
-        // All processes poll the file `CURRENT`. The last argument keeps the write within `RLIMIT_FSIZE`.
+        // Announce the steps to trace in the file that all processes poll. The last argument keeps the write within
+        // `RLIMIT_FSIZE`.
         files::write_json(&self.traces.join(trace::CURRENT), window, size_limit::largest_file())
     }
 }

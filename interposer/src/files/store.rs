@@ -63,8 +63,8 @@ impl Store {
                 Err(error) => warn_once!("no journal can be kept in {}: {error}", directory.display()),
             }
         }
-        // A journal in memory keeps counts only, and has room for 0 records of calls. It is not `shared` with other
-        // processes, and has no `mirror` (a copy on a network file system).
+        // A journal that is only in memory keeps counts of NCCL calls, and has room for 0 records of single calls.
+        // Other processes cannot read it, and it is never copied to the run directory.
         let journal = Box::leak(Journal::in_memory(0)?);
         Some(Store { journal, shared: false, file: None, mirror: Mutex::default(), copies_all_calls: false.into() })
     }
@@ -89,8 +89,8 @@ impl Store {
             let scratch = scratch.ok_or_else(|| io::Error::other("this node has no local folder to map it in"))?;
             origin.original = Some(scratch.join(format!("rangeshim-{name}")));
         }
-        // `origin.original` is the scratch file, and is set only if `directory` is not local. A `Mirror` then copies
-        // that file to `path`.
+        // Map the file in the local scratch folder if there is one, and otherwise the file in the run directory. There
+        // is a scratch file only if the run directory is not local, and it is then copied there now and then.
         let file = origin.original.as_ref().unwrap_or(&path).clone();
         let journal = create(&file, &origin, calls)?;
         let mirror = origin.original.map(|original| Mirror::new(original, path)).transpose()?;
@@ -122,8 +122,8 @@ impl Store {
 
     /// Copies the rank's node-local journal file to the run directory, if that directory is on a network file system.
     pub fn publish(&self) {
-        // `After(0)` copies every call that the journal still holds, and `Latest` only as many as a journal holds by
-        // default.
+        // Copy either every NCCL call that the journal still holds, or only the latest ones, as many as a journal holds
+        // by default.
         let calls = if self.copies_all_calls.load(Relaxed) { Calls::After(0) } else { Calls::Latest };
         // There is a `mirror` only if the run directory is on a network file system.
         if let Some(mirror) = self.mirror.lock().as_mut()
@@ -133,11 +133,11 @@ impl Store {
         }
     }
 
-    /// Copies the journal to a run directory on a network file system ahead of schedule, before its ring buffer
-    /// overwrites NCCL calls that have not been copied. This is done only if the journal `is_read_whole`: it is longer
-    /// than the default, and its copies must hold all its calls. A default one is meant for the latest calls only, and
-    /// copying it that often could slow a file server. Without a `mirror` the run directory is local, and nothing is
-    /// copied.
+    /// Copies the rank's journal to a run directory on a network file system ahead of schedule, before its ring buffer
+    /// overwrites NCCL calls that have not been copied. Does nothing if the run directory is local.
+    ///
+    /// This is done only for a journal that is longer than the default, and whose copies must hold all its calls. A
+    /// default one is meant for the latest calls only, and copying it that often could slow a file server.
     pub fn publish_if_filling(&self) {
         let capacity = self.journal.capacity();
         let logged = self.journal.logged_calls();
@@ -156,8 +156,9 @@ impl Store {
     /// file is copied there a last time, and then removed.
     pub fn finish(&self) {
         self.journal.set_exited();
-        // Taking the `mirror` ends all later copying. `After(0)` copies every call that the journal still holds. If the
-        // copy fails, the node-local file is kept, since it alone is complete.
+        // If the run directory gets only copies of the journal, write a last one with every call that the journal still
+        // holds. Taking the `mirror` ends all later copying. If the copy fails, the node-local file is kept, since it
+        // alone is complete.
         if let Some(mut mirror) = self.mirror.lock().take()
             && mirror.publish(Calls::After(0)).is_ok()
         {
@@ -168,8 +169,7 @@ impl Store {
 
 impl Mirror {
     /// Prepares to copy the mapped file `original` to `copy`, and locks the original for as long as this process lives.
-    /// The lock tells a `rangeshim` command that the file is still in use, even from another pid namespace. `logged`
-    /// will count the NCCL calls that had been recorded at the last copy.
+    /// The lock tells a `rangeshim` command that the file is still in use, even from another pid namespace.
     fn new(original: PathBuf, copy: PathBuf) -> io::Result<Mirror> {
         let lock = File::open(&original)?;
         // SAFETY: the descriptor is open. Nobody else has a lock on a file that is this new.
@@ -208,8 +208,8 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
     let partial = path.with_extension("partial");
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
     let made = map(&file, Journal::bytes_for(calls)).and_then(|journal| {
-        // `begin` writes the header. `begin_pulse` writes the first heartbeat, by which readers tell that the process
-        // is alive, with how often the job has been restarted.
+        // Write the journal's header, and then its first heartbeat, by which readers tell that the process is alive.
+        // How often the job has been restarted is written with the heartbeat.
         journal.begin(origin);
         journal.begin_pulse(Machine::this().id, restarts(), clock::uptime());
         fs::rename(&partial, path).map(|()| journal)

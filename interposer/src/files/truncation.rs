@@ -175,8 +175,9 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_
     unsafe {
         match jobs.handler {
             libc::SIG_IGN if fault.is_none() => {}
-            // This signal must end the process, so the job's action is installed in place of ours. A memory fault then
-            // recurs when this handler returns, and is fatal even if ignored. A signal that was sent is raised again.
+            // The job has no handler, and this `SIGBUS` must end the process, so the job's action is installed in place
+            // of ours. A memory fault then recurs when this handler returns, and is fatal even if ignored. A signal
+            // that was sent, as by `kill`, is raised again.
             libc::SIG_DFL | libc::SIG_IGN => {
                 let action = libc::sigaction { sa_sigaction: jobs.handler, sa_flags: 0, ..installed_action() };
                 signal_functions::sigaction(signal, &action, std::ptr::null_mut());

@@ -30,9 +30,9 @@ impl WatchedFile {
         WatchedFile { path, attributes: None, looks_for_each_read, looks_until_read: 0 }
     }
 
-    /// Polls the file once (one look), and returns the result of calling `read` on it if a read is due, or else `None`.
-    /// A read is due if the file's attributes have changed, if the last read failed although the file had content, and
-    /// in any case once in `looks_for_each_read` polls.
+    /// Polls the file once. Returns the result of calling `read` on it, or `None` if it need not be read. It is read if
+    /// its `stat` attributes have changed, if the last read failed although the file had content, and in any case once
+    /// in `looks_for_each_read` polls.
     pub fn read_if_changed<T, E>(&mut self, read: impl FnOnce(&Path) -> Result<T, E>) -> Option<Result<T, E>> {
         // Opening the folder makes a network file system refresh what it has cached about the folder's files.
         if let Some(folder) = self.path.parent() {

@@ -78,8 +78,8 @@ macro_rules! define_hooks {
                         // SAFETY: only the hook's entry point (thunk) number `INDEX` leads here, so that thunk is bound
                         // to a real NCCL function. The arguments are the job's own.
                         unsafe {
-                            // Each copy of NCCL in the process uses its own `INDEX`, and only the first two get fast
-                            // paths. The others serve a third copy at the earliest, and fast paths for them would
+                            // Try a fast path first. `INDEX` says which loaded copy of NCCL gets the call, and only the
+                            // first two copies get fast paths. More are seldom loaded, and fast paths for them would
                             // double this library's size.
                             match (INDEX, plan::likely_needs_full_record(Op::$op)) {
                                 (0, true) => fast_path::<0, true>($($argument),*),
@@ -116,8 +116,8 @@ macro_rules! define_hooks {
                 unsafe extern "C-unwind" fn grouped_fast_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
                     // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
-                    // `forward_grouped` records the call and runs `forward`. It returns `None`, having done neither, if
-                    // the call is not one that it can handle. `INDEX` says which loaded copy of NCCL gets the call.
+                    // Record the grouped call and forward it to NCCL. The result is `None`, and neither is done, if the
+                    // call needs the general path.
                     let result = calls::forward_grouped(request($($argument),*), forward);
                     // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     result.unwrap_or_else(|| unsafe { general_path::<INDEX>($($argument),*) })
@@ -149,25 +149,27 @@ mod async_error {
     trampoline!(ncclCommGetAsyncError, route, HOOK);
 
     /// Decides where a call to our exported `ncclCommGetAsyncError` goes, given its communicator `handle` and its
-    /// return address `caller`. This call goes to our hook, which must see the job's polls of non-blocking
-    /// communicators. NCCL also calls the function itself in every operation, so for speed its later calls are set to
-    /// skip the hook, as long as there is no sign of such a communicator (`nonblocking::is_expected`).
+    /// return address `caller`. The call goes to our hook, which must see the job's polls of non-blocking
+    /// communicators. But NCCL also calls the function itself in every operation. For speed, NCCL's own later calls are
+    /// made to skip the hook, for as long as the job shows no sign of a non-blocking communicator.
     extern "C" fn route(handle: usize, _: usize, caller: usize) -> Route {
         // For a communicator that we do not know, only the return address `caller` tells which copy of NCCL is meant.
         let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, linked::Shortcut::Never) };
         // `comm.copy` is the address range of the libnccl that made the communicator.
         let is_called_by_nccl = comm.copy.contains(&caller);
-        // The export can cache a direct jump (a shortcut) for one calling library, and `has_caller` says that it has
-        // one already. `open_for` caches a jump to NCCL's `real` function for calls that come from `comm.copy`.
+        // Make NCCL's own later calls of `ncclCommGetAsyncError` jump straight to the real function. This is not done
+        // if the job has a non-blocking communicator, or if the export already has such a jump, since it has room for
+        // only one calling library.
         if is_called_by_nccl && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
-            // `open_for` checks `holds` after storing the jump, in case another thread has just made the jump invalid.
+            // The direct jump to NCCL is valid only while the communicator lives and the job has no non-blocking one.
+            // This is checked after the jump is stored, in case another thread has just changed either.
             let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
             if let Some(real) = linked::real(&HOOK, comm.nccl_address) {
                 guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds));
             }
         }
-        // `thunk` is our hook's entry point that forwards to the libnccl at `comm.nccl_address`, and `target` caches
-        // it. If no library has the real function, the caller gets an error code.
+        // Jump to the entry point of our hook that forwards to this communicator's copy of libnccl. The communicator
+        // caches that address. If no library has the real function, the caller gets an error code.
         let thunk = comm.target(EntryPoint::ncclCommGetAsyncError, || linked::thunk(&HOOK, comm.nccl_address));
         thunk.map_or(Route::answer(linked::NCCL_MISSING.0 as usize), Route::jump)
     }
@@ -179,8 +181,8 @@ mod async_error {
 fn thunk_for(hook: &'static Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
     // A communicator that we do not know goes to the NCCL that the dynamic linker would have chosen.
     let Some(comm) = comm::find(handle) else { return linked::thunk(hook, linked::UNKNOWN_CALLER) };
-    // The communicator caches a thunk for each NCCL function, and `entry_point` names the function. The closure runs
-    // only if none is cached yet.
+    // The communicator caches our hook's entry point for each NCCL function, so the lookup in the closure runs only at
+    // the function's first call.
     let thunk = comm.target(entry_point, || linked::thunk(hook, comm.nccl_address))?;
     comm.rank.process.nccl_copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
     Some(thunk)

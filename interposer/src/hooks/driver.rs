@@ -213,7 +213,8 @@ fn hook_for_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static 
         | (b"cuStreamDestroy" | b"cuCtxDestroy", 4_000..) => b"_v2",
         _ => b"",
     };
-    // `find` looks for the hook whose name is exactly `name`, then `revision`, and then `form`.
+    // This closure finds the hook whose name is `name`, followed by the version suffix `revision`, such as `_v2`, and
+    // by the suffix `form`, such as `_ptsz`.
     let find = |form: &[u8]| {
         let suffix = |hook: &Hook| hook.name.to_bytes().strip_prefix(name)?.strip_prefix(revision);
         HOOKS.iter().copied().find(|hook| suffix(hook) == Some(form))

@@ -73,8 +73,9 @@ thread_local! {
 /// The thunk is cached for all calls from the caller's library, but only until any communicator ends, because NCCL may
 /// be unloaded after that. `shortcut` says whether later calls may even skip this function.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
-    // `generation` changes whenever a communicator ends, so it tells whether a cached result is still valid. It is
-    // `None` while no communicator is alive. NCCL may then be unloaded at any time, so no result is cached.
+    // This number changes whenever a communicator ends, after which NCCL may be unloaded, so a cached jump is valid
+    // only while the number stays the same. It is `None` while no communicator is alive. NCCL may then be unloaded at
+    // any time, so nothing is cached.
     let generation = comm::generation();
     let fits = |known: &CachedRoute| {
         std::ptr::eq(known.hook, hook)
@@ -91,9 +92,9 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
         // `callers` are the return addresses for which `thunk` is right: all of the caller's library, or for code that
         // was generated at run time and is in no library, this one address.
         let callers = if callers_object.is_empty() { caller..caller + 1 } else { callers_object };
-        // `open_for` makes the export's assembly send calls from `callers` straight to `thunk`, unless the closure
-        // finds that a communicator has ended meanwhile. It has room for one library, the first to ask. `cache_route`
-        // fills this thread's `CACHED_ROUTES`, which serves the rest.
+        // Make the exported function jump straight to `thunk` for later calls from this library, unless a communicator
+        // has ended meanwhile. An export can do that for only one library, the first to ask. Calls from other libraries
+        // are served by the thread-local `CACHED_ROUTES`.
         if shortcut == Shortcut::ForFirstCaller && generation.is_some() {
             hook.shortcuts.open_for(callers.clone(), thunk, || comm::generation() == generation);
         }

@@ -125,8 +125,8 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
     let event = unsafe { &*event };
     // SAFETY: the string fields in NCCL's description of a collective are null or static C strings.
     let text = |name: *const c_char| unsafe { name.as_ref().and_then(|_| CStr::from_ptr(name).to_str().ok()) };
-    // `nranks` is the plugin's context pointer, in which our `init` has stored the communicator's size. A `Shape` is
-    // that size and this rank's number.
+    // This closure converts NCCL's description of the collective into ours. The communicator's size, `nranks`, arrives
+    // as the plugin's context pointer, where our `init` has stored it.
     let describe = || {
         let op = Op::parse(text(event.function)?)?;
         let shape = Shape::new(nranks as c_int, event.rank)?;
@@ -142,8 +142,8 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
             choice: Choice { algorithm, protocol, channels: event.channels.into() },
         })
     };
-    // `report` finds the recorded NCCL call that enqueued this collective, and adds the choice to it. It runs
-    // `describe` only if some call is waiting for a choice.
+    // Record the algorithm, protocol and channels for the NCCL call that enqueued this collective. The event is parsed,
+    // by `describe`, only if some call is waiting for such a report.
     guard::contain(|| choices::report(describe));
     SUCCESS
 }

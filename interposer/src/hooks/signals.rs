@@ -14,8 +14,8 @@ use crate::loader::signal_functions::{self, SignalFunction};
 /// The arguments must be valid for the C library's `sigaction`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
-    // Our `SIGBUS` handler keeps the job alive if a file that we have mapped is truncated. "In front" means that it is
-    // the handler installed with Linux.
+    // Note whether our own `SIGBUS` handler is the installed one, because it must then be installed again after the
+    // job's call. It keeps the job alive if a file that we have mapped is truncated.
     let was_in_front = number == libc::SIGBUS && truncation::is_in_front();
     // SAFETY: these are the job's own arguments.
     let result = unsafe { signal_functions::sigaction(number, new, old) };
@@ -57,8 +57,8 @@ fn after_signal(number: c_int, old: usize) -> usize {
     if number != libc::SIGBUS || !truncation::is_our_handler(old) {
         return old;
     }
-    // The job's previous handler must be read first: `stay_in_front` saves the new one in its place, and then installs
-    // ours again.
+    // Read the job's previous `SIGBUS` handler from our saved copy now. Reinstalling our own handler overwrites that
+    // copy with the job's new handler.
     let old = truncation::jobs_handler();
     truncation::stay_in_front();
     old

@@ -17,16 +17,17 @@ const NOT_FOUND: usize = 0;
 /// # Safety
 /// `handle` must be valid for `dlsym`.
 pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
-    // `after_us` finds the function in the global scope after this library, and sets `dlerror` if there is none.
     if handle == libc::RTLD_NEXT {
-        // `RTLD_NEXT` is left to the real `dlsym`, except where that would find our export (`next_is_ours`) with no
-        // real function behind it. Without this library the lookup would fail, so it must fail now.
+        // Leave an `RTLD_NEXT` lookup to the real `dlsym`, unless that would find our export and no library after ours
+        // has the real function. Without us such a lookup would fail, so it must fail now. `after_us` sets `dlerror`
+        // when it finds nothing.
         let only_we_have_it = scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none();
         return only_we_have_it.then_some(NOT_FOUND);
     }
     // SAFETY: this function's caller vouches for the handle.
     let found = unsafe { lookup(handle, hook.name) };
-    // For a real function, `wrap` gives an entry point that runs our hook and then that function. A miss, 0, stays 0.
+    // If the lookup has found a real function, answer with an entry point that runs our hook and then that function. If
+    // it has found nothing, the answer stays 0.
     if !scope::is_ours(found) {
         return Some(hook.wrap(found));
     }
@@ -35,8 +36,8 @@ pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<
     if after_us(hook.name).is_some() {
         return Some(found);
     }
-    // `RTLD_DEFAULT` also searches the libraries that were loaded with the caller. If one has the function, the error
-    // that `after_us` has just left must be cleared.
+    // `RTLD_DEFAULT` also searches the libraries that were loaded with the caller. If one of them has the function, the
+    // lookup succeeds, so the `dlerror` message from our failed search of the global scope must be cleared.
     if handle == libc::RTLD_DEFAULT
         && let Some(real) = scope::in_local_scope(hook.name, caller)
     {

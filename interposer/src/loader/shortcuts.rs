@@ -59,13 +59,14 @@ impl Shortcuts {
     /// range is cached, so this does nothing if there is one already. `holds` says whether `target` is still valid;
     /// code that makes it false must call [`close_shortcuts`] afterwards.
     pub fn open_for(&'static self, callers: Range<usize>, target: usize, holds: impl FnOnce() -> bool) {
-        // `make_closable` registers this export with `close_shortcuts`. If that fails, the jump could never be cleared,
-        // so none is cached.
+        // Cache the jump only if this export has none for a calling library yet, and can be added to the list that
+        // `close_shortcuts` clears. Otherwise the jump could never be cleared.
         if !self.has_caller() && self.make_closable() {
             // The box is never freed, because the export's assembly may be reading it on another thread.
             let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
             self.by_caller.store(new, SeqCst);
-            // This is checked after the store, so that a `close_shortcuts` that ran just before it is not missed.
+            // Check that the jump is still valid only now that it is stored. Another thread may have made it invalid
+            // and cleared all cached jumps just before the store.
             if !holds() {
                 self.close();
             }

@@ -98,8 +98,8 @@ pub fn interpreter() -> &'static Interpreter {
     static FOUND: OnceBox<Interpreter> = OnceBox::new();
     FOUND.get_or_init(|| {
         let Some(version) = scope::function_anywhere(c"Py_GetVersion") else { return Box::new(Interpreter::Absent) };
-        // `version` is the address of `Py_GetVersion`, and `beside` finds Python's other functions in the same object.
-        // `Unknown` means a version or build whose frames we cannot read.
+        // Find Python's other functions in the object that has `Py_GetVersion`. The interpreter is `Unknown` if we
+        // cannot read the frames of its version or build.
         Box::new(Python::beside(version).map_or(Interpreter::Unknown, Interpreter::Known))
     })
 }
@@ -151,9 +151,9 @@ impl Python {
         let layout = self.layout;
         let mut running = Vec::new();
         let mut frame = self.innermost_frame()?;
-        // `layout` has the byte offsets of a frame's fields in this version of Python. Each frame is copied up to the
-        // last field that we use, `instruction` or the one-byte `owner`, by a read that fails on a bad address instead
-        // of crashing. Its field `previous` has the address of its caller's frame, or 0 in the outermost one.
+        // Work out how many bytes of each Python frame to copy: up to the last field that we use, which is
+        // `instruction` or the one-byte `owner`. `layout` has the fields' offsets in this version of Python. Frames are
+        // copied, and not read in place, so that a bad address gives an error and no crash.
         let bytes_needed = (layout.instruction + WORD).max(layout.owner.map_or(0, |offset| offset + 1));
         let mut frame_bytes = vec![0; bytes_needed];
         for _ in 0..MOST_FRAMES {
@@ -163,6 +163,7 @@ impl Python {
             if !memory::read(frame, &mut frame_bytes) {
                 return None;
             }
+            // Step to the calling frame. Its address is 0 after the outermost frame.
             frame = word_at(&frame_bytes, layout.previous);
             // From Python 3.12 on, a frame's `owner` byte marks those frames that run no Python code, and only show
             // where C called into the interpreter.
@@ -241,8 +242,8 @@ impl Python {
             if file == function {
                 continue;
             }
-            // `instruction` is a byte offset in the bytecode, which `line_at` (`PyCode_Addr2Line`) turns into a line
-            // number. A result below 1 means no line.
+            // Convert the frame's byte offset in its bytecode to the `int` that `PyCode_Addr2Line` takes. That function
+            // gives the line number, or a value below 1 if there is no line.
             let Ok(offset) = c_int::try_from(instruction) else { continue };
             // SAFETY: `code` is a code object, which a frame of this thread keeps alive. `PyCode_Addr2Line` needs no
             // GIL: it only reads the code object's line table, and Python itself calls it without the GIL after a

@@ -17,14 +17,14 @@ use crate::state::rank::Rank;
 const HELD_BACK: &str = "the job's own profiler start and stop calls are held back while a selection is active; \
     `--select app` lets them through";
 
-/// Handles the job's own `cuProfilerStart`. If we were asked to make profiler ranges, `intercept` keeps the call from
-/// the driver and runs the closure instead, which opens a range if the user's selector `app` picks this call. Otherwise
-/// the call is only forwarded.
+/// Handles the job's own `cuProfilerStart`. If we were asked to make profiler ranges, the call does not reach the
+/// driver, and instead opens a range if the user's selector `app` picks it. Otherwise the call is only forwarded.
 pub fn start(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, stream| {
         let matches = rank.plan().selectors_where(|selector| selector.target == Target::App);
-        // `count_matches` marks a range to be opened if the selector's `skip=`, `every=` and `count=` pick this call.
-        // There is no launch of GPU work to wait for, so `open_if_picked` opens it at once, with 0 NCCL calls in it.
+        // Count the job's `cuProfilerStart` as a match of the `app` selector, whose `skip=`, `every=` and `count=`
+        // decide whether it gets a profiler range. There is no launch of GPU work to wait for, so the range then opens
+        // at once, with 0 NCCL calls in it.
         ranges::count_matches(rank, thread, matches, Event::App, stream);
         let was_picked = ranges::open_if_picked(rank, thread, Flags::NONE, 0);
         // If there is no `app` selector, tell the user on the profiled ranks that the job's call had no effect.
@@ -49,8 +49,8 @@ fn intercept(forward: impl FnOnce() -> CudaResult, instead: impl FnOnce(&Rank, &
 }
 
 /// Returns the calling thread's rank and default stream if its `cuProfilerStart` or `cuProfilerStop` is to be kept from
-/// the driver, and `None` if it is to be forwarded. The job's calls are kept back while the user's settings (`policy`)
-/// have us make profiler ranges, since they would start or stop the same profiler as we do.
+/// the driver, and `None` if it is to be forwarded. The job's calls are kept back while the user has us make profiler
+/// ranges, since they would start or stop the same profiler as we do.
 fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
     // A call from inside the driver, or from our own measuring code, is not the job's.
     if thread.in_driver.is_set() {

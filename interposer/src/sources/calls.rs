@@ -57,9 +57,9 @@ impl CallArguments {
     }
 }
 
-/// Returns the atomic that our entry stub (thunk) for `op` reads first: while it is 0, calls are only forwarded to
-/// NCCL. For sends and receives it is never 0. They can stay posted for long, and if profiling is switched on
-/// meanwhile, we must know their CUDA streams, to wait for those before a profiler starts (rule 8).
+/// Returns the switch that our hook for `op` reads first: while it is 0, calls are only forwarded to NCCL. The switch
+/// for sends and receives is never 0, because we must always record their CUDA streams. Such a call can stay posted for
+/// long, and a profiler that is switched on meanwhile must wait for its stream before starting (rule 8).
 pub const fn busy_switch(op: Op) -> &'static AtomicUsize {
     if op.is_point_to_point() { &loader::ALWAYS_BUSY } else { &switches::OBSERVING }
 }
@@ -74,8 +74,9 @@ fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
     }
     let comm = comm::find(arguments.handle)?;
     let place = DeviceStream { stream: arguments.stream, device: comm.device };
-    // `is_engaged` also covers a range that is about to open or is closing. For speed only the first hash table of
-    // known streams is searched, so a stream that overflowed it counts as unknown.
+    // The fast path needs a rank with no profiler range, not even one that is about to open or is closing, and a stream
+    // that we know. For speed only the first hash table of known streams is searched, so a stream that overflowed it
+    // counts as unknown.
     (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
@@ -95,7 +96,8 @@ pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> N
         tally.fetch_add(1, Relaxed);
         // Use up the call's sequence number, so that later collectives have the same numbers as on the other ranks.
         comm.next_collective();
-        // `in_nccl` tells our hooks that any call they get meanwhile is NCCL's own. `note` looks for `ncclInProgress`.
+        // Forward the call with `in_nccl` set, which tells our hooks that any call they get meanwhile is NCCL's own. If
+        // the result is `ncclInProgress`, note that the job has a non-blocking communicator.
         Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
     })
 }
@@ -140,8 +142,9 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
             let plan = comm.rank.plan();
             let is_known =
                 comm.rank.streams.has_in_first_table(DeviceStream { stream: arguments.stream, device: comm.device });
-            // Leave to `enqueue` a call on a new stream, which must be recorded, and a communicator's first send or
-            // receive, for which the counters of sequence numbers must be allocated (`can_number`).
+            // Leave the call to the slow path if its stream is new and must be recorded, if a back end must see it, or
+            // if a selector may match it. Do so too for a communicator's first send or receive, for which the counters
+            // of sequence numbers must be allocated.
             if !is_known || plan.observer.is_some() || plan.may_match(&call) || !comm.can_number(call.op) {
                 return None;
             }
@@ -274,21 +277,22 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
 /// Accounts for an NCCL call that is about to run, in four steps:
 ///
 /// 1. Records it in the rank's journal, in full or only by its op.
-/// 2. Counts it for each selector that `matches` it, which may mark a profiler range to open or close at its launch.
-/// 3. Shows it to the `observer`, the back end that times or labels calls, if the settings (`plan`) have one.
-/// 4. Queues it to hear NCCL's choice of algorithm, if it is measured or the user wants all call sites recorded.
+/// 2. Counts it for each selector that matches it, which may mark a profiler range to open or close at its launch.
+/// 3. Shows it to the back end that times or labels calls, if one is in use.
+/// 4. Queues it for NCCL's report of its algorithm, if it is measured or the user wants all call sites recorded.
 #[inline]
 pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
     let rank = comm.rank;
     let place = DeviceStream { stream, device: comm.device };
     let plan = rank.plan();
-    // Add the call to this thread's batch, the calls that are launched together: one ungrouped call, one group or one
-    // graph replay. `slot` is the rank's index in this process.
+    // Count the call among those that this thread will launch together for the rank, as one ungrouped call, one group
+    // or one graph replay.
     let is_first_of_batch = thread.add_calls(rank.slot, 1);
     let (matches, stack) = plan.matches(comm, &call, &origin);
     let origin = CallOrigin { stack, ..origin };
-    // `sequence` is the call's number on its communicator, and `number` its position among all the rank's logged calls.
-    // `first_use` says that the rank has made no equal call before.
+    // Record the call in the rank's journal, in full or only by its op. Either way it gets its `sequence` number on its
+    // communicator. A full record also gives its `number` among all the rank's logged calls, and `first_use`, which
+    // says that the rank has made no equal call before.
     let Journaled { sequence, first_use, number, time } = if plan.needs_full_record(call.op) {
         journal_call(comm, &call, stream, &origin)
     } else {
@@ -304,11 +308,12 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
     if let Some(observer) = rank.backends.observer_for(plan) {
-        // This flag keeps the group's end off the fast path, which would not tell the back end of the launch.
+        // Keep this thread's next `ncclGroupEnd` off the fast path, which would not tell the back end that the call is
+        // being launched.
         thread.has_followed_calls.set(true);
-        // A non-blocking communicator launches its kernels after the call has returned (`deferred_kernels`), so timing
-        // them needs our hooks on kernel launches (`watching_names`). Those may still be off, because a communicator
-        // made in a group can prove non-blocking (`is_expected`) after we last set the hooks' switches.
+        // Switch on our hooks of kernel launches if a non-blocking communicator's kernels must be timed, since those
+        // are launched after the NCCL call has returned. The hooks may still be off, because a communicator that was
+        // made in a group can turn out to be non-blocking after we last decided which hooks are needed.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
             policy::refresh_switches(rank.process);
         }
@@ -328,8 +333,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
         observer.call(thread, &seen);
     }
     let is_measured = is_range_due || counted.is_to_be_timed;
-    // A choice is NCCL's algorithm, protocol and channels for a call. NCCL reports it only if we are its profiler
-    // plugin (`is_offered`), and never for a graph's replay, which does not enter NCCL.
+    // Decide whether we want NCCL's choice of algorithm, protocol and channels for this call. NCCL reports that only if
+    // we are its profiler plugin, and never for a graph's replay, which does not enter NCCL.
     let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
     if wants_choice && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
@@ -346,17 +351,18 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
     guard::contain(|| exchanges::end_group(thread));
     // `batch` is the set of this process's ranks that have operations in this launch.
     let batch = thread.take_batch();
-    // `has_followed_calls` is set if a back end (the observer) was shown one of the operations. It must then hear that
-    // their group is complete.
+    // If an NCCL group is ending and some of our code is tracking its calls, tell the back end that observes calls that
+    // the group is complete.
     if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
         guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded)));
     }
-    // While it launches, NCCL tells our profiler plugin each collective's algorithm (its choice). `choices::launching`
-    // stops waiting for reports that could be confused, and `choices::launched` for those that did not come.
+    // During the launch, NCCL reports each collective's algorithm to our profiler plugin. Before that, stop waiting for
+    // any report that could not be told from another call's.
     guard::contain(|| choices::launching(thread, batch));
     ranges::around_batch(thread, batch, flags, || {
-        // Tell our hooks on kernel launches, which run inside NCCL's call, whose work is being launched, and that no
-        // kernel has been launched yet. A range at one of NCCL's kernels may open only before the first.
+        // Our hooks of kernel launches run inside this NCCL call. Tell them which ranks' work is being launched, and
+        // that no kernel has been launched yet: a profiler range around one of NCCL's kernels may open only at the
+        // first.
         thread.launching.set(batch);
         thread.before_first_launch.set(true);
         scopeguard::defer! {
@@ -368,14 +374,15 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
 }
 
 /// Whether this thread's outermost `ncclGroupEnd` may take the fast path, which only forwards it. That needs all of
-/// these: no back end tracks any call of the group (`has_followed_calls`), our launch hooks are not looking at kernels'
-/// names (`watching_names`), and the process has at most one rank, which has no profiler range open or about to open
-/// (`is_engaged`).
+/// these:
+///
+/// - None of our code is tracking a call of the group.
+/// - Our hooks of kernel launches are not checking kernels' names.
+/// - The process has at most one rank, and that rank has no profiler range, not even one that is about to open.
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
-    // `rank(0)` is the first rank that the process made. No other need be checked, since `is_plain` fails if there is a
-    // second.
+    // Only the process's first rank need be checked, since `is_plain` is false if the process has a second.
     !thread.has_followed_calls.get()
         && !switches::watching_names()
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
@@ -428,10 +435,10 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
                 process::ranks_in(thread.waiting_ranks()).for_each(simulated);
             });
         }
-        // There are three ways to end the group. It is only forwarded if nothing is being recorded (`observing`) and no
-        // rank has counted calls in it that await their launch (`waiting_ranks`). It takes the fast path if nothing
-        // measures it (`is_plain_batch`) and no profiler is starting or stopping (`try_enter`). Otherwise `launch`
-        // opens and closes ranges around it. `nonblocking::note` looks for the result `ncclInProgress`.
+        // End the group in one of three ways. If nothing is being recorded, and we have counted no calls in the group,
+        // it is only forwarded. If nothing measures the group, and no profiler is starting or stopping, it takes the
+        // fast path. Otherwise `launch` opens and closes profiler ranges around it. Each way notes a result of
+        // `ncclInProgress`, which shows that the job has a non-blocking communicator.
         let result = if !switches::observing() && thread.waiting_ranks().is_empty() {
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else if is_plain_batch(thread)

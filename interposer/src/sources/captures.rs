@@ -20,8 +20,8 @@ pub fn begin(forward: impl FnOnce() -> CudaResult, begun: impl FnOnce()) -> Cuda
         if thread.in_driver.is_set() {
             return forward();
         }
-        // The capture is counted before it begins, so that no profiler starts or stops from here on. If the driver's
-        // call then fails or unwinds, the guard `unless_begun` undoes the count; success disarms the guard.
+        // Count the stream capture before it begins, so that no profiler starts or stops from here on. If the driver's
+        // call then fails or unwinds, a drop guard undoes the count.
         capture::count_begin();
         let unless_begun = scopeguard::guard(thread, ended);
         let result = thread.in_driver.during(forward);
@@ -38,7 +38,8 @@ pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();
         let result = thread.in_driver.during(forward);
-        // The `ENDED` results are success, and the two errors after which the capture is over as well.
+        // The stream capture is over if `cuStreamEndCapture` has succeeded, or has found it invalidated or unjoined. A
+        // call from inside another driver call is not counted.
         if !nested && ENDED.contains(&result) {
             ended(thread);
         }

@@ -27,8 +27,9 @@ pub struct LaunchedCollective {
 /// Notes that `call` is about to be enqueued, and that we want to hear which algorithm NCCL chooses for it.
 pub fn expect(call: AwaitedChoice) {
     call.comm.rank.process.choices.with_awaited(|awaited| {
-        // NCCL accepts a call only once it has launched the communicator's earlier ones. So stop waiting for reports on
-        // this communicator's calls whose launching call has already returned. Such a call has `None` for its `thread`.
+        // Stop waiting for NCCL to report the algorithms of this communicator's earlier calls, if the NCCL function
+        // that launched them has returned (their `thread` is then `None`). NCCL accepts a new call only once it has
+        // launched the earlier ones, so no more reports on those will come.
         awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
         awaited.push(call);
     });
@@ -43,7 +44,8 @@ pub fn launching(thread: &Thread, batch: BatchRanks) {
     process.choices.with_awaited(|awaited| {
         for slot in batch.slots() {
             let is_own = |call: &AwaitedChoice| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
-            // `slot` is a rank's index in this process, and `calls_of` counts all that rank's calls in this launch.
+            // If some of this rank's calls in the launch are not waiting for NCCL to report their algorithm, a report
+            // could be given to the wrong call, so none may wait.
             if awaited.iter().filter(|call| is_own(call)).count() as u64 != thread.calls_of(slot) {
                 awaited.retain(|call| !is_own(call));
             }
@@ -61,25 +63,27 @@ pub fn launched(thread: &Thread) {
         if !nonblocking::is_expected() {
             awaited.retain(|call| call.thread != Some(thread.id()));
         }
-        // Any calls of this thread that are left go on waiting. `None` marks that their launching call has returned.
+        // This thread's remaining calls go on waiting for NCCL to report their algorithm. Clearing their `thread` marks
+        // that the NCCL function which launches them has returned.
         for call in awaited.iter_mut().filter(|call| call.thread == Some(thread.id())) {
             call.thread = None;
         }
     });
 }
 
-/// Records the algorithm, protocol and channels (`choice`) that NCCL has reported to our profiler plugin, for the job's
-/// NCCL call that enqueued that collective. The call is sought in `awaited`, the calls that want such a report, oldest
-/// first; if none fits, the report is dropped. `describe` parses the report, and runs only if some call is awaited.
+/// Handles NCCL's report to our profiler plugin of a collective's algorithm, protocol and channels, by recording them
+/// for the job's NCCL call that enqueued the collective. That call is sought among those that are waiting for such a
+/// report, oldest first, and the report is dropped if none fits. `describe` parses the report, and runs only if some
+/// call is waiting.
 pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     let Some(LaunchedCollective { op, size, dtype, shape, choice }) = describe() else { return };
-    // A report that comes inside an NCCL call is about a call of this thread, which is then `caller`. Any other comes
-    // from NCCL's own thread for a non-blocking communicator, and may be about any thread's call, provided that the job
-    // has such a communicator (`is_expected`).
+    // If NCCL reports a collective's algorithm from inside an NCCL call, the collective was enqueued by this thread.
+    // Otherwise the report comes from NCCL's own thread for a non-blocking communicator. It may then be about any
+    // thread's call, provided that the job has such a communicator.
     let caller = Thread::with(|thread| thread.in_nccl.is_set().then(|| thread.id()));
-    // The report does not name its call, so the call is found by its op, its size, and its communicator's size and own
-    // rank number (`shape`). The data type is compared only for a reduction.
+    // NCCL's report of an algorithm does not name its call. A waiting call fits the report if the two agree in op, in
+    // size, in the communicator's size and in this rank's number there. The data type is compared only for a reduction.
     let is_it = |it: &AwaitedChoice| {
         let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
         is_its_thread
@@ -88,16 +92,16 @@ pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     };
     let found = process.choices.with_awaited(|awaited| {
         let at = awaited.iter().position(is_it)?;
-        // Calls on one communicator are reported in order, so the oldest that fits (`at`) is the one. If calls on
-        // different communicators fit, nothing tells them apart, and none gets the report.
+        // NCCL reports the algorithms of one communicator's calls in order, so the report is for the oldest call that
+        // fits it. If calls on different communicators fit, nothing tells them apart, and none gets the report.
         let is_certain = awaited.iter().filter(|it| is_it(it)).all(|it| std::ptr::eq(it.comm, awaited[at].comm));
         is_certain.then(|| awaited.remove(at))
     });
     let Some(AwaitedChoice { comm, call, sequence, number, .. }) = found else { return };
     let rank = comm.rank;
     let choice = process.choices.intern(choice);
-    // The choice goes to three places: the journal's entry for the call (`number`), the profiler range if this call
-    // opened it, and the back end that observes calls.
+    // Record NCCL's choice of algorithm in three places: in the call's entry in the rank's journal, in the profiler
+    // range if this call opened it, and in the back end that observes calls.
     if let Some(text) = rank.text_id(choice) {
         rank.journal().set_call_choice(number, text);
     }

@@ -87,10 +87,11 @@ pub fn create(
     origin: CommOrigin,
     config: Option<CommConfig>,
 ) -> NcclResult {
-    // `who_joins` makes our record of the rank before NCCL runs, because another thread's creation may return first,
-    // and that thread must know that this rank exists. While NCCL runs, `set_joining` shows in the rank's journal which
-    // communicator it is joining, so that a hang there can be explained.
+    // Make our record of the rank before NCCL runs, because another thread's creation of a communicator may return
+    // first, and that thread must know that this rank exists.
     let joining = guard::contain(|| who_joins(&origin));
+    // While NCCL runs, the rank's journal shows which communicator the rank is joining, so that a hang there can be
+    // explained.
     let forward = || {
         let Some((rank, joining)) = joining.flatten() else { return forward() };
         rank.journal().set_joining(Some(joining));
@@ -100,8 +101,8 @@ pub fn create(
     let before = out.read();
     forward_and_record(nccl_address, forward, |process, thread| {
         let Some(comm) = new_comm(process, origin, config, nccl_address) else { return };
-        // In a group, NCCL 2.12 leaves the old value (`before`) in `out` until the group ends. So there, only a changed
-        // value is the new handle. Outside a group, any value but null is.
+        // Read the new handle from the job's variable. Inside a group, NCCL 2.12 leaves the variable's old value there
+        // until the group ends, so only a changed value is the new handle. Outside a group, any value but null is.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
                 register(process, comm, handle)
@@ -115,25 +116,27 @@ pub fn create(
     })
 }
 
-/// Returns the rank that is about to create a communicator, and what its journal is to show meanwhile (`Joining`): the
-/// id and the number of the ranks that must all make this call. For a `New` communicator, our record of the rank is
-/// found or made here. Returns `None`, so that nothing is shown, for `ncclCommGrow`, an unknown parent, or a size and
-/// rank number (`shape`) that we need and do not have.
+/// Returns the rank that is about to create a communicator, and what its journal is to show during that call: an id
+/// that all the calling ranks share, and how many ranks must make the call. If the communicator has no parent, our
+/// record of the rank is found or made here.
+///
+/// Returns `None`, so that nothing is shown, for `ncclCommGrow`, for an unknown parent, or if we need a communicator's
+/// size and do not know it.
 fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
     match *origin {
         CommOrigin::New { id, shape: Some(shape) } => {
             let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
             Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
         }
-        // Every rank of the parent must call `ncclCommSplit`, so the journal shows the parent's id and size, or the
-        // size 0 if that is not known.
+        // Every rank of the parent must call `ncclCommSplit`, so during the call the rank's journal shows the parent's
+        // id and size. The size is 0 if it is not known.
         CommOrigin::Split { parent, .. } => {
             let parent = comm::find(parent)?;
             let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
             Some((parent.rank, Joining { id: parent.id, nranks, is_split: true }))
         }
         // Only the ranks that remain call `ncclCommShrink`. The new communicator has no id until the call returns, so
-        // the journal shows one that they all derive from the parent's.
+        // meanwhile their journals show a stand-in id, which they all derive from the parent's.
         CommOrigin::Shrunk { parent, excluded } => {
             let parent = comm::find(parent)?;
             let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
@@ -175,8 +178,8 @@ fn new_comm(
     config: Option<CommConfig>,
     nccl_address: usize,
 ) -> Option<&'static Comm> {
-    // `id` is the same on all members. `shape` is the size and this rank's number; where the call's arguments do not
-    // give those, NCCL is asked at the communicator's first use.
+    // Work out the new communicator's id, which is the same on all its ranks, and its `shape`: its size and this rank's
+    // number in it. If the call's arguments do not give the shape, NCCL is asked at the communicator's first use.
     let (id, shape, parent) = match origin {
         CommOrigin::New { id, shape } => (id, shape, None),
         CommOrigin::Split { parent, color } => {
@@ -192,14 +195,15 @@ fn new_comm(
         CommOrigin::Shrunk { parent, excluded } => {
             let parent = find_or_adopt(parent, nccl_address)?;
             let id = parent.next_shrink_id(excluded);
-            // If the rank's number in the job came from `parent`, a communicator that is later grown from this one will
-            // replace that number. `join_shrunk` remembers the descent for that.
+            // Remember that the shrunk communicator descends from `parent`. If the rank's number in the job came from
+            // `parent`, a communicator that is later grown from the shrunk one will renumber the rank.
             parent.rank.join_shrunk(parent.id, id);
             (id, None, Some(parent))
         }
         CommOrigin::Grown { parent, nranks, rank } => {
             let parent = find_or_adopt(parent, nccl_address);
-            // An old member keeps its number from the parent. A newcomer has no parent, and passes its number.
+            // In `ncclCommGrow`, a rank that was in the parent keeps the rank number that it had there. A newly added
+            // rank has no parent, and passes its number as an argument.
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
             let shape = Shape::new(nranks, rank);
             if let Some((parent, shape)) = parent.zip(shape) {
@@ -209,8 +213,8 @@ fn new_comm(
             (membership::grown_id(nranks), shape, parent)
         }
     };
-    // A communicator inherits its parent's GPU and our record of the parent's rank, and also the parent's name unless
-    // the job passed a configuration.
+    // A communicator that is made from a parent has the parent's GPU, and belongs to the same rank. It also has the
+    // parent's name, unless the job passed a configuration.
     let device =
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| membership::rank_for(process, device, id, shape))?;
@@ -227,8 +231,8 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
     if !has_room {
         warn_once!("too many communicators are alive; calls on the newest are not seen");
     }
-    // Until the first communicator, the launch hooks may check kernels' names for signs of a statically linked NCCL.
-    // Work out again which hooks have anything to do.
+    // Decide again which hooks have anything to do. Until the first communicator, our hooks of kernel launches may have
+    // been checking kernels' names for signs of a statically linked NCCL, which is no longer needed.
     policy::refresh_switches(process);
 }
 

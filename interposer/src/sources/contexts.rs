@@ -41,15 +41,16 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         if !matches!(call, ContextCall::ReleasePrimary { .. }) {
             guard::contain(|| process.ranks().for_each(|rank| close_while_it_lives(rank, thread, context)));
         }
-        // From here until we have dropped our handles to the context's streams and CUDA events, no other thread of ours
-        // may use a stream or an event. First, count this thread as launching NCCL work: no thread queries the streams
-        // to start or stop a profiler while any is counted so.
+        // Our other threads must use no stream or CUDA event until we have dropped our handles to those of the ending
+        // context. Counting this thread as launching NCCL work keeps them from querying the streams to start or stop a
+        // profiler.
         let _inside = gate::enter();
-        // Second, while this count is raised, the background thread begins no query of a stream or an event.
+        // While this count is raised, our background thread begins no query of a stream or a CUDA event, either of
+        // which the ending context may destroy.
         process.contexts_ending.fetch_add(1, SeqCst);
         scopeguard::defer!(process.contexts_ending.fetch_sub(1, SeqCst););
-        // Third, wait for a query of the streams that had already begun. `pause_questions` takes the locks that such a
-        // query holds. They can be dropped at once, because the two steps above keep new queries from beginning.
+        // Wait for any query of the job's streams that another thread has already begun for us, by taking the locks
+        // that such a query holds. The locks can be dropped at once, because no new query can begin now.
         drop(process.pause_questions());
         // The back end that times calls now reads the context's finished CUDA events, perhaps for the last time. That
         // takes the lock under which the background thread reads events, and so also waits for a read in progress.
@@ -60,7 +61,8 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         let id = guard::contain(|| driver.context_id(context)).flatten();
         let result = thread.in_driver.during(forward);
         guard::contain(|| {
-            // Another thread may already have created a new primary context on the device, so compare context ids.
+            // Tell whether a released primary context has survived. Ids are compared and not handles, because another
+            // thread may already have created a new primary context on the device, with the same handle.
             let is_the_same = |primary: Context| driver.context_id(primary) == id;
             let lives = match call {
                 ContextCall::ReleasePrimary { device } => driver.primary_context(device).is_some_and(is_the_same),
@@ -80,8 +82,8 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
 /// Returns the CUDA context that `call` may end, with the process and the driver. Returns `None` if the library tracks
 /// no rank and so holds nothing in any context, or if the call is not the job's own.
 fn affected(call: ContextCall, thread: &Thread) -> Option<(&'static Process, &'static Driver, Context)> {
-    // `rank(0)` is the first rank that this process made, whatever its number. `in_driver` is set for a call from
-    // inside another driver call, or from our own measuring code.
+    // There is nothing to do if the process has no rank yet, or if the call comes from inside another driver call or
+    // from our own measuring code.
     let process = Process::existing().filter(|process| process.rank(0).is_some() && !thread.in_driver.is_set())?;
     let driver = Driver::get()?;
     let context = match call {
@@ -104,8 +106,8 @@ fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
     if range_open_on(rank, context).is_some() {
         ranges::cut_short(rank, thread, EarlyEnd::ContextEnded);
     }
-    // This is the back ends' last chance to wait for the GPU. The caller follows with `ContextMayEnd`, at which they
-    // may not wait, and with `ContextEnded` once the context is gone.
+    // Let the measuring back ends release what they hold in the context. This is their last chance to wait for the GPU:
+    // they are called again just before and after the context ends, but may not wait then.
     rank.release_backends(thread, Release::ContextWillEnd(context));
 }
 

@@ -43,8 +43,8 @@ fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
     let rank = comm.rank;
     let plan = comm.rank.plan();
     let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
-    // `exchange.sequence` numbers the all-to-all among its communicator's all-to-alls, from 0. It is `None` if other
-    // sends and receives have made that number unknown; that of the first send or receive then stands in.
+    // The all-to-all's sequence number counts its communicator's all-to-alls, from 0. If other sends and receives have
+    // made that count unknown, the sequence number of its first send or receive is used instead.
     let sequence = exchange.sequence.unwrap_or(sequence);
     let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
     let counted = ranges::count_matches(rank, thread, matches, event, DeviceStream { stream, device: comm.device });

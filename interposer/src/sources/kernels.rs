@@ -32,9 +32,9 @@ const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen
 const NONBLOCKING_NCCL: &str =
     "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=";
 
-/// Handles any of the driver's kernel launch functions. If launches are watched only for kernels' names, a kernel that
-/// is known to match no selector is forwarded at once. `shape` is a closure, so that such a kernel's stream and grid
-/// are never read.
+/// Handles a call of any of the driver's kernel launch functions. A kernel that is known to match no selector is
+/// forwarded at once, unless we have another reason than its name to look at the launch. `shape` gives the launch's
+/// stream and grid. It is a closure, so that they are never read for such a kernel.
 #[inline(always)]
 pub fn launch(
     function: Function,
@@ -51,8 +51,8 @@ pub fn launch(
 }
 
 /// The slow path of a kernel launch. The kernel is always forwarded, but may also open a profiler range, be timed, be
-/// listed in an open range, or be added to our record of a CUDA graph. None of that happens if the launch is our own or
-/// the driver's (`in_driver`), or if `identify` gives no name, as when nothing is selected.
+/// listed in an open range, or be added to our record of a CUDA graph. It is only forwarded if the launch is our own or
+/// the driver's, or if the kernel is not identified, as when nothing is selected.
 #[cold]
 fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
     // Tell the background thread, which looks for hangs, that the job still launches kernels.
@@ -66,12 +66,12 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         else {
             return thread.in_driver.during(forward);
         };
-        // `launch` forwards the kernel. Around it, `around_kernel` records CUDA events if the kernel is being timed,
-        // and `around_launch` logs it if `explain` is tracing. Then the kernel's name is added to our record of the
-        // graph that is being captured, or else to the open profiler ranges.
+        // This closure forwards the kernel launch. It records CUDA events around the kernel if that is being timed, and
+        // logs the launch if `rangeshim explain` is tracing. It then adds the kernel's name to our record of the graph
+        // that is being captured, or else to the open profiler ranges.
         let launch = || {
-            // `work` marks the kernel as NCCL's, and so as one that may be timed, if it is launched inside an NCCL call
-            // or has an NCCL kernel's name. The job's own kernels get `None`, even while it has an NCCL group open.
+            // The kernel counts as NCCL's, and so may be timed, if it is launched inside an NCCL call or has an NCCL
+            // kernel's name. The job's own kernels do not count, even while it has an NCCL group open.
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
             let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
@@ -86,9 +86,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         };
         // `is_first` says that this is the first kernel that the enclosing NCCL call launches.
         let is_first = thread.before_first_launch.replace(false);
-        // `matched` is the kernel's rank, if a `kernel=` selector matches the kernel. Inside an NCCL call, a range may
-        // open here but does not close before that call returns. Elsewhere ranges open and close around this one
-        // launch.
+        // If a `kernel=` selector matches the kernel, `matched` is the rank that launches it, and a profiler range may
+        // open and close around this one launch. Inside an NCCL call the range may open here, but does not close before
+        // that call returns.
         match matched {
             Some(rank) if thread.in_nccl.is_set() => {
                 open_inside_nccl(rank, thread, is_first);
@@ -109,8 +109,8 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
         guard::contain(|| ranges::pass_over(rank, thread, Refusal::NotFirstLaunch));
         return;
     }
-    // The enclosing NCCL call has this thread counted as launching. Opening a range waits until no thread is counted
-    // so, and therefore this thread leaves the count meanwhile.
+    // Opening a profiler range waits until no thread is counted as launching NCCL work. This thread is in that count,
+    // because it is inside an NCCL call, so it must leave the count while it opens the range.
     gate::outside_gate(thread, || {
         // The range holds all the rank's NCCL calls that are being launched, which in a group may be several.
         let calls = thread.calls_of(rank.slot);
@@ -130,10 +130,11 @@ struct IdentifiedKernel {
     matched: Option<&'static Rank>,
 }
 
-/// Looks up the name of the kernel `function`, and counts this launch for the `kernel=` selectors that match it. In the
-/// result, `matched` is the kernel's rank if one matches. It is `None` if none does, if the kernel is only being
-/// captured, or if it is NCCL's and no NCCL call encloses it. There is no result at all if nothing is being selected or
-/// recorded, or if the kernel's device or rank cannot be found.
+/// Looks up the name of the kernel `function`, and counts this launch for the `kernel=` selectors that match it.
+/// Returns `None` if nothing is being selected or recorded, or if the kernel's device or rank cannot be found.
+///
+/// The result's `matched` field is the launching rank if a selector matches. It is never set for a kernel that is only
+/// being captured, or for one of NCCL's that is launched outside any NCCL call.
 ///
 /// A kernel that is not NCCL's and matches no selector is marked as skippable, so that later launches need no lookup.
 fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> Option<IdentifiedKernel> {
@@ -152,7 +153,8 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     if thread.in_nccl.is_set() && name.is_nccl() {
         cache_entry.keep_nccl_name(name);
     }
-    // If no selector needs kernels' names, the caller wants the name only to record or time the launch.
+    // If kernels' names are not being checked, as for a `kernel=` selector, return the name without matching it. The
+    // caller then wants it only to record or time the launch.
     if !switches::watching_names() {
         return Some(IdentifiedKernel { name, matched: None });
     }
@@ -163,8 +165,9 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     if is_unenclosed || process.selects_kernels() {
         let place = DeviceStream { stream, device: driver.current_device()? };
         let rank = membership::rank_on(process, thread, place)?;
-        // `suggest_kernel` records a name that the user could select. Every rank of the process does so now, because a
-        // kernel that matches no selector is skipped from here on, on all GPUs, so the others would never see it.
+        // Record a new kernel's name, to suggest it to the user if a `kernel=` selector matches nothing. Every rank of
+        // the process records it now. A kernel that matches no selector is skipped from here on, on all GPUs, so the
+        // other ranks would never see it.
         if is_new {
             process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
@@ -195,9 +198,9 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     if !rank.process.ranks().any(|known| known.streams.has(stream)) {
         streams::note(rank, stream);
     }
-    // Only ranks that the user chose to profile (`is_chosen`) warn. If we have seen no communicator being made, NCCL's
-    // calls bypass our hooks. Otherwise the kernel is a non-blocking communicator's, which matters only if a `kernel=`
-    // selector asks for it.
+    // On the profiled ranks, warn that this NCCL kernel cannot get a profiler range. If we have seen no communicator
+    // being made, the reason is that NCCL's calls bypass our hooks. Otherwise the kernel is a non-blocking
+    // communicator's, which matters only if a `kernel=` selector asks for it.
     if rank.is_chosen() && !comm::any_made() {
         rank.warn(why_calls_are_unseen().into());
     } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {
@@ -208,7 +211,8 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
 /// Returns the warning for a job whose NCCL kernels run although none of its NCCL calls reaches our hooks.
 fn why_calls_are_unseen() -> &'static str {
     static WHY: OnceBox<String> = OnceBox::new();
-    // Either a library that was loaded before ours exports NCCL's functions, or NCCL is taken to be linked statically.
+    // If a library that was loaded before ours exports NCCL's functions, the warning names it. Otherwise the warning
+    // assumes that NCCL is linked statically.
     WHY.get_or_init(|| {
         Box::new(scope::library_ahead_with(c"ncclAllReduce").map_or(STATIC_NCCL.into(), |nccl| {
             format!(

@@ -37,15 +37,15 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         if guard::contain(|| capture::records(stream)) == Some(true) {
             return graphs::on_success(forward, || graphs::add(stream, nodes.iter().copied()));
         }
-        // A graph that is launched inside an open NCCL group is not counted, since its calls would be mixed up with the
-        // group's calls, which are launched only at `ncclGroupEnd`. `batch` is the set of this process's ranks that
-        // have work in the graph.
+        // Count the graph's NCCL calls and kernels, which gives the set of this process's ranks that have work in it. A
+        // graph that is launched inside an open NCCL group is not counted, since its calls would be mixed up with the
+        // group's calls, which are launched only at `ncclGroupEnd`.
         let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
         let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
         let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
-        // From the outside in: `around_batch` opens and closes profiler ranges, `around_kernel` records CUDA events if
-        // the graph is timed, `on_success` adds its kernels' names to the open ranges, and `around_launch` logs the
-        // launch if `explain` is tracing.
+        // Launch the graph, with profiler ranges opening before it and closing after it. Inside those, CUDA events are
+        // recorded around the graph if it is timed, and its kernels' names are added to the open ranges. The launch is
+        // also logged if `rangeshim explain` is tracing.
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
             let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
             let forward = || {
@@ -61,12 +61,12 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
 /// them now: calls are journalled, and both are tried against the selectors. Returns the set of this process's ranks
 /// that have an NCCL call in the graph, or a kernel that a selector matches.
 fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
-    // This is the rank that owns the graph's kernels, with the stream. It is `None` if there is no `kernel=` selector,
-    // and kernels are then ignored.
+    // Find the rank to which the graph's kernels are attributed. The result is `None` if there is no `kernel=`
+    // selector, and kernels are then ignored.
     let for_kernels = rank_for_kernels(stream, thread);
-    // `open_group` is the number that the previous call's NCCL group had at capture, or 0 for no group. The nodes do
-    // not mark where a group ends, so a change of that number is taken as its end. `end_group` then looks for
-    // all-to-alls among the group's sends and receives, and moves `thread.group_number()` on.
+    // This holds the number that the previous call's NCCL group had at capture, or 0 for no group. Our record of the
+    // graph does not mark where a group ends, so a change of this number is taken as the end. There we look for
+    // all-to-alls among the group's sends and receives, and begin a new group.
     let mut open_group = 0;
     for node in nodes {
         match (*node, for_kernels) {

@@ -65,10 +65,12 @@ impl AgreedStart {
         self.has_begun.load(Relaxed)
     }
 
-    /// Whether the new policy's selectors apply to `call`. The first collective to reach its communicator's agreed
-    /// sequence number makes the policy take effect on this rank. Ranks notice a new policy at different moments, so
-    /// they agree on those numbers in order to pick the same calls. `sequence` is the number of `call`, and `is_match`
-    /// says that a selector matches it.
+    /// Whether a new policy's selectors apply yet to `call`, whose sequence number is `sequence`. `is_match` says that
+    /// one of them matches it.
+    ///
+    /// Ranks notice a new policy at different moments. So that they pick the same calls, they agree on a starting
+    /// sequence number for each communicator. The first collective to reach such a number makes the policy take effect
+    /// on this rank.
     #[inline]
     pub fn admits(&self, call: &Call, sequence: u64, is_match: bool) -> bool {
         // A send, a receive, or a call on a communicator with no agreed number counts once the policy is in effect.
@@ -93,8 +95,8 @@ impl AgreedStart {
         self.has_begun.store(true, Relaxed);
     }
 
-    /// Whether a selector may have counted no match only because the agreed sequence numbers have not been reached, and
-    /// not for lack of matching calls.
+    /// Whether a new policy is still waiting for a collective at which the ranks have agreed to begin it. If so, a
+    /// selector may have counted no match for that reason alone, and not for lack of matching calls.
     pub fn is_waiting(&self) -> bool {
         let holds_back = |start: &CommStart| start.has_held_back_a_match.load(Relaxed);
         !self.has_begun() || (!self.is_waived.load(Relaxed) && self.comms.iter().any(holds_back))

@@ -116,8 +116,9 @@ pub trait GpuProgress: Sync {
     /// while the job's threads are blocked.
     fn poll(&self, rank: &Rank);
 
-    /// Returns `None` if the GPU had finished all timed work when it was last checked. Otherwise returns the number, in
-    /// the rank's journal, of the latest NCCL call that the GPU had finished among those that `explain` traces.
+    /// Tells whether the GPU is behind with the NCCL calls that are being timed. Returns `None` if it had finished them
+    /// all when it was last checked. Otherwise returns how far it had got: the number, in the rank's journal, of the
+    /// latest finished call among those that `rangeshim explain` traces.
     fn backlog(&self) -> Option<u64>;
 }
 
@@ -176,8 +177,8 @@ pub struct Closing<'a> {
     pub calls: u64,
     /// The algorithm and protocol that NCCL chose for the call that opened the range.
     pub choice: Option<&'static Choice>,
-    /// If the range holds kernels of several ranks of this process ([`Flags::SIBLINGS`]), how long after the first
-    /// kernel the last could start.
+    /// If the profiler range holds kernels of several ranks of this process ([`Flags::SIBLINGS`]), the nanoseconds by
+    /// which the last kernel's start was delayed after the first one's.
     pub skew_ns: u32,
     pub driver: &'static Driver,
     /// The range's CUDA context, or `None` if that context has ended and may not be used.
@@ -229,7 +230,7 @@ pub enum Release {
     LastCommunicatorEnded,
     /// The job is about to end this context. Waiting for the GPU is allowed.
     ContextWillEnd(Context),
-    /// The job is about to drop a reference to this context, or to end it. Waiting is not allowed.
+    /// The job is about to drop a reference to this CUDA context, or to end it. The back end must not wait for the GPU.
     ContextMayEnd(Context),
     /// This context has ended, with its streams, CUDA events and profiler sessions. None may be used again.
     ContextEnded(Context),

@@ -146,7 +146,8 @@ impl Comm {
     /// excluded ranks, and how many earlier shrinks left out the same ranks.
     pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
         let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
-        // `first` identifies this set of excluded ranks, and `shrunk` lists that value for each earlier shrink.
+        // Hash the parent's id with the excluded ranks. Shrinks that leave out the same ranks get the same hash, and
+        // are then told apart by counting them.
         let first = stable_id(b"shrink", [self.id].into_iter().chain(ranks));
         let mut shrunk = self.shrunk.lock();
         let earlier = shrunk.iter().filter(|known| **known == first).count();
@@ -263,7 +264,7 @@ pub fn remove(handle: usize) -> Option<&'static Comm> {
     LIVE.fetch_sub(1, Relaxed);
     // The communicator's copy of libnccl may now be unloaded, so drop the cached addresses of NCCL's functions.
     next_generation();
-    // Record the end in the rank's journal, and free the small number (`lane`) that the communicator had there.
+    // Record the communicator's end in the rank's journal, and let a later communicator reuse its `lane` number.
     comm.rank.end_comm(comm.lane, comm.slot);
     Some(comm)
 }

@@ -41,18 +41,19 @@ impl Cursor {
         Cursor { index, selector, matches, due, left, finished: false.into(), opens, closes }
     }
 
-    /// Resets this rank's progress through the selector: no match has been counted, the first profiler range is `due`
-    /// at the match with the number `skip`, and `count=` ranges are `left` to make. `NEVER` in `left` means no limit.
+    /// Resets this rank's progress through the selector. No match has then been counted, the first profiler range
+    /// starts after `skip=` matches, and `count=` ranges remain to be made.
     ///
-    /// `passes` says that GPU counters are collected, where one result takes several ranges (passes). `count=` then
-    /// limits results and not ranges, so there is no limit here.
+    /// `passes` says that GPU counters are collected, where one result takes several ranges. `count=` then limits
+    /// results and not ranges, so the number of ranges is left unlimited.
     pub fn rewind(&self, passes: bool) {
         self.matches.store(0, Relaxed);
         self.due.store(self.selector.skip, Relaxed);
         let ranges = if passes { NEVER } else { self.selector.count.unwrap_or(NEVER) };
         self.left.store(ranges, Relaxed);
         self.finished.store(false, Relaxed);
-        // The process's other ranks may run up to the match at which the first range starts, and must wait there.
+        // Let the process's other ranks run until the selector match at which this rank's first profiler range starts.
+        // They must wait there until that range has opened.
         self.release_siblings();
     }
 
@@ -77,10 +78,10 @@ impl Cursor {
     }
 
     /// Whether the selector has had all the matches that its `skip=` and `count=` ask for, assuming that each of its
-    /// profiler ranges could open at the first try. This is never so for `count=all`, which is `None`.
+    /// profiler ranges could open at the first try. This is never so for `count=all`.
     ///
-    /// With `skip=1,count=2,span=4,every=3`, ranges cover the matches 1-4 and 7-10. `between_starts` is 6, and the
-    /// answer is true once 1 + 2 * 6 matches have been counted.
+    /// With `skip=1,count=2,span=4,every=3`, ranges cover the matches 1-4 and 7-10. Their starts are 6 matches apart,
+    /// so the answer is true once 1 + 2 * 6 matches have been counted.
     pub fn is_past_its_count(&self) -> bool {
         let Selector { skip, every, count, span, .. } = *self.selector;
         let Some(count) = count else { return false };
@@ -101,7 +102,8 @@ impl Cursor {
     /// Counts a profiler range as started at the selector match with the number `occurrence`, and returns the number of
     /// the range's last match. Returns `None` if the next start has meanwhile moved to a later match.
     pub fn start(&self, occurrence: u64) -> Option<u64> {
-        // `due` is the number of the next match at which a range starts or ends, and `left` counts the ranges to come.
+        // No profiler range starts at this selector match if the next start, `due`, has meanwhile moved to a later
+        // match.
         if occurrence < self.due.load(Relaxed) {
             return None;
         }
@@ -111,10 +113,10 @@ impl Cursor {
         Some(last)
     }
 
-    /// Sets `due`, the number of the selector match at which the next profiler range starts, to the first that is still
-    /// to come and is `skip` plus a multiple of `every`. With `skip=1,every=4` and the matches 0 to 2 counted, `due`
-    /// becomes 5. It is `NEVER` if no ranges are `left` to make, or the selector was stopped early (`finished`). This
-    /// is called after a range's last match, and when a range could not start.
+    /// Schedules the selector's next profiler range. It starts at the first match still to come whose number is `skip`
+    /// plus a multiple of `every`: with `skip=1,every=4` and the matches 0 to 2 counted, that is match 5. None is
+    /// scheduled if the selector has made all its ranges, or was stopped early. This is called after a range's last
+    /// match, and when a range could not start.
     pub fn advance(&self) {
         let Selector { skip, every, .. } = *self.selector;
         let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
@@ -141,8 +143,8 @@ impl Cursor {
         self.advance();
     }
 
-    /// Notes that this rank's profiler range has opened. Other ranks of the process may now launch, and after the
-    /// selector match with the number `last` must wait for the range to close.
+    /// Notes that this rank's profiler range has opened, so that the process's other ranks may launch their work. Once
+    /// they have launched the selector match with the number `last`, they must wait again, until the range has closed.
     pub fn hold_siblings_after(&self, last: Option<u64>) {
         self.closes.store(last.unwrap_or(NEVER), SeqCst);
         self.opens.store(NEVER, SeqCst);
@@ -155,15 +157,16 @@ impl Cursor {
         self.closes.store(NEVER, SeqCst);
     }
 
-    /// Whether this rank has yet to open a profiler range at a selector match that another rank of the process has
-    /// already reached. `sibling` is that rank's count for the same selector.
+    /// Whether another rank of the process must wait for this rank to open a profiler range, because it has reached the
+    /// selector match at which that range starts. `sibling` holds the other rank's count of matches for the same
+    /// selector.
     #[inline]
     pub fn has_yet_to_open(&self, sibling: &Cursor) -> bool {
         self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
     }
 
-    /// Whether this rank has yet to close a profiler range at a selector match that another rank of the process has
-    /// already passed. `sibling` is that rank's count for the same selector.
+    /// Whether another rank of the process must wait for this rank to close its profiler range, because it has passed
+    /// the range's last selector match. `sibling` holds the other rank's count of matches for the same selector.
     #[inline]
     pub fn has_yet_to_close(&self, sibling: &Cursor) -> bool {
         self.closes.load(SeqCst) < sibling.matches.load(Relaxed)

@@ -58,8 +58,8 @@ pub struct CallOrigin {
 /// The outcome of counting one call or kernel for the selectors that match it.
 #[derive(Clone, Copy, Default)]
 pub struct Counted {
-    /// Whether a matching selector is past the matches that its `skip=` leaves out, so that another rank may be
-    /// measuring this call or kernel.
+    /// Whether a selector that matches this call or kernel has already had the first matches that its `skip=` leaves
+    /// out. If so, another rank may be measuring the call or kernel.
     pub is_past_a_skip: bool,
     /// Whether the call or kernel is to be timed with CUDA events. That happens only in the modes that make no profiler
     /// ranges.

@@ -41,7 +41,7 @@ const LAUNCHERS: [LauncherVariables; 8] = [
     },
 ];
 
-/// The values of `Identity::source` for a rank number that came from no environment variable.
+/// This constant and the next are the values of `Identity::source` for a rank number that no environment variable gave.
 pub const COMMUNICATOR: &str = "communicator";
 pub const DEFAULT: &str = "default";
 
@@ -58,16 +58,17 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
         text.parse::<u32>().ok()
     };
     let nranks = shape.map_or(1, |shape| shape.nranks);
-    // Slurm gives a batch script or an interactive shell the task number 0, and every process that they start inherits
-    // it. Such a 0 is not a rank number, and `is_inherited` says whether the variable `name` may hold one. A batch
-    // script shows by being outside any job step, which is what `srun` starts.
+    // Find out whether this process is in a Slurm job step, which is what `srun` starts. A batch script is outside any
+    // step. Slurm gives such a script the task number 0, and every process that the script starts inherits that 0, so
+    // it is not a rank number.
     let is_in_step = ["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"].into_iter().any(|name| variable(name).is_some());
-    // `SLURM_PTY_PORT` shows an interactive `srun --pty`. Its task is the shell, unless the task's pid is our own.
+    // Find out whether this process was started from an interactive `srun --pty` shell, and so has inherited that
+    // shell's task number. `SLURM_PTY_PORT` shows such an `srun`. Its task is a shell unless the task's pid is our own.
     let is_in_terminal = variable("SLURM_PTY_PORT").is_some() && number("SLURM_TASK_PID") != Some(std::process::id());
     let is_inherited = |name: &str| match name {
         "SLURM_PROCID" => !is_in_step || is_in_terminal,
-        // An `mpirun` inside a Slurm shell sets these variables anew, so they are not inherited. We can tell, because
-        // it also sets `MPI_LOCALRANKID`.
+        // An interactive Slurm shell passes these variables on to all its processes. But an `mpirun` in that shell sets
+        // them anew, to real rank numbers. We can tell that case, because `mpirun` also sets `MPI_LOCALRANKID`.
         "PMI_RANK" | "PMIX_RANK" => is_in_terminal && variable("MPI_LOCALRANKID").is_none(),
         _ => false,
     };
@@ -156,9 +157,9 @@ impl NumberSource {
         is_larger
     }
 
-    /// Notes that the communicator `parent` has been shrunk to the communicator `id`. If `parent` is in `lineage`,
-    /// which lists the communicator that gave the rank its number and those shrunk from it, `id` is added. The number
-    /// stays, but a communicator that is later grown from `id` will replace it.
+    /// Notes that the communicator `parent` has been shrunk to the communicator `id`. The rank keeps its number. If
+    /// that number came from `parent`, or from a communicator that was shrunk to it, `id` is remembered: a communicator
+    /// that is later grown from `id` will then renumber the rank.
     pub fn follow_shrink(&mut self, parent: u64, id: u64) {
         if let NumberSource::Communicator { lineage, .. } = self
             && lineage.contains(&parent)
@@ -167,9 +168,9 @@ impl NumberSource {
         }
     }
 
-    /// Decides whether the rank's number now comes from the communicator `id`, which was grown from `parent`, and
-    /// returns that. If `id` descends from the communicator that gave the present number, it takes over whatever its
-    /// size, because its new ranks know no other numbering. Otherwise it takes over only if it is larger.
+    /// Decides whether the rank must take its number from the communicator `id`, which was grown from `parent`, and
+    /// notes it if so. It must if `id` descends from the communicator that gave its present number, because the newly
+    /// added ranks know no other numbering. Otherwise it must only if `id` is larger than that communicator.
     pub fn take_grown(&mut self, parent: u64, id: u64, shape: Shape) -> bool {
         if matches!(self, NumberSource::Communicator { lineage, .. } if lineage.contains(&parent)) {
             *self = NumberSource::Communicator { nranks: shape.nranks, lineage: vec![id] };

@@ -59,12 +59,9 @@ impl Plan {
         Matches { plan: self, bits: u16::MAX }.filter(|cursor| is_match(cursor.selector))
     }
 
-    /// Returns the selectors that match `call`, and the call's stack if one was read. Selectors are first narrowed to
-    /// `candidates` by the communicator's name (`for_group`) and the call's arguments. Those with an `at=` term, which
-    /// names source locations (`places`), must then match the stack too.
-    ///
-    /// Reading a stack is slow, so it is read only if something needs it. Each selector comes wrapped in a `Cursor`,
-    /// which counts its matches.
+    /// Returns the selectors that match `call`, and the call's stack if one was read. A selector must first match the
+    /// communicator's name and the call's arguments. One with an `at=` term, which names source locations, must then
+    /// match the stack too. Reading a stack is slow, so it is read only if something needs it.
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
         // Leave out a selector with an `at=` term once it has had its last profiler range. Reading the stack of each
@@ -78,15 +75,16 @@ impl Plan {
         let may_begin_exchange = self.follows_exchanges && origin.group != 0 && call.op.is_point_to_point();
         let asks_for_exchanges =
             |it: &Cursor| asks_where(it) && it.selector.names(Op::AllToAllV) && !self.is_exhausted(it, comm.rank);
-        // The stack is needed if the user wants every call's site recorded, for a candidate's `at=`, for the label of a
-        // profiler range that is due at this call, or for the `at=` of an all-to-all selector (`asks_for_exchanges`).
+        // The call's stack is needed in four cases: the user wants every call's site recorded; a selector that matches
+        // so far has an `at=` term; a profiler range starts or ends here, and must record its site; or the call may
+        // begin an all-to-all that a selector with `at=` asks for.
         let is_needed = process.settings.sites
             || candidates.cursors().any(asks_where)
             || candidates.is_range_due(comm)
             || (may_begin_exchange && self.for_group(comm).cursors().any(asks_for_exchanges));
-        // `origin.stack` is a stack that was read earlier, as at a graph's capture; a replayed call can have no other.
-        // Even without `is_needed`, a profiled (chosen) rank reads every stack while call sites serve to find where the
-        // job's training step repeats.
+        // Use the call's stack if it was read earlier, as at a graph's capture. A replayed call can have no other.
+        // Otherwise read the stack now if it is needed, or if this is a profiled rank that reads every call's stack to
+        // find where the job's training step repeats.
         let stack = match origin.stack {
             None if origin.is_replayed => None,
             None if self.reads_sites_for_step() && comm.rank.is_chosen() => self.read_stack_for_step(comm.rank),
@@ -112,14 +110,14 @@ impl Plan {
         stack
     }
 
-    /// Whether `rank` may stop counting matches of one selector, because no later match can matter. `cursor` is the
+    /// Whether `rank` may stop counting matches of one selector, because no later match can matter. `cursor` holds the
     /// rank's count for that selector.
     ///
-    /// If profiler ranges are made (`range_backend`) and this process has ranks chosen for profiling, that is so once
-    /// all of those have had their last range: until then, every rank needs its count to know when to wait for them.
-    /// Otherwise it is so once this rank has had all the matches that the selector's `skip=` and `count=` ask for.
+    /// If this process has ranks that make profiler ranges, that is so once all of them have made their last range.
+    /// Until then, every rank needs its count to know when to wait for them. Otherwise it is so once this rank has had
+    /// all the matches that the selector's `skip=` and `count=` ask for.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
-        // `of_chosen` yields each chosen rank's cursor for this same selector.
+        // Look at how far each rank that the user chose to profile has got with this same selector.
         let chosen = rank.process.ranks().filter(|rank| rank.is_chosen());
         let mut of_chosen = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
         if self.range_backend.is_some() && of_chosen.peek().is_some() {
@@ -132,8 +130,8 @@ impl Plan {
     /// Returns the selectors that apply to `comm`: those with no `group=` term, and those whose term matches the
     /// communicator's name. The answer is cached in `comm` until the selectors (this `Plan`) are replaced.
     fn for_group(&'static self, comm: &Comm) -> Matches {
-        // The cache is one word: a bit for each matching selector, and above those a stamp that tells for which `Plan`
-        // the bits were computed.
+        // The communicator caches which selectors apply to it in one word. The low bits have one bit for each selector,
+        // and the high bits tell for which `Plan` those were computed.
         let known = comm.group_matches.load(Relaxed);
         // `generation` is a new number each time a `Plan` is put into force. Adding 1 keeps the stamp from being 0,
         // which is the value of an empty cache.

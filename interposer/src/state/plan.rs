@@ -27,14 +27,16 @@ pub struct Plan {
     pub needs: Needs,
     /// A number that grows each time a `Plan` is put into force, and so tells which of two is newer.
     generation: AtomicU64,
-    /// Identifies the user's request for measurements under which this rank's results are filed.
+    /// Identifies the user's request for measurements that this rank is serving. Results are labelled with it, so that
+    /// those of different requests stay apart.
     pub request: Request,
     /// Identifies the set of selectors in force: the value of `Registry::selection_serial` when this `Plan` was put
     /// into force.
     selection_serial: AtomicU64,
     pub recording: CallRecording,
-    /// Set once call sites are no longer read to find the training step ([`CallRecording::SitesForStep`]), because they
-    /// have served their purpose or have proved too costly.
+    /// Set once the rank has stopped reading each NCCL call's stack to find where the training step repeats
+    /// ([`CallRecording::SitesForStep`]). It stops when the stacks are no longer needed, or have proved too slow to
+    /// read.
     has_stopped_reading_sites: AtomicBool,
     prefilter: Prefilter,
     /// A bit for each op whose calls must be journalled in full, and not only counted.
@@ -70,16 +72,18 @@ pub struct PlanBackends {
     pub needs: Needs,
 }
 
-/// What the back ends of one policy need of the rest of the library.
+/// What the measuring code (the back ends) needs from the rest of the library, for the measurements that the user has
+/// asked for.
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
-    /// Each range is one pass of GPU counter collection, and one result takes several passes. So a selector makes
-    /// ranges until the back end stops it, and its `count=` does not limit their number.
+    /// Set if GPU counters are collected. Each profiler range then collects only some of the counters, so one result
+    /// takes several ranges. A selector therefore makes ranges until the back end stops it, and its `count=` does not
+    /// limit their number.
     pub passes: bool,
     /// Opening and closing a range waits for the whole GPU, so no NCCL work may be running then (rule 8).
     pub idle_gpu: bool,
-    /// GPU counters are collected, so a collective's kernels from ranks that share a CUDA context must start together.
-    /// Otherwise the counters would include the first kernel's spinning.
+    /// Set if ranks that share a CUDA context must start their kernels of a collective together, as when GPU counters
+    /// are collected. Otherwise the counters would include the first kernel's spinning while it waits for the others.
     pub common_start: bool,
     /// The back end that observes NCCL calls must be told of all-to-alls that are written as grouped sends and
     /// receives, whether or not a selector asks for them.
@@ -153,9 +157,9 @@ pub enum CallRecording {
     Calls,
     /// Each call is kept with its site, which is the line that made it, and with the algorithm that NCCL chose.
     Sites,
-    /// Each call is kept, and on the profiled ranks also its call site, for as long as the training step is being
-    /// sought in the sequence of calls. Equal calls from different source lines must be told apart, or one layer of the
-    /// model would be taken for a whole step.
+    /// Each call is recorded. The profiled ranks also record the source line that made it, for as long as we are
+    /// looking for the training step that repeats in the sequence of calls. Without the lines, equal calls from
+    /// different places would look alike, and one layer of the model would be taken for a whole step.
     SitesForStep,
 }
 
@@ -191,16 +195,19 @@ impl Plan {
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
         // An exchange is an all-to-all that the job writes as a group of sends and receives.
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
-        // `follows_all` sends every call down the hooks' slow path. That is done if a back end needs them all, if call
-        // sites are recorded, or if a selector picks kernels or the job's own profiler starts and not NCCL calls.
+        // Every NCCL call must take the hooks' slow path if a back end needs to see them all, or if their call sites
+        // are recorded. The same holds if a selector matches something other than NCCL calls: kernels, or the job's own
+        // `cudaProfilerStart`.
         let follows_all = needs.every_call
             || matches!(recording, CallRecording::Sites | CallRecording::SitesForStep)
             || selectors.iter().any(|selector| selector.target != Target::Calls);
-        // The prefilter is a quick test of op and size that sends most calls to the fast path. It must pass every call
-        // if there are `starts`, because any collective may be the one at which the policy takes effect.
+        // The prefilter is a quick test of a call's op and size, and calls that fail it take the hooks' fast path. It
+        // must pass every call if the ranks have agreed to begin the policy at later collectives (`starts`), because
+        // any collective may be one of those.
         let prefilter = if follows_all || !starts.is_empty() { Prefilter::ANY_CALL } else { Prefilter::of(selectors) };
-        // `detailed_ops` has a bit for each op whose calls are journalled in full, and not only counted. That is every
-        // op, except under `CallRecording::Ops`, where it is those that pass the prefilter.
+        // Work out which ops have their calls recorded in full in the rank's journal, with one bit for each op.
+        // Normally all do. Under `CallRecording::Ops`, only the ops that a selector may match do, and the calls of
+        // other ops are only counted.
         let detailed_ops = if recording != CallRecording::Ops { u32::MAX } else { prefilter.ops };
         Box::leak(Box::new(Plan {
             policy,
@@ -221,9 +228,8 @@ impl Plan {
         }))
     }
 
-    /// Readies a new or a reused `Plan` to be put into force, with no selector match counted yet. A `Plan` is one
-    /// rank's progress through a policy. `selection_serial` tells this set of selectors from earlier ones in the rank's
-    /// journal.
+    /// Resets this rank's counts of selector matches, so that a new or a reused `Plan` can be put into force.
+    /// `selection_serial` is the number by which the rank's journal tells this set of selectors from earlier ones.
     pub fn start(&'static self, selection_serial: u64) -> &'static Plan {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
         // Each start gets a higher generation than any before. Other code compares generations to tell which of two
@@ -287,8 +293,9 @@ impl Plan {
             return false;
         }
         rarely();
-        // The other reasons are that every call is followed, that a send or receive may be part of an all-to-all, or
-        // that this may be the collective at which the ranks have agreed that the policy takes effect.
+        // A call must be examined even if no selector matches it, in three cases: the plan sends all calls down the
+        // slow path; the call is a send or receive that may be part of an all-to-all; or the ranks have agreed to begin
+        // the policy at a later collective, which may be this one.
         if self.follows_all || (self.follows_exchanges && call.op.is_point_to_point()) || !self.agreed_start.has_begun()
         {
             return true;
@@ -299,8 +306,8 @@ impl Plan {
         self.cursors.iter().any(move |cursor| cursor.selector.matches(&call))
     }
 
-    /// Stops all selectors from picking any more calls or kernels, and stops reading call sites to find the training
-    /// step.
+    /// Makes the selectors pick no more calls or kernels. The rank also stops reading each call's stack to find where
+    /// the training step repeats.
     pub fn finish(&self) {
         self.cursors.iter().for_each(Cursor::finish);
         self.stop_reading_sites();

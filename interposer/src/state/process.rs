@@ -49,7 +49,8 @@ pub struct Process {
     pub is_background_thread_claimed: AtomicBool,
     pub background_thread: OnceBox<std::thread::Thread>,
     pub is_tick_wanted: AtomicBool,
-    /// How many threads are waiting past the usual timeout, for NCCL work that is known to be slow and not stuck.
+    /// How many threads have gone on waiting for earlier NCCL work past the usual timeout, because that work is known
+    /// to be slow and not stuck.
     pub slow_waits: AtomicUsize,
     /// How many threads are waiting for another rank of the process to open its profiler range, while NCCL calls of
     /// their own are journalled but not yet launched.
@@ -105,23 +106,24 @@ pub struct PolicyFile {
 
 pub struct Registry {
     pub policy: &'static Policy,
-    /// Identifies the latest policy that asked for any measurement. Neither clearing the policy nor a call of
-    /// `rangeshim_arm` changes this.
+    /// Identifies the user's latest request for measurements, which is the latest policy that asked for any. Neither
+    /// clearing the policy nor a call of `rangeshim_arm` changes this.
     pub request: Request,
-    /// Set once the `explain` mode has traced the last training steps that it will trace for `request`.
+    /// Set once `rangeshim explain` has finished tracing training steps for the user's latest request, and will trace
+    /// no more.
     pub is_explained: bool,
     /// A number that distinguishes the selectors in force from earlier ones: the policy's serial number, or the time at
     /// which the job called `rangeshim_arm`.
     pub selection_serial: u64,
     pub retired: Retired<Policy>,
-    /// Pairs of a GPU and a rank that uses it beside the rank's own GPU. A process that a launcher has numbered as one
-    /// rank may drive several GPUs.
+    /// Each entry is a GPU, and a rank that uses that GPU in addition to its own. This happens when a process that the
+    /// launcher has numbered as one rank drives several GPUs.
     pub borrowed: Vec<(c_int, &'static Rank)>,
 }
 
 impl Registry {
-    /// Makes a registry with `policy` in force. If that asks for any measurement, it is counted as the process's first
-    /// request.
+    /// Makes the process's record of which policy (what to measure) is in force, starting with `policy`. If `policy`
+    /// asks for any measurement, it becomes the user's first request for results.
     fn new(policy: &'static Policy) -> Registry {
         let mut registry = Registry {
             policy,
@@ -135,8 +137,8 @@ impl Registry {
         registry
     }
 
-    /// If `policy` asks for any measurement, records it as the process's latest request for results, with the next
-    /// ordinal.
+    /// Records `policy` as the user's latest request for results, unless it asks for no measurement. A process numbers
+    /// its requests in order, from 1.
     pub fn count_request(&mut self, policy: &Policy) {
         if policy.asks_anything() {
             let kind = Some(RequestKind::of(&policy.mode));
@@ -209,8 +211,9 @@ impl Process {
             // The user has asked for every call's site: the source line that made the call.
             CallRecording::Sites
         } else if registry.policy.seeks_the_step() && !registry.is_explained {
-            // The result depends on finding where the job's training step repeats among the calls, and call sites help
-            // with that. They are no longer needed once `explain` has traced its last steps (`is_explained`).
+            // The user's measurement needs to find where the training step repeats among the NCCL calls, and each
+            // call's source line helps with that. The lines are no longer needed once `rangeshim explain` has finished
+            // tracing.
             CallRecording::SitesForStep
         } else {
             CallRecording::Calls
@@ -221,9 +224,9 @@ impl Process {
         self.selects_kernels.load(Relaxed)
     }
 
-    /// Write-locks `query_lock`, so that we may query the job's communicators and streams, or gives up after 5 ms. A
-    /// mere `try_write` would be starved by a thread that calls `ncclCommGetAsyncError` in a loop. Those calls take
-    /// recursive read locks, so while one is under way the others do not queue behind our waiting write.
+    /// Takes the lock that lets us query the job's communicators and streams, or gives up after 5 ms. We must wait for
+    /// it, because a job that calls `ncclCommGetAsyncError` in a loop nearly always holds it for reading. Those read
+    /// locks are recursive, so while one such call is under way, the job's others do not queue behind us.
     pub fn lock_queries(&self) -> Option<RwLockWriteGuard<'_, ()>> {
         self.query_lock.try_write_for(Duration::from_millis(5))
     }

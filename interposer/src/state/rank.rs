@@ -30,9 +30,11 @@ use crate::state::retired::Retired;
 use crate::state::site_budget::SiteBudget;
 use crate::state::streams::StreamSet;
 
-/// The numbers that identify one of a rank's communicators. `index` counts them in order of creation, `lane` is the
-/// lowest number that no other live communicator of the rank had, and `slot` locates the communicator's record in the
-/// rank's journal.
+/// The three numbers that identify a communicator within its rank:
+///
+/// - `index` counts the rank's communicators in order of creation.
+/// - `lane` is a small, reused number: the lowest that no other live communicator of the rank had.
+/// - `slot` locates the communicator's record in the rank's journal.
 #[derive(Clone, Copy)]
 pub struct CommNumbers {
     pub index: u32,
@@ -79,8 +81,8 @@ pub struct Rank {
     /// then does not wait for any rank again until the policy changes.
     pub out_of_step: AtomicBool,
     pub site_budget: SiteBudget,
-    /// No call is timed for a request for measurements whose `ordinal` is lower than this. It is raised when writing a
-    /// request's file of times fails.
+    /// The user's requests for measurements are numbered in order, and no call is timed for a request with a lower
+    /// number than this. It is raised when the file for a request's timings cannot be written.
     first_request_to_time: AtomicU64,
     /// The number, in the rank's journal, of its last NCCL call before it began to record the call site of every call.
     last_call_without_site: AtomicU64,
@@ -137,8 +139,8 @@ impl Rank {
         }));
         // Decide whether copies of the journal on a network file system hold all calls, or only the latest.
         rank.choose_copied_calls(plan);
-        // Write in the journal which selectors are in force, that they are not waiting for a collective at which to
-        // take effect (`false`), and which of the user's requests the results belong to.
+        // Write the selectors in the rank's journal, and mark them as applying at once and not from a later collective.
+        // Then write which of the user's requests for measurements the rank's results belong to.
         rank.journal().set_selection(&plan.policy.select);
         rank.journal().set_selection_state(plan.selection_serial(), false);
         rank.journal().set_request(plan.request);
@@ -165,26 +167,28 @@ impl Rank {
         self.state.lock().identity.clone()
     }
 
-    /// Puts `plan` into force on this rank, and writes the change in the rank's journal. A `Plan` holds a policy (the
-    /// selectors, ranks and mode that the user asks for) and this rank's progress through it. The rank becomes
-    /// `chosen`, which means that it is measured, if the policy's ranks include it. `self.plan()` is the old plan until
-    /// the end.
+    /// Puts a new policy (the selectors, ranks and mode that the user asks for) into force on this rank, and writes the
+    /// change in the rank's journal. `plan` holds the policy and this rank's progress through it. The rank is measured
+    /// from now on only if the policy's ranks include it. `self.plan()` gives the old plan until the end of this
+    /// function.
     pub fn set_plan(&self, plan: &'static Plan) {
         let policy = plan.policy;
         let mut state = self.state.lock();
-        // The new policy starts afresh: warnings may be given again, and timeouts are forgotten, both of waits for an
-        // idle GPU (`vain_waits`) and of waits for another rank of the process (`out_of_step`).
+        // Under a new policy, warnings that were given before may be given again.
         state.warnings.clear();
         self.choose_copied_calls(plan);
+        // Under a new policy, forget that earlier waits have timed out, whether for an idle GPU or for another rank of
+        // the process.
         self.vain_waits.store(0, Relaxed);
         self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
         // During the swap, the rank counts as chosen for profiling only if both the old and the new policy choose it.
         // Otherwise one policy could open a profiler range on a rank that only the other asks for.
         self.chosen.fetch_and(chosen, Relaxed);
-        // A policy with no selectors, as after `rangeshim_disarm`, leaves the journal showing the previous selectors
-        // and how often they matched. So does the `explain` mode, whose selector is not the user's. `is_waiting` says
-        // that the new selectors apply only from a later collective, on which the ranks have agreed.
+        // Write the new selectors in the rank's journal, and whether they apply only from a later collective on which
+        // the ranks have agreed. In two cases the journal keeps the previous selectors and their counts of matches
+        // instead: if there are no new ones, as after `rangeshim_disarm`, and in the `explain` mode, whose selector is
+        // not the user's.
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
@@ -201,20 +205,20 @@ impl Rank {
         self.chosen.store(chosen, Relaxed);
     }
 
-    /// Keeps track of where in the rank's journal the NCCL calls begin to have call sites (source lines). Unless sites
-    /// are being recorded already (`has_begun`), the latest call is noted as the last without one. This must precede
-    /// any change of `plan` or `chosen`, since such a change may turn the recording on.
+    /// Notes the rank's latest NCCL call as the last that has no call site (source line) in its journal. Does nothing
+    /// if call sites are being recorded already. This must be called before `plan` or `chosen` changes, since such a
+    /// change may start that recording.
     fn note_where_sites_begin(&self) {
-        // Sites are recorded if the user asked for them, or on a measured (chosen) rank that uses them to find where
-        // the job's training step repeats.
+        // Call sites are being recorded if the user asked for them, or if this rank is profiled and uses them to find
+        // where the job's training step repeats.
         let has_begun = self.process.settings.sites || (self.is_chosen() && self.plan().reads_sites_for_step());
         if !has_begun {
             self.last_call_without_site.store(self.journal().logged_calls(), Relaxed);
         }
     }
 
-    /// Returns the number of the last call that was journalled without its call site. The search for the training step
-    /// must leave out the calls up to that number.
+    /// Returns the number of the last NCCL call that the rank's journal has without its call site. Code that looks for
+    /// the repeating training step among the calls must leave out those up to that number.
     pub fn last_call_without_site(&self) -> u64 {
         self.last_call_without_site.load(Relaxed)
     }
@@ -254,8 +258,8 @@ impl Rank {
     /// - A number from the launcher stays.
     pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
         let mut state = self.state.lock();
-        // Remember the rank's place in the communicator, which later helps to tell the ranks of one process apart. A
-        // communicator is reported both before and after NCCL's creating call, so a repeat is left out.
+        // Remember the communicator and the rank's number in it, which later helps to tell the ranks of one process
+        // apart. This function runs both before and after NCCL creates a communicator, so a repeated entry is left out.
         let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
         state.memberships.extend(membership);
         if state.number_source == NumberSource::Guess {
@@ -281,7 +285,8 @@ impl Rank {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
             self.assume(&mut state, identity);
         } else if state.number_source.take_grown(parent, id, shape) {
-            // The rank's number came from a communicator, and the grown one descends from that one or is larger.
+            // The rank takes its number in the grown communicator, because that communicator descends from the one that
+            // gave its present number, or is larger than that one.
             self.renumber(&mut state, shape);
         }
     }
@@ -296,10 +301,12 @@ impl Rank {
         self.assume(state, identity);
     }
 
-    /// Reports a change of the rank's identity (its number, local rank and their source), if one is still unreported:
-    /// logs it, publishes the journal, and warns if profiler ranges were made under another number. Returns whether
-    /// there was such a change and it altered the rank's number. This writes files, so it is kept apart from the change
-    /// itself, which happens under the lock of `Process::registry`.
+    /// Reports a change of the rank's number, of its local rank or of where those came from, if a change is still
+    /// unreported. It logs the change, updates any network copy of the rank's journal, and warns if profiler ranges
+    /// were made under another number. Returns whether the reported change altered the rank's number.
+    ///
+    /// This writes files, so it is kept apart from the change itself, which happens under the lock of
+    /// `Process::registry`.
     pub fn announce_identity(&self) -> bool {
         // `former_rank` holds the old rank number from a change of identity until that change is reported here.
         let Some(former) = self.state.lock().former_rank.take() else { return false };
@@ -326,9 +333,9 @@ impl Rank {
         ids.into_iter().any(|id| other.shape_in(id).is_some())
     }
 
-    /// Renumbers this rank on finding that it shares its process with another: both have joined the communicator `id`.
-    /// A launcher gives a whole process one number, which cannot identify two ranks. So this rank takes its number in
-    /// `id`, which is `shape.rank`, unless its present number already came from a communicator.
+    /// Renumbers this rank on finding that another rank of its process has also joined the communicator `id`. A
+    /// launcher gives a whole process one number, which cannot identify two ranks. So this rank takes `shape.rank`, its
+    /// number in that communicator, unless its present number already came from a communicator.
     pub fn share_process(&self, id: u64, shape: Shape) {
         let mut state = self.state.lock();
 
@@ -340,9 +347,9 @@ impl Rank {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
         }
         self.assume(&mut state, identity);
-        // `assume` has saved the old number in `former_rank`, and `announce_identity` warns of profiler ranges made
-        // under it if it differs from the new one. Such ranges were not made under a wrong guess, so make the two
-        // equal.
+        // Suppress the warning that profiler ranges were made under a wrongly guessed rank number, since the old number
+        // was no wrong guess. `announce_identity` gives that warning only if `former_rank` differs from the present
+        // number, so make the two equal.
         if state.former_rank.is_some() {
             state.former_rank = Some(state.identity.rank);
         }
@@ -416,9 +423,9 @@ impl Rank {
             || self.backends.meters.iter().any(|meter| meter.holds_gpu())
     }
 
-    /// Returns `None` if the rank's GPU had finished all timed work when it was last checked. Otherwise returns the
-    /// number, in the rank's journal, of the latest NCCL call that the GPU had finished among those that `explain`
-    /// traces.
+    /// Tells whether the rank's GPU is behind with the NCCL calls that are being timed. Returns `None` if it had
+    /// finished them all when it was last checked. Otherwise returns how far it had got: the number, in the rank's
+    /// journal, of the latest finished call among those that `rangeshim explain` traces.
     pub fn backlog(&self) -> Option<u64> {
         self.backends.gpu_progress.backlog()
     }
@@ -436,8 +443,7 @@ impl Rank {
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
-        // `index` counts communicators in order of creation. A lane is a small number that is reused: the lowest that
-        // no live communicator of the rank has. `slot` locates the communicator's record in the journal.
+        // Give the communicator a lane: the lowest number that no other live communicator of the rank has.
         let lanes = &mut self.state.lock().lanes;
         let lane = lanes.iter().position(|is_taken| !is_taken).unwrap_or(lanes.len());
         lanes.resize(lanes.len().max(lane + 1), false);
@@ -531,8 +537,8 @@ impl Rank {
         } else if snapshot.identity.rank == 0
             && let Ranks::Global(runs) = &policy.ranks
         {
-            // `runs` are the spans of chosen rank numbers, such as 8-11. If the launcher gave no size for the job, that
-            // of this rank's largest communicator stands in.
+            // Find the job's size, to check whether any rank that the user chose to profile exists. If the launcher
+            // gave no size, the size of this rank's largest communicator stands in.
             let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);
             if runs.iter().all(|run| *run.start() >= world_size) {

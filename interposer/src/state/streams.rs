@@ -53,7 +53,8 @@ fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
         return stream.0;
     }
     rarely();
-    // Adding one keeps the key from being 0, which marks a free entry. Keys below `DEFAULT_KEYS` are never handles.
+    // Build a default stream's key from its device and its handle. Adding 1 to the device keeps the key from being 0,
+    // which marks a free entry. The key stays below `DEFAULT_KEYS`, where no real stream's handle lies.
     ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS
 }
 
@@ -88,10 +89,9 @@ impl StreamSet {
         Some(Context(entry.context.load(Relaxed))).filter(|context| context.address() != 0)
     }
 
-    /// Adds a stream, with its CUDA context if that is known, to the set, which is a chain of hash tables. The stream
-    /// takes the first free entry among its `candidates`, the entries of a table where its key may lie. If none is
-    /// free, the next table is tried, and is first made, four times as large, if there is none. Two threads may add the
-    /// same stream at once. It then has two entries, which does no harm.
+    /// Adds a stream to the set, with its CUDA context if that is known. The set is a chain of hash tables. If a table
+    /// has no free entry for the stream, the next one is tried, and if there is no next one, a table four times as
+    /// large is made. Two threads may add the same stream at once. It then has two entries, which does no harm.
     pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
         let key = key_of(stream);
         let mut table = &self.first[..];

@@ -143,14 +143,14 @@ impl RangeSlot {
         self.active
     }
 
-    /// Handles `due`, a selector match at which a profiler range is to start or end. `due.cursor` is that selector's
-    /// count of matches, and `due.occurrence` is this match's number. The rank has room for one range, `active`:
+    /// Handles `due`, a selector match at which a profiler range is to start or end. A rank has at most one range at a
+    /// time:
     ///
-    /// - If there is none, one is set up. It opens later, when the matched work is launched.
-    /// - If the range is this selector's, even the one just set up, and this is its `last` match, its end is marked.
-    /// - If it is another selector's, this match gets no range, and that selector is returned for a warning.
+    /// - If it has none, a range is set up. It opens later, when the matched work is launched.
+    /// - If its range is this selector's, even the one just set up, and this is the last match, the end is marked.
+    /// - If its range is another selector's, this match gets no range. That other selector is returned, for a warning.
     ///
-    /// The result is `None` in every case but the last.
+    /// The result is `None` in the first two cases.
     pub fn on_due_match(&mut self, due: Match) -> Option<&'static Selector> {
         // Ignore a match that was counted under a policy which has since been replaced. A newer policy has a higher
         // generation.
@@ -158,7 +158,8 @@ impl RangeSlot {
             return None;
         }
         if self.active.is_none() {
-            // `start` gives `None` if the selector's next range has meanwhile moved to a later match.
+            // Start a profiler range at this selector match, and get the number of the match that will end it. Give up
+            // if the selector's next range has meanwhile moved to a later match.
             let last = due.cursor.start(due.occurrence)?;
             // `picks` counts the ranges set up so far, which gives each its own id.
             self.picks += 1;
@@ -166,8 +167,8 @@ impl RangeSlot {
         }
         let range = self.active.as_mut()?;
         if !std::ptr::eq(range.start.cursor, due.cursor) {
-            // The range is another selector's. Move this selector on to its next start, and let the process's other
-            // ranks, which wait for a range to open at this match, go on.
+            // The rank's one profiler range belongs to another selector, so this match gets none. Schedule this
+            // selector's next range, and release the process's other ranks, which are waiting for a range to open here.
             due.cursor.advance();
             due.cursor.release_siblings();
             return Some(range.start.cursor.selector);
@@ -181,7 +182,7 @@ impl RangeSlot {
             // This is the range's last match, so the range closes once the thread has launched the matched work.
             range.ending = Ending::AfterLaunchOf(due.thread);
         }
-        // No more matches are needed to end this range, so move the selector on to the start of its next one.
+        // The profiler range needs no more selector matches to end, so schedule the selector's next range.
         due.cursor.advance();
         None
     }
@@ -215,13 +216,14 @@ impl RangeSlot {
         }
     }
 
-    /// Handles a race between two threads of one rank, after `caller` has launched GPU work. Thread A made a profiler
-    /// range's first selector match and has yet to open the range, while thread B (`caller`) made its last match and
-    /// has now launched it. The range has missed that work, so it is flagged as cut short, and ends after A's launch
-    /// instead of B's. In any other situation this does nothing.
+    /// Handles a race between two threads of one rank, and does nothing in any other situation. It is called after
+    /// `caller` has launched GPU work.
+    ///
+    /// Thread A has made the first call that a profiler range should hold, but has yet to open the range. Meanwhile
+    /// thread B, the `caller`, has made the range's last call and launched it. The range has missed that work, so it is
+    /// flagged as cut short, and ends after A's launch instead of B's.
     pub fn launched(&mut self, caller: Caller) {
-        // A `Picked` range has had its first match counted, and has not begun to open. `is_launched_by` is false if the
-        // selector matches NCCL calls and `caller` is still inside an NCCL group, whose calls are not launched yet.
+        // The race matters only for a profiler range that has been set up and is not open yet.
         let is_early = |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
         if let Some(range) = self.active.as_mut().filter(is_early)
             && range.ending == Ending::AfterLaunchOf(caller.thread)
@@ -287,7 +289,8 @@ impl RangeSlot {
     pub fn cut_short(&mut self, why: EarlyEnd) {
         let Some(range) = self.awaiting_its_end() else { return };
         if range.phase == RangePhase::Picked {
-            // `refused` drops the range and gives its selector another try, but acts only on a range that is `Opening`.
+            // To drop this unopened range and give its selector another try, treat it as one that failed to open.
+            // `refused` does that, but only for a range in the phase `Opening`.
             range.phase = RangePhase::Opening;
             return self.refused();
         }
@@ -316,10 +319,12 @@ impl RangeSlot {
     /// closed meanwhile.
     pub fn postpone_closing(&mut self, id: RangeId) -> bool {
         let Some(range) = self.open_mut(id) else { return false };
-        // `Due` makes the range close at the next chance, and `EXTENDED` tells the user that it lasted too long.
+        // Mark the profiler range to close as soon as it can, and flag it so that the user is told that it lasted too
+        // long.
         range.ending = Ending::Due;
         range.flags = range.flags.with(Flags::EXTENDED);
-        // The process's other ranks were waiting for the range to close, and must not wait until that next chance.
+        // Release the process's other ranks. They were waiting for this profiler range to close, and must not wait
+        // through the delay.
         range.start.cursor.release_siblings();
         true
     }
@@ -330,7 +335,8 @@ impl RangeSlot {
         let range = self.open_mut(id)?;
         let open = *range;
         range.phase = RangePhase::Closing;
-        // With its end marked as reached, the range is left alone by later matches and by attempts to cut it short.
+        // Mark the closing range as past its end, so that later selector matches and attempts to cut it short leave it
+        // alone.
         range.ending = Ending::Due;
         Some(open)
     }
