@@ -12,10 +12,11 @@ use std::ops::{Add, Sub};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// A thread reads the clock this often, so that a longer gap between two readings means that this process was stopped.
+/// A background thread reads this module's clock this often. So a much longer gap between two readings means that this
+/// process was stopped, as by Ctrl-Z.
 const TICK: Duration = Duration::from_millis(100);
-/// The most that the clock advances between two successive reads of it. The rest of a longer gap counts as time in
-/// which this process was stopped.
+/// The most that this module's clock advances between two readings. The rest of a longer gap counts as time in which
+/// this process was stopped, as by Ctrl-Z.
 const LONGEST_GAP: Duration = Duration::from_millis(250);
 
 /// This process's one clock that leaves out time spent suspended. Its first use starts a thread that keeps reading it.

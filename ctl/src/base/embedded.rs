@@ -84,7 +84,7 @@ fn unpack_shared_library(folder: &Path) -> Result<()> {
     check_fits_ld_preload(folder)?;
     if !folder.exists() {
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        // The umask may have removed bits from the mode that the folder was created with. It does not affect this call.
+        // The mode is set again, because the umask may have removed bits from it when the folder was created.
         _ = fs::set_permissions(folder, Permissions::from_mode(0o755));
     }
     check_safe_to_load_from(folder)?;

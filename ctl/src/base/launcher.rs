@@ -66,8 +66,8 @@ pub fn task_number() -> Option<u32> {
     if let Some(task) = task() {
         return Some(task.number);
     }
-    // `step` names the `srun` or `mpirun` that has started us. Without one, the variables below may be those of a batch
-    // script or an interactive shell, and do not number this process.
+    // This returns `None` unless an `srun` or `mpirun` has started us. Otherwise `SLURM_PROCID` and its like may be
+    // inherited from a batch script or an interactive shell, and would not be this process's number.
     step()?;
     ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get)?.parse().ok()
 }

@@ -75,8 +75,8 @@ pub fn align_right(table: &mut Table, columns: Range<usize>) {
 pub fn significant(number: f64) -> String {
     const MOST_DECIMALS: f64 = 9.0;
     let power_of_ten = number.abs().log10().floor();
-    // Three digits take two decimals from 1 to 10, and one fewer for each further power of ten. Zero, infinity and NaN
-    // have no such power, and get no decimals.
+    // To show three significant digits, a number from 1 to 10 needs two decimals, and each further power of ten needs
+    // one fewer. Zero, infinity and NaN get no decimals.
     let decimals = if number.is_normal() { (2.0 - power_of_ten).clamp(0.0, MOST_DECIMALS) } else { 0.0 };
     format!("{number:.*}", decimals as usize)
 }

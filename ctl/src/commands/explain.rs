@@ -82,7 +82,8 @@ impl ResultProbe for TraceProgress {
             return false;
         }
         let waited = self.last_window_closed.get_or_insert_with(AwakeInstant::now).elapsed();
-        // The windows are numbered from 1, so at 0 none was ever opened, and no trace will come.
+        // The job numbers each set of training steps that it traces (a window) from 1. So 0 means that it has traced
+        // none, and no trace will come.
         let has_traced_nothing = window.number == 0;
         has_traced_nothing
             || traces::has_all_traces(&self.run, &window)

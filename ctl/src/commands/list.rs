@@ -52,7 +52,8 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
 fn print_listing(survey: &Survey, arguments: &cli::List) -> Result<ExitCode> {
     let listing = if arguments.kernels { survey.listing().with_kernels(&survey.job) } else { survey.listing() };
     let names = Names::of(&survey.job);
-    // After a signal such as Ctrl-C, the calls seen so far are still listed. With none, the signal is the outcome.
+    // After a signal such as Ctrl-C, the NCCL calls seen so far are still listed. If there are none, the command ends
+    // as interrupted.
     if let Some(signal) = survey.outcome.interrupted
         && listing.series.is_empty()
     {

@@ -135,8 +135,8 @@ fn print_policy(policy: &Policy, format: Format) -> Result<()> {
         }
         Format::Table => {
             let line = |(name, value): (&str, String)| match value.as_str() {
-                // An empty selection is worth a line, since nothing is then measured, except by `explain`, which needs
-                // none.
+                // An empty `select` is printed, unlike other empty settings, because it means that nothing is measured.
+                // The exception is the `explain` mode, which needs no selector.
                 "" if name == "select" && !policy.mode.explains() => "select  (nothing)\n".into(),
                 "" => String::new(),
                 value => format!("{name:<8}{value}\n"),

@@ -24,7 +24,8 @@ pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
     }
     let other_results = arguments.compare.as_deref().map(load).transpose()?;
     let comparison = other_results.as_ref().map(|other| Comparison::new(&results, other)).transpose()?;
-    // HTML and Perfetto exist only for this command, and are printed right here. The other formats are printed below.
+    // Only `rangeshim report` has the HTML and Perfetto formats, so this match prints those itself. The other formats
+    // are printed after it.
     let format = match arguments.format {
         ReportFormat::Table => Format::Table,
         ReportFormat::Json => Format::Json,

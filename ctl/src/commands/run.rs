@@ -27,8 +27,8 @@ use crate::views::words::problems;
 pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let policy = effective_policy(arguments)?;
-    // There is no such fallback in a dry run, or if the user has named a folder for the library. `Launch::prepare` then
-    // reports the error.
+    // If our library cannot be unpacked, the job runs without it. But in a dry run, or if the user has named a folder
+    // for the library, we go on to `Launch::prepare`, which reports the error.
     if let Err(error) = embedded::library()
         && !start.dry_run
         && vars::path(embedded::LIB_DIR).is_none()
@@ -124,8 +124,8 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
     }
     let flags = Overrides { time: time.then_some(Switch(true)), ..Overrides::default() };
     let policy = match launch.policy_file() {
-        // The policy file may be written once the job runs. Until then, `policy_from` goes by the defaults, whereas
-        // `policy_over` would read the file.
+        // The user may write the policy file once the job is running. While that file is missing or empty, we do not
+        // read it, and start from the default settings instead.
         Some(file) if policy_file::is_unwritten(&file) => {
             output::warn(format_args!(
                 "there is no policy in {} yet; the job follows it once it is written",
@@ -136,8 +136,8 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
         _ => launch.policy_over(defaults, flags)?,
     };
     check_selectors_for_timing(&policy)?;
-    // `--stop-after` ends the job after its last profiler range. So the library must only mark ranges (`Markers`), and
-    // their total must be neither `None` (`count=all`) nor 0 (nothing is selected).
+    // `--stop-after` ends the job after its last profiler range, so there must be a last one. Something must be
+    // selected, no selector may have `count=all`, and the library's mode must be to mark ranges.
     if stop_after {
         ensure!(policy.mode != Mode::Time, "--stop-after waits for ranges, and --time makes none");
         let has_a_last_range = policy.select.total_ranges().is_some_and(|ranges| ranges != 0);
@@ -206,8 +206,8 @@ pub fn check_selectors_for_timing(policy: &Policy) -> Result<()> {
 }
 
 /// Whether each rank that is chosen for profiling has made and closed all the profiler ranges that `policy` asks for.
-/// That is false while no rank is chosen. `total_ranges` is `None` for `count=all`, which `--stop-after` refuses
-/// earlier.
+/// That is false while no rank is chosen. `policy` must ask for a finite number of ranges, which is why `--stop-after`
+/// refuses `count=all`.
 fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
     let is_done = |journal: &Snapshot| {
         journal.ranges.iter().all(|range| range.state == RangeState::Closed)

@@ -38,8 +38,8 @@ pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
 /// was saved at the stall, while its ranks still lived. Otherwise it is read from the ranks' journals now.
 fn status_of_latest_launch(run: &Path) -> Result<StatusJson> {
     let journal_folder = rundir::latest_launch(run)?;
-    // A task is one of the run's `rangeshim` processes. `lives` judges which ranks are alive, for which it helps to
-    // know whether those processes have all ended.
+    // A task is one of the run's `rangeshim` processes. Whether they have all ended helps to tell which ranks are still
+    // alive.
     let tasks = Task::all_in(run);
     let lives = Lives::at_a_glance(&tasks);
     let running_tasks = tasks.iter().filter(|task| task.is_running(&lives.here));

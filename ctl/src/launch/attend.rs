@@ -44,7 +44,7 @@ impl Watcher for JobWatcher<'_> {
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         // Only `rangeshim` process 0 of the job has an `is_complete` closure.
         if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
-            // Dropping the closure makes this block run only once.
+            // The result is complete, so the closure that checks for that is dropped, and this block runs only once.
             self.is_complete = None;
             // A `relay` exists only with `--stop-after`. It copies the job's output to ours, and diverting it sends the
             // rest to a log file, so that the tracebacks of a job that is being ended do not bury our report.
@@ -55,13 +55,14 @@ impl Watcher for JobWatcher<'_> {
             // `done` is a flag in our state file, which the job's other `rangeshim` processes poll.
             self.done.raise();
         }
-        // A stall takes precedence over a complete result. `divert` is needed again below for the processes other than
-        // number 0, which have not run the block above.
+        // If the job has stalled, that is our reason to end it, even if the profiling result is complete too.
         let stalled = self.guard.check(processes)?;
         if let Some(relay) = self.relay
             && stalled.is_none()
             && self.done.is_raised()
         {
+            // Process 0 has sent the job's output to a log file already, but the job's other `rangeshim` processes have
+            // not.
             relay.divert();
             return Ok(Some(StopReason::Complete));
         }
@@ -96,7 +97,7 @@ pub fn watch(
         is_complete: is_first_task.then_some(&mut is_complete),
         on_complete: &mut on_complete,
         relay: relay.as_ref(),
-        // With this flag, the first task tells the others that the result is complete.
+        // Through this flag, the job's first `rangeshim` process tells the others that the result is complete.
         done: DoneSignal::new(&run.dir),
         guard: needs_guard.then_some(guard),
     };
@@ -146,9 +147,9 @@ pub fn attend(
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }
 
-    // If its own part of the job has ended well, the first task waits for the others, unless it has already printed a
-    // successful report. Their ranks may still be working, and `srun` or `mpirun` would end them all if this process
-    // exited with a failure. The wait is given up at a signal, or after the stall timeout.
+    // If its own part of the job has ended well, the first `rangeshim` process waits for the others, unless it has
+    // already printed a successful report. Their ranks may still be working, and `srun` or `mpirun` would end them all
+    // if this process exited with a failure. The wait is given up at a signal, or after the stall timeout.
     let ended_well = outcome.stopped.is_none() && outcome.status.success();
     let must_wait = is_first_task && report_code != Some(ExitCode::SUCCESS) && ended_well && run.role != Role::Alone;
     let gave_up_waiting =

@@ -29,8 +29,8 @@ pub fn check_possible(launch: &Launch, policy: &Policy) -> Result<()> {
 /// This is for subcommands whose processes on different nodes need to synchronise only while they make this choice.
 pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
     if policy.select.is_empty() {
-        // `Peers::with` waits for the `rangeshim` processes of the job's other nodes. Its 0 is the number of the
-        // leading process where there is one for each rank.
+        // `Peers::with` waits for the job's other `rangeshim` processes. The 0 makes process 0 their leader, if `srun`
+        // or `mpirun` has started one for each rank.
         policy.select = Peers::with(run, 0, |peers| selection(run, peers, job, &policy.ranks))?;
     }
     Ok(())
@@ -40,8 +40,8 @@ pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
 /// step. One node makes the choice, and every node returns that same selection.
 pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<Selection> {
     output::say("nothing is selected, so the job runs once first, until its collectives repeat");
-    // A survey is the run that finds the repeating calls. `settle: None` takes the default for how long they must
-    // repeat.
+    // These are the options of the trial run (the survey) that finds the job's repeating NCCL calls. `settle: None`
+    // takes the default for how long those must go on repeating.
     let options = Options { settle: None, limit: survey::LIMIT, stall_timeout: run.stall_timeout, kernels: false };
     let survey = survey::run(peers, job.clone(), &run.dir.path.join(rundir::SURVEY_FOLDER), &options)?;
     // If a signal such as Ctrl-C has cut the run short, this fails, so that nothing is chosen from a part of the calls.
@@ -50,8 +50,8 @@ pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<S
         Some(survey) => Some(busiest_selector(&survey, ranks)?),
         None => None,
     };
-    // Only the leading node gets a `survey` back, and so has an `own_choice`. `agree` waits for all nodes, and gives
-    // each of them that choice.
+    // Only the leading node has chosen a selector, and `own_choice` is `None` on the others. `agree` waits for all
+    // nodes, and gives each of them that selector.
     let selector = peers.agree(own_choice)?.context("no node has chosen a selector")?;
     Ok(selector.parse()?)
 }
@@ -67,8 +67,8 @@ fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
         survey.job.rank(*id).is_some_and(|rank| ranks.contains(id.number, rank.journal.identity.local_rank))
     };
     let moves_data = |series: &&ListedSeries| series.call.nranks > 1 && series.call.size != Some(0);
-    // Each row of the listing is one series. Those of the training step come first, most bytes first, so the first
-    // `row` that fits is the busiest.
+    // A series is a set of like NCCL calls. The listing has those of the training step first, in order of the bytes
+    // that they move, so the first series that fits is the busiest.
     let row = listing.series.iter().filter(moves_data).find(|series| series.ranks.iter().any(is_chosen));
     let row = row.with_context(|| {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")

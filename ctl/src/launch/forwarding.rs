@@ -36,7 +36,7 @@ impl Forwarder<'_> {
             if received.signal == Signal::INT && self.kills_at_interrupt.load(Relaxed) {
                 self.tree.signal_all(Signal::KILL);
             } else if received.signal != Signal::CHILD {
-                // SIGCHLD is left out, because it only tells us that a child of ours has changed its state.
+                // SIGCHLD is not forwarded, because it only tells us that a child of ours has changed its state.
                 self.forward(received);
             }
             // The thread that supervises the job waits on this channel, to learn of an interrupt or to wake at a

@@ -63,7 +63,7 @@ impl Job {
             (vars::EACH, each),
             (vars::TIME, time),
             (vars::EXPLAIN, explain),
-            // This variable names a policy file, so it is always blanked.
+            // This variable is always blanked, so that the library reads no policy file.
             (vars::POLICY, String::new()),
         ] {
             // Our library treats an empty variable as unset. So an empty value is passed only to override one that the

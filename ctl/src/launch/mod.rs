@@ -161,21 +161,22 @@ struct WorkerPolicy {
 fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
     let asked = manifest.policy.clone();
     Ok(match manifest.command {
-        // The library needs no help for `rangeshim run`, nor for `counters` and `explain` once their settings say what
-        // to measure.
+        // Our library can do the work of `rangeshim run` by itself, so the settings stay as they are. The same goes for
+        // `counters` and `explain`, if their settings say what to measure.
         CommandName::Run => WorkerPolicy { policy: asked, explanation: "" },
         CommandName::Counters | CommandName::Explain if asked.asks_anything() => {
             WorkerPolicy { policy: asked, explanation: "" }
         }
         CommandName::Ncu | CommandName::Counters => {
-            // The library collects GPU counters itself, through CUPTI. `paths` is the default set of metrics. If no
-            // call is selected, `each` has every distinct recurring NCCL call measured.
+            // Without ncu, our library collects the GPU counters itself, through CUPTI. `paths` is our preset of
+            // metrics that show which way data takes. If no call is selected, `each` makes the library measure every
+            // distinct recurring NCCL call.
             let mode = Mode::Counters { metrics: "paths".parse()?, each: asked.select.is_empty(), cupti: None };
             let policy = Policy { mode, ..asked };
             WorkerPolicy { policy, explanation: "That collects counters without a profiler. " }
         }
         _ => {
-            // The fallback is what `rangeshim explain` does: the library traces a few training steps.
+            // In any other case the workers do what `rangeshim explain` does: our library traces a few training steps.
             let mode = Mode::Explain { steps: StepCount::USUAL.0, cupti: None };
             let policy = Policy { mode, ..Policy::default() };
             WorkerPolicy { policy, explanation: "That explains the job's step. " }

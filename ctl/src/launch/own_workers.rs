@@ -37,9 +37,10 @@ pub fn advice(job: &Job) -> Option<Advice> {
     if program == "ray"
         && let Some(at) = words.windows(2).position(|pair| pair == ["job", "submit"])
     {
-        // A line that mentions `librangeshim.so` is taken to give it to the workers already. The options of
-        // `ray job submit` begin at `at + 2`.
+        // If the command line mentions `librangeshim.so`, we assume that the user has already arranged for Ray's
+        // workers to preload it.
         let is_library_given = words.iter().any(|word| word.contains(LIBRARY));
+        // The options of `ray job submit` begin after the two words `job submit`, which are at index `at`.
         return (!is_library_given).then(|| for_ray_submit(job, &bytes, at + 2));
     }
     if program == "deepspeed" || program == "ds" || value_of(program_line, &["--deepspeed_hostfile"]).is_some() {

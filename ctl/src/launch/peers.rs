@@ -352,8 +352,8 @@ impl<'a> Peers<'a> {
     /// - has seen the job fail, and ncu does not explain the failure.
     pub fn is_over(&self, runs_to_its_end: bool) -> Result<bool> {
         let me = self.own.get().clone();
-        // A node raises its `launch` once it is ready for the next. `ended` says which launch last ended there, and
-        // how.
+        // A launch is one start of the job. Another node is done with ours if it has asked all nodes to end it, or if
+        // it is ready for a later launch and the job need not run to its end.
         let has_left_the_launch = |other: &Task| {
             let has_moved_on = other.launch > me.launch;
             (has_moved_on && !runs_to_its_end) || other.ended == Some((me.launch, LaunchEnd::ForAll))
@@ -405,8 +405,8 @@ impl<'a> Peers<'a> {
         let barrier = self.own.get().barrier_values.len();
         self.own.update(|task| task.barrier_values.push(value))?;
         loop {
-            // `launch` numbers the job's successive starts. A node raises its number once its ranks of the last start
-            // are gone, which is what `next_launch` does for us.
+            // `launch` is the number of the job's present start. Each node raises its own number, by `next_launch`,
+            // once its ranks of that start are gone.
             let launch = self.current_launch();
             match self.wait_for(|others| barrier_event(others, barrier, launch))? {
                 BarrierEvent::AllArrived => return self.values_at_barrier(barrier),

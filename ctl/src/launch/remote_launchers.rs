@@ -78,9 +78,9 @@ impl NoValueOptions {
         if name.contains('=') || is_known_switch || next_word.starts_with('-') {
             return false;
         }
-        // Any other option usually takes a value, but a cluster's Slurm plugins add switches that we do not know. So a
-        // next word that looks like a program, as in `--unknown python`, is no value, unless the option's name has one
-        // of the endings that imply one.
+        // An option that we do not know usually takes a value, but a cluster's Slurm plugins can add switches. So if
+        // the next word looks like a program, as in `--unknown python`, it is not taken for a value, unless the
+        // option's name ends in a word like `name` or `file`.
         VALUE_OPTION_ENDINGS.split(' ').any(|ending| name.ends_with(ending)) || !is_program(next_word)
     }
 

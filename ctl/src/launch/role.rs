@@ -45,7 +45,7 @@ impl Role {
         if role != Role::Alone && start.out.is_none() && launcher::step().is_none() {
             let fault = "this job has other nodes or tasks, which must share a run directory: give each the same --out DIR, \
                          on a file system that they all see";
-            // A real run fails here. A dry run starts nothing, so it only warns.
+            // Without `--dry-run` this is an error. A dry run starts nothing, so it only warns.
             ensure!(start.dry_run, fault);
             output::warn(fault);
         }
@@ -63,9 +63,9 @@ impl Role {
     /// srun -n 4 rangeshim … -- python train.py              Rank { number: 0 to 3, of: 4 }
     /// ```
     fn infer(job: &[OsString]) -> Result<Role> {
-        // Two kinds of launcher matter. `launcher_line` begins at one inside the job that starts a node's ranks, such
-        // as `torchrun`. `task_among_several` comes from an `srun` or `mpirun` outside, which has started us and
-        // others. Where there is only the first, its own options give the number of nodes.
+        // Two kinds of launcher matter. One like `torchrun` is in the job's command line, and starts a node's ranks.
+        // One like `srun` or `mpirun` is outside it, and may have started several `rangeshim` processes. If there is
+        // only the first kind, its options give the number of nodes.
         let launcher_at = job.iter().position(|word| NODE_LAUNCHERS.contains(&base_name(&word.to_string_lossy())));
         let launcher_line = launcher_at.map(|at| &job[at..]);
         let task_among_several = launcher::task().filter(|task| task.count > 1);

@@ -114,8 +114,8 @@ pub(super) fn pass_on_sigpipe(command: &mut Command) {
         // SAFETY: the closure makes one system call, which is allowed between fork and exec.
         unsafe {
             command.pre_exec(|| {
-                // Rust has reset SIGPIPE to its default in the child by now, so the child would not inherit our
-                // setting.
+                // Rust has reset SIGPIPE to its default action in the child by now, so the child must be told again to
+                // ignore it.
                 libc::signal(libc::SIGPIPE, libc::SIG_IGN);
                 Ok(())
             })

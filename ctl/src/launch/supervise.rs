@@ -109,10 +109,12 @@ impl Supervisor {
         let no_lines = crossbeam_channel::never();
         let EndedJob { outcome, watcher_result } = self.spawn_and_watch(command, watcher, None, &no_lines)?;
         if outcome.interrupted.is_some() {
-            // The remaining processes get the same signal, and a long time to exit, as they may be saving a checkpoint.
+            // The job's leftover processes get the signal that interrupted us. They get a long time to exit, because
+            // they may be saving a checkpoint.
             self.end_leftovers(outcome.interrupted, CHECKPOINT_GRACE);
         } else if outcome.stopped.is_some() {
-            // We have ended the job ourselves, with the SIGINT that is `POLITE_SIGNAL`. The rest get only a short time.
+            // We have ended the job ourselves, with SIGINT. Its leftover processes get that signal too, and only a
+            // short time to exit.
             self.end_leftovers(Some(POLITE_SIGNAL), LEFTOVER_GRACE);
         }
         watcher_result.map(|()| outcome)
@@ -215,7 +217,8 @@ impl Supervisor {
         escalation.extend([Signal::TERM, Signal::KILL]);
         escalation.dedup();
         for signal in escalation {
-            // A signal like SIGINT has already gone to our whole process group, and no process should get it twice.
+            // If the job was ended by a signal that is for our whole process group, such as SIGINT, the group's members
+            // have had that signal already, and must not get it twice.
             let has_reached_our_group = cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group());
             for process in self.tree.members() {
                 let has_had_it = has_reached_our_group && process.shares_our_group();
@@ -256,8 +259,8 @@ impl Supervisor {
                     ));
                 }
             }
-            // A Ctrl-C kills the job only if it comes after the message above. Earlier ones are taken from the queue
-            // and dropped.
+            // A Ctrl-C kills the job's leftover processes only once the user has been told that it will. An earlier
+            // Ctrl-C is taken from the queue of signals and dropped.
             let user_asks_to_kill = || {
                 let interrupt = self.take_interrupt(&self.signals);
                 interrupt.is_some_and(|interrupt| has_offered_ctrl_c && interrupt.signal == Signal::INT)
@@ -334,8 +337,8 @@ impl RunningJob<'_> {
                 if let Ok(received) = received
                     && received.asks_to_end()
                 {
-                    // Only the first such signal is kept. `interrupt` holds it for this job, and the supervisor holds
-                    // it for good, so that its `check` fails from now on.
+                    // Only the first signal that asks us to end is kept. It is recorded for this job, and also in the
+                    // supervisor, whose `check` fails from now on.
                     self.interrupt.get_or_insert(Interrupt::seen_now(received));
                     self.supervisor.remember_interrupt(received);
                 }

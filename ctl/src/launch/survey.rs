@@ -86,7 +86,8 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
         job.set(name, vars::get(name).unwrap_or(default));
     }
     if options.kernels {
-        // Otherwise the library would warn that the selector `EVERY_KERNEL` has got no profiler range.
+        // Our library's messages are turned off. It would otherwise warn that the selector that we use to list the
+        // kernels has got no profiler range.
         job.set(vars::LOG, "off");
     }
     job
@@ -153,9 +154,9 @@ impl Watcher for Surveyor<'_> {
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         // `reading` and `judging` are throttles, which skip their closure if it has run too recently.
         self.reading.run(|| read_new_calls(&mut self.histories, self.folder));
-        // `patience` is how long a pattern of calls must go on repeating to count as the training step: `in_doubt` if
-        // it may be only a micro-batch or looks little like training, and otherwise `least`. `settle`, if the user has
-        // given it, is used for both.
+        // A pattern of calls must go on repeating for a while to count as the training step. By default it must last
+        // longer (`in_doubt`) if it may be only a micro-batch or looks little like training. A time that the user has
+        // given (`settle`) holds for any pattern.
         let patience = self.options.settle.map_or(Patience::USUAL, |given| Patience { least: given, in_doubt: given });
         if self.judging.look(|| is_step_known(&mut self.histories, patience)) {
             return Ok(Some(StopReason::Complete));
@@ -204,8 +205,8 @@ fn job_model(histories: &Histories, life_of: impl Fn(&Snapshot) -> Life) -> job:
 /// Searches each rank's calls for a repeating training step, and returns whether every rank has one. Ranks that have
 /// made no call do not count, nor do ranks that a restart of the job has replaced.
 fn is_step_known(histories: &mut Histories, patience: Patience) -> bool {
-    // The job's model is built only to learn which ranks a restart has replaced. The model needs to know whose
-    // processes are alive, which `lives` tells from a single read of the journals.
+    // We need to know which ranks a restart of the job has replaced. `job_model` works that out, given which ranks'
+    // processes are alive, and `lives` tells that from a single read of the journals.
     let lives = Lives::at_a_glance(&[]);
     let job = job_model(histories, |journal| lives.of(journal));
     let current_files: BTreeSet<_> = job.current_ranks().map(|rank| &rank.file).collect();
@@ -283,7 +284,8 @@ impl Survey {
 
     /// Warns that no repeating pattern of NCCL calls was found.
     fn warn_of_no_step(&self) {
-        // If only a rank's latest calls were kept, it may have a step that is longer than the longest that we can find.
+        // If a rank's earliest calls are no longer kept, its training step may just be too long for us to find. The
+        // warning then names the greatest length that we search for.
         let limit = match self.current_histories().any(History::is_partial) {
             true => format!(" within {} calls", HumanCount(steps::LONGEST as u64)),
             false => String::new(),

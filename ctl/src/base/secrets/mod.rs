@@ -220,8 +220,8 @@ pub fn mask_own(text: &[u8]) -> Vec<u8> {
     const SHORTEST_SECRET: usize = 4;
     let mut text = text.to_vec();
     for secret in OWN_SECRETS.iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
-        // The search runs backwards, so that replacing one occurrence does not move those that are still to be
-        // replaced.
+        // The secret's occurrences are masked from last to first, so that replacing one does not move those that
+        // remain.
         for start in Vec::from_iter(memchr::memmem::rfind_iter(&text, secret)) {
             text.splice(start..start + secret.len(), MASK.bytes());
         }

@@ -22,21 +22,22 @@ use crate::rundir::{CommandName, Manifest, Owed};
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let mut policy = counters_policy(arguments)?;
-    // The manifest is the run's `run.json`. `Owed` names the results without which the report counts as failed.
+    // The manifest is saved as the run's `run.json`. `Owed::RANGES` makes the report fail unless each rank that is to
+    // be profiled has a profiler range for every selector.
     let manifest = Manifest::new(CommandName::Counters, &start.job, &policy, Owed::RANGES);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let show_passes = launch.is_dry_run();
     cupti::check_metrics(&policy, show_passes)?;
     // With nothing selected, `choose::fill_in` below needs an extra launch of the job. Fail early if there can be none.
     choose::check_possible(&launch, &policy)?;
-    // `--stop-after` ends the job at its last result, so there must be one. `--each` (`reads_each`) comes to an end by
-    // itself, and `total_ranges` is `None` only if a selector has `count=all`.
+    // `--stop-after` ends the job at its last counter result, so there must be a last one. `--each` always has one.
+    // Otherwise there is one unless a selector has `count=all`.
     ensure!(
         !arguments.stop_after || policy.mode.reads_each() || policy.select.total_ranges().is_some(),
         "with count=all there is no last result to --stop-after"
     );
-    // `keeping_a_long_step` enlarges the ranks' journals, so that they hold a few long training steps of NCCL calls.
     if launch.is_dry_run() {
+        // `keeping_a_long_step` enlarges the ranks' journals, to hold the NCCL calls of a few long training steps.
         return launch.dry_run(|run_path| [launch.job.with_policy(&policy, run_path).keeping_a_long_step()]);
     }
     let supervisor = Supervisor::new()?;
@@ -60,7 +61,8 @@ fn counters_policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Res
         explain: Some(StepCount::NONE),
         ..Overrides::default()
     };
-    // `base` is the layer that variables and flags override. Its metrics are kept only if the file asks for counters.
+    // The settings start from the policy file, and environment variables and flags then override them. If that file
+    // does not ask for counters, the default metrics are used.
     let mut base = launch.policy_in_file()?.unwrap_or_default();
     if !matches!(base.mode, Mode::Counters { .. }) {
         base.mode = Mode::Counters { metrics: collect.usual_metrics()?, each: false, cupti: None };

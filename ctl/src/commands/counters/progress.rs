@@ -91,8 +91,8 @@ impl ReadingProgress {
             if !matches!(reading.state, State::Failed(_)) {
                 self.print_if_new(reading.rank, progress_line(&reading));
             }
-            // A complete or failed reading no longer changes, so later polls skip its file. The files of `--each` never
-            // get here, because each poll must count them all again.
+            // A counter result that is complete or has failed no longer changes, so later polls skip its file. The
+            // results of `--each` never get here, because each poll must count them all again.
             if matches!(reading.state, State::Complete | State::Failed(_)) {
                 self.final_files.insert(file);
             }
@@ -109,15 +109,16 @@ impl ReadingProgress {
         }
     }
 
-    /// Prints for each rank how many of its counter results in `readings` are complete. Each is a row of the table of
-    /// `--each`.
+    /// Prints for each rank how many of its counter results in `readings` are complete. These are results of `--each`,
+    /// whose report has a row for each distinct call or kernel.
     fn print_counts_by_rank(&mut self, mut readings: Vec<Reading>) {
         readings.sort_by_key(|reading| reading.rank);
         for of_one_rank in readings.chunk_by(|one, next| one.rank == next.rank) {
             let rank = of_one_rank[0].rank;
             let total = of_one_rank.len();
             let complete = of_one_rank.iter().filter(|reading| reading.state == State::Complete).count();
-            // A rank whose rows are all complete may not yet be sure of its training step, and so may add rows.
+            // Even if all its counter results so far are complete, a rank may not yet be sure which calls make up its
+            // training step, and so may find more to measure.
             let may_find_more = complete == total && !self.finished_ranks.contains(&rank);
             let remark = if may_find_more { "; it takes up to 30 s more to be sure that those are all" } else { "" };
             self.print_if_new(rank, format!("rank {rank}: {complete} of {total} rows are complete{remark}"));
@@ -158,8 +159,8 @@ fn progress_line(reading: &Reading) -> String {
     let state = if reading.state == State::Waiting {
         "waits for another rank, which has its GPU's counters".into()
     } else if reading.unlike >= MANY_UNLIKE_MATCHES {
-        // Each pass needs the same call to come again, and `unlike` counts the other calls that the selector has
-        // matched in a row instead. After many, the awaited call may be one that occurs only at start-up.
+        // Each pass of counter collection needs the same call to come again, but the selector has matched many other
+        // calls in a row instead. So the user is told that the awaited call may occur only at start-up.
         format!("{passes}; {}", problems::may_be_of_start_up(reading))
     } else {
         passes

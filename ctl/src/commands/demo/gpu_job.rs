@@ -28,7 +28,8 @@ use crate::cli;
 use crate::launch::signals;
 use crate::nvidia::machine;
 
-/// The variable that tells a rank's process how many GPUs the job uses. The process that the user starts lacks it.
+/// The environment variable that tells a rank's process how many GPUs the job uses. It is not set in the parent
+/// process, which the user starts.
 const GPU_COUNT_VARIABLE: &str = "RANGESHIM_DEMO_GPUS";
 /// The variable in which rank 0 passes NCCL's unique id to rank 1, as JSON.
 const NCCL_ID_VARIABLE: &str = "RANGESHIM_DEMO_ID";

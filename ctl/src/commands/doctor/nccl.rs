@@ -120,14 +120,15 @@ fn check_shared_nccl(library: &Path, how_found: &str) -> Result<Check> {
 /// NCCL's version banner, a few megabytes at a time, because such a file can be a gigabyte long.
 fn nccl_version_in(path: &Path) -> Result<Option<String>> {
     const CHUNK_BYTES: u64 = 4 << 20;
-    // Each chunk is searched together with this much of the one before, which is enough for a banner with its version.
+    // The file is read in chunks that overlap by this many bytes, which is enough to hold NCCL's version banner.
     const OVERLAP_BYTES: usize = 64;
     ensure!(path.is_file(), "{} is not a file", path.display());
     let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut buffer = Vec::new();
     loop {
         let is_at_end = (&file).take(CHUNK_BYTES).read_to_end(&mut buffer)? == 0;
-        // A banner near the buffer's end is skipped, because its version may be cut off. The next round finds it again.
+        // If NCCL's version banner is near the buffer's end, its number may be cut off. It is then skipped, and found
+        // again once the next chunk of the file has been read.
         if let Some(banner_at) = memchr::memmem::find(&buffer, BANNER)
             && (is_at_end || banner_at + OVERLAP_BYTES <= buffer.len())
         {

@@ -77,8 +77,8 @@ impl Lockstep<'_> {
         if !self.gate.has_a_launch_waiting() {
             return Ok(());
         }
-        // The waiting launch is number `admitted_launches + 1`. `announced_launches` starts at 1, as launch 1 is
-        // announced before ncu starts. So when launch 2 is first seen, both are 1, and on later polls they are 1 and 2.
+        // ncu is waiting to start the job again. If each start that we have announced to the other nodes has been let
+        // through already, this one is new to them. The first start is announced before ncu runs, so it is never new.
         let is_unannounced = self.gate.admitted_launches == self.announced_launches;
         if is_unannounced {
             ensure!(
@@ -90,7 +90,8 @@ impl Lockstep<'_> {
             self.peers.next_launch()?;
             self.announced_launches += 1;
         }
-        // A later launch must wait until all nodes have ended their old ranks, to which a new rank could connect.
+        // Each start of the job but the first must wait until all nodes have ended their old ranks, because a new rank
+        // could connect to an old one.
         let is_first_launch = self.gate.admitted_launches == 0;
         if is_first_launch || self.peers.all_are_ready()? {
             self.gate.open()?;
@@ -119,8 +120,8 @@ impl Watcher for NcuWatcher<'_> {
         // pass, and they must restart their ranks at the same time.
         if let Some(lockstep) = &mut self.lockstep {
             lockstep.admit_waiting_launch()?;
-            // That is so if another node has asked all to stop, has failed, or is ready for the next pass. The last
-            // does not count under `--to-end`, which lets the job run to its end in each pass.
+            // This start of the job is over if another node has asked all nodes to stop, or has failed. It is also over
+            // if another node is ready for ncu's next pass, unless `--to-end` lets the job finish in each pass.
             if self.peers.is_over(self.to_end)? {
                 return Ok(Some(StopReason::Peer));
             }
@@ -136,10 +137,11 @@ impl Watcher for NcuWatcher<'_> {
     /// Lines are hidden once another node is doing the profiling: ncu ends the job there, and what this node's ranks
     /// then print would only look like a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
-        // `stopping` is set while we are ending the job. Output is hidden if that is for another node or for our own
-        // error.
+        // The job's output is hidden while we are ending the job because of another node, or because of an error of our
+        // own.
         let is_being_ended = matches!(stopping, Some(StopReason::Peer | StopReason::Error));
-        // Under `--to-end` ncu does not end the job, so a range on another node is then no reason to hide output.
+        // Output is also hidden once another node's ncu has reached a profiler range, because that ncu will kill its
+        // ranks and so make ours fail. Under `--to-end` it does not kill them.
         self.console.is_quiet = is_being_ended || (!self.to_end && self.peers.ranged_elsewhere());
         let has_begun_a_pass = self.console.take_line(line);
         if has_begun_a_pass {

@@ -68,8 +68,8 @@ pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
         (Role::Rank { .. }, _) if policy.select.is_empty() => {
             bail!("--select is needed here; `rangeshim list` in the same place shows selectors. {NO_RELAUNCH}")
         }
-        // `spans` are the intervals of `--ranks`. The guard holds if they name nothing but their first rank, as `3`
-        // does and `3-4` does not.
+        // Where srun or mpirun starts a `rangeshim` process for each rank, `--ranks` must name exactly one rank, as `3`
+        // does and `3-4` does not. `spans` are the intervals of rank numbers in that flag.
         (Role::Rank { of: tasks, .. }, Ranks::Global(spans)) if policy.ranks == Ranks::only(*spans[0].start()) => {
             let rank = *spans[0].start();
             ensure!(
@@ -83,10 +83,9 @@ pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     }
 }
 
-/// Checks what it would mean if ncu needed several replay passes for the metrics of `request`. That may be known to be
-/// so (`takes_several_passes`), known not to be (`takes_one_pass`), or unknown (neither).
+/// Warns or fails if ncu may need several replay passes for the metrics of `request`, and that would cause trouble:
 ///
-/// - Kernel replay repeats a kernel within one run of the job. It gets a warning unless one pass is sure.
+/// - Kernel replay repeats a kernel within one run of the job. It gets a warning unless one pass is sure to be enough.
 /// - App-range replay restarts the job for each pass, and gets a warning likewise. But a job that is one rank of srun
 ///   or mpirun cannot be restarted: that fails if several passes are sure, and otherwise goes ahead silently.
 pub fn check_passes(role: Role, profiler: &cli::Profiler, request: &MetricRequest) -> Result<()> {

@@ -114,10 +114,11 @@ impl NcuConsole {
         let ncu_starts_at = (0..line.len()).find(has_tag_at).unwrap_or(line.len());
         let (from_job, from_ncu) = line.split_at(ncu_starts_at);
 
-        // `findings.read` raises `findings.passes` if ncu's part of the line names a later pass. The job's part is
-        // shown even if ncu's is not, unless `is_quiet` hides everything.
+        // Reading ncu's message may raise the number of replay passes. The old number is kept, to tell whether this
+        // line begins a new pass.
         let passes_before = self.findings.passes;
         let shows_ncu_message = self.findings.read(&String::from_utf8_lossy(from_ncu));
+        // What the job has printed on this line is shown even if ncu's message after it is not.
         let shown = if shows_ncu_message { line } else { from_job };
         if !self.is_quiet {
             self.spinner.suspend(|| _ = io::stderr().write_all(shown));

@@ -11,7 +11,8 @@ use rangeshim_protocol::spelling;
 use crate::base::output;
 use crate::nvidia::ncu::Ncu;
 
-/// The chip whose metrics ncu is asked for when there is no GPU to ask, as for a dry run on a login node.
+/// When this machine has no GPU, as in a dry run on a login node, metric names are checked against ncu's list for this
+/// chip.
 const ASSUMED_CHIP: &str = "gh100";
 /// Without a GPU to ask, `--metrics` also accepts a metric of any of these recent chips, because the job may run on
 /// one.
@@ -104,12 +105,12 @@ impl MetricRequest {
         Ok(())
     }
 
-    /// Prepares another run of ncu after it has `refused` to collect some metrics, and returns whether that is worth
-    /// it.
+    /// Drops the metrics that ncu has `refused` to collect, and returns whether ncu is worth running again without
+    /// them.
     ///
-    /// If the user has asked for a refused metric by name, nothing is dropped and the answer is false. Otherwise the
-    /// refused metrics, which come from our presets, are dropped. It is then true if there were any, and something is
-    /// left to collect.
+    /// Only metrics that come from our presets can be dropped. If the user has asked for a refused metric by name, this
+    /// drops nothing and returns false. It also returns false if it finds nothing to drop, or leaves nothing to
+    /// collect.
     pub fn drop_refused(&mut self, refused: &[String]) -> bool {
         // A refusal covers a metric's whole `family`: all suffixes of its `base` name, such as `dram__bytes.sum` and
         // `dram__bytes.avg`. All NVLink metrics (`nvl…`) are one family, because a GPU that hides one direction of its
@@ -236,7 +237,8 @@ impl MetricCatalogue<'_> {
         if !self.is_of_this_gpu {
             query.extend(["--chips", ASSUMED_CHIP]);
         }
-        // ncu answers with every valid full name of those base names. If it gives none, nothing can be checked.
+        // ncu lists each valid name with a suffix for the base names in `query`. If it lists none, the suffixes that
+        // the user has given cannot be checked.
         let full_names = self.ncu.names(&query);
         if full_names.is_empty() {
             return Ok(());

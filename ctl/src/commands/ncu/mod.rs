@@ -47,9 +47,9 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
         let session = new_session(arguments, &launch, &policy)?;
         return launch.dry_run(|run_path| dry_run_jobs(&session, run_path));
     }
-    // `new_session` finds ncu and checks the metrics. It is best done now, so that it fails before a run directory is
-    // made. But if srun or mpirun has started a `rangeshim` process for each rank (`job_is_one_rank`), only the leader
-    // needs ncu, and it must tell the others of a failure. So it waits until it has joined them below.
+    // ncu is normally found, and the metrics checked, right here, so that a failure leaves no run directory behind. But
+    // if srun or mpirun has started a `rangeshim` process for each rank, only the profiled rank's process needs ncu,
+    // and it must tell the others of a failure. So it puts those checks off until it has joined the others.
     let job_is_one_rank = matches!(launch.role, Role::Rank { .. });
     let early_session = if job_is_one_rank { None } else { Some(new_session(arguments, &launch, &policy)?) };
 
@@ -57,8 +57,8 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let run = launch.open(&supervisor)?;
     // `peers` is our link to the job's other `rangeshim` processes, such as those on other nodes.
     let outcome = Peers::with(&run, leader, |peers| {
-        // With a process for each rank, the leader is that of the rank to profile, and the others run their ranks
-        // without ncu. With a process for each node, all run ncu.
+        // Where each rank has its own `rangeshim` process, the process of the rank to profile leads, and the others run
+        // their ranks without ncu. Where each node has one `rangeshim` process, they all run ncu.
         if job_is_one_rank && !peers.leads() {
             let to_end_timeout = arguments.profiler.to_end.then_some(stall::timeout(run.stall_timeout));
             return turns::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end_timeout);

@@ -98,7 +98,7 @@ impl Session<'_> {
     /// `pending_ranks` is replaced by those that are worth a turn.
     pub fn profile_each_rank(&mut self, peers: &Peers, run: &Path) -> Result<()> {
         let mut pending_ranks = turns_for(&self.policy.ranks);
-        // With `Role::Rank` we are a single rank of srun or mpirun, which cannot be restarted, and so has one turn.
+        // If this process runs a single rank of srun or mpirun, the job cannot be restarted to profile a further rank.
         let can_launch_again = !matches!(peers.role, Role::Rank { .. });
         let mut is_first_turn = true;
         while let Some(rank) = pending_ranks.next() {
@@ -109,8 +109,8 @@ impl Session<'_> {
             }
             if is_first_turn && can_launch_again {
                 let proposal = if peers.leads() { Some(self.ranks_worth_profiling(&rank, &profile)?) } else { None };
-                // Only the leading process proposes a list. `agree` is a barrier that gives it to all, so that all
-                // nodes start the job equally often.
+                // Only the leading `rangeshim` process proposes which ranks to profile next. `agree` is a barrier that
+                // gives its list to all nodes, so that they start the job equally often.
                 let remaining_ranks = peers.agree(proposal)?.unwrap_or_default();
                 pending_ranks = Box::new(remaining_ranks.into_iter().map(Ranks::only));
             }
@@ -127,8 +127,8 @@ impl Session<'_> {
         let journals = Vec::from_iter(rundir::readable_journals(&profile.folder));
         let has_result = !profile.results()?.is_empty();
         if !has_result && journals.iter().any(|journal| journal.ranges_made != 0) {
-            // The first rank made a profiler range, and ncu gave no result for it, so ncu would fail for the next rank
-            // too.
+            // The rank that was profiled first has made a profiler range, but ncu gave no result for it. ncu would fail
+            // for the other ranks too, so none is worth profiling.
             return Ok(Vec::new());
         }
         // Each of ncu's replay passes restarts the job, and so adds another journal (a rank's status file) for every
@@ -166,8 +166,8 @@ impl Session<'_> {
             // Barrier 1: no rank writes its journal in the profile's folder before one `rangeshim` process has made
             // that folder afresh.
             peers.barrier()?;
-            // Barrier 2 is inside this call. All nodes get the same merged `findings`, and so all decide alike on a
-            // retry.
+            // Barrier 2 is inside this call. There all nodes get the same merged outcome of ncu, so they decide alike
+            // whether to run ncu again without the metrics that it has refused.
             let Attempt { findings, stalled_after, sm_clock } = self.attempt_on_all_nodes(peers, rank, profile)?;
             let should_retry = self.request.drop_refused(&findings.refused);
             if should_retry {

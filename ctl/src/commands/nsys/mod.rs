@@ -80,7 +80,7 @@ fn window_policy(arguments: &cli::Nsys) -> Result<Policy> {
         "with the marker `none`, nsys would see no window; use profiler, nvtx or both"
     );
     ensure!(
-        // The total is 0 if nothing is selected, in which case one collective is chosen later.
+        // The selectors may ask for one range, or for none: if nothing is selected, one collective is chosen later.
         matches!(policy.select.total_ranges(), Some(0 | 1)),
         "nsys takes one window, so `{}` needs one selector with count=1; span= makes the window longer",
         policy.select

@@ -101,7 +101,8 @@ fn measured_trials(tracer: &Tracer, run: &Path) -> Vec<Trial> {
     trials
 }
 
-/// A copy of the `plain` launch without nsys, which has a folder of its own and is run first to warm the machine up.
+/// Makes the warm-up launch of the job, which runs before the measured ones. It is a copy of `plain`, the launch
+/// without nsys, with a folder of its own.
 fn warm_up_trial(plain: &Trial, run: &Path) -> Trial {
     let folder = run.join(WARM_UP);
     let mut job = plain.job.clone();
@@ -205,7 +206,7 @@ impl TrialCost {
         let after_window_ms = if fault.is_none() { watcher.ms_per_call_after_window() } else { None };
         let ratio = |own_ms: Option<f64>, plain_ms: Option<f64>| Some(own_ms? / plain_ms?);
         let start_up = watcher.first_call_at();
-        // The time from the watched rank's end to the end of the whole command is what nsys took to write its report.
+        // nsys writes its report between the end of the rank whose calls we count and the end of the whole command.
         let export = total - watcher.rank_ended_at().unwrap_or(total);
         TrialCost {
             name: trial.name,
@@ -214,9 +215,10 @@ impl TrialCost {
             // `call_ms` is the typical time between NCCL calls, so its ratio says how much slower the training steps
             // are.
             steps_ratio: ratio(call_ms, plain.map_or(call_ms, |plain| plain.call_ms)),
-            // The same ratio for only the calls after the range that nsys has traced (its window).
+            // This says how much slower than without nsys the training steps are once nsys has stopped tracing.
             after_window_ratio: ratio(after_window_ms, plain.and_then(|plain| plain.call_ms)),
-            // With no `start_up` (the time to the first NCCL call), no rank was seen to work, so `export` says nothing.
+            // If we have seen no NCCL call, no rank is known to have run, so nsys's time to write its report is
+            // unknown.
             export_s: start_up.is_some().then_some(export.as_secs_f64()),
             total_s: total.as_secs_f64(),
             exit_code,

@@ -33,11 +33,11 @@ pub struct PaceWatcher<'a> {
     /// The journal of the one rank whose NCCL calls we count. It is the first journal that we find.
     journal_file: Option<PathBuf>,
     launched_at: Instant,
-    /// An entry for each poll at which the watched rank's number of NCCL calls had grown.
+    /// The total of NCCL calls of the one rank that we follow, with an entry for each poll at which it had grown.
     counts: Vec<CallCount>,
     /// Set once the range that nsys traces has closed. Holds the index of the first later entry of `counts`.
     first_count_after_window: Option<usize>,
-    /// How long after the launch the watched rank was seen to have ended.
+    /// How long after the job's launch we saw the end of the rank whose NCCL calls we count.
     rank_ended_at: Option<Duration>,
 }
 
@@ -62,7 +62,7 @@ impl PaceWatcher<'_> {
         if self.rank_ended_at.is_some() {
             return;
         }
-        // Any one rank will do. The first journal that is found is followed for the whole launch.
+        // The job's pace is measured on one rank, and any will do. So we keep to the first journal that we find.
         if self.journal_file.is_none() {
             self.journal_file = rundir::journal_files(self.folder).unwrap_or_default().into_iter().min();
         }
@@ -74,8 +74,8 @@ impl PaceWatcher<'_> {
             self.counts.push(CallCount { seen_at: now, calls: journal.logged_calls });
         }
         if journal.ranges.iter().any(|range| range.state == RangeState::Closed) {
-            // Set only once, to the index that the next entry of `counts` will get. The entries from there on give the
-            // pace after the window.
+            // The range that nsys traces has closed. The first time that we see this, we note where the later samples
+            // in `counts` will begin, because those give the job's pace after the tracing.
             self.first_count_after_window.get_or_insert(self.counts.len());
         }
         if Life::of(&journal, &here).has_ended() {
@@ -88,12 +88,12 @@ impl PaceWatcher<'_> {
         self.launched_at.elapsed()
     }
 
-    /// How long after the launch the watched rank made its first NCCL call, if it has made one.
+    /// How long after the job's launch the rank whose NCCL calls we count made its first call, if it has made one.
     pub fn first_call_at(&self) -> Option<Duration> {
         self.counts.first().map(|count| count.seen_at)
     }
 
-    /// How long after the launch the watched rank ended, if we have seen it end.
+    /// How long after the job's launch the rank whose NCCL calls we count ended, if we have seen it end.
     pub fn rank_ended_at(&self) -> Option<Duration> {
         self.rank_ended_at
     }
@@ -125,7 +125,8 @@ impl Watcher for PaceWatcher<'_> {
 ///               (warm-up)              (nsys's window)
 /// ```
 fn median_ms_per_call(counts: &[CallCount]) -> Option<f64> {
-    // Each of `counts` is the rank's total of calls at one poll. A part runs from one boundary count to the next.
+    // Each of `counts` is a sample of one rank's total of NCCL calls. The intervals between those samples, of which
+    // there is one fewer, are shared out equally among the parts of the run.
     let counts_per_part = counts.len().saturating_sub(1) / PART_COUNT;
     if counts_per_part == 0 {
         return None;

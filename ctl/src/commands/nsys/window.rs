@@ -68,7 +68,8 @@ impl<'a> WindowReports<'a> {
     /// Whether there are `nsys_files`, and none has appeared or changed its size for [`SETTLING_TIME`].
     fn have_settled(&mut self, nsys_files: &[PathBuf]) -> bool {
         let bytes = Vec::from_iter(nsys_files.iter().map(|path| path.metadata().map_or(0, |metadata| metadata.len())));
-        // If the sizes have changed, the old record is dropped, and so the wait starts again below.
+        // If the sizes of nsys's files have changed, the old sizes are forgotten, so that the wait for the files to
+        // stop growing starts again.
         self.last_sizes.take_if(|last| last.bytes != bytes);
         if bytes.is_empty() {
             return false;

@@ -83,7 +83,7 @@ impl Lease {
             // counts as an unchanged file.
             Err(_) if !self.is_held => self.take_over_if_abandoned(now),
             _ => {
-                // The file has our name, or could not be read while we held the lease.
+                // We still hold the lease, and renew it: its file has our name, or could not be read while we held it.
                 _ = rundir::write_json(&self.file, &self.own);
                 true
             }
@@ -99,7 +99,8 @@ impl Lease {
         }
         let has_changed_hands = match &self.seen {
             Some(seen) => seen.holder != claim.holder,
-            // This is the first time that we see another's name. The lease has changed hands only if we held it so far.
+            // We have seen no other process's name in the lease file before. So the lease has changed hands only if we
+            // have held it until now.
             None => self.is_held,
         };
         // The lease's previous holder may have missed its renewals only because a large job's journal files are slow to

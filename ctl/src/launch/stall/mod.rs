@@ -237,7 +237,7 @@ impl StallGuard {
             // one takes over, its stall timeout must count from then.
             self.last_progress = now;
             if is_saving_checkpoint {
-                // The holder takes any change of this time stamp for progress.
+                // The process that watches all ranks for a stall takes any change of this time stamp for progress.
                 _ = rundir::write_json(&shared_file(&self.folder, CHECKPOINT_FILE), &journal::now());
             }
             return;
@@ -266,12 +266,13 @@ impl StallGuard {
     /// ranks' files, if `is_diagnosis_due` (the stall timeout has run out), or if neither progress nor a full read has
     /// happened for a tenth of that timeout.
     fn has_job_progressed(&mut self, now: AwakeInstant, is_diagnosis_due: bool) -> bool {
-        // The witness is the one rank whose file is usually read. It was chosen because it had lately made progress.
+        // Usually only one rank's journal file is read. That rank, the witness, is one that has lately made progress.
         if self.progress.has_witness_moved() {
             return true;
         }
         let time_without_news = now - self.last_progress.max(self.last_full_read);
-        // `time_between_renewals` is a tenth of the stall timeout, within bounds.
+        // Reading all ranks' journal files is costly. So unless the stall timeout has run out, that is put off until
+        // `time_without_news` reaches a tenth of the timeout, or at most a minute.
         if !is_diagnosis_due && time_without_news < time_between_renewals(self.timeout) {
             return false;
         }
@@ -300,7 +301,7 @@ impl StallGuard {
     /// schedules the end.
     fn diagnose_stall(&mut self) {
         self.last_diagnosis = Some(AwakeInstant::now());
-        // Our pid says under which process the job runs on this node. `lives` tells which ranks' processes are alive,
+        // Our pid is passed because the job's processes on this node run under us. `lives` tells which ranks are alive,
         // from the heartbeats that we have followed in their journal files.
         let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
         // `status` is the whole diagnosis, for printing. `findings` is what it finds wrong, and is kept in `reported`
@@ -317,8 +318,8 @@ impl StallGuard {
         if !self.ends_the_job {
             return;
         }
-        // The other nodes poll for this file. `suspects` are the processes that may have caused the stall, and `silent`
-        // are those in which we have found no sign of life.
+        // The alarm is written to a file, and tells the other nodes that we are ending the job. `suspects` are the
+        // processes that may have caused the stall, and `silent` are those in which we have found no sign of life.
         let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
         // A failure to write our decision to end the job is ignored: once this process has left, the other nodes find
         // the stall by themselves.
@@ -333,9 +334,10 @@ impl StallGuard {
     fn follow_alarm(&mut self, alarm: Alarm) {
         let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
         let has_suspect_here = suspects.iter().any(Suspect::is_here);
-        // A diagnosis reads all ranks' journal files, so it is not repeated if there are many suspects: too many nodes
-        // would read at once. We have not followed the heartbeats of other nodes' ranks, so we take the deciding node's
-        // word for it that all but the `silent` ones are alive.
+        // If a rank that may have caused the stall is on this node, we make our own diagnosis. That reads all ranks'
+        // journal files, so it is skipped if there are many suspects: too many nodes would read at once. We have not
+        // followed the heartbeats of other nodes' ranks, so we trust the list of `silent` ones in the alarm, and take
+        // the rest to be alive.
         if has_suspect_here
             && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
             && let Ok(first_hand) = Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent))

@@ -70,8 +70,8 @@ impl Progress {
         for file in rundir::journal_files(&self.folder).unwrap_or_default() {
             // `Calls::None` leaves out the journal's list of NCCL calls, since its counters are enough here.
             let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
-            // Two things are noted for a later diagnosis of a stall: whether the rank's heartbeat still moves, and how
-            // far its file can lag behind it, if that is a periodic copy on a network file system.
+            // Two things are noted for later: whether the rank's heartbeat still moves, and how out of date its journal
+            // file can be. On a network file system that file is only a periodic copy.
             self.lives.watch(&journal);
             self.longest_lag = self.longest_lag.max(journal.longest_lag());
             let count = self.progress_count(&journal);
@@ -101,7 +101,8 @@ impl Progress {
             counters.push(u64::from(range.state == RangeState::Closed));
         }
         counters.extend(journal.selectors.iter().map(|selector| selector.matches));
-        // A rank that is making no NCCL calls is in a `pause`. `launches_found` grows if it launches kernels meanwhile.
+        // A `pause` is a time in which a rank makes no NCCL calls. Its `launches_found` grows if the rank launches
+        // kernels meanwhile.
         if self.counts_kernels
             && let Some(pause) = journal.pulse.pause
         {
