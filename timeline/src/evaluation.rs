@@ -46,7 +46,7 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
     let outer_tokens = &tokens[start..][..outer.period];
     let outer_operations = &operations[start..][..outer.period];
 
-    // `inner` is the longest pattern whose repeats fill most of that one repeat of `outer`.
+    // Find the shorter patterns whose repeats fill most of one repeat of the outer pattern.
     let candidates = periods::patterns(outer_tokens).into_iter().filter(|inner| fills_most(inner, outer_operations));
     let inner = candidates.max_by_key(|inner| inner.period)?;
     let inner_ns = measures::time_ns(&inner, outer_operations)?;
@@ -56,31 +56,34 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
 
     let outer_ns = measures::time_ns(outer, operations)?;
     let nesting = Nesting::new(&inner, outer_operations);
-    // Gradients that are reduced only in the rest were accumulated, so the repeats of `inner` are micro-batches.
+    // If gradients are reduced by a kind of call that comes only outside the inner pattern's repeats, they were being
+    // accumulated. So those repeats are micro-batches, and not training steps.
     if nesting.rest_synchronises_gradients() {
         None
     } else if nesting.rest_repeats_forward_pass() || nesting.inner_reduces_loss() || nesting.pauses(inner_ns, outer_ns)
     {
-        // `inner` is a whole step: the rest looks like an evaluation's forward passes, or `inner` reduces a loss, or
-        // the job pauses after very many repeats, as for a checkpoint. So far it was found only within one repeat of
-        // `outer`, so locate its repeats among all the operations.
+        // The shorter pattern `inner` is a whole training step: the calls after its repeats look like an evaluation, or
+        // it reduces a loss, or the job pauses after very many repeats, as for a checkpoint. So far it was found only
+        // within one repeat of the longer pattern, so locate its repeats among all the rank's operations.
         Some(InnerPattern::Step(periods::repeats_of(inner.first_repeat(outer_tokens), tokens)))
     } else if nesting.repeats >= MANY_INNER_REPEATS && !nesting.is_pipeline {
-        // Many repeats, and no sign either way: the caller is told of the doubt.
+        // The inner pattern repeats many times, but nothing shows whether it is a training step or a micro-batch.
         Some(InnerPattern::StepOrMicroBatch { repeats: nesting.repeats })
     } else {
-        // A few repeats, or those of a pipeline's sends and receives, are taken for micro-batches.
+        // An inner pattern that repeats only a few times, or sends and receives as a pipeline does, is taken for a
+        // micro-batch.
         None
     }
 }
 
 /// Whether the shorter pattern `inner` covers enough of `outer_operations`, one repeat of a longer pattern, to be the
-/// training step. The operations that it leaves uncovered would then be a model's evaluation, and may make up at most
-/// `evaluation_share` of them all.
+/// training step. The operations that it leaves uncovered would then be a model's evaluation, whose share of all
+/// operations is limited.
 fn fills_most(inner: &Pattern, outer_operations: &[Operation]) -> bool {
     let one_repeat = inner.first_repeat(outer_operations);
-    // The limit guards against taking a model's layer for the step. No layer reduces both a loss (scalars) and
-    // gradients (tensors), so a pattern that does, and repeats many times, is allowed a larger share.
+    // The share of operations that may be put down to an evaluation is limited, so that a model's layer is not taken
+    // for the training step. No layer reduces both a loss (scalars) and gradients (tensors), so a pattern that does,
+    // and repeats many times, is allowed a larger share.
     let looks_like_whole_step = inner.starts.len() >= MANY_INNER_REPEATS
         && one_repeat.iter().any(Operation::reduces_scalars)
         && one_repeat.iter().any(Operation::reduces_tensors);
@@ -138,9 +141,9 @@ impl<'a> Nesting<'a> {
         self.new_in_rest.iter().any(|it| it.reduces_tensors())
     }
 
-    /// Whether at least one repeat's worth of the inner pattern's kinds of call also come outside its repeats, as the
-    /// forward passes of a model's evaluation do. It is false under pipeline parallelism, since a pipeline fills and
-    /// drains with transfers like those of its steady state.
+    /// Whether the calls outside the inner pattern's repeats look like the forward passes of a model's evaluation. They
+    /// do if enough of them to fill one repeat are of kinds that the inner pattern makes too. It is false under
+    /// pipeline parallelism, since a pipeline fills and drains with transfers like those of its steady state.
     fn rest_repeats_forward_pass(&self) -> bool {
         !self.is_pipeline && self.familiar_in_rest >= self.inner.len()
     }
@@ -148,7 +151,8 @@ impl<'a> Nesting<'a> {
     /// Whether the inner pattern repeats often and reduces a loss or a norm each time, as a whole training step does.
     /// It is false under pipeline parallelism if the calls outside those repeats only fill and drain the pipeline.
     fn inner_reduces_loss(&self) -> bool {
-        // `new_in_rest` is the calls outside the repeats whose kinds the inner pattern never makes.
+        // A pipeline is taken to be only filling and draining outside the inner pattern's repeats, if it makes no new
+        // kind of call there.
         let only_fills_and_drains = self.is_pipeline && self.new_in_rest.is_empty();
         self.repeats >= MANY_INNER_REPEATS
             && self.inner.iter().any(Operation::reduces_scalars)

@@ -163,8 +163,8 @@ impl History {
     /// - `is_settled`: whether the step is certain. It must have been the candidate for as long as `patience` asks, be
     ///   still going on, and not be a mere part of a longer step.
     pub fn judge(&mut self, patience: Patience, now: Instant) {
-        // Without new calls, nothing changes. Otherwise, if the job went quiet after many equal start-up calls, the
-        // passing time alone would confirm those calls as the step.
+        // Return early if the rank has made no new calls. If this judged again, a job that went quiet after many equal
+        // start-up calls would have those confirmed as its training step by the passing time alone.
         if self.last_judged_call == self.seen() {
             return;
         }
@@ -225,11 +225,13 @@ impl History {
         let is_whole_step =
             |step: &Step| self.rejected_length != Some(step.length()) && !self.may_be_part_of_too_long(step);
         let latest_step = steps::find(&operations).filter(is_whole_step);
-        // `first` is empty while `latest` still begins with the rank's first call, and `early` then has no step.
+        // Search the saved copy of the rank's first calls for a training step too. That copy is empty, and so gives no
+        // step, as long as no calls have been lost or dropped.
         let early = Timeline::new(operations::of(&self.first, &self.journal));
         if let Some(latest_step) = &latest_step
             && let Some(early_step) = &early.step
-            // The early step must last to the end of `first`, and have the same kinds of operation.
+            // The training step found in the rank's first calls must still be repeating at their end, and must have the
+            // same kinds of operation as the step found in its latest calls.
             && early_step.is_current
             && sorted_kinds(latest_step, &operations) == sorted_kinds(early_step, &early.operations)
         {
@@ -247,11 +249,11 @@ fn sorted_kinds(step: &Step, operations: &[Operation]) -> Vec<OperationKind> {
     kinds
 }
 
-/// Whether the rank has recently stood still for over `least_pause`, as for a compilation. The first calls after such a
-/// pause may only seem to continue `step`, if that is really a pattern from start-up.
+/// Whether the rank has recently paused for over `least_pause`, as for a compilation. If `step` is really a pattern
+/// from start-up, the first calls after such a pause may only seem to continue it.
 ///
-/// `elapsed` runs from the start of the second last repeat of `step` to the last of the `operations`. Whatever exceeds
-/// the `expected` time for that is the pause. With fewer than two repeats, the answer is false.
+/// The pause is the time from the start of the second last repeat of `step` to the last of the `operations`, less the
+/// time that this is expected to take. With fewer than two repeats, the answer is false.
 fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration) -> bool {
     let starts = &step.pattern.starts;
     let Some(&second_last_start) = starts.iter().nth_back(1) else { return false };
@@ -261,10 +263,11 @@ fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration)
     let time_between = |pair: &[usize]| operations[pair[1]].time.saturating_sub(operations[pair[0]].time);
     let mut repeat_times_ns = Vec::from_iter(starts.windows(2).map(time_between));
     repeat_times_ns.sort_unstable();
-    // The second slowest repeat sets the pace: the slowest may hold the pause itself, while a delay that has come twice
-    // is normal for this job.
+    // The second slowest repeat of the training step is taken as its normal time. The slowest may contain the very
+    // pause that is being looked for, while a delay that has come twice is normal for this job.
     let second_slowest_ns = repeat_times_ns.iter().nth_back(1).copied().unwrap_or(0);
-    // Even without a pause, `elapsed` spans two whole repeats and an unfinished one, so several are allowed for.
+    // The time since the second last training step began holds two whole steps and an unfinished one, even if the job
+    // has not paused. So it is expected to be as long as several slow steps.
     let expected = Duration::from_nanos(second_slowest_ns.saturating_mul(REPEATS_BEFORE_A_PAUSE));
     elapsed > expected + least_pause
 }

@@ -42,20 +42,22 @@ pub struct TokenPattern {
 /// `by_shape` was found in `shapes`, which has a number (a "token") for each operation, equal where they differ at most
 /// in size. Returns the new pattern with the tokens in which it was found, or `None` if `by_shape` should be kept.
 pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<TokenPattern> {
-    // A place is a position within the pattern. If no place's size varies, sizes can show nothing longer. If the
-    // pattern is already a whole step over data of varying length, they must not lengthen it.
+    // A `place` is a position within `by_shape`, the repeating pattern that was found with sizes ignored. Comparing
+    // sizes can show a longer pattern only if the size at some place varies.
     let varies = |place: &usize| !measures::has_fixed_size(by_shape, *place, operations);
     let varying_places: Vec<_> = (0..by_shape.period).filter(varies).collect();
+    // A pattern that is already a whole training step over data of varying length must not be lengthened either.
     if varying_places.is_empty() || is_step_over_varying_data(by_shape, &varying_places, operations) {
         return None;
     }
 
-    // `sized_tokens` tell all sizes apart. `marks` are those of them that come back at regular intervals, and so may
-    // come once in each step even if the other sizes are random.
+    // Give each operation a number (a "token") that is equal only for operations of the same kind and size.
     let sized_tokens = tokens::with_sizes(shapes, operations);
+    // A mark is a kind and size of operation that comes back at regular intervals. It may come once in each training
+    // step, and so show the step even if the other sizes are random.
     let marks = likely_marks(by_shape, &varying_places, &sized_tokens);
-    // The token sequences to search, in order: `sized_tokens`, and then for each mark, `shapes` with only that mark's
-    // operations set apart.
+    // Yields the sequences to search for a repeating pattern, each with a number for every operation. The first tells
+    // all sizes apart. Each later one tells only one regularly recurring size (a "mark") from the rest.
     let token_choices = || {
         let marked = marks.iter().map(|mark| with_one_mark(shapes, &sized_tokens, *mark));
         std::iter::once(sized_tokens.clone()).chain(marked)
@@ -64,8 +66,8 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
         pattern.period > by_shape.period && 100 * pattern.coverage() >= SIZED_COVERAGE_PERCENT * by_shape.coverage()
     };
     let follows_start_up = |pattern: &Pattern, tokens: &[u32]| follows_start_up(pattern, by_shape, tokens, operations);
-    // Prefer a longer pattern that covers most of what `by_shape` does. Failing that, accept one that covers less, and
-    // may be no longer, if what it leaves out is a long start-up.
+    // Prefer a pattern that is longer than the one found with sizes ignored, and covers most of its operations. Failing
+    // that, accept one that covers fewer and may be of equal length, if what it leaves out is a long start-up.
     token_choices()
         .find_map(|tokens| longest_accepted(tokens, explains_most))
         .or_else(|| token_choices().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
@@ -75,8 +77,8 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
 /// training step over data of several lengths, and no longer pattern may replace it, even if those lengths come round
 /// in a cycle.
 fn is_step_over_varying_data(pattern: &Pattern, varying_places: &[usize], operations: &[Operation]) -> bool {
-    // `varying_places` are the positions in the pattern whose size is not always the same. A position that has one size
-    // in over half of the repeats does not count as one whose size keeps changing.
+    // Whether the operation at the position `place` of the pattern has one size in over half of the repeats. If so, its
+    // size does not count as one that keeps changing.
     let mostly_has_one_size = |place: &usize| {
         let sizes = measures::sizes_at(pattern, *place, operations);
         let usual_size = median(sizes.clone());
@@ -94,8 +96,9 @@ fn longest_accepted(tokens: Vec<u32>, accepts: impl Fn(&Pattern, &[u32]) -> bool
     Some(TokenPattern { tokens, pattern })
 }
 
-/// Returns a label for each operation that ignores all sizes but one. Two labels are equal where `shapes` are, except
-/// that the operations whose entry in `sized_tokens` is `mark` are set apart.
+/// Returns a number for each operation, which tells just one size of call from the rest. `shapes` numbers the
+/// operations with sizes ignored, and `sized_tokens` with sizes compared. The result groups operations as `shapes`
+/// does, except that those whose entry in `sized_tokens` is `mark` are set apart.
 fn with_one_mark(shapes: &[u32], sized_tokens: &[u32], mark: u32) -> Vec<u32> {
     shapes.iter().zip(sized_tokens).map(|(shape, sized)| 2 * shape + u32::from(*sized == mark)).collect()
 }
@@ -114,16 +117,17 @@ struct Recurrence {
 /// operations it spans while coming back at one interval.
 fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32]) -> Vec<u32> {
     let counts = count_recurrences(pattern, varying_places, sized_tokens);
-    // `counts` tells how often each token came back after each interval. Coming n times is coming back n - 1 times.
+    // `counts` tells how often each kind and size of call has come back after each interval. Keep those that have come
+    // at least `FEWEST_REPEATS` times, which means coming back one time fewer.
     let mut regular = Vec::from_iter(counts.into_iter().filter(|(_, count)| *count >= FEWEST_REPEATS - 1));
     regular.sort_by_key(|(recurrence, count)| {
-        // The first return is left out of the span, which counts against a long interval that was seen only a few
-        // times.
+        // A call that has come back `count` times after one `interval` is ranked by the operations that this spans. One
+        // interval is subtracted, to disfavour a long interval that was seen only a few times.
         let operations_spanned = recurrence.interval * (count - 1);
         (Reverse(operations_spanned), recurrence.token)
     });
     let best_first = regular.into_iter().map(|(recurrence, _)| recurrence.token);
-    // A token may come back at several intervals, and is kept only where it ranks best.
+    // One kind and size of call may be ranked for several intervals. This set keeps only its best-ranked entry.
     let mut already_taken = FxHashSet::default();
     best_first.filter(|token| already_taken.insert(*token)).take(MOST_MARKS).collect()
 }
@@ -142,7 +146,7 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
         let mut latest_burst_of = FxHashMap::default();
         for at in burst_starts {
             let token = tokens[at];
-            // `insert` returns where this token's previous burst began.
+            // `insert` returns the index at which the previous burst of calls of this kind and size (`token`) began.
             if let Some(previous) = latest_burst_of.insert(token, at) {
                 *counts.entry(Recurrence { token, interval: at - previous }).or_default() += 1;
             }
@@ -158,20 +162,21 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
 /// A warm-up of 1,100 allreduces, each of another size, and then 5 steps of 3 buckets are all one pattern `by_shape`.
 /// The steps cover little of that, but they go on to the end, and they differ from what came before.
 fn follows_start_up(by_size: &Pattern, by_shape: &Pattern, tokens: &[u32], operations: &[Operation]) -> bool {
-    // Start-up is all that precedes the first repeat of `by_size`. It is a "sweep" through many sizes if nearly all its
-    // tokens differ.
+    // The job's start-up is taken to be all operations before the first repeat of the pattern `by_size`.
     let start_up = &tokens[..by_size.starts[0]];
     let distinct_in_start_up = FxHashSet::from_iter(start_up).len();
+    // Start-up is a sweep through many sizes if nearly all its operations differ from each other in kind or size.
     let start_up_is_sweep = 100 * distinct_in_start_up >= SWEEP_DISTINCT_PERCENT * start_up.len();
 
-    // The step is new if its tokens occur far less often in start-up than in its own repeats, whose operations
-    // `coverage` counts.
+    // The supposed training step is new if its kinds and sizes of call (`step_tokens`) occur far less often in start-up
+    // than in its own repeats.
     let step_tokens = FxHashSet::from_iter(by_size.first_repeat(tokens));
     let seen_in_start_up = start_up.iter().filter(|token| step_tokens.contains(token)).count();
     let step_is_new = 100 * seen_in_start_up <= SEEN_IN_START_UP_PERCENT * by_size.coverage();
 
     let is_longer = by_size.period > by_shape.period;
-    // A pattern of the same length as `by_shape` still improves on it, if it leaves such a sweep out.
+    // The pattern found with sizes compared (`by_size`) may be no longer than the one found without (`by_shape`). It is
+    // still better if it leaves out a start-up that sweeps through many sizes.
     let only_drops_the_sweep = by_size.period == by_shape.period && start_up_is_sweep;
     let is_better = is_longer || only_drops_the_sweep;
     let differs_from_start_up = step_is_new || start_up_is_sweep;

@@ -106,8 +106,8 @@ struct GroupTransfers {
 /// communicator become a single operation, in the place of the first of them.
 fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operation>) {
     let group_start = operations.len();
-    // A communicator's sends and receives are judged all together, when the first of them is met. `examined` keeps each
-    // verdict, so that the later transfers of an all-to-all are skipped.
+    // Whether a communicator's sends and receives in this group make an all-to-all is decided at the first of them.
+    // `examined` keeps each answer, so that the later transfers of an all-to-all are skipped.
     let mut examined = Vec::<GroupTransfers>::new();
     for entry in group {
         let comm = entry.call.comm;

@@ -96,8 +96,8 @@ pub fn patterns(tokens: &[u32]) -> Vec<Pattern> {
     let earlier_ends = (1..SEARCHED_PARTS).rev().map(|part| tokens.len() * part / SEARCHED_PARTS);
     let mut found = Vec::<Pattern>::new();
     for end in late_ends.into_iter().chain(earlier_ends) {
-        // Skip a cut if a known pattern fills the second half of what precedes it, which leaves no room for a longer
-        // one.
+        // Do not search backwards from `end` if a pattern that is already found fills the second half of the sequence
+        // up to there. That leaves no room for a longer pattern to repeat.
         if found.iter().any(|pattern| pattern.fills_half_before(end)) {
             continue;
         }
@@ -129,10 +129,10 @@ struct PeriodicEnding {
 fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
     let longest_period = tokens.len() / FEWEST_REPEATS;
     let matches = matches_by_shift(tokens, longest_period + 1);
-    // `matches[period]` counts the last tokens that equal the token one period earlier. That leaves out the first
-    // repeat, so one period is added to it.
     (1..=longest_period)
         .filter(|&period| matches[period] >= (FEWEST_REPEATS - 1) * period)
+        // `matches[period]` counts the last tokens that equal the token one period earlier. The first repeat is not
+        // among those, so the repeating suffix starts one more period back.
         .map(|period| PeriodicEnding { start: tokens.len() - matches[period] - period, period })
         // Endings compare by `start` and then by `period`, so the least is the longest suffix with the shortest block.
         .min()
@@ -150,8 +150,8 @@ fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
 fn matches_by_shift(tokens: &[u32], shift_limit: usize) -> Vec<usize> {
     let from_the_end = |distance: usize| tokens[tokens.len() - 1 - distance];
     let mut matches = vec![0; shift_limit];
-    // Of the stretches known to equal a suffix of `tokens`, the one that reaches furthest back, as distances from the
-    // end. This is the Z algorithm's box.
+    // `copy` is the Z algorithm's box. Of the slices of `tokens` that are known to equal a suffix, it is the one that
+    // reaches furthest back. Its bounds are distances from the end.
     let mut copy = 0..0;
     for shift in 1..shift_limit {
         // The stretch `copy` equals the suffix of `tokens`, so a shift inside it starts from the result for the same

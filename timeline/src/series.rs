@@ -27,8 +27,8 @@ use super::steps::Step;
 use super::thresholds::*;
 use super::{measures, median, sweeps};
 
-/// The part that sizes play in identifying a series: the operations that do the same work in every training step. Ranks
-/// that do the same work get the same classes, even where their sizes differ.
+/// The size, or interval of sizes, that a recurring NCCL operation has. Operations of one kind and one such class count
+/// as the same work. Ranks that do the same work get the same classes, even where their sizes differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SizeClass {
     /// Every operation in this class has this size in bytes, which is `None` if the element type is unknown.
@@ -55,8 +55,8 @@ pub struct Series {
 /// Sorts `operations` into series that each do the same work, and returns those in the order of their kinds and sizes.
 /// `step` is the training step that was found in the same operations, if there is one.
 pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
-    // A series is the operations of one kind and one size class, which is an exact size or an interval of sizes. The
-    // two calls below give every operation a class, so `flatten` further down drops nothing.
+    // Each operation gets a size class, which is an exact size or an interval of sizes. No entry is left as `None`,
+    // since `classify_the_rest` fills all that `classify_by_step` has not.
     let mut classes = vec![None; operations.len()];
     if let Some(step) = step {
         classify_by_step(operations, step, &mut classes);
@@ -86,9 +86,9 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
 /// interval of sizes (from `varying_class`) for work whose size changes from step to step.
 fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<SizeClass>]) {
     let step_sizes = StepSizes::of(step, operations);
-    // First, in every repeat of the step, give an interval to the operation at each position (`place`) whose size
-    // varies. This goes first, so that one which happens to equal another position's fixed size stays in its interval.
-    // The exception is a position's `dominant_size`, by far its commonest, which the second loop treats as fixed.
+    // In every training step, an operation at a position whose size varies is assigned to an interval of sizes. This
+    // comes first, so that it stays there even if its size happens to equal another position's fixed size. But if it
+    // has by far the commonest size of its position (`dominant_size`), the next loop treats it as fixed.
     for start in &step.pattern.starts {
         for varying in &step_sizes.varying_places {
             let at = start + varying.place;
@@ -98,8 +98,8 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
             }
         }
     }
-    // The operations that still have no class have one of the step's fixed sizes, or lie before, between or after the
-    // steps.
+    // Classify the remaining operations. Each has one of the training step's fixed sizes, or lies before, between or
+    // after the steps.
     for (at, operation) in operations.iter().enumerate() {
         if classes[at].is_some() {
             continue;
@@ -145,16 +145,17 @@ impl StepSizes {
     /// any other changes, or an uneven all-to-all                  band
     /// ```
     fn of(step: &Step, operations: &[Operation]) -> StepSizes {
-        // Whether some position moves more than a few scalars, and always with one size.
+        // This is true if some operation of the training step moves more than a few scalars, and always has one size.
         let has_fixed_work = has_fixed_work(step, operations);
         let mut found = StepSizes::default();
-        // One step past warm-up gives the operation at each position, and `sizes` is that position's sizes over time.
+        // Go through the positions of the training step. The first step past warm-up shows which operation is at each.
         for (place, operation) in step.warm_operations(operations).iter().enumerate() {
             let sizes = measures::sizes_at(&step.pattern, place, operations);
-            // `is_swept` also holds for a size that never changes. `is_uneven` marks an all-to-all whose transfers
-            // differ in size.
+            // This holds if the operation's size never changes, or rises or falls in stages as in a benchmark's sweep.
+            // It never holds for an all-to-all whose transfers differ in size (`is_uneven`).
             let is_fixed_or_swept = !operation.is_uneven && sweeps::is_swept(sizes.clone());
-            // A "stay" is one stage: the repeats in a row that have one size.
+            // If this operation's size goes through many stages while another operation keeps one size, the job is
+            // taken to be training with a schedule that lengthens its sequences or batches, and not to be a benchmark.
             let is_schedule = is_fixed_or_swept && has_fixed_work && sweeps::has_many_stays(sizes.clone());
             if is_fixed_or_swept && !is_schedule {
                 found.fixed.extend(sizes.map(|size| (operation.kind, size)));
@@ -162,7 +163,8 @@ impl StepSizes {
                 found.add_varying_place(place, operation, sizes);
             }
         }
-        // Close bands of one kind of operation count as the same recurring work.
+        // Merge the intervals of sizes (`bands`) that lie close together, since operations of one kind with such sizes
+        // count as the same recurring work.
         found.bands.values_mut().for_each(merge_close_bands);
         found
     }
@@ -196,7 +198,7 @@ impl StepSizes {
 
 /// Whether some operation of `step` moves more than a few scalars, and has the same size in every step but the first.
 fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
-    // One step past warm-up gives the operation at each position, which is compared with that position in the others.
+    // For each position in the training step, compare its size in the first step past warm-up with its other sizes.
     step.warm_operations(operations).iter().enumerate().any(|(place, operation)| {
         let mut sizes = measures::sizes_at(&step.pattern, place, operations);
         !operation.moves_scalars() && sizes.all(|size| size == operation.call.size)
@@ -268,13 +270,14 @@ fn assorted_bands<'a>(kind: OperationKind, operations: impl Iterator<Item = &'a 
         && operations.clone().count() < USES_OF_A_FIXED_SIZE * distinct_sizes.len();
     let has_few_sizes = distinct_sizes.len() <= FEW_SIZES && !has_drawn_lengths;
     let has_uneven_exchange = operations.clone().any(|it| it.is_uneven);
-    // Reductions of a few bytes are taken for a benchmark's barriers, which would break up its stages.
+    // Reductions of a few bytes are taken for a benchmark's barriers. They are left out, since they would interrupt its
+    // runs of calls of one size.
     let sizes_without_barriers = operations.filter(|it| !it.reduces_scalars()).map(|it| it.call.size);
     if !has_uneven_exchange && (has_few_sizes || sweeps::is_swept(sizes_without_barriers)) {
         return Vec::new();
     }
 
-    // Each size starts as a band of its own, and an unknown size counts as 0.
+    // Each size starts as an interval of its own, before close ones are merged. An unknown size counts as 0.
     let sizes = distinct_sizes.into_iter().map(|size| size.unwrap_or(0));
     let mut bands = sizes.map(|size| SizeBand { least: size, greatest: size }).collect();
     merge_close_bands(&mut bands);

@@ -70,9 +70,10 @@ impl Step {
         &operations[self.warm()..][..self.length()]
     }
 
-    /// Returns the step that is `times` of these steps in a row, if the rank has made at least two such longer steps.
+    /// Returns a longer training step that consists of `times` of these steps in a row, or `None` unless the rank has
+    /// made at least two such longer steps.
     pub(super) fn lengthened(self, times: usize) -> Option<Step> {
-        // A run is the start indices of back-to-back steps. No longer step spans two runs, and leftovers are dropped.
+        // Each run of back-to-back steps is cut into groups of `times` steps, and any left over at its end are dropped.
         let longer_steps = self.pattern.runs().flat_map(|run| run.chunks_exact(times));
         let starts: Vec<_> = longer_steps.map(|short_starts| short_starts[0]).collect();
         let period = self.length().saturating_mul(times);
@@ -109,7 +110,8 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
         Some(InnerPattern::StepOrMicroBatch { repeats }) => (longest.pattern, Some(repeats)),
         None => (longest.pattern, None),
     };
-    // Refuse a pattern that covers too little of its stretch of operations, or is only a few calls of differing sizes.
+    // Refuse a pattern that covers too few of the operations between its first and last repeat, or that is only a few
+    // calls of one kind with differing sizes.
     if !is_dense(&pattern) || may_be_chance(&pattern, operations) {
         return None;
     }
@@ -138,8 +140,8 @@ fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Opti
 /// Loading a model, warming NCCL up and saving a checkpoint repeat too, and can take more calls than a short job's
 /// training steps. But those phases are over sooner, have simpler patterns, or only move data.
 fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
-    // A pattern is "current" if it was still repeating at the end, and "plain" if it is a single operation or has no
-    // fixed size.
+    // A pattern that has stopped repeating (is not "current") may be the job's start-up, and is weighted down. It is
+    // weighted down further if it is "plain": a single operation, or without any fixed size.
     let age_weight = if measures::is_current(pattern, operations) {
         1.0
     } else if measures::is_plain(pattern, operations) {
@@ -169,10 +171,11 @@ fn inner_pattern(longest: &TokenPattern, operations: &[Operation]) -> Option<Inn
 fn may_be_part_of_longer(pattern: &Pattern) -> bool {
     let run_lengths: Vec<_> = pattern.runs().map(<[usize]>::len).collect();
     let Some((latest, earlier)) = run_lengths.split_last() else { return false };
-    // The next interruption is overdue only once the `latest` run is `OVERDUE_RUN_RATIO` times as long as every earlier
-    // one.
+    // Other calls may yet interrupt the pattern again, until its `latest` run of back-to-back repeats is
+    // `OVERDUE_RUN_RATIO` times as long as every earlier run.
     let may_be_interrupted_again = earlier.iter().any(|length| *latest < OVERDUE_RUN_RATIO * length);
-    // After `IRREGULAR_RUNS` runs, regular interruptions would already have been found as a longer pattern.
+    // Once a pattern has come in `IRREGULAR_RUNS` separate runs of repeats, its interruptions count as irregular.
+    // Regular ones would have been found as a longer pattern by then.
     run_lengths.len() < IRREGULAR_RUNS && may_be_interrupted_again
 }
 

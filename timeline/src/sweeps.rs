@@ -28,8 +28,8 @@ pub fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     }
     let rises = stays.windows(2).filter(|pair| pair[0][0] < pair[1][0]).count();
     let falls = changes - rises;
-    // The rarer direction is allowed once, and once more for every `CHANGES_PER_REVERSAL` changes, as when a benchmark
-    // starts over with its first size.
+    // A benchmark's sizes mostly rise or mostly fall. They may go the other way once, and once more for every
+    // `CHANGES_PER_REVERSAL` changes of size, as when the benchmark starts over with its first size.
     let keeps_direction = rises.min(falls) <= 1 + changes / CHANGES_PER_REVERSAL;
     let stays_are_long = median(stays.iter().map(|stay| stay.len())) >= Some(FEWEST_CALLS_AT_A_SIZE);
     changes <= MOST_SIZE_CHANGES && stays_are_long && keeps_direction

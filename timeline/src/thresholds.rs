@@ -130,9 +130,9 @@ pub const STAYS_OF_A_FIXED_SIZE: usize = 3;
 /// Calls whose sizes are more than this factor apart, with no size between them, do not count as the same recurring
 /// work.
 pub const FAR_APART_RATIO: u64 = 4;
-/// A call counts as an occurrence of a recurring call of varying size if its size is within this factor of the sizes
-/// seen, since a few steps do not show the extremes. Two intervals of sizes that are [`FAR_APART_RATIO`] apart just
-/// meet when both are widened by this factor.
+/// When a recurring call's size varies, another call counts as one of its occurrences if its size is within this factor
+/// of the sizes seen so far. The margin is there because a few training steps do not show the extremes. Two intervals
+/// of sizes that are [`FAR_APART_RATIO`] apart just meet when both are widened by this factor.
 pub const BAND_REACH_RATIO: u64 = 2;
 /// Among a recurring call's varying sizes, the commonest is listed on its own if the others are far from it, and make
 /// up at most this percentage of the calls. An LLM server's decoded tokens outnumber its prompts in that way.
@@ -162,7 +162,7 @@ pub const PATIENCE_IN_DOUBT: Duration = Duration::from_secs(30);
 /// A pattern of calls may be a micro-batch until it has repeated more often than this. Few jobs accumulate gradients
 /// over more micro-batches.
 pub const MOST_MICRO_BATCHES: usize = 64;
-/// To tell whether a job has just paused, the time since the second last repeat of its training step began is compared
-/// with this many times a slow repeat's. Only the excess counts as a pause. Without one, that time holds up to three
-/// repeats.
+/// When checking whether a job has just paused, the time since its second last training step began is expected to be at
+/// most this many times that of a slow step. Only the excess counts as a pause. In a job that has not paused, that time
+/// holds up to three steps.
 pub const REPEATS_BEFORE_A_PAUSE: u64 = 4;

@@ -42,9 +42,9 @@ pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     for chip_name in CHIPS {
         let chip = Chip::named(cupti, chip_name);
         // `spell_out` expands the metrics into their full names on this chip, and fails at a name that the chip lacks.
-        // `plan` also divides the metrics into passes of counter collection.
         let mut verdict = chip.spell_out(&wanted).map(drop);
         if verdict.is_ok() && show_passes {
+            // `plan` divides the metrics into passes of counter collection.
             verdict = chip.plan(&wanted).map(|plan| say_passes(chip_name, &plan));
         }
         match verdict {
@@ -56,7 +56,8 @@ pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
         }
     }
     match first_refusal {
-        // The message must not speak of "this GPU", because chips were only asked about by name.
+        // The message must not speak of "this GPU", since the metrics were checked against a list of chip names, and
+        // not against a GPU of this machine.
         Some(why) => bail!("bad --metrics: {}", why.replace(" for this GPU", "")),
         None => Ok(()),
     }

@@ -106,15 +106,15 @@ fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     let after_the_last_gap =
         recent.windows(2).rposition(|pair| pair[0].number + 1 != pair[1].number).map_or(0, |at| at + 1);
     let mut first = after_the_last_gap.max(recent.len().saturating_sub(most_calls));
-    // `first` is the index of the oldest call to keep. If that is in a group (`group != 0`) and is not the rank's very
-    // first call, the group may have begun earlier, so `first` moves past the rest of that group.
+    // `first` is the index of the oldest call to keep. If that call is in an NCCL group and is not the rank's very
+    // first call, the group may have begun earlier. The rest of that group must then be dropped too.
     let may_be_inside_a_group = recent.get(first).is_some_and(|oldest| oldest.number != 1 && oldest.details.group != 0);
     if may_be_inside_a_group {
         first += recent[first..].chunk_by(Recent::is_grouped_with).next().map_or(0, <[_]>::len);
     }
     journal.recent = recent[first..].to_vec();
 
-    // Calls of different sizes have separate tallies. The key leaves the size out, and so merges them.
+    // A journal counts sends and receives separately for each size. This map sums those counts over all sizes.
     let mut transfers = BTreeMap::new();
     for tally in journal.tallies.iter().filter(|tally| tally.call.op.is_point_to_point()) {
         let key = (tally.call.op, tally.call.comm, tally.call.peer);

@@ -30,7 +30,8 @@ pub struct Lives {
 
 /// What is known of processes on other machines, besides their journals.
 enum KnownOfOthers {
-    /// When the last of the run's `rangeshim` processes ended, if all have. None leaves a process of its job running.
+    /// When the last of the run's `rangeshim` processes ended, if all have. A `rangeshim` process leaves no process of
+    /// its job running when it ends.
     CommandsEnded(Option<u64>),
     Beats(HashMap<ProcessId, LatestBeat>),
     /// All processes on other machines are alive, except these.
@@ -98,9 +99,8 @@ impl Lives {
 
     /// Whether the process that wrote `journal` (a rank's status file, with a heartbeat) is alive, or how it has ended.
     ///
-    /// The journal and the pid decide (`by_journal`) if they show an end, or if the process is on this machine. We
-    /// cannot look up a pid on another machine, so there `elsewhere` decides: what else this `Lives` knows of such
-    /// processes.
+    /// The journal and the pid decide if they show that the process has ended, or if it is on this machine. We cannot
+    /// look up a pid on another machine, so there we also go by whatever else this `Lives` knows of such processes.
     pub fn of(&self, journal: &Snapshot) -> Life {
         let by_journal = Life::of(journal, &self.here);
         if by_journal.has_ended() || self.is_here(journal) {
@@ -110,8 +110,8 @@ impl Lives {
             // Another node's watchdog has listed the processes that are not known to be alive, each with its state. All
             // others are alive.
             KnownOfOthers::Silent(silent) => *silent.get(&journal.process()).unwrap_or(&Life::Alive),
-            // We have been polling the journal, and `changed_at` is when we last saw its heartbeat move, if ever. A
-            // journal on a network file system is a periodic copy, so `longest_lag` allows for the copy interval.
+            // We have been polling the journal, so the process is alive if we have recently seen its heartbeat move. A
+            // journal on a network file system is a periodic copy, so the copy's lag is allowed for.
             KnownOfOthers::Beats(beats) => {
                 let changed_at = beats.get(&journal.process()).and_then(|latest| latest.changed_at);
                 let is_beating =
@@ -121,11 +121,12 @@ impl Lives {
             // We have read the run only once. `ended_at` is when the last of the `rangeshim` processes that ran the job
             // ended, or `None` if they are not all known to have ended.
             KnownOfOthers::CommandsEnded(ended_at) => match journal.liveness {
-                // The heartbeat has stopped. `of_a_silent_one` says killed if `ended_at` is set, and otherwise unknown.
+                // The process's heartbeat has stopped. It counts as killed if all the run's `rangeshim` processes have
+                // ended, and otherwise as unknown.
                 _ if by_journal == Life::Unknown => self.of_a_silent_one(),
-                // The heartbeat looks fresh, but in a copy from before `ended_at`. The rank may have ended with those
-                // processes, or may run on if they did not start it, as under Ray. Never matches if `ended_at` is
-                // `None`.
+                // The heartbeat looks fresh, but this copy of the journal was made before the run's last `rangeshim`
+                // process ended. The rank may have ended too, or may run on if `rangeshim` did not start it, as under
+                // Ray. This arm never matches if `ended_at` is `None`.
                 Liveness::Copied(copied_at) if Some(copied_at) <= *ended_at => Life::Unknown,
                 _ => by_journal,
             },
@@ -154,15 +155,15 @@ impl Lives {
         let deadline = Instant::now() + LONGEST_WAIT_FOR_A_BEAT;
         while !in_doubt.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS));
-            // A rank stays in doubt while its heartbeat (`pulse`) has the value that was first read. If that has moved,
-            // or the journal cannot be read, the rank stays `Alive`.
+            // Keep only the ranks whose heartbeat still has the value that was first read, since they may have died. A
+            // rank whose heartbeat has moved, or whose journal cannot be read, goes on counting as alive.
             in_doubt.retain(|record| {
                 let now = journal::read_with(&record.file, Calls::None);
                 now.is_ok_and(|now| now.pulse.latest_ns == record.journal.pulse.latest_ns)
             });
         }
-        // These have not beaten again. They count as killed if all the run's `rangeshim` processes have ended, and
-        // otherwise as unknown.
+        // The journals of these ranks have shown no new heartbeat. The ranks count as killed if all the run's
+        // `rangeshim` processes have ended, and otherwise as unknown.
         for record in in_doubt {
             record.life = self.of_a_silent_one();
         }

@@ -103,15 +103,15 @@ impl Manifest {
             format: FORMAT,
             command,
             job: job.iter().map(|word| String::from_utf8_lossy(word).into_owned()).collect(),
-            // A JSON string must be UTF-8, so the exact bytes are stored too if the line above has had to change a
-            // word.
+            // A JSON string must be UTF-8, so the job's exact bytes are stored too if any word of its command line is
+            // not.
             job_bytes: job.iter().any(|word| str::from_utf8(word).is_err()).then_some(job),
             select: policy.select.to_string(),
             ranks: policy.ranks.to_string(),
             marker: policy.marker.to_string(),
             metrics: policy.mode.metrics().to_string(),
             stand_ins: false,
-            // This is the id of the Slurm job step or the MPI job, if we run under one, and no training step.
+            // This `step` is no training step. It is the id of the Slurm job step or the MPI job, if we run under one.
             step: launcher::step(),
             owed: Some(owed),
             policy_file: None,

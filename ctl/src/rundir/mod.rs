@@ -81,8 +81,9 @@ impl RunDir {
     /// case.
     pub fn open(out: Option<&Path>, manifest: &Manifest, sharing: Sharing) -> Result<RunDir> {
         let planned = RunDir::planned(out, manifest)?;
-        // The folder is named by `out`, or else for the id of the srun or mpirun job (`manifest.step`), or else for the
-        // time. In the last case it is never joined, because two unrelated runs may get that name by chance.
+        // A job's `rangeshim` processes all choose the same folder if `--out` names it, or if it is named for the srun
+        // or mpirun job (`manifest.step`). Otherwise it is named for the time and is never joined, because two
+        // unrelated runs may get that name by chance.
         let is_named_alike_by_all_tasks = out.is_some() || manifest.step.is_some();
         let may_join = sharing != Sharing::Nobody && is_named_alike_by_all_tasks;
         let mut path = planned.clone();
@@ -172,9 +173,8 @@ fn start_or_join(path: &Path, manifest: &Manifest, may_join: bool) -> Result<boo
     Ok(may_join && existing.asks_the_same_as(manifest) && has_room_for_this_task(path, manifest))
 }
 
-/// Whether this process may join the existing run in `path`, because it belongs to the same job and not to a later one.
-/// A task is one of a job's `rangeshim` processes. Each has a file in the run, and under srun or mpirun also a
-/// `number`.
+/// Whether this process may join the existing run in `path`, which is so if that run is of the same job and not of an
+/// earlier one. A task is one of a job's `rangeshim` processes.
 fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     let this_task = Task::this();
     // If the file for our srun or mpirun task number exists already, an earlier `rangeshim` command in this same task
@@ -182,23 +182,24 @@ fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     if this_task.file(path).exists() {
         return false;
     }
+    let has_task_number = this_task.number.is_some();
     // `manifest.step` is the id of our srun or mpirun job. All its tasks share a run, even if one comes after the
     // others have finished.
-    let has_task_number = this_task.number.is_some();
     if manifest.step.is_some() && has_task_number {
         return true;
     }
-    // Otherwise some task of the run must still be open to newcomers. If there is no task yet, the run's maker has only
-    // just written `run.json`, and we may join too.
     let here = Machine::this();
+    // A run can be joined if one of its `rangeshim` processes (tasks) is still open to newcomers.
     let can_be_joined = |task: &Task| {
         let is_alive = !task.finished && !task.is_known_dead(&here);
-        // `launch` counts a task's starts of the job, which come only once all nodes have joined. So a newcomer after
-        // that belongs to another job. This test is waived for a newcomer with a number from srun or mpirun.
+        // `launch` counts how often this `rangeshim` process has started the job, which it does only once all nodes
+        // have joined. So a process that comes later is of another job, unless it has a task number from srun or
+        // mpirun.
         let has_launched = task.launch != 0;
         is_alive && (!has_launched || has_task_number)
     };
     let tasks = Task::all_in(path);
+    // If no `rangeshim` process has a file in the run yet, its maker has only just written `run.json`, and we may join.
     tasks.is_empty() || tasks.iter().any(can_be_joined)
 }
 

@@ -30,8 +30,9 @@ pub fn collect_journals(run: &Path) {
     for copy in copies.filter(|copy| is_of_this_host(copy)) {
         let Ok(journal) = journal::read_with(&copy, Calls::None) else { continue };
         let Some(original) = original_of(&copy, &journal) else { continue };
-        // `is_running` is `None` for a rank in another container, which may share our host name and our folder of
-        // originals while we cannot see its pid. Its file lock on the original then tells whether it lives.
+        // `is_running` is `None` for a rank in another container, whose pid we cannot see although it may share our
+        // host name and folder of node-local journals. Its lock on its journal (`original`) then tells whether it
+        // lives.
         let is_in_use = here.is_running(&journal.process()).unwrap_or_else(|| !is_unlocked(original));
         if !is_in_use {
             _ = replace_with(&copy, original);

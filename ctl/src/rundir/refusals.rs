@@ -61,9 +61,9 @@ pub fn find(run: &Path) -> Option<String> {
     paths::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
         let refusal: Refusal = json::read_json(file).ok()??;
         let run_began_at = written_at(&run.join(super::manifest::FILE))?;
-        // A refusal that was written after the run began always counts. But a slow node may begin the run after another
-        // has failed. So an older one counts too if it has our command line, and is either of our srun or mpirun job
-        // or, without those, was only seconds old then.
+        // Another node's report of its failure always counts if it was written after the run began. An older report may
+        // count too, since a slow node can begin the run after another has failed. It must then have our command line,
+        // and be of our srun or mpirun job or, without those, have been only seconds old when the run began.
         let is_of_this_try = match run_began_at.duration_since(written_at(file)?) {
             Ok(age_when_run_began) => refusal.is_of_this_try(age_when_run_began),
             Err(_written_after_run_began) => true,

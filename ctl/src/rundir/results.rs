@@ -88,12 +88,13 @@ impl RunResults {
             // A window is a few training steps that `explain` has traced.
             windows = traces::closed_windows(run, &mut records.unreadable);
         }
-        // A running job can be given one policy (what to measure) after another. Only the times and the windows of the
-        // latest are analysed.
+        // A running job can be given one policy (what to measure) after another. Only the timed calls and the traced
+        // training steps of the latest policy are analysed.
         let latest = latest_request(&records, manifest.as_ref(), &times_files, &windows);
         let times = (times_wanted == TimesWanted::Yes).then(|| {
             times_files.keep_answers_to(&latest);
-            // `answers` is the request under which a window was traced, and its leader is the rank that opened it.
+            // Keep only the windows (a few traced training steps each) that were traced under the job's latest request
+            // to measure. A window's leader is the rank that opened it.
             windows.retain(|window| latest.is_answered_by(leader_of(&records.job, window), window.answers()));
             let (times, mut reader) = times::study(&records.job, &times_files, windows);
             records.unreadable.append(&mut reader.unreadable);
@@ -182,10 +183,10 @@ fn latest_request(
     times: &TimesFiles,
     windows: &[Window],
 ) -> LatestRequest {
-    // The ranks' journals (in `records.job`) name the requests that they have adopted, but may lag. So each result adds
-    // its rank and the request that it answers: GPU counter `readings`, `windows` of traced training steps (each by the
-    // rank that led it), and files of timed calls.
+    // The ranks' journals name the requests to measure that the ranks have adopted, but may lag. So each saved result
+    // also tells which rank has adopted which request. These are the results of GPU counters (`readings`).
     let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
+    // Traced training steps (`windows`) also show a request that was adopted, by the rank that began the tracing.
     let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
     let adopted = LatestRequest::find(&records.job, of_readings.chain(of_windows).chain(times.requests()));
     // Ranks take some seconds to notice a new policy file. Meanwhile the results of the old policy must not be shown as
@@ -197,7 +198,8 @@ fn latest_request(
         {
             LatestRequest::unnoticed(Request {
                 serial: policy.serial,
-                // Ranks count the requests that they adopt from 1, so 0 says that none has adopted this one.
+                // Each rank numbers the requests to measure that it adopts, from 1. So 0 says that no rank has adopted
+                // this one.
                 ordinal: 0,
                 kind: Some(RequestKind::of(&policy.mode)),
             })

@@ -145,19 +145,19 @@ fn processes_at_once() -> usize {
 }
 
 impl TimedRanks for TimesReader {
-    /// The first of the analysis's two passes over the timed NCCL launches. Reads the files of all `processes`, a few
-    /// in parallel, and gives `take` each rank's times (`Timed`), unless it has no timed launches (`samples`).
+    /// The first of the analysis's two passes over the timed NCCL launches. It reads the files of all processes, a few
+    /// in parallel, and calls `take` with the times of each rank that has a timed launch.
     ///
-    /// The first processes' times stay in `kept`, up to [`MOST_KEPT`], so that the second look need not read them
+    /// The first processes' times stay in memory, up to [`MOST_KEPT`], so that the second pass need not read them
     /// again.
     fn first_look(&mut self, mut take: impl FnMut(&Timed)) {
-        // `weight` measures the memory of all times read so far. It only grows, so `kept` ends up as a prefix of
-        // `processes`, which the second look relies on.
+        // `weight` measures the memory of all ranks' times that were read so far. It only grows, so the processes whose
+        // times stay in memory are always the first ones. The second pass over the ranks relies on that.
         let mut weight = 0;
         for some in self.processes.chunks(processes_at_once()) {
             for mut process in some.par_iter().map(ProcessFiles::read).collect::<Vec<_>>() {
-                // A rank stays in `ranks` even if `read` has dropped all its samples, as for lying outside the traced
-                // steps. So this says whether any call was recorded at all.
+                // A rank is listed even if all its timed launches have since been dropped, as for lying outside the
+                // traced training steps. So this says whether any call was recorded at all.
                 self.has_timed_calls |= !process.ranks.is_empty();
                 self.unreadable.append(&mut process.unreadable);
                 // Note the ranks whose kernel trace is of no use, by the reason, for a warning in the report.
@@ -176,8 +176,8 @@ impl TimedRanks for TimesReader {
         }
     }
 
-    /// Goes through the same ranks again, and reads anew the files that the first look did not keep in memory. `digest`
-    /// runs in parallel, and `take` gets its results in order.
+    /// The second of the analysis's two passes over the timed NCCL launches. It reads again the files that the first
+    /// pass did not keep in memory. `digest` runs on the ranks in parallel, and `take` gets its results in order.
     fn second_look<T: Send>(&mut self, digest: impl Fn(Timed) -> T + Sync, mut take: impl FnMut(T)) {
         let mut kept = std::mem::take(&mut self.kept).into_iter();
         for some in self.processes.chunks(processes_at_once()) {
@@ -185,7 +185,8 @@ impl TimedRanks for TimesReader {
                 let ranks = kept.unwrap_or_else(|| files.read()).ranks.into_iter();
                 Vec::from_iter(ranks.filter(|timed| !timed.samples.is_empty()).map(&digest))
             };
-            // `kept` has the times of the first processes, in the same order. Once it runs out, files are read again.
+            // Pair each process's files with its times, if those were `kept` in memory from the first pass. Only the
+            // first processes' times were kept, in this same order. The other processes' files are read again.
             let with_kept = Vec::from_iter(some.iter().map(|files| (kept.next(), files)));
             let digests: Vec<_> = with_kept.into_par_iter().map(digest_process).collect();
             digests.into_iter().flatten().for_each(&mut take);
@@ -230,7 +231,8 @@ impl ProcessFiles {
                 if let Some(error) = trace.as_ref().err().filter(|error| error.kind() != ErrorKind::NotFound) {
                     process.unreadable.push(format!("{} cannot be read: {error}", file.display()));
                 }
-                // This drops the launches outside the traced steps. Its error says why the trace is of no use.
+                // Attaching the kernel trace drops the timed launches outside the traced training steps. An error says
+                // why the trace is of no use.
                 process.untraced = analysis::attach_trace(&mut process.ranks, trace.as_ref().ok()).err();
             }
             // Without a trace, a launch has a time only if CUDA events have timed it.

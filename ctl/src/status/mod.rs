@@ -51,10 +51,9 @@ impl Inspection {
     /// worlds are listed, but only the ranks of those not replaced (`current_ranks`) have their states shown.
     pub fn of(folder: &Path, launchers: &[u32], lives: &Lives) -> Result<Inspection> {
         let LoadedJob { job, unreadable } = rundir::load_job(folder, KeptCalls::ForADiagnosis, lives)?;
-        // A verdict is one cause of a hang or a crash. The suspects are the ranks whose Python stacks are worth
-        // reading.
+        // Each verdict is one cause of a hang or a crash.
         let verdicts = hangs::diagnose(&job);
-        // The ranks that have a profiler range open. They are in the order of their worlds.
+        // These ranks have a profiler range open. They are sorted by world (a set of ranks that are numbered together).
         let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
         let suspects = Suspect::all_in(&job, &verdicts);
 
@@ -64,8 +63,8 @@ impl Inspection {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
             status.inside_ranges.push(format!("Inside a range: {ranks}."));
         }
-        // `status.findings` is all those sentences in one list, for the user. The `Findings` below are the same facts
-        // as data, by which a caller sees whether anything has changed.
+        // `findings` has, for the user, the sentence on each cause of a hang, and then those on the ranks that are
+        // inside a profiler range.
         status.findings = status.verdicts.iter().map(|it| &it.text).chain(&status.inside_ranges).cloned().collect();
         for (number, world) in job.worlds().iter().enumerate() {
             let ranks = job.ranks_of_world(number);
@@ -75,15 +74,15 @@ impl Inspection {
                 status.ranks.extend(in_equal_states(ranks, number, lives));
             }
         }
-        // A process that has not reached NCCL has no journal. That is likely if no rank is alive, or if ranks wait to
-        // make a communicator (`Joining`). Then the processes under `launchers` are listed, to show what they wait for.
+        // A process that has not reached NCCL has no journal. There may well be such processes if no rank is alive, or
+        // if ranks wait to make a communicator. The job's processes are then listed, to show what they wait for.
         let may_lack_journals = !job.current_ranks().any(|rank| rank.life == Life::Alive)
             || verdicts.iter().any(|verdict| verdict.kind == VerdictKind::Joining);
         if may_lack_journals {
             status.processes = launchers.iter().flat_map(|pid| process_tree::describe(*pid)).collect();
         }
 
-        // A live rank that NCCL or the GPU holds up inside a profiler range shows a hang, even without a verdict.
+        // A live rank that NCCL or the GPU holds up inside a profiler range shows a hang, even if no cause was found.
         let is_held_in_a_range = in_a_range.iter().any(|rank| rank.life == Life::Alive && rank.is_held());
         Ok(Inspection {
             status,
@@ -91,15 +90,18 @@ impl Inspection {
             suspects,
             // These processes are not known to be alive, although their journals do not say that they have exited.
             silent: job.ranks().iter().filter_map(SilentProcess::of).collect(),
+            // This has the facts of the status's sentences as data, by which a caller sees whether anything has
+            // changed.
             findings: Findings { verdicts, inside_a_range: in_a_range.iter().map(|rank| rank.id).collect() },
         })
     }
 }
 
-/// Adapts a `status` that another of the job's `rangeshim` processes has made to this one. It adds the Python stacks of
-/// those `suspects` that are on this machine, and lists the job's processes under this one in place of the other's.
+/// Takes a `status` that another of the job's `rangeshim` processes has made, and adds what this process can see. It
+/// adds the Python stacks of the `suspects` on this machine, and lists this process's descendants in place of the
+/// other's.
 pub fn add_view_from_here(status: &mut StatusJson, suspects: &[Suspect]) {
-    // The list of processes is there only if some may not have reached NCCL, so an empty list stays empty.
+    // A status lists the job's processes only if some may not have reached NCCL, so an empty list stays empty.
     if !status.processes.is_empty() {
         status.processes = process_tree::describe(std::process::id());
     }

@@ -87,8 +87,9 @@ pub fn merge(stacks: &mut Vec<StackJson>, others: Vec<StackJson>) {
             None => stacks.push(other),
         }
     }
-    // A rank's number is unique only within its `world` (the ranks that are numbered together), so `read` has both.
     let readable = stacks.iter().filter(|stack| stack.error.is_none());
+    // These are the ranks whose stacks could be read. Each is paired with its `world` (a set of ranks that are numbered
+    // together), since a rank's number is unique only within that.
     let read: BTreeSet<_> = readable.flat_map(|stack| stack.ranks.iter().map(|rank| (stack.world, *rank))).collect();
     for refusal in stacks.iter_mut().filter(|stack| stack.error.is_some()) {
         refusal.ranks.retain(|rank| !read.contains(&(refusal.world, *rank)));

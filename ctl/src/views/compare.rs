@@ -100,8 +100,7 @@ impl RunFigures {
         let Some(value) = value else { return };
         let name =
             FigureName { section: Section::Calls, subject: subject.into(), figure: figure.into(), unit: unit.into() };
-        // A call that was measured several times adds several values, whose median is compared. `flags` are its
-        // caveats.
+        // A call that was measured several times adds several values under one `name`, and their median is compared.
         let values = self.0.entry(name).or_default();
         values.all.push(value);
         values.flags.extend(flags);
@@ -110,7 +109,8 @@ impl RunFigures {
     /// Adds three numbers of a timed NCCL call: the slowest rank's time, the time of the transfer without waiting, and
     /// the bus bandwidth over that transfer.
     fn add_timing(&mut self, timing: &Timing) {
-        // The ranks' worlds are left out, since two runs of one job may number those differently.
+        // Ranks go by number alone. Their worlds (separately numbered sets of ranks) are left out, since two runs of
+        // one job may number the worlds differently.
         let ranks = numbers_of(timing.ranks.iter().map(|own| own.rank));
         let subject = format!("{}, on ranks {ranks}", calls::subject(&timing.key, timing.sizes));
         let flags = flags::timing_flag_names(&timing.flags);
@@ -146,7 +146,7 @@ impl RunFigures {
 /// and its rank. Its kernel launches are left out, because changing those may be the very purpose of the second run.
 fn range_subject(JudgedRange { range, .. }: &JudgedRange) -> String {
     let mut subject = match range.call() {
-        // The other run may have seen other extremes of a varying size, so those are not named.
+        // A call of varying size is named without its least and greatest size, since the other run's may differ.
         Some(call) if range.varies() => call.with_size_as(Some("varying".into())),
         _ => ranges::subject(range),
     };

@@ -128,8 +128,10 @@ struct ShownColumn {
 }
 
 /// Chooses the columns of the `counters --each` table, whose `rows` are profiled calls or kernels. A column is shown if
-/// its greatest value reaches [`LEAST_SHOWN`]. Each cell has a bar, and `full_bar` is the value that fills it: the
-/// column's greatest among the rows that are not tiny collectives, or among all rows if there are no others.
+/// its greatest value reaches [`LEAST_SHOWN`].
+///
+/// Each cell has a bar, which is full at the column's greatest value. Rows of tiny collectives do not count towards
+/// that value, unless there are no other rows.
 fn shown_columns(rows: &[&JudgedRange]) -> Vec<ShownColumn> {
     // A collective's traffic is shown for each byte of its payload. A compute kernel (a row with no `call`) has no
     // payload, and needs rates in GB/s instead. So the GB/s columns are shown only if the table has such a row.
@@ -154,7 +156,8 @@ impl EachTable {
     pub fn of(ranges: &[JudgedRange]) -> Option<EachTable> {
         let mut rows = Vec::from_iter(ranges.iter().filter(|judged| judged.range.is_one_of_each()));
         rows.sort_by_key(|row| (row.range.rank, Reverse(time_in_a_step_ns(row))));
-        // The rows are sorted by rank, so the two ends tell. `?` returns `None` here if there is no row.
+        // The rows are sorted by rank, so it is enough to compare the first and the last. Without rows, there is no
+        // table.
         let has_several_ranks = rows.first()?.range.rank != rows.last()?.range.rank;
         let columns = shown_columns(&rows);
         Some(EachTable {

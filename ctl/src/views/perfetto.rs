@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use super::words::{Names, calls};
 use crate::rundir::RunResults;
 
-/// The trace begins this long before the first rank's first launch, which leaves room for ranks that began earlier.
+/// The trace begins this long before the first launch of the first rank that is written, which leaves room for ranks
+/// that began earlier.
 const MARGIN_NS: i64 = 60_000_000_000;
 /// Rounding can make a kernel seem to start up to this long before the previous one has ended. So little overlap does
 /// not move it to another row of the trace.
@@ -61,13 +62,15 @@ fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     let write_rank = |timed: Timed| {
         // A rank's origin is where its own time 0 lies on the axis that all ranks share.
         let origin = overview.zero_of(&timed);
-        // `offset_ns` is added to each of the rank's times. It is `MARGIN_NS` for the first rank written, which leaves
-        // room for ranks that began earlier. A rank whose origin is 5 ns later gets `MARGIN_NS + 5`.
+        // Times in the trace are measured from the start of the first rank that is written, plus a margin that leaves
+        // room for ranks that began earlier. `origin` is where this rank's time 0 lies on the axis that all ranks
+        // share.
         let trace_origin = *origin_of_first_rank.get_or_insert(origin);
         let offset_ns = origin.wrapping_sub(trace_origin).saturating_add(MARGIN_NS);
         // The pid is the rank's place in the sorted `ranks`, from 1, because Perfetto takes 0 for Linux's idle task.
         let pid = 1 + ranks.partition_point(|rank| *rank < timed.rank) as u64;
-        // This closure cannot stop the loop over the ranks, so after an error it keeps that and writes no more.
+        // This closure is called for each rank and cannot stop that loop. So after a write has failed, it keeps the
+        // error in `outcome` and writes no more.
         if outcome.is_ok() {
             outcome = Track { events: &mut events, pid, offset_ns, lanes: Vec::new() }.write(timed, &overview, names);
         }

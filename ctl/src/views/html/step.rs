@@ -86,8 +86,8 @@ fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> V
     let class_and_shade = |slice: &Slice| {
         let [(one_class, one_share), (other_class, other_share)] = contents(slice);
         let class = if one_share >= other_share { one_class } else { other_class };
-        // A share is from 0 to 255. The shade is their sum scaled to `0..=SHADES`, rounded up so that only an empty
-        // slice has shade 0 and is not drawn.
+        // Each share says how much of the time slice one kind of work fills, from 0 to 255. The shade is their sum
+        // scaled to `0..=SHADES`, and rounded up so that only an empty slice has shade 0 and is not drawn.
         (class, one_share.saturating_add(other_share).div_ceil(u8::MAX / SHADES))
     };
     let mut bars = Vec::new();
@@ -107,8 +107,9 @@ fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> V
 fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool, names: Names) -> Value {
     let ranks_in_a_column = step.ranks.len().div_ceil(CHART_COLUMNS);
     let column = |ranks: &[RankParts]| {
-        // A straggler (`is_slow`) comes first, as `false` sorts first. Next is the least `exposed_ns` (communication
-        // that compute does not hide): that includes waiting for peers, and the rank that comes last waits least.
+        // Of the ranks that share a column, show a straggler if there is one (`false` sorts first). Among equals, show
+        // the one with the least communication that compute does not hide (`exposed_ns`). That time includes waiting
+        // for peers, and the rank that comes last waits least.
         let shown = ranks.iter().min_by_key(|it| (!is_slow(it), it.parts.exposed_ns))?;
         Some(
             json!({"rank": names.number(shown.rank), "slow": is_slow(shown), "bars": stacked(&shown.parts, step.time_ns)}),
@@ -135,9 +136,10 @@ fn stacked(parts: &Parts, step_ns: u64) -> [Value; 5] {
         ("transfer", parts.exposed_ns.saturating_sub(parts.exposed_wait_ns)),
         ("waiting", parts.exposed_wait_ns),
     ];
-    // SVG's y axis points down, so the stack starts at 100. Heights are rounded to one decimal.
+    // The bars are stacked upwards from the bottom of the chart, which is at 100 because SVG's y axis points down.
     let mut y = 100.0;
     from_the_bottom.map(|(class, part_ns)| {
+        // A bar's height is a percentage of the training step's time, rounded to one decimal.
         let height = (1000.0 * part_ns as f64 / step_ns.max(1) as f64).round() / 10.0;
         y -= height;
         json!({"class": class, "y": format!("{y:.1}"), "height": height})

@@ -23,7 +23,7 @@ pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
     if ranks.is_empty() {
         return None;
     }
-    // In a large job several neighbouring ranks share a column. `folded` tells the template to say so.
+    // In a large job, several neighbouring ranks share a column of the heat map.
     let columns = Vec::from_iter(ranks.chunks(ranks.len().div_ceil(MOST_COLUMNS)));
     let row = |timing: &&Timing| {
         let cells = Vec::from_iter(columns.iter().map(|column| cell(timing, column, names)));

@@ -236,8 +236,7 @@ fn link(bytes: &NvlinkBytes) -> LinkJson {
     }
 }
 
-/// How the metrics of `range` were collected, if our library has collected them through CUPTI (`reading` is its record
-/// of that). `None` for a range that ncu has measured.
+/// How our library has collected the metrics of `range` through CUPTI. `None` for a range that ncu has measured.
 ///
 /// A GPU counts only some metrics at once, so it takes several `passes`, each on another occurrence of the same call.
 /// `occurrences` and the `pass_…` lists have an entry for each pass.
@@ -258,14 +257,16 @@ fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
         // Retakes are passes that were repeated because the kernel had waited for a late rank.
         retakes: reading.series.retakes,
         late_peer: range.late_peer().map(|peer| LatePeerJson { rank: peer.rank, late_ns: peer.late_ns }),
-        // `each` says that this is a result of `--each`, `per_step` how often a training step makes the call, and
-        // `varies` that the call's size varies. In that case `payloads` has, for each metric, the size in its pass.
+        // This says whether the range is a result of `counters --each`.
         each: reading.series.is_one_of_each,
+        // This is how often one training step makes the profiled call.
         per_step: reading.series.per_step,
         varies: reading.series.varies,
+        // If the profiled call's size varies, this has for each metric the size in the pass that collected that metric.
         payloads: names.filter_map(|name| Some((name, range.payload_of_the_pass_of(name)?))).collect(),
-        // `missing` metrics still need a pass. Those `left_out` need equal work in several passes, and the sizes vary.
+        // These metrics still need another pass of counter collection.
         missing: &reading.pending,
+        // These metrics were not collected: they need several passes over equal work, and the call's size varies.
         left_out: &reading.series.left_out,
         flags: flags::range_flag_names(range.notes.iter().filter_map(RangeNote::flag)),
         cupti: reading.cupti.as_ref().map(|path| path.display().to_string()),

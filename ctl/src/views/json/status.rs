@@ -19,8 +19,8 @@ pub struct StatusJson {
     pub worlds: Vec<WorldJson>,
     /// The state of the job's ranks, without those that a restart of the job has replaced.
     pub ranks: Vec<RanksJson>,
-    /// The text of each of `verdicts`, and then the sentences of `inside_ranges`. It is empty for a job that is only
-    /// idle.
+    /// The sentence on each cause of a hang or a crash, and then those that name the ranks inside a profiler range. It
+    /// is empty for a job that is only idle.
     pub findings: Vec<String>,
     /// Sentences that name the ranks which are inside a profiler range, one for each separately numbered set of ranks.
     #[serde(default)]
@@ -46,8 +46,8 @@ pub struct VerdictJson {
     pub text: String,
 }
 
-/// The ranks that a verdict on a hang blames or finds waiting in another world (separately numbered set of ranks) than
-/// its main one.
+/// Some of the ranks that a diagnosis of a hang blames or finds waiting: those of one world (a separately numbered set
+/// of ranks) other than the diagnosis's main world.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OtherWorldJson {
     pub world: usize,
@@ -104,8 +104,8 @@ impl<'de> Deserialize<'de> for RankList {
 }
 
 impl VerdictJson {
-    /// The JSON of one `verdict` on a hang. Its ranks are split by world, since a rank number is unique only within
-    /// one.
+    /// The JSON of one `verdict`, which is a cause of a hang. Its ranks are split by world (a set of ranks that are
+    /// numbered together), since a rank number is unique only within a world.
     pub fn of(verdict: &Verdict, names: Names) -> VerdictJson {
         // A world is a set of ranks that are numbered together. The verdict's own is that of its first blamed rank, or
         // else of its first waiting rank. Ranks of any other world go in `other_worlds`.

@@ -71,7 +71,8 @@ impl StepJson<'_> {
             steps: step.steps,
             // A step is settled if its calls had repeated for long enough to be sure that they are the training step.
             settled: step.is_settled,
-            // The leader is the rank whose calls define the steps. A world is a set of ranks numbered together.
+            // This is the world (separately numbered set of ranks) of the `leader`, the rank whose calls define the
+            // steps.
             world: names.world(step.leader),
             ranks: step.ranks.iter().map(|it| rank_parts(it, names)).collect(),
             series: times.step_series.iter().map(|it| series(it, &times.timings[it.most_exposed], names)).collect(),

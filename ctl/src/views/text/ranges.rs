@@ -37,7 +37,7 @@ fn content(range: &MeasuredRange) -> Vec<Fact> {
         let grouped = if range.recorded.flags.has(Flags::GROUPED) { ", launched by ncclGroupEnd" } else { "" };
         lines.push(("calls", format!("{}{}{grouped}", range.recorded.calls, on.unwrap_or_default())));
     }
-    // The launches that are left after those of the listed kernels share one last line.
+    // This ends up as the number of launches of kernels that get no line of their own. They share one last line.
     let mut unlisted = range.recorded.launches;
     for kernel in range.kernels.iter().take(KERNELS_SHOWN) {
         lines.push(("kernel", format!("{} x {}", kernel.launches, kernel.name.demangled.replace('\n', " "))));

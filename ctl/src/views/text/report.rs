@@ -73,15 +73,15 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
     }
     if timings.is_empty() {
         let nothing = match report.is_under_way {
-            // The ranges or the errors already tell the user what has happened.
+            // No call was timed, but that need not be said if the report has profiled ranges or errors to show.
             _ if !report.ranges.is_empty() || report.has_failed() => return Vec::new(),
             true => "Nothing has been measured yet, and the job is still running. A new policy can take a minute.",
             false => "No range was made, and no call was timed.",
         };
         return vec![lines([nothing])];
     }
-    // `owed().step` says that the command had to produce a step, as only `explain` has. It has none here, and shows
-    // fewer calls in its place, so that its answer still fits a screen.
+    // Only `rangeshim explain` must produce (`owed`) a breakdown of the training step. It has none here, so timed calls
+    // are shown instead, but fewer than usual, so that its answer still fits a screen.
     let is_of_explain = results.manifest.as_ref().is_some_and(|manifest| manifest.owed().step);
     let shown = if is_of_explain { TIMINGS_SHOWN_BY_EXPLAIN } else { TIMINGS_SHOWN };
     let names = Names::of(&report.job);

@@ -49,8 +49,8 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
 fn series_table(report: &Report) -> String {
     let names = Names::of(&report.job);
     let all = &report.times.step_series;
-    // A series is a call that recurs in each step. Those with most exposed time (not hidden by compute) come first.
-    // `most_exposed` is the index of the call's timing in the process group where it has most such time.
+    // Each row is an NCCL call that recurs in each training step. Those with the most exposed time (not hidden by
+    // compute) come first. `most_exposed` picks the call's timing in the process group where it has most such time.
     let rows = all.iter().take(SERIES_SHOWN).map(|it| series_row(it, &report.times.timings[it.most_exposed], names));
     let mut text = table(&["exposed", "hidden", "busbw", "calls", "series"], rows, 0..4);
     if all.len() > SERIES_SHOWN {
@@ -70,8 +70,8 @@ fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Vec<S
     if let Some(protocols) = calls::protocols(&series.facts) {
         text += &format!(", {protocols}");
     }
-    // Only one of the call's `sites` (places in the source) is shown. `false` is the minimum, so the user's own code is
-    // preferred to an installed Python package, and to native code, which has no line.
+    // Only one of the places in the source that make the call is shown. The user's own code is preferred to a
+    // library's: an installed Python package, or native code, which has no line number.
     let is_of_a_library = |site: &&Site| site.file.contains("-packages/") || site.line.is_none();
     if let Some(site) = series.facts.sites.iter().min_by_key(is_of_a_library) {
         text += &format!("\n  {}", shortened(&site.to_string()));

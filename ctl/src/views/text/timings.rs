@@ -23,8 +23,8 @@ pub fn timing(timing: &Timing, names: Names) -> String {
         lines.push(("late", late));
     }
     lines.extend(timing.flags.iter().map(|flag| ("note", flags::timing_flag_meaning(*flag).into())));
-    // Of too many ranks, drop the middle by median time, and keep the `RANKS_SHOWN / 2` fastest and as many slowest.
     let mut shown = Vec::from_iter(&timing.ranks);
+    // If there are too many ranks to list, keep those with the shortest and the longest median times.
     if shown.len() > RANKS_SHOWN {
         shown.sort_by_key(|rank| rank.median_ns);
         shown.drain(RANKS_SHOWN / 2..shown.len() - RANKS_SHOWN / 2);

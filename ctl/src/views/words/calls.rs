@@ -91,8 +91,8 @@ fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Ite
         let could_mislead = kernels.any(|name| name.is_nccl() && !name.base.contains("SendRecv"));
         return could_mislead.then(|| NAME_DOES_NOT_TELL.into());
     };
-    // A single choice prints itself. For several, `ways` lists their algorithms and protocols, and the number of
-    // channels follows, as a range if it differs between them.
+    // `choices` are the combinations of algorithm, protocol and number of channels that NCCL has chosen for the calls.
+    // If they differ in their channels, the text gives the least and the greatest number.
     let channels = || facts.choices.iter().map(|choice| choice.channels);
     match (channels().min()?, channels().max()?) {
         _ if facts.choices.len() == 1 => facts.choices.first().map(Choice::to_string),
@@ -104,8 +104,8 @@ fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Ite
 /// A heading, such as `site`, and a text that tells one thing about some NCCL calls.
 pub type Fact = (&'static str, String);
 
-/// Headed lines for the protocol, the process group and the call sites of some NCCL calls, which have launched
-/// `kernels`.
+/// Lines of text, each with a heading, that give the protocol, the process group and the call sites of some NCCL calls.
+/// `kernels` are the kernels that those calls have launched.
 pub fn facts<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a KernelName>, names: Names) -> Vec<Fact> {
     let mut all = Vec::from_iter(protocols_with_channels(facts, kernels).map(|text| ("protocol", text)));
     all.extend(facts.group.as_ref().map(|group| ("group", names.group_with_world(group))));

@@ -74,8 +74,8 @@ fn straggler_sentence(straggler: &Straggler, step: Option<&ExplainedStep>, names
 /// The sentence on how much of the training step goes to communication that compute does not hide.
 fn step_sentence(step: &ExplainedStep) -> String {
     let mean = step.mean();
-    // Some exposed communication could not be split into waiting and transfer, so the true waiting may be longer. The
-    // sentence says "at least" only if that part is over a twentieth of the exposed time.
+    // `unsplit_ns` is the communication not hidden by compute (exposed) of which we do not know how much was waiting
+    // for peers. If that is over a twentieth of all exposed time, the waiting is given as a lower bound.
     let at_least = if mean.unsplit_ns > mean.exposed_ns / 20 { "at least " } else { "" };
     format!(
         "Communication costs {} of the {} step: {} is exposed, {at_least}{} of it waiting for peers; {} is hidden.",

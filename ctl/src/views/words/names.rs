@@ -46,8 +46,8 @@ impl Names {
         Names { has_several_worlds: job.worlds().len() > 1, home: if current.next().is_none() { first } else { None } }
     }
 
-    /// How to name ranks in a text under the heading of `world` (a set of ranks that are numbered together), whose
-    /// ranks then go by number alone.
+    /// Returns a way of naming ranks for a text that stands under the heading of one `world` (a set of ranks that are
+    /// numbered together). The ranks of that world are then named by number alone.
     pub fn within(self, world: usize) -> Names {
         Names { home: Some(world), ..self }
     }
@@ -92,15 +92,15 @@ impl Names {
         self.world_by_world(ranks, numbered)
     }
 
-    /// Names `ranks` that may be of several worlds (separately numbered sets of ranks), as `0 of world 0 and 1 of world
-    /// 1`. `tell` words the rank numbers of one world, and `suffix` adds ` of world N` where that is needed.
+    /// Names `ranks` that may be of several worlds (separately numbered sets of ranks). `tell` formats the rank numbers
+    /// of one world. The world follows where it is needed, as in `0 of world 0 and 1 of world 1`.
     fn world_by_world(self, ranks: impl IntoIterator<Item = RankId>, tell: impl Fn(Vec<u32>) -> String) -> String {
         let mut by_world = BTreeMap::<usize, Vec<u32>>::new();
         for rank in ranks {
             by_world.entry(rank.world).or_default().push(rank.number);
         }
-        // `home` is the world that normally gets no suffix. With several worlds it is cleared, so that all get one.
-        // Otherwise `0 and 1 of world 1` would read as if both ranks were of world 1.
+        // Ranks of the `home` world (a set of ranks that are numbered together) are normally named by number alone. In
+        // a list of several worlds that is turned off, or `0 and 1 of world 1` would read as if both were of world 1.
         let names = if by_world.len() > 1 { Names { home: None, ..self } } else { self };
         Vec::from_iter(by_world.into_iter().map(|(world, numbers)| tell(numbers) + &names.suffix(world))).join(" and ")
     }
@@ -116,10 +116,9 @@ impl Names {
 
     /// Names a process group by its name, if it has one, and a short description of its ranks, as `tp: ranks 0-7`.
     pub fn group(self, group: &Group) -> String {
-        // `members` is `None` unless we have seen every member, and then only the group's size can be given.
-        // `only_world` is `None` if they are of several worlds (separately numbered sets of ranks), and then they are
-        // listed world by world. Otherwise a short form such as `every 8th from 3` works, and `suffix` names the world
-        // if needed.
+        // If we have not seen every member of the process group, only its size is given. Members of several worlds
+        // (separately numbered sets of ranks) are listed world by world. Members of one world get a short form, such as
+        // `every 8th from 3`.
         let members = match (group.members(), only_world(group)) {
             (None, _) => format!("{} ranks", group.nranks),
             (Some(members), None) => self.ranks(members.iter().copied()),

@@ -88,7 +88,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::PassesWithoutResult(rank) => {
             format!("{} took passes of counters, and the run has no result of them", names.rank(*rank))
         }
-        // A reading is one result of GPU counters. Under `--each`, `more_rows` counts the other incomplete ones.
+        // A reading is one result of GPU counters. Under `--each`, `more_rows` counts the other incomplete results.
         ProblemKind::ReadingIncomplete { reading, shortfall, more_rows } => match *more_rows as u64 {
             0 => incomplete_reading(reading, shortfall),
             more => {
@@ -145,9 +145,9 @@ fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     };
     let has_job_ended =
         matches!(shortfall, Shortfall::JobEnded | Shortfall::Failed(Failure { kind: FailureKind::JobEnded, .. }));
-    // The first that applies: collection never began, because another rank had the GPU's counters (`took_turns`); the
-    // selector has since matched many other calls in a row (`unlike`), so ours may occur only at start-up; the job was
-    // too short; or the range held no GPU work, for which the call's arguments suggest a reason.
+    // The advice is for the first of these causes that applies. Collection never began, because another rank was using
+    // the GPU's counters. The selector has since matched many other calls in a row, so the profiled call may occur only
+    // at start-up. The job was too short. The range held no GPU work, for which the call's arguments suggest a reason.
     let advice = if has_job_ended && reading.passes_needed == 0 && reading.took_turns {
         ". It was waiting for another rank on the same GPU".into()
     } else if reading.unlike >= MATCHES_THAT_SUGGEST_START_UP {
@@ -175,7 +175,7 @@ pub fn may_be_of_start_up(reading: &Reading) -> String {
     )
 }
 
-/// The warning for one way in which the run's timed calls or traced training steps fall short of covering the job.
+/// The warning for one `gap` in the run's timed calls or traced training steps, such as ranks that have no trace.
 fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
     let list = |ranks: &[_]| names.list(ranks.iter().copied());
     match gap {

@@ -70,7 +70,8 @@ pub fn telling_ranks<'a>(step: &'a ExplainedStep, stragglers: &[Straggler], most
         step.ranks.iter().partition(|it| worst.iter().any(|straggler| straggler.rank == it.rank));
     others.sort_by_key(|it| it.parts.exposed_ns);
     let room = (most - shown.len()).min(others.len());
-    // Take `room` evenly spaced ranks of `others`, from its first to its last. `max(1)` is for a room of one.
+    // Fill the `room` that is left in the list with evenly spaced ranks of `others`, from its first to its last.
+    // `max(1)` avoids a division by zero if there is room for only one.
     shown.extend((0..room).map(|at| others[at * (others.len() - 1) / (room - 1).max(1)]));
     shown.sort_by_key(|it| it.rank);
     shown

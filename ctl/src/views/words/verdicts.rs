@@ -17,7 +17,7 @@ pub fn world_of(verdict: &Verdict) -> usize {
 
 /// The sentence that explains `verdict`, which is one cause of a hang. It begins with the kind of hang: `Missing:` (a
 /// rank has not come to a call), `Joining:` (the making of a communicator is held up), `Mismatch:`, `Cycle:` or
-/// `Stuck:`. `culprits` are the ranks that it blames.
+/// `Stuck:`.
 pub fn sentence(verdict: &Verdict, names: Names) -> String {
     // `speaker` words the parts of the sentence. A job can have several separately numbered sets of ranks (worlds), and
     // the ranks of the verdict's own world go by number alone.
@@ -33,12 +33,13 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
             let heading = if verdict.kind == VerdictKind::Joining { "Joining" } else { "Missing" };
             let state = speaker.absence(*absence);
-            // `awaited` are the culprits that `waiter` waits for. If that is only some of them, they are named again.
+            // `culprits` are all ranks blamed for the hang, and `awaited` are those of them that the waiting rank's
+            // call needs. If those are only some of them, the sentence names them again.
             let who = if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
             let place = waited_in.as_ref().map_or("the latest calls".into(), |place| speaker.place(place));
             let waiter = speaker.names.rank(*waiter);
-            // `absent_since` is the sequence number of the first collective that they missed, if they missed earlier
-            // ones too.
+            // If the absent ranks have also missed earlier collectives, `absent_since` is the sequence number of the
+            // first.
             let since = absent_since.map(|first| format!(", or to any since #{first}")).unwrap_or_default();
             let mut text = format!("{heading}: {culprits} {state}, and{who} never came to {place} of {waiter}{since}.");
             // One rank that waits alone for several may itself be the one at fault.
@@ -58,7 +59,8 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             speaker.ranks(present),
             speaker.place(waited_in)
         ),
-        // Ranks have made different calls at the same `sequence` number of `group`. A party is those that agree.
+        // Ranks have made different calls at the same `sequence` number of a process `group`. Each of the `parties` is
+        // the ranks that have made one of those calls.
         Reason::Mismatch { sequence, group, parties, do_reductions_differ } => {
             let what = if parties.iter().all(|it| it.made.call.op.is_collective()) { "collective" } else { "transfer" };
             let told = Vec::from_iter(parties.iter().map(|party| speaker.party(party, *do_reductions_differ)));
@@ -69,11 +71,11 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let told = Vec::from_iter(hops.iter().map(|hop| speaker.hop(hop))).join(", which ");
             let rest = if *is_cut_short { ", and so on" } else { "" };
             let mut text = format!("Cycle: {} {told}{rest}.", speaker.names.rank(*start));
-            // Without this flag no rank stands out, and `culprits` are simply all ranks of the cycle.
+            // The sentence blames ranks only if some stand out among those that wait for each other in a cycle.
             if *has_odd_ones_out {
                 text += &format!(" The odd one out is {culprits}.");
             }
-            // The ranks have no communicator yet, so they may be of separately started jobs ("launches").
+            // The ranks that wait for each other have no communicator yet, so they may be of separately started jobs.
             if *may_be_separate_launches {
                 text += " Or else they are of different launches, each of which lacks ranks.";
             }
@@ -83,7 +85,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
     }
 }
 
-/// Words the parts of the sentence that explains one cause of a hang.
+/// Makes the phrases of the sentence that explains one cause of a hang.
 struct Speaker<'a> {
     names: Names,
     verdict: &'a Verdict,

@@ -192,7 +192,8 @@ pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
     let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
     let row = |of_one_subject: &[&Figure]| {
         let value = |at: usize| cell(of_one_subject.get(at).map(|figure| figures::with_unit(figure)));
-        // The row names only the inputs of its last value, because those include the inputs of the earlier values.
+        // A table row names only the metrics from which its last value is derived, because those include the inputs of
+        // its earlier values.
         let sources = figures::sources(of_one_subject[of_one_subject.len() - 1]).join(", ");
         [figures::label(&of_one_subject[0].subject), value(0), value(1), value(2), format!("from {sources}")]
     };
@@ -201,9 +202,9 @@ pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
 
 /// A table row for each raw metric of a profiled range: its name, value and unit.
 ///
-/// Metrics are collected in several passes, each on another occurrence of the call. Only if the call's size varies,
-/// `payload_of_the_pass_of` gives the size in a metric's pass, which follows the unit. A `.sum` that is not a time is
-/// then also divided by that size, so that passes compare: `byte, in a pass of 4MiB: 1.50 for each byte`.
+/// Metrics are collected in several passes, each on another occurrence of the call. If the call's size varies, the unit
+/// is followed by the call's size in that metric's pass. A `.sum` that is not a time is then also divided by that size,
+/// so that passes can be compared: `byte, in a pass of 4MiB: 1.50 for each byte`.
 pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
     let row = |Metric { name, value, unit }: &Metric| {
         let mut unit_and_pass = unit.clone();
