@@ -35,7 +35,7 @@ use crate::state::rank::Rank;
 const GROWTH_PART: u64 = 8;
 /// However few new calls the rank's journal has, it is searched again for the training step after this long, unless
 /// `JUDGING_PART` demands a longer pause.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 /// The search for the training step in a rank's calls runs on the job's own thread. After the first steps, it may take
 /// at most 1/N of that thread's time, where N is this number.
 const JUDGING_PART: u32 = 20;
@@ -85,8 +85,8 @@ impl Catalog {
         let new = journal.logged_calls().saturating_sub(seen);
         let now = Instant::now();
         // The search for the training step can run on the job's own thread, so its cost is limited. The next search is
-        // due after `JUDGING_PART` times as long as the last one `took`, and no sooner than `LONGEST_PAUSE`.
-        let is_time = self.read.is_none_or(|(when, took)| now - when >= LONGEST_PAUSE.max(JUDGING_PART * took));
+        // due after `JUDGING_PART` times as long as the last one `took`, and no sooner than `SEARCH_INTERVAL`.
+        let is_time = self.read.is_none_or(|(when, took)| now - when >= SEARCH_INTERVAL.max(JUDGING_PART * took));
         // The search for the training step also runs before it is due if the journal has grown by a large part, as it
         // often does at the job's start.
         if new == 0 || !(is_time || new > self.calls_read / GROWTH_PART) {
