@@ -86,8 +86,8 @@ pub const FEWEST_STEPS_BETWEEN_EVALUATIONS: usize = 4;
 /// Evaluations and checkpoints are taken to make up at most this share of a job's operations.
 pub const LARGEST_EVALUATION_SHARE: f64 = 0.25;
 /// Evaluations may make up this share of a job's operations, instead of [`LARGEST_EVALUATION_SHARE`], if the supposed
-/// training step reduces both gradients and a loss. No model's layers reduce both, so a layer cannot be mistaken for
-/// such a step.
+/// training step repeats many times, and reduces both gradients and a loss. No model's layers reduce both, so a layer
+/// cannot be mistaken for such a step.
 pub const LARGEST_EVALUATION_SHARE_BESIDE_A_LOSS: f64 = 0.6;
 /// A pattern of calls that repeats this often inside a longer one, and reduces a loss or a norm, counts as a training
 /// step. Without that reduction, the report says that it may be either a step or a micro-batch.

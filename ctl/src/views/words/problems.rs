@@ -210,7 +210,7 @@ fn untraced(why: &Untraced) -> String {
     match why {
         Untraced::Unavailable(reason) => reason.clone(),
         Untraced::RecordsDropped => format!(
-            "records were dropped, since a process keeps {} at most; ask for fewer --steps",
+            "records were dropped, by CUPTI or because a process keeps {} at most; ask for fewer --steps",
             HumanCount(trace::MOST_RECORDS as u64)
         ),
         Untraced::KernelsDoNotFitLaunches => {

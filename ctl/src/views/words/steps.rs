@@ -79,7 +79,7 @@ pub fn telling_ranks<'a>(step: &'a ExplainedStep, stragglers: &[Straggler], most
 
 /// One duration for CSV and for comparing runs: a training step, a part of one, or what a straggler costs it.
 pub struct StepTime {
-    /// The rank that this time is of, or `None` for a mean over all ranks.
+    /// The rank that this time is of, or `None` if the time is the whole step's or a mean over all ranks.
     pub rank: Option<RankId>,
     pub subject: String,
     pub name: &'static str,
