@@ -51,7 +51,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     // that the call is never judged to be too small.
     let most_received = || passes(range).iter().filter_map(|pass| pass.received).max().unwrap_or(u64::MAX);
     // The sizes of the measured calls. If the size varies, `range.sizes` also covers calls that no pass has measured.
-    let measured = match range.sizes.varies() {
+    let measured_sizes = match range.sizes.varies() {
         true => SizeRange::of(passes(range).iter().filter_map(|pass| pass.bytes)),
         false => range.sizes,
     };
@@ -62,7 +62,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
         median(waits_and_times.clone()).map(|(wait, time_ns)| MedianPass { time_ns, wait_ns: wait.min(time_ns) });
     // This is the most time that the largest measured call could take without waiting for a peer. The median pass of
     // counter collection is compared with twice that, and counts as too long if no pass has a time.
-    let longest_ns = range.longest_without_waiting_ns(measured.greatest.unwrap_or(u64::MAX));
+    let longest_ns = range.longest_without_waiting_ns(measured_sizes.greatest.unwrap_or(u64::MAX));
     let is_twice_too_long =
         median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
     // NCCL's protocol is evidence only if the range holds one call, and NCCL chose the same in every pass.
@@ -71,7 +71,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     let ranks = ranks_with_one_nccl_kernel(range);
     Evidence {
         // The payloads run from the least size that was measured to the greatest that the call is known to have had.
-        payloads: measured.least.zip(range.sizes.greatest),
+        payloads: measured_sizes.least.zip(range.sizes.greatest),
         sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
         received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),
         protocol: if range.recorded.calls == 1 { protocol.filter(is_always_chosen) } else { None },

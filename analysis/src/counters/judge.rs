@@ -171,16 +171,20 @@ fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
 /// Pairs the counter values of `range` with the payload and the time of the work that they were counted for, so that
 /// they can be divided by those. There is one entry, or one for each pass of counter collection if call sizes vary.
 ///
-/// `sound_ns` is the kernel's time, or `None` if that cannot be trusted, and then no entry has a time. An entry has no
+/// `trusted_ns` is the kernel's time, or `None` if that cannot be trusted, and then no entry has a time. An entry has no
 /// payload if that is 0 or not known, or if kernels other than NCCL's were counted too.
-fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork> {
+fn counted_work(range: &MeasuredRange, trusted_ns: Option<u64>) -> Vec<CountedWork> {
     let mut counted = match range.reading() {
         // The job has collected these counters itself, in passes that each have their own payload and time. ncu's
         // counters, in the other arm, share one payload and one time.
         Some(reading) => work_of_passes(reading),
         None => {
             let values = range.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
-            vec![CountedWork { values, payload: range.lone_operation().and_then(|call| call.size), time_ns: sound_ns }]
+            vec![CountedWork {
+                values,
+                payload: range.lone_operation().and_then(|call| call.size),
+                time_ns: trusted_ns,
+            }]
         }
     };
     // How many ranks' payloads the counters cover: one, unless other ranks of the process ("siblings") have kernels in
@@ -191,9 +195,9 @@ fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork
         false => Some(1),
     };
     for work in &mut counted {
-        // Each set of counter values keeps its own kernel time. `sound_ns` only says whether times can be trusted at
+        // Each set of counter values keeps its own kernel time. `trusted_ns` only says whether times can be trusted at
         // all.
-        work.time_ns = sound_ns.and(work.time_ns);
+        work.time_ns = trusted_ns.and(work.time_ns);
         let of_all_ranks = work.payload.zip(counted_ranks).and_then(|(bytes, ranks)| bytes.checked_mul(ranks));
         work.payload = of_all_ranks.filter(|bytes| *bytes != 0);
     }

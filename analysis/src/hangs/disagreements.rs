@@ -106,9 +106,9 @@ fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
     let mut hops = Vec::new();
     while passed.insert(member) && hops.len() < MOST_TOLD {
         // A wait for a rank that was already visited is preferred. It closes the cycle, which keeps the report short.
-        let ways =
+        let next_hops =
             waits.holding(member).flat_map(|obstacle| obstacle.awaited().iter().map(move |next| (obstacle, *next)));
-        let Some((obstacle, next)) = ways.min_by_key(|(_, next)| (!passed.contains(next), *next)) else { break };
+        let Some((obstacle, next)) = next_hops.min_by_key(|(_, next)| (!passed.contains(next), *next)) else { break };
         hops.push(Hop { waited_in: obstacle.as_seen_by(member, component), waits_for: component.ranks[next].id });
         member = next;
     }

@@ -147,24 +147,26 @@ impl Replay<'_> {
         let mut latest_on = HashMap::new();
         let mut at = 0;
         for group in self.component.ranks[member].journal.recent.chunk_by(Recent::is_grouped_with) {
-            let own = self.launches.len();
+            let this_launch = self.launches.len();
             let mut pending = 0;
             let queues = |it: &Recent| [LaunchQueue::Stream(it.details.stream), LaunchQueue::Comm(it.call.comm)];
             for queue in group.iter().flat_map(queues) {
                 // This finds the rank's previous launch on this stream or communicator. It is skipped if it is the
-                // current launch (`own`), as happens when two calls of one NCCL group share the stream or communicator.
-                let Some(before) = latest_on.insert(queue, own).filter(|before| *before != own) else { continue };
+                // current launch (`this_launch`), as happens when two calls of one NCCL group share the stream or communicator.
+                let Some(before) = latest_on.insert(queue, this_launch).filter(|before| *before != this_launch) else {
+                    continue;
+                };
                 let followers = &mut self.launches[before].followers;
                 // One earlier launch may precede this one on several streams or communicators, and is counted only
                 // once.
-                if followers.last() != Some(&own) {
-                    followers.push(own);
+                if followers.last() != Some(&this_launch) {
+                    followers.push(this_launch);
                     pending += 1;
                 }
             }
             self.launches.push(ReplayedLaunch { member, calls: at..at + group.len(), pending, followers: Vec::new() });
             if pending == 0 {
-                self.ready.push(own);
+                self.ready.push(this_launch);
             }
             at += group.len();
         }

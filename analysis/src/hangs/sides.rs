@@ -113,10 +113,10 @@ impl<'a> Sides<'a> {
             return seats.iter().map(side).collect();
         };
         // `own_place` and `peer` are ranks within the communicator, and `member` is an index into `component.ranks`.
-        let side = |op: Op, own_place: u32, peer: u32| {
-            let Seat { member, comm } = seat_at(seats, own_place)?;
+        let side = |op: Op, own_rank_in_comm: u32, peer_rank_in_comm: u32| {
+            let Seat { member, comm } = seat_at(seats, own_rank_in_comm)?;
             let oldest = self.oldest.get(&(member, numbering, op == Op::Recv)).copied();
-            let made = || transfers_made(&self.component.ranks[member].journal, op, comm.index, peer);
+            let made = || transfers_made(&self.component.ranks[member].journal, op, comm.index, peer_rank_in_comm);
             Some(Side { first_needed: oldest.or_else(made)?, member })
         };
         side(Op::Send, from, to).into_iter().chain(side(Op::Recv, to, from)).collect()

@@ -218,20 +218,20 @@ impl Making {
 
         // The new communicator is neither a split nor one of all launched ranks, so its members must be guessed. The
         // ranks that wait nowhere else are named as missing, but only if they all fit into its free places.
-        let is_free = |member: &usize| {
+        let is_candidate = |member: &usize| {
             let rank = ranks[*member];
             !in_an_operation.contains(member) && rank.journal.joining.is_none() && rank.life != Life::Unknown
         };
-        let mut absent = Vec::from_iter(others.filter(|member| is_free(member) && !has_the_id(member)));
-        let free_places = (joining.nranks as usize).saturating_sub(present.len());
+        let mut absent = Vec::from_iter(others.filter(|member| is_candidate(member) && !has_the_id(member)));
+        let missing_count = (joining.nranks as usize).saturating_sub(present.len());
         // If more ranks could be missing than the new communicator has room for, it may come from `ncclCommShrink`,
         // which leaves out the ranks that have died.
-        if absent.len() > free_places {
+        if absent.len() > missing_count {
             absent.retain(|member| !ranks[*member].life.has_ended());
         }
         // No rank is named as missing if the candidates still outnumber the new communicator's free places, or if the
         // awaited rank may be one that has left no journal.
-        if absent.len() > free_places || component.lacks_ranks_of_the_world_of(first) {
+        if absent.len() > missing_count || component.lacks_ranks_of_the_world_of(first) {
             absent.clear();
         }
         Making { joining, present, absent, unseen: Vec::new() }

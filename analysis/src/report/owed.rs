@@ -26,10 +26,10 @@ pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
 pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, problems: &mut Problems) {
     let ranks = records.job.ranks();
     // A rank is "chosen" if it is among those that the user asked to profile.
-    let is_nobody_chosen = !ranks.iter().any(|rank| rank.journal.chosen);
+    let has_no_rank_to_profile = !ranks.iter().any(|rank| rank.journal.chosen);
     // The serial number is 0 for selectors that came from environment variables.
     let follows_a_policy_file = |rank: &Rank| rank.journal.selection_serial != 0 && !rank.journal.selectors.is_empty();
-    if is_nobody_chosen && ranks.iter().any(follows_a_policy_file) {
+    if has_no_rank_to_profile && ranks.iter().any(follows_a_policy_file) {
         problems.warn(ProblemKind::PolicyChoseNobody { seen: numbers(ranks) });
     }
     // If several `rangeshim` commands have left sets of ranks that no communicator connects, those are separate jobs.
@@ -49,12 +49,12 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
     }
 
     let Some(asked) = &records.asked else { return };
-    if is_nobody_chosen && asked.owed.ranges {
+    if has_no_rank_to_profile && asked.owed.ranges {
         // A journal that cannot be read has its own error, and may be that of a rank that was to be profiled.
         if !records.has_unreadable_journals {
             problems.fail(nobody_chosen(&asked.ranks, &records.job));
         }
-    } else if is_nobody_chosen && asked.has_selection && records.turns.is_empty() {
+    } else if has_no_rank_to_profile && asked.has_selection && records.turns.is_empty() {
         // No rank was picked for profiling, although selectors were given. This is skipped if ncu has launched the job:
         // its profiled ranks are in `records.turns`, not in `records.job`, and have been checked already.
         problems.warn(nobody_chosen(&asked.ranks, &records.job));

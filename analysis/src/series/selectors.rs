@@ -120,7 +120,7 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
         length == timed.key.launch.operations as usize && (timed.sizes.least..=timed.sizes.greatest).contains(&size)
     };
     // This looks for the timed launch among the occurrences of `series`, one of the rank's recurring calls.
-    let pick_in = |series: &'a Series| {
+    let find_timed_launch_in = |series: &'a Series| {
         // A timed call whose size varies may now and then have the size of another call whose size is fixed. The
         // fixed-size call must not be mistaken for it.
         let is_fixed = matches!(series.sizes, SizeClass::Fixed(_));
@@ -133,7 +133,7 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
         let at = if timed.key.launch.operations == 1 && !is_fixed { example(series) } else { found };
         Some(Pick { series, at })
     };
-    stretch.timeline.series.iter().filter_map(pick_in).min_by_key(|pick| pick.at)
+    stretch.timeline.series.iter().filter_map(find_timed_launch_in).min_by_key(|pick| pick.at)
 }
 
 /// A selector for each of `picks`. A call whose size varies is picked by its position among the calls of its kind, not
