@@ -31,8 +31,8 @@ impl LatestRequest {
     pub fn find(job: &Job, of_results: impl Iterator<Item = (RankId, Request)>) -> LatestRequest {
         let ranks = job.ranks();
         let known = Vec::from_iter(ranks.iter().map(|rank| (rank.id, rank.journal.request)).chain(of_results));
-        // This is each rank's last request. A request's `ordinal` counts those that one process has adopted, from 1.
-        // Its `serial` names it on all ranks, but has no order.
+        // Find the last profiling request that each rank has adopted. That is the one with the highest `ordinal`, a
+        // count that each process keeps of its requests.
         let mut of_ranks = BTreeMap::<RankId, Request>::new();
         for &(rank, request) in &known {
             let last = of_ranks.entry(rank).or_insert(request);
@@ -40,16 +40,18 @@ impl LatestRequest {
                 *last = request;
             }
         }
-        // A request that some rank has moved on from is not the latest, since no rank goes back to an earlier one. The
-        // ranks' counts of requests cannot decide this alone: a process that started late has counted fewer.
+        // Collect the profiling requests that some rank has since replaced with another. Those are old, since no rank
+        // goes back to an earlier request. Comparing `ordinal` between ranks would not show that: a process that
+        // started late has counted fewer requests.
         let left_behind = known.iter().filter(|(rank, request)| request.serial != of_ranks[rank].serial);
         let left_behind: HashSet<_> = left_behind.map(|(_, request)| request.serial).collect();
         let running: HashSet<_> = ranks.iter().filter(|rank| rank.life.is_running()).map(|rank| rank.id).collect();
-        // The tuple compares its fields in order, so each field only breaks the ties of those before it.
+        // A sort key for the ranks' last profiling requests, which is greatest for the one that counts as the job's
+        // latest. Earlier fields of the tuple take priority.
         let recency = |(rank, request): &(&RankId, &Request)| {
             let was_made = request.ordinal != 0;
-            // A restarted process counts its profiling requests from 1 again, so the job's latest attempt goes before
-            // any higher count.
+            // A restarted process counts its profiling requests from 1 again. So a rank of the job's latest attempt
+            // wins over a rank that a restart has replaced, even if that one has the higher `ordinal`.
             let is_of_the_latest_attempt = !job.is_replaced(**rank);
             (
                 was_made,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rangeshim_protocol::journal::Pulse;
 
-// Who is late
+// Thresholds for deciding that a rank is late, and keeps its peers waiting
 
 /// Ranks that arrive together are still seen up to this far apart, by their launches and by their kernels' starts.
 pub const JITTER_NS: f64 = 50_000.0;
@@ -101,7 +101,7 @@ pub const LIKELY_EARLIER_NS: u64 = Pulse::INTERVAL_NS * 3 / 2;
 /// one miss a beat.
 pub const CLEARLY_EARLIER_NS: u64 = Pulse::INTERVAL_NS * 5 / 2;
 
-// Waiting inside a profiled range
+// Thresholds for a profiled kernel's own time, and for whether it waited for a peer
 
 /// A collective that waits for nobody ends within this latency, plus its bytes at the bandwidth below.
 pub const LONGEST_LATENCY_NS: f64 = 500_000.0;

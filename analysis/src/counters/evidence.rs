@@ -33,7 +33,8 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
         let channels = range.facts.usual_choice.as_ref()?.channels;
         (range.recorded.calls == 1).then_some(Blocks { count: channels.into(), source: FigureSource::NcclChannels })
     });
-    // The links' peak rates are trusted only if the job collected the counters itself: ncu's can be far too low.
+    // The metrics for the peak rates of links such as PCIe are used only if the job collected the counters itself
+    // (`reading`). Under ncu they can be far too low.
     Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
 }
 
@@ -43,26 +44,29 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
 /// `passes(range)` are the occurrences of the range's recurring call in which the job collected counters, a few metrics
 /// each time. There are none if ncu collected them.
 pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
-    // `sender` is the range's only operation, if the bytes that it sends follow from its size: a send, or a collective
-    // with no root (`waits_for_all`). With a root, they depend on the rank's place in the ring.
+    // The profiled range's only NCCL operation, if the bytes that this rank sends follow from its size. That is so for
+    // a send, and for a collective with no root (`waits_for_all`). With a root, the bytes depend on the rank's position
+    // in the ring.
     let sender =
         range.lone_operation().filter(|call| range.is_all_nccl() && (call.op.waits_for_all() || call.op == Op::Send));
     // An uneven all-to-all can receive far more than it sends. An unknown amount counts as the greatest possible, so
     // that the call is never judged to be too small.
     let most_received = || passes(range).iter().filter_map(|pass| pass.received).max().unwrap_or(u64::MAX);
-    // The sizes of the measured calls. If the size varies, `range.sizes` also covers calls that no pass has measured.
+    // If the call's size varies, `range.sizes` also covers occurrences whose counters were not collected. So the
+    // measured sizes are then taken from the passes of counter collection.
     let measured_sizes = match range.sizes.varies() {
         true => SizeRange::of(passes(range).iter().filter_map(|pass| pass.bytes)),
         false => range.sizes,
     };
-    // Each pass of counter collection gives its wait for peers and its time. The wait comes first, so that the median
-    // of these pairs is the pass with the median wait.
+    // For each pass of counter collection, how long its kernel waited for peers and how long it ran in all. Pairs sort
+    // by their first field, so their median is the pass with the median wait.
     let waits_and_times = passes(range).iter().filter_map(|pass| Some((pass.wait_ns.unwrap_or(0), pass.time_ns?)));
     let median_pass =
         median(waits_and_times.clone()).map(|(wait, time_ns)| MedianPass { time_ns, wait_ns: wait.min(time_ns) });
-    // This is the most time that the largest measured call could take without waiting for a peer. The median pass of
-    // counter collection is compared with twice that, and counts as too long if no pass has a time.
+    // The longest that the largest measured call could take if it waited for no peer.
     let longest_ns = range.longest_without_waiting_ns(measured_sizes.greatest.unwrap_or(u64::MAX));
+    // Whether the median pass of counter collection took over twice as long as its size explains. It is also true if no
+    // pass has a time.
     let is_twice_too_long =
         median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
     // NCCL's protocol is evidence only if the range holds one call, and NCCL chose the same in every pass.
@@ -70,7 +74,8 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
     let ranks = ranks_with_one_nccl_kernel(range);
     Evidence {
-        // The payloads run from the least size that was measured to the greatest that the call is known to have had.
+        // The lower bound is the smallest payload whose counters were collected. The upper bound is the largest that
+        // this recurring call is known to have had, measured or not.
         payloads: measured_sizes.least.zip(range.sizes.greatest),
         sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
         received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),

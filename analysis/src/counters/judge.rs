@@ -83,7 +83,7 @@ pub fn judge(mut range: MeasuredRange) -> JudgedRange {
         // There is no single kernel time if a rank launched several kernels. And the time cannot be trusted if the
         // kernel spun, waiting for a peer.
         _ if range.ranks_with_one_launch().is_none() || tell_of_spinning(&flags) => None,
-        // A "reading" means that the job collected the counters itself, and timed each pass with CUDA events.
+        // The job collected the counters itself, and timed the kernel with CUDA events in each pass of collection.
         Some(_) => range.median_pass_ns(),
         None => time_from_cycles_ns(&range),
     };
@@ -116,7 +116,8 @@ fn flags_of(range: &MeasuredRange) -> Vec<RangeFlag> {
         (RangeFlag::Waited, range.reading().is_none() && has_too_many_cycles(range) == Some(true)),
         (RangeFlag::SharedGpu, range.gpu.is_shared),
         (
-            // Several ranks' kernels began so far apart that the SM cycles, though known, give no kernel time.
+            // The range holds kernels of several ranks, which started so far apart that the count of SM cycles cannot
+            // be used as the kernel's time.
             RangeFlag::LaunchedApart,
             has_one_launch_each && busy_ns(range).is_some() && time_from_cycles_ns(range).is_none(),
         ),
@@ -144,8 +145,8 @@ fn has_too_many_cycles(range: &MeasuredRange) -> Option<bool> {
 /// - `NotJudgedForWaiting`: that test (`has_too_many_cycles`) could not be made.
 /// - `OnePassJudged`: ncu took several passes, each a run of the job with its own waits, and counted cycles in one.
 fn how_far_waiting_was_judged(range: &MeasuredRange) -> Option<RangeNote> {
-    // Counters that the job collected without ncu (a `reading`) have caveats of their own. A range with no NCCL call
-    // has no peer to wait for, and one with no metrics has nothing to doubt.
+    // This caveat is only for NCCL calls that ncu has measured. Counters that the job collected itself (`reading`) are
+    // checked for waiting in `passes.rs`, and a range with no NCCL call or no metrics needs no such check.
     if range.reading().is_some() || range.recorded.calls == 0 || range.metrics.is_empty() {
         return None;
     }
@@ -171,12 +172,12 @@ fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
 /// Pairs the counter values of `range` with the payload and the time of the work that they were counted for, so that
 /// they can be divided by those. There is one entry, or one for each pass of counter collection if call sizes vary.
 ///
-/// `trusted_ns` is the kernel's time, or `None` if that cannot be trusted, and then no entry has a time. An entry has no
-/// payload if that is 0 or not known, or if kernels other than NCCL's were counted too.
+/// `trusted_ns` is the kernel's time, or `None` if that cannot be trusted, and then no entry has a time. An entry has
+/// no payload if that is 0 or not known, or if kernels other than NCCL's were counted too.
 fn counted_work(range: &MeasuredRange, trusted_ns: Option<u64>) -> Vec<CountedWork> {
     let mut counted = match range.reading() {
-        // The job has collected these counters itself, in passes that each have their own payload and time. ncu's
-        // counters, in the other arm, share one payload and one time.
+        // The job has collected these counters itself, in several passes that each measured another occurrence of the
+        // call. So the payloads and the times are taken from those passes.
         Some(reading) => work_of_passes(reading),
         None => {
             let values = range.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
@@ -187,16 +188,16 @@ fn counted_work(range: &MeasuredRange, trusted_ns: Option<u64>) -> Vec<CountedWo
             }]
         }
     };
-    // How many ranks' payloads the counters cover: one, unless other ranks of the process ("siblings") have kernels in
-    // the range. Then it is known only if each rank has launched one kernel.
+    // How many ranks' payloads the counters cover. That is one, unless the range also holds kernels of other ranks in
+    // this process (`holds_siblings`). Then it is known only if each rank has launched one kernel.
     let counted_ranks = match range.holds_siblings() {
         _ if !range.is_all_nccl() => None,
         true => range.ranks_with_one_launch(),
         false => Some(1),
     };
     for work in &mut counted {
-        // Each set of counter values keeps its own kernel time. `trusted_ns` only says whether times can be trusted at
-        // all.
+        // Keep this entry's own time, but drop it if the range has no trustworthy kernel time, so that no rate is
+        // derived from it.
         work.time_ns = trusted_ns.and(work.time_ns);
         let of_all_ranks = work.payload.zip(counted_ranks).and_then(|(bytes, ranks)| bytes.checked_mul(ranks));
         work.payload = of_all_ranks.filter(|bytes| *bytes != 0);
@@ -207,7 +208,8 @@ fn counted_work(range: &MeasuredRange, trusted_ns: Option<u64>) -> Vec<CountedWo
 /// The counter values in `reading`, with the payload of one rank and the kernel time that they were counted over. There
 /// is one entry for all passes of counter collection, or one for each pass if the calls' sizes vary.
 fn work_of_passes(reading: &Reading) -> Vec<CountedWork> {
-    // A metric is tagged with the index of its pass only if sizes vary. Otherwise its `pass` is `None`.
+    // The names and values of the metrics that were collected in the pass of counter collection with index `pass`.
+    // Metrics record their pass only if the calls' sizes vary. Otherwise `None` gives them all.
     let values = |pass: Option<usize>| {
         let own = reading.metrics.iter().filter(|metric| metric.pass == pass);
         own.filter_map(|metric| Some((metric.name.clone(), metric.value?))).collect()
@@ -274,6 +276,7 @@ mod tests {
         NcuPasses { sm_clock: Some(ClockRange { least_mhz, greatest_mhz: 2000 }), ..ncu() }
     }
 
+    /// A range with one 4 MiB all-reduce on 4 ranks, whose `kernel` kept the busiest SM working for `cycles`.
     fn measured(kernel: &str, cycles: u64, ncu: NcuPasses) -> MeasuredRange {
         let call = Call { op: Op::AllReduce, size: Some(4 << 20), dtype: None, comm: 0, nranks: 4, peer: None };
         let kernels = vec![RangeKernel { name: kernel.into(), launches: 1 }];

@@ -19,14 +19,15 @@ use crate::thresholds::{DISAGREEING_PASSES_RATIO, JITTER_NS};
 /// One range that stands for all the passes of counter collection in `reading`, which the rank `writer` has taken.
 pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> MeasuredRange {
     let Reading { passes, series, .. } = reading;
-    // `Liveness::Exited` is passed only to say that this record is not from an out-of-date copy of the rank's journal.
-    // It comes from the file of counter values.
+    // `new` uses the liveness only to add a caveat if the range was read from a possibly stale copy of the rank's
+    // journal. This range was read from the file of counter values, so `Exited` is passed, whether or not the rank has
+    // exited.
     let mut range = MeasuredRange::new(writer, Liveness::Exited, &reading.range);
     if let Some(rank) = job.rank(writer) {
         range.gpu = rank.gpu;
         range.facts.group = range.call().and_then(|call| job.group_of(rank, call.comm)).cloned();
     }
-    // A "choice" is the algorithm, protocol and channels that NCCL picked for the call.
+    // Record the algorithm, protocol and channels that NCCL chose for the measured calls, if any are known.
     if passes.iter().any(|pass| pass.choice.is_some()) {
         range.facts.set_choices(passes.iter().filter_map(|pass| Some((pass.bytes, pass.choice.as_ref()?))));
     }
@@ -40,8 +41,8 @@ pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> Measure
     }
     range.notes.extend(notes(reading, &range));
 
-    // If the calls' sizes vary, a metric that serves as a denominator is collected in every pass. Only its first value
-    // is kept here.
+    // `range.metrics` gets each metric once. If the calls' sizes vary, a metric by which others are divided has a value
+    // from several passes of counter collection, and only the first is kept.
     let mut known = HashSet::new();
     for value in reading.metrics.iter().filter(|value| known.insert(&value.name)) {
         range.metrics.push(Metric {
@@ -70,8 +71,9 @@ fn widen_to_series(sizes: &mut SizeRange, of_series: Option<(u64, u64)>) -> Opti
 fn late_peer(passes: &[Pass]) -> Option<LatePeer> {
     let floor_ns = Noise::default().floor_ns();
     let late = passes.iter().filter_map(|pass| pass.late_peer).filter(|(_, late_ns)| *late_ns as f64 >= floor_ns);
-    // This finds the only candidate: a value that fills more than half of a sorted list is also its median. Of the late
-    // ranks 1, 3, 3, 3, 7 it picks 3. `is_steady` then checks that this rank was late often enough.
+    // Find the only peer rank that can have been late in most passes of counter collection: a value that fills over
+    // half of a sorted list is also its median. Of the late ranks 1, 3, 3, 3, 7 this picks 3. Whether it was late often
+    // enough is checked below.
     let (rank, _) = median(late.clone())?;
     let delays = Vec::from_iter(late.filter(|(its, _)| *its == rank).map(|(_, late_ns)| late_ns));
     let is_steady = lateness::is_steady(delays.len() as f64, passes.len() as f64);
@@ -116,7 +118,8 @@ fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
     if let Some(wait_ns) = known_waits.max() {
         return Some(RangeNote::PeerCameLate { wait_ns });
     }
-    // Between several launches the GPU may also compute or idle, so a long time would not show waiting for a peer.
+    // A long time is a sign of waiting for a peer only in a range of NCCL calls with one kernel launch for each rank.
+    // Between several launches the GPU may also compute or idle.
     if !is_one_launch_of_calls(range) {
         return None;
     }
@@ -124,7 +127,8 @@ fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
         let longest_ns = range.longest_without_waiting_ns(pass.bytes.unwrap_or(reading.bytes));
         pass.time_ns.filter(|time_ns| *time_ns as f64 > longest_ns)
     };
-    // A pass of counter collection is judged by its length only if it is not known when the peers reached the call.
+    // A long kernel time is taken as a sign of waiting only in those passes of counter collection where the wait for
+    // peers (`wait_ns`) was not measured.
     let with_unseen_peers = reading.passes.iter().filter(|pass| pass.wait_ns.is_none());
     with_unseen_peers.filter_map(time_if_too_long).max().map(|time_ns| RangeNote::TooLongForItsSize { time_ns })
 }
@@ -135,12 +139,13 @@ fn doubt_of_waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNot
     if range.recorded.calls == 0 {
         return None;
     }
-    // Between several launches the GPU may also compute or idle, so the time says nothing of waiting for a peer.
+    // Unless each rank launched just one kernel, the range's time cannot show whether it waited for a peer: between
+    // launches the GPU may also compute or idle.
     if !is_one_launch_of_calls(range) {
         return Some(RangeNote::SeveralLaunches);
     }
-    // A pass of counter collection has no `wait_ns` if it is not known when the peers reached the call. That needs a
-    // caveat unless a wait is reported anyway, or the file is of the oldest format, which never recorded waits.
+    // Whether, in some pass of counter collection, it is not known when the peers reached the call (`wait_ns` is
+    // `None`). Files of the oldest format (`were_peers_unwatched`) never recorded that, and get no caveat for it.
     let has_unseen_peers = !reading.series.were_peers_unwatched && reading.passes.iter().any(|it| it.wait_ns.is_none());
     (has_unseen_peers && waiting(reading, range).is_none()).then_some(RangeNote::WaitingUnseen)
 }

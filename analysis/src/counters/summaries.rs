@@ -28,13 +28,14 @@ pub struct Spread {
 pub fn summaries(ranges: &[JudgedRange]) -> Vec<Summary> {
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (at, JudgedRange { range, .. }) in ranges.iter().enumerate() {
-        // Only counters that the job collected itself (a "reading") are summarised, and not the rows of `--each`.
+        // Skip ranges whose counters did not come from the job's own collection, such as ncu's.
         let Some(reading) = range.reading() else { continue };
+        // Only complete results for calls of one size are summarised, and not the rows of `--each`.
         if reading.pending.is_empty() && !range.varies() && !range.is_one_of_each() {
             let kernel = if let Subject::Kernel(name) = &range.recorded.subject { Some(name) } else { None };
             let subject = (range.call(), kernel, range.is_graph());
-            // Measurements are summarised together if one rank took them of the same call or kernel, for the same
-            // selector, while the same set of selectors was in force.
+            // Group the results that are repeats of one measurement: the same call or kernel on the same rank, picked
+            // by the same selector, with no change of selectors in between (`selection_serial`).
             alike.entry((range.rank, reading.selection_serial, &reading.selector, subject)).or_default().push(at);
         }
     }

@@ -45,7 +45,8 @@ impl<'a> Causes<'a> {
     /// A verdict for each cause of a hang or a crash. Each entry of `differing` holds the ranks' calls for an operation
     /// that has ended although those calls disagree, and is reported as a mismatch.
     pub fn verdicts(&self, differing: &[Vec<CallPlace>]) -> Vec<Verdict> {
-        // A crash that has ended the whole job explains all waits, so no other cause of those is looked for.
+        // If some ranks crashed and the whole job then ended, that crash is why the other ranks were left waiting.
+        // Causes of a hang are looked for only otherwise.
         let mut verdicts = match self.crash() {
             Some(verdict) => vec![verdict],
             None => merged(self.root_causes()).into_iter().filter_map(|cause| self.verdict_if_certain(cause)).collect(),
@@ -53,7 +54,8 @@ impl<'a> Causes<'a> {
         let mismatch =
             |calls: &Vec<_>| RootCause::new(VerdictKind::Mismatch, disagreements::mismatch(self.component, calls));
         for cause in merged(differing.iter().map(mismatch).collect()) {
-            // The operation has ended although its calls differ, so this mismatch holds no rank up.
+            // The operation has completed although its ranks' calls disagree, so the mismatch is reported with no
+            // waiting ranks.
             let verdict = self.with_victims(cause, &BTreeSet::new());
             if !verdicts.iter().any(|known| known.kind == verdict.kind && known.culprits == verdict.culprits) {
                 verdicts.push(verdict);
@@ -85,11 +87,12 @@ impl<'a> Causes<'a> {
         let mut cycles = 0;
         for root in self.waits.roots() {
             match root {
-                // A stuck rank is one that NCCL or its GPU holds up although no peer is missing. All such ranks get one
-                // cause after this loop, whether or not another rank waits for them.
+                // Skip a rank that NCCL or its GPU holds up although no peer's call is missing. All such ranks are
+                // reported together after this loop.
                 Root::Rank(member) if self.is_stuck(member) => {}
                 Root::Rank(member) => missing.entry(self.rank(member).life).or_default().push(member),
-                // The root is a blocked operation, or the making of a communicator, that waits for no rank we know of.
+                // A chain of waits ends at a blocked NCCL operation or communicator creation that waits for no known
+                // rank, as when the ranks' calls mismatch.
                 Root::Obstacle(at) => causes.extend(self.hopeless_obstacle(at)),
                 Root::Cycle { members, obstacles } if cycles < MOST_OF_A_KIND => {
                     cycles += 1;
@@ -105,7 +108,8 @@ impl<'a> Causes<'a> {
             missing.entry(self.rank(member).life).or_default().push(member);
         }
         for (life, culprits) in missing {
-            // If a killed or frozen peer of the stuck ranks is among these culprits, the stuck ranks are its victims.
+            // `halted` are killed or frozen ranks that share a communicator with the `stuck` ranks. If one of them is
+            // blamed here, the stuck ranks are reported as waiting for it.
             let stuck_behind =
                 if culprits.iter().any(|member| halted.contains(member)) { stuck.as_slice() } else { &[] };
             causes.extend(self.missing(life, culprits, stuck_behind));
@@ -128,10 +132,10 @@ impl<'a> Causes<'a> {
     /// cause gets one only if it is surely a hang: some rank that it holds up has stopped making calls with NCCL work
     /// unfinished, and none of the ranks at which the waits end is about to make its next call.
     fn verdict_if_certain(&self, cause: RootCause) -> Option<Verdict> {
-        // These are the ranks at which the waits end, and all ranks that this cause holds up, however indirectly.
+        // Collect the ranks involved in this cause, and every rank that waits for it, directly or through other ranks.
         let behind = self.waits.behind(&cause.members, &cause.obstacles);
-        // A rank that is blamed for never coming to an operation waits for nothing, so it is no victim. Other blamed
-        // ranks, such as those in a cycle of waits, are held up themselves.
+        // Whether a rank in `behind` counts as held up by this cause. A rank that is blamed for never making its call
+        // (`Missing`) does not, since it waits for nothing. Other blamed ranks do, such as those in a cycle of waits.
         let is_victim = |member: &&usize| cause.kind != VerdictKind::Missing || !cause.culprits.contains(member);
         let victims = behind.iter().filter(is_victim).map(|member| self.rank(*member));
         let waiting = Vec::from_iter(victims.filter(|rank| rank.may_be_waiting()));
@@ -142,8 +146,8 @@ impl<'a> Causes<'a> {
         }
         // Ranks that seem stuck may be waiting for a peer that has no journal file, and is only busy.
         let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
-        // `holds_a_live_rank` says that the job is worth ending. So it is set only if the hang is certain, and the
-        // process of some waiting rank still runs.
+        // Whether ending the job would free a rank, which is what makes `rangeshim` treat it as hung. The hang must be
+        // certain, and the process of at least one waiting rank must still be running.
         let holds_a_live_rank =
             is_hang && !may_await_an_unseen_peer && waiting.iter().any(|rank| rank.life == Life::Alive);
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
@@ -155,9 +159,9 @@ impl<'a> Causes<'a> {
         members.iter().map(|member| self.rank(*member)).any(|rank| {
             rank.journal.comms.iter().any(|comm| {
                 let seen = self.component.job.group_by_id(rank.id, comm.id).map_or(0, |group| group.seen.len());
-                // A member of `comm` may have a journal that had no room to record `comm`, so whole journal files must
-                // be known to be missing. They are if `comm` has more ranks than there are connected ranks with a
-                // journal, or if the launcher of `rank` has started more ranks than have left one.
+                // A peer that is not seen in `comm` may still have a journal file, which had no room to record `comm`.
+                // So also require proof that some file is missing: `comm` has more ranks than all connected ranks with
+                // a journal, or the launcher of `rank` has started more ranks than have left a journal.
                 let are_journals_missing = comm.nranks as usize > self.component.ranks.len()
                     || self.component.lacks_ranks_of_the_world_of(rank);
                 seen < comm.nranks as usize && are_journals_missing && !rank.has_left(comm)
@@ -170,8 +174,8 @@ impl<'a> Causes<'a> {
     fn with_victims(&self, cause: RootCause, behind: &BTreeSet<usize>) -> Verdict {
         let blamed = BTreeSet::from_iter(cause.culprits);
         let mut culprits = self.component.ids(&blamed);
-        // Ranks that never came to make a communicator may have left no journal file. Those (`unseen`) have no index
-        // among the known ranks, so they are added by id.
+        // If the hang is in the creation of a communicator, also blame the ranks that should take part but have left no
+        // journal file. `cause.culprits` cannot hold those, since it has indices of ranks with a journal.
         if cause.kind == VerdictKind::Joining {
             for at in cause.obstacles {
                 if let Obstacle::Making(making) = &self.waits.obstacles[at] {
@@ -207,18 +211,19 @@ impl<'a> Causes<'a> {
     /// the state `life`. `stuck_behind` are ranks that the culprits hold up although the culprits have made every call
     /// needed, as by dying before their kernel ran. `None` if no culprit is left to blame, or no rank waits.
     fn missing(&self, life: Life, mut culprits: Vec<usize>, stuck_behind: &[usize]) -> Option<RootCause> {
-        // Two kinds of rank are not blamed, since they may have been about to make the call: one that is still making
-        // calls (not `is_at_rest`), and one that had not paused in its calls when the whole job was ended.
+        // A rank that may have been about to make the awaited call is not blamed for the hang. One such case is a rank
+        // that was still making calls when the whole job was ended, which this closure tests.
         let was_cut_off = |rank: &Rank| self.waits.have_all_ranks_ended && rank.pause().is_none();
+        // Also do not blame a rank that is still making NCCL calls now (not `is_at_rest`).
         culprits.retain(|member| self.rank(*member).is_at_rest() && !was_cut_off(self.rank(*member)));
         culprits.sort_unstable();
         culprits.dedup();
         if culprits.is_empty() {
             return None;
         }
-        // The report shows one place where a blamed rank is missing (a blocked operation, or the making of a
-        // communicator), one rank that waits there, and the blamed ranks that it waits for. If there is no such place,
-        // it shows a rank of `stuck_behind` as waiting for all the blamed ranks.
+        // The hang's report gives one example of a wait for the blamed ranks. Pick the first blocked NCCL operation or
+        // communicator creation that waits for one of them. If there is none, the example is a rank of `stuck_behind`,
+        // which is shown as waiting for all of them.
         let obstacle = culprits.iter().find_map(|member| self.waits.awaiting(*member).next());
         let waiting = obstacle.map(Obstacle::waiting).unwrap_or_default();
         let waiter = *waiting.first().or(stuck_behind.first())?;
@@ -234,7 +239,8 @@ impl<'a> Causes<'a> {
             may_be_one_call_ahead: kind == VerdictKind::Missing && waiting.len() == 1 && awaited.len() > 1,
             awaited: self.component.ids(&awaited),
         };
-        // Whoever waits for one of these `members` is later listed as held up by this cause.
+        // Every rank that waits for one of these `members`, directly or not, is later reported as held up by this
+        // cause.
         let members = [&culprits, stuck_behind].concat();
         Some(RootCause { members, ..RootCause::new(kind, Blame { culprits, reason }) })
     }
@@ -269,12 +275,13 @@ impl<'a> Causes<'a> {
             Obstacle::Operation(blocked) if blocked.is_mismatch => {
                 RootCause::new(VerdictKind::Mismatch, disagreements::mismatch(self.component, &blocked.calls))
             }
-            // An operation that lacks no rank, and whose calls agree, shows nothing to blame.
+            // This blocked operation waits for no known rank, and its ranks' calls agree, so it gives no cause to
+            // report.
             Obstacle::Operation(_) => return None,
             Obstacle::Making(Making { joining, present, unseen, .. }) => {
                 let waited_in = obstacle.as_seen_by(present[0], self.component);
-                // `present` are the ranks inside the call that makes the communicator. `unseen` must make that call
-                // too, but have left no journal file.
+                // Say why the communicator's creation does not finish. `present` are the ranks inside the NCCL call
+                // that creates it. `unseen` are ranks that must make that call too, but have left no journal file.
                 let reason = if !unseen.is_empty() {
                     Reason::NeverReachedNccl(waited_in)
                 } else if present.len() == joining.nranks as usize {
@@ -296,11 +303,13 @@ impl<'a> Causes<'a> {
         let is_inside_nccl = |member: &usize| self.rank(*member).pause().is_some_and(|pause| pause.is_inside_nccl);
         let (inside_nccl, on_the_gpu): (Vec<_>, Vec<_>) = stuck.iter().copied().partition(is_inside_nccl);
         let all = self.component.ranks.len();
-        // If no operation waits for a stuck rank, the advice to the user adds that all ranks have made their calls.
+        // Whether any rank waits for a call from one of the `stuck` ranks. If none does, the report can add that all
+        // ranks have made their calls.
         let are_awaited = stuck.iter().any(|member| self.waits.is_awaited(*member));
         let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
-        // Stuck ranks that others wait for are not blamed if they are the majority. The few other ranks only seem to be
-        // further on: they may wait at the same place, or have made a call too many.
+        // If most ranks are held up on their GPUs and the remaining few wait for them, that majority is not blamed for
+        // the hang. The few only seem to have got further: they may be held up at the same point, or have made one call
+        // too many.
         let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
         let mut culprits = Vec::new();
         if self.lack_a_peers_journal(&stuck) {
@@ -310,11 +319,12 @@ impl<'a> Causes<'a> {
             // A rank whose NCCL call has not returned has launched no kernel, so its peers' kernels wait for that rank.
             culprits.clone_from(&inside_nccl);
         } else if stuck.len() < all && on_the_gpu.is_empty() {
-            // Only some ranks are stuck, and all inside NCCL calls: they may be making a communicator that we do not
-            // see.
+            // Only some ranks are held up, and all of those inside NCCL calls that do not return. They may be creating
+            // a communicator that their journals do not show, so nobody is blamed.
             advice = StuckAdvice::UnseenCommunicator;
         } else if stuck.len() < all && !is_a_waited_for_majority {
-            // Only some ranks are stuck, all of them on the GPU, which points at those ranks' GPUs or links.
+            // Only some ranks are held up, and all of those by GPU work that does not finish. Blame them, since their
+            // GPUs or links are the likely fault.
             culprits.clone_from(&stuck);
         }
         let reason = Reason::Stuck {

@@ -25,7 +25,8 @@ fn members_of(calls: &[CallPlace]) -> Vec<usize> {
 /// Blames the ranks whose `calls` for one operation differ from the majority's. Without a majority it blames the ranks
 /// that have departed from their own usual sequence of calls, or else all.
 pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
-    // A signature is what the calls of one operation must agree in. A "party" is the calls with one signature.
+    // Group the ranks' calls by the arguments that should be equal on all ranks: op, size, root, and for a reduction
+    // its data type and operator.
     let mut by_signature = BTreeMap::<Signature, Vec<CallPlace>>::new();
     for place in calls {
         by_signature.entry(Signature::of(component.call(*place))).or_default().push(*place);
@@ -37,7 +38,8 @@ pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
             members_of(&smaller.concat())
         }
         _ => {
-            // Each rank's calls up to the disputed one are searched for a repeating pattern that has just been broken.
+            // The ranks disagree on a call, and no version of it is the most common. So take each rank's calls up to
+            // that one, to find the ranks that have just departed from their own repeating pattern.
             let suspect = |&CallPlace { member, at }: &CallPlace| Suspect {
                 member,
                 calls: &component.ranks[member].journal.recent[..=at],
@@ -78,7 +80,8 @@ pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles:
         is_cut_short: hops.len() == MOST_TOLD,
         hops,
         has_odd_ones_out,
-        // With no communicator made yet, only their rank numbers suggest that these ranks are of one job.
+        // If none of the ranks in the cycle has a communicator yet, they were grouped into one job only by their rank
+        // numbers. So the report adds that they may belong to separately launched jobs.
         may_be_separate_launches: members.iter().all(|member| component.ranks[*member].journal.comms.is_empty()),
     };
     Blame { culprits, reason }
@@ -89,7 +92,8 @@ pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles:
 fn up_to_its_wait<'a>(component: &Component<'a>, waits: &Waits, member: usize) -> Suspect<'a> {
     let own_call = |obstacle: &Obstacle| {
         let Obstacle::Operation(blocked) = obstacle else { return None };
-        // The waiting calls are sorted by rank, so this finds the rank's first. `at` is that call's index in `calls`.
+        // Find the rank's first call that waits in this blocked operation, and return its index among the rank's
+        // recorded calls. `blocked.waiting` is sorted by rank, so a binary search works.
         blocked.waiting.get(blocked.waiting.partition_point(|place| place.member < member)).map(|place| place.at)
     };
     let calls = &component.ranks[member].journal.recent;
@@ -105,7 +109,8 @@ fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
     let mut passed = BTreeSet::new();
     let mut hops = Vec::new();
     while passed.insert(member) && hops.len() < MOST_TOLD {
-        // A wait for a rank that was already visited is preferred. It closes the cycle, which keeps the report short.
+        // List the ranks that `member` waits for, each with the operation or communicator creation in which it waits. A
+        // rank that was already visited is picked first, since that closes the cycle and keeps the report short.
         let next_hops =
             waits.holding(member).flat_map(|obstacle| obstacle.awaited().iter().map(move |next| (obstacle, *next)));
         let Some((obstacle, next)) = next_hops.min_by_key(|(_, next)| (!passed.contains(next), *next)) else { break };
@@ -117,8 +122,8 @@ fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
 
 /// The smaller set of ranks, if the cycle consists of two sets and each waits for exactly the other.
 fn minority(waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
-    // If just two sets of ranks wait for each other, the cycle has exactly two `obstacles`: the blocked operations or
-    // unfinished communicators in which they wait.
+    // Two sets of ranks that wait for each other are blocked in exactly two `obstacles` (NCCL operations or
+    // communicator creations). A cycle with any other number has no minority to blame.
     let &[one, other] = obstacles else { return None };
     let mut parties = [one, other].map(|at| {
         let obstacle = &waits.obstacles[at];

@@ -59,8 +59,8 @@ fn tokens_by_size(suspect: &Suspect) -> Vec<u32> {
 /// The repetition must not be too short, must be longer than what follows the break, and must cover at least a quarter
 /// of the tokens before the break.
 fn ends_after_a_break(tokens: &[u32]) -> bool {
-    // `repeated_ending` is the length of the longest suffix that also occurs earlier. The token just before that suffix
-    // could not extend it, so that token is the latest break.
+    // Count the tokens since the pattern last broke. They are the longest suffix that also occurs earlier in `tokens`,
+    // and the break is the token just before that suffix.
     let since_the_break = periods::repeated_ending(tokens);
     let before = &tokens[..tokens.len().saturating_sub(since_the_break + 1)];
     let habit = periods::repeated_ending(before);

@@ -56,14 +56,16 @@ enum SmallSends {
 /// does not. If that shows a cycle of waits through sends, the cycle may be false, and buffering is tried too.
 fn diagnose_component(component: &Component) -> Vec<Verdict> {
     let mut replayed = replay_with(component, SmallSends::Wait);
-    // A rank that went on to make the same send again may never have been held up by it. `fewest_repeats` is the least
-    // number of such later sends, over the sends in cycles. It is 0 if no cycle has a send.
+    // If a rank went on to repeat a send in which it seems to wait, NCCL may have buffered that send. So count the
+    // later repeats of each send that is part of a cycle of waits, and take the least. It is 0 if there is no such
+    // send.
     let sends = sends_in_cycles(component, &replayed.waits).into_iter();
     let fewest_repeats = sends.map(|send| later_repeats(component, send)).min().unwrap_or(0);
     if fewest_repeats > 0 {
         let buffered = replay_with(component, SmallSends::AreBuffered);
-        // The simulation with buffered sends is believed if each send in the cycles was repeated many times afterwards,
-        // or if that simulation's waits lead to a rank that neither NCCL nor its GPU holds up.
+        // Prefer the simulation in which NCCL buffers small sends, if every send in a cycle of waits was repeated many
+        // times afterwards. Also prefer it if it traces the hang to a rank that is blocked neither in NCCL nor on its
+        // GPU.
         if fewest_repeats >= LATER_SENDS || has_a_free_rank_at_a_root(component, &buffered.waits) {
             replayed = buffered;
         }
@@ -73,7 +75,8 @@ fn diagnose_component(component: &Component) -> Vec<Verdict> {
 
 /// Simulates the ranks' recorded calls against each other, and works out who is left waiting for whom.
 fn replay_with(component: &Component, small_sends: SmallSends) -> Replayed {
-    // A call holds its rank up no longer if the rank is known to be past it, or if it is a send taken to be buffered.
+    // Whether the simulation should let a call complete without waiting for its peers. It does if the real rank is
+    // known to have got past the call, or if the call is a small send and NCCL is assumed to buffer those.
     let has_ended = |place: CallPlace| {
         let recent = component.call(place);
         let is_small_send =

@@ -57,9 +57,10 @@ impl Rank {
     /// Whether the rank has ended `comm`, or has gone over to a newer communicator since its latest call there, as it
     /// does after a shrink.
     pub(super) fn has_left(&self, comm: &Communicator) -> bool {
-        // A call's `number` counts all the rank's calls from 1, and a communicator's `index` is its order of creation.
+        // The position of the rank's last call on `comm` among all its NCCL calls, from 1. It is 0 if there was none.
         let latest_there = comm.latest.map_or(0, |recent| recent.number);
-        // A communicator succeeds `comm` if it was made later, and was first used after the last call on `comm`.
+        // Whether the rank has switched from `comm` to the communicator `index`: it created that one later, and first
+        // used it after its last call on `comm`.
         let is_successor = |index: u32| {
             let first_call = self.journal.recent.iter().find(|recent| recent.call.comm == index);
             index > comm.index && first_call.is_some_and(|recent| recent.number > latest_there)

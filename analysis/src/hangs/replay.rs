@@ -63,7 +63,8 @@ impl Signature {
     /// What the call `recent` must have in common with the other ranks' calls for the same operation.
     pub fn of(recent: &Recent) -> Signature {
         let Call { op, size, dtype, peer, .. } = recent.call;
-        // A receive is written as a send, so that both ends of a transfer are equal. A collective's `peer` is its root.
+        // `Layout` holds the arguments that must be equal on all ranks. A receive is stored as a send with no peer, so
+        // that it equals its matching send. For a collective, `peer` holds the root rank.
         let layout = match op.is_point_to_point() {
             true => Layout { op: Op::Send, size, root: None },
             false => Layout { op, size, root: peer },
@@ -90,7 +91,8 @@ pub fn run(component: &Component, has_ended: impl Fn(CallPlace) -> bool) -> Repl
         replay.start(launch, &has_ended);
     }
     let unended = std::mem::take(&mut replay.under_way).into_iter();
-    // Nothing more can start, so the operations still under way are blocked. Those that no rank waits in are dropped.
+    // The simulation can go no further, so every NCCL operation that is still unfinished is blocked. Only those in
+    // which some rank is waiting matter for the hang.
     let holding_ranks_up = unended.filter(|(_, operation)| !operation.waiting.is_empty());
     let mut blocked = Vec::from_iter(holding_ranks_up.map(|(key, operation)| replay.describe(key, operation)));
     blocked.sort_by_key(|blocked| blocked.waiting[0]);
@@ -151,8 +153,9 @@ impl Replay<'_> {
             let mut pending = 0;
             let queues = |it: &Recent| [LaunchQueue::Stream(it.details.stream), LaunchQueue::Comm(it.call.comm)];
             for queue in group.iter().flat_map(queues) {
-                // This finds the rank's previous launch on this stream or communicator. It is skipped if it is the
-                // current launch (`this_launch`), as happens when two calls of one NCCL group share the stream or communicator.
+                // Get the rank's previous launch on this stream or communicator, which must end before this launch
+                // starts. Two calls of one NCCL group may share a stream or communicator, and the group must not wait
+                // for itself.
                 let Some(before) = latest_on.insert(queue, this_launch).filter(|before| *before != this_launch) else {
                     continue;
                 };
@@ -208,13 +211,15 @@ impl Replay<'_> {
 
     /// Ends an operation that all its ranks have started, unless their calls differ so that it hangs.
     fn try_to_end(&mut self, key: OperationKey, operation: OperationUnderWay) {
-        // Calls that differ in op, size or root hang, unless all their ranks are known to have got past them.
+        // If the ranks' calls disagree in op, size or root, the operation hangs. The exception is when no rank waits in
+        // it, as when all are known to have got past their calls.
         if !operation.waiting.is_empty() && self.do_layouts_differ(&operation.started) {
             self.under_way.insert(key, operation);
             return;
         }
-        // The operation ends even if its calls differ, as in their data type. Only the earliest such operation of each
-        // sequence (`numbering`), such as a communicator's collectives, is kept for the report.
+        // From here on the operation counts as completed, even if its ranks' calls disagree, as in their data type.
+        // Such a mismatch is saved for the report, but only the earliest among a communicator's collectives, or among
+        // the sends from one rank to another.
         let signature = |place: &CallPlace| Signature::of(self.component.call(*place));
         let first = signature(&operation.started[0]);
         let is_earliest = self.differing.get(&key.numbering).is_none_or(|(known, _)| key.sequence < *known);
@@ -233,13 +238,14 @@ impl Replay<'_> {
 
     /// Notes that one operation of a started `launch` has ended. After the last, the launches that follow it may start.
     fn count_down(&mut self, launch: usize) {
-        // For a started launch, `pending` counts its unfinished operations. For a follower, which has not started, it
-        // counts the earlier launches that it still waits for.
+        // `pending` is the number of this launch's NCCL operations that are unfinished. At 0 the launch has ended.
         self.launches[launch].pending -= 1;
         if self.launches[launch].pending != 0 {
             return;
         }
         for follower in std::mem::take(&mut self.launches[launch].followers) {
+            // `follower` is a later launch that has not started, so its `pending` counts the earlier launches that it
+            // still waits for.
             self.launches[follower].pending -= 1;
             if self.launches[follower].pending == 0 {
                 self.ready.push(follower);
@@ -253,7 +259,9 @@ impl Replay<'_> {
         let present: HashSet<_> = operation.started.iter().map(|place| place.member).collect();
         let needed = self.sides.of(key).iter().map(|side| side.member);
         let absent = Vec::from_iter(needed.filter(|member| !present.contains(member)));
-        // An absent rank may have made its call on the host, but the call is queued behind another that is blocked.
+        // Collect all ranks' calls for this blocked operation, to compare their arguments. That includes ranks that
+        // have not started it on the GPU, since their call may have been made on the host and be queued behind a
+        // blocked one.
         let mut calls = operation.started;
         for &member in &absent {
             let journal = &self.component.ranks[member].journal;

@@ -67,8 +67,9 @@ impl<'a> Sides<'a> {
             }
             for recent in &rank.journal.recent {
                 if let Some(key) = operation_of(&rank.journal, recent) {
-                    // A send and its receive are numbered in one sequence, so the key also says which end of the
-                    // transfer this is.
+                    // Keep the sequence number of the rank's oldest recorded call for each communicator's collectives,
+                    // and for each sender and receiver pair. Sends and receives are kept apart, since a send and its
+                    // receive have the same `numbering`.
                     oldest.entry((member, key.numbering, recent.call.op == Op::Recv)).or_insert(key.sequence);
                 }
             }
@@ -84,16 +85,16 @@ impl<'a> Sides<'a> {
 
     /// The ranks that must start the operation `key` before it can end.
     pub fn of(&mut self, key: OperationKey) -> &[Side] {
-        // The participants are cached for each sequence of operations (`numbering`), such as a communicator's
-        // collectives.
+        // All collectives of one communicator have the same participants, and so do all sends from one rank to another.
+        // So participants are looked up once for each such sequence (`numbering`), and cached.
         if !self.known.contains_key(&key.numbering) {
             let mut sides = self.find(key.numbering);
             sides.sort_unstable();
             self.known.insert(key.numbering, sides);
         }
         let sides = &self.known[&key.numbering];
-        // A journal keeps only its rank's latest calls. So a rank is needed only from the operation `first_needed` on,
-        // and its earlier calls count as made. The list is sorted by that number.
+        // Leave out the ranks whose journals no longer reach back to this operation: their calls are assumed to have
+        // been made. `sides` is sorted by `first_needed`, the first sequence number at which a rank is waited for.
         &sides[..sides.partition_point(|side| side.first_needed <= key.sequence)]
     }
 
@@ -106,13 +107,13 @@ impl<'a> Sides<'a> {
         let seats = self.seats.get(&numbering.comm()).map_or(&[][..], Vec::as_slice);
         let Numbering::Transfers { from, to, .. } = numbering else {
             let side = |seat: &Seat| {
-                // The last part of the key says whether the call is a receive.
+                // Look up the sequence number of the oldest collective on this communicator that the rank's journal
+                // still holds. `false` in the key means "not a receive".
                 let oldest = self.oldest.get(&(seat.member, numbering, false)).copied();
                 Side { first_needed: oldest.unwrap_or(seat.comm.collectives), member: seat.member }
             };
             return seats.iter().map(side).collect();
         };
-        // `own_place` and `peer` are ranks within the communicator, and `member` is an index into `component.ranks`.
         let side = |op: Op, own_rank_in_comm: u32, peer_rank_in_comm: u32| {
             let Seat { member, comm } = seat_at(seats, own_rank_in_comm)?;
             let oldest = self.oldest.get(&(member, numbering, op == Op::Recv)).copied();
@@ -133,7 +134,8 @@ fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
     if let Ok(at) = placed.binary_search_by_key(&place, |seat| seat.comm.rank) {
         return Some(placed[at]);
     }
-    // Which member has the wanted rank can be inferred only if every member has recorded the communicator.
+    // No member has recorded that it has the rank `place` in this communicator. Inferring that member by elimination
+    // needs a record from every member, so give up if one is missing.
     if seats.len() != placed.first()?.comm.nranks as usize {
         return None;
     }
@@ -141,8 +143,8 @@ fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
     if let [only] = unplaced {
         return Some(*only);
     }
-    // Several members do not know their rank in the communicator. Its ranks are then taken to be in the order of the
-    // global rank numbers, provided that this order is right for every member that does know its rank.
+    // Several members have not recorded their rank in the communicator. Guess that its members are in the order of
+    // their global ranks. The guess is used only if it matches every member that has recorded its rank.
     let mut by_number = seats.to_vec();
     by_number.sort_by_key(|seat| seat.member);
     let is_in_order = (0..).zip(&by_number).all(|(at, seat)| !seat.is_placed() || seat.comm.rank == at);

@@ -176,7 +176,8 @@ impl Waits {
 fn communicators_being_made(component: &Component, in_an_operation: &BTreeSet<usize>) -> Vec<Making> {
     let mut parties = BTreeMap::<Joining, Vec<usize>>::new();
     for (member, rank) in component.ranks.iter().enumerate() {
-        // `joining` is set while a rank is inside the NCCL call that makes a communicator, and is equal on its peers.
+        // Group the ranks that are inside a call that creates a communicator, such as `ncclCommInitRank`. Ranks that
+        // are creating the same communicator have equal `joining` values.
         if let Some(joining) = rank.journal.joining {
             parties.entry(joining).or_default().push(member);
         }
@@ -205,9 +206,9 @@ impl Making {
         let world = first.id.world;
         let world_size = first.journal.identity.world_size;
         let is_of_one_world = present.iter().all(|member| ranks[*member].id.world == world);
-        // A communicator with as many ranks as the launcher started needs all of them, except those that have already
-        // made it. An old journal format did not record the size, and gives 0. Then only the ranks that have left no
-        // journal are named as missing.
+        // If the new communicator is as large as the launcher's world size, it waits for every launched rank that has
+        // not created it yet. An old journal format gives the size as 0 (not recorded). Then only the launched ranks
+        // that have left no journal are named as missing.
         if is_of_one_world && (joining.nranks == 0 || Some(joining.nranks) == world_size) {
             let launched = (0..world_size.unwrap_or(0).min(MOST_RANKS)).map(|number| RankId { world, number });
             let unseen = launched.filter(|id| component.job.rank(*id).is_none()).collect();
@@ -216,21 +217,22 @@ impl Making {
             return Making { joining, absent: others.filter(is_absent).collect(), present, unseen };
         }
 
-        // The new communicator is neither a split nor one of all launched ranks, so its members must be guessed. The
-        // ranks that wait nowhere else are named as missing, but only if they all fit into its free places.
+        // The communicator being created is neither a split nor one of all ranks, so the ranks that it still waits for
+        // must be guessed. A rank is a candidate if it is not blocked in an NCCL operation, is not itself creating a
+        // communicator, and its process's state is known.
         let is_candidate = |member: &usize| {
             let rank = ranks[*member];
             !in_an_operation.contains(member) && rank.journal.joining.is_none() && rank.life != Life::Unknown
         };
         let mut absent = Vec::from_iter(others.filter(|member| is_candidate(member) && !has_the_id(member)));
         let missing_count = (joining.nranks as usize).saturating_sub(present.len());
-        // If more ranks could be missing than the new communicator has room for, it may come from `ncclCommShrink`,
+        // If more ranks could be missing than the new communicator still needs, it may come from `ncclCommShrink`,
         // which leaves out the ranks that have died.
         if absent.len() > missing_count {
             absent.retain(|member| !ranks[*member].life.has_ended());
         }
-        // No rank is named as missing if the candidates still outnumber the new communicator's free places, or if the
-        // awaited rank may be one that has left no journal.
+        // Name no rank as missing from the new communicator if there are still more candidates than it lacks, or if
+        // some launched rank has left no journal and could be the missing one.
         if absent.len() > missing_count || component.lacks_ranks_of_the_world_of(first) {
             absent.clear();
         }

@@ -57,25 +57,28 @@ pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
     let reused = reused_across_restarts(records);
 
     let mut joined = UnionFind::new(records.len());
-    // `claimants` lists the processes seen so far, for each global rank number and communicator id. `first_members` has
-    // the first rank seen of each communicator, and puts the later members in that rank's set.
+    // For each communicator and global rank number, the processes seen so far that have created that communicator or
+    // are creating it. Several may mean that the job was restarted and reused the communicator's id.
     let mut claimants = HashMap::<_, Vec<Claimant>>::new();
+    // For each communicator, the first of its members that was seen. Later members are joined to that rank's set.
     let mut first_members = HashMap::new();
     for &at in &in_order {
         let record = &records[at];
         for (comm, place) in communicators_of(record) {
-            // Under `NCCL_COMM_ID` every attempt of a job has the same id. The launcher's count of restarts tells the
-            // attempts apart where it can. Otherwise each earlier process that cannot be in one communicator with this
-            // one counts as an earlier attempt.
+            // Under `NCCL_COMM_ID`, every restart of a job creates its communicator with the same id. For an id that is
+            // known to be reused so, the launcher's restart count becomes part of the key that identifies the
+            // communicator.
             let restarts = reused.contains(&comm).then_some(record.journal.pulse.restarts);
             let earlier = claimants.entry((comm, restarts, record.journal.identity.rank)).or_default();
+            // Tell restarts of the job apart even without a restart count. Each earlier process with this global rank
+            // number that cannot share the communicator with this one stands for one earlier attempt.
             let attempt = earlier.iter().filter(|claimant| claimant.rules_out(place)).count();
             earlier.push(Claimant { place, is_running: record.life.is_running() });
             joined.union(at, *first_members.entry((comm, restarts, attempt)).or_insert(at));
         }
     }
 
-    // The sets are numbered in the order in which their first ranks come up.
+    // Turn the union-find's sets into lists of ranks, in the order of each set's earliest rank.
     let mut components = Vec::<Vec<usize>>::new();
     let mut numbers = HashMap::new();
     for at in in_order {
@@ -89,7 +92,8 @@ pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
 /// The communicators that a rank has made or is making, each with the rank's number within it if that is known.
 fn communicators_of(record: &RankRecord) -> BTreeMap<CommName, Option<u32>> {
     let journal = &record.journal;
-    // An id of 0 comes from an old journal format, which did not record the communicator being made.
+    // The communicator that the rank is still creating, if any. An old journal format did not record its id and gives
+    // 0, so that is ignored.
     let making = journal.joining.filter(|joining| joining.id != 0);
     let making = making.map(|joining| (CommName { id: joining.id, nranks: joining.nranks }, None));
     // A size of 0 marks a communicator from a split that was never used, whose size and rank are not known.
@@ -108,13 +112,13 @@ fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
         let restarts = record.journal.pulse.restarts;
         let identity = &record.journal.identity;
         for (comm, place) in communicators_of(record) {
-            // Only a communicator of one launcher's ranks can show that an id was reused after a restart. In such a
-            // communicator, a member's rank (`place`) equals its global rank number. While the communicator is being
-            // made, `place` is not known, and its size must equal the world size instead.
+            // A restart count can be compared only among the ranks of one launcher. A communicator is assumed to be of
+            // one launcher's ranks if this member's rank in it (`place`) equals its global rank. While it is still
+            // being created that rank is not known, so its size must equal the world size instead.
             let is_numbered_by_the_launcher =
                 place.map_or(identity.world_size == Some(comm.nranks), |place| place == identity.rank);
-            // The communicator's id was reused if it has been seen before with the same world size and another count of
-            // restarts.
+            // Remember the first restart count seen for this communicator id and world size. Meeting another count
+            // later shows that the id was reused after a restart.
             if is_numbered_by_the_launcher
                 && *first_counts.entry((comm, identity.world_size)).or_insert(restarts) != restarts
             {

@@ -64,14 +64,14 @@ impl Job {
     /// Builds the job from the ranks of one run directory, which it sorts into worlds: the sets that were numbered
     /// together.
     pub fn new(records: Vec<RankRecord>) -> Job {
-        // Ranks that communicators connect form a component, which is split into worlds if a rank number comes twice.
-        // The worlds are then put in order of their starts, and those that a restart has replaced are marked.
+        // First find the sets of ranks that communicators connect (components). Then sort their ranks into worlds: the
+        // sets that one launcher numbered together, in which no rank number comes twice.
         let mut found = worlds::find(&records, components::find(&records));
         succession::put_in_order(&records, &mut found);
         let replaced = succession::find_replaced(&records, &found);
 
-        // Worlds name their ranks by index, so each record is wrapped in an `Option` to be moved out without shifting
-        // others.
+        // `found` refers to ranks by their indices in `records`. Each record is wrapped in an `Option`, so that it can
+        // be moved out below while those indices stay valid.
         let mut records = Vec::from_iter(records.into_iter().map(Some));
         let mut job = Job::default();
         for (world, (found, is_replaced)) in found.into_iter().zip(replaced).enumerate() {
@@ -114,8 +114,8 @@ impl Job {
     }
 
     /// The world (set of ranks that were numbered together) that carries on the work of `world`. That is `world` itself
-    /// unless a restart has replaced it. Otherwise it is the next world with as many ranks that is not replaced, or else
-    /// the latest world, since an elastic job may change its size.
+    /// unless a restart has replaced it. Otherwise it is the next world with as many ranks that is not replaced, or
+    /// else the latest world, since an elastic job may change its size.
     pub fn successor_of(&self, world: usize) -> usize {
         if !self.is_replaced(RankId { world, number: 0 }) {
             return world;

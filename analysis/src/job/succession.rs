@@ -45,14 +45,16 @@ fn restarts(records: &[RankRecord], world: &FoundWorld) -> u32 {
 /// The launcher's count of restarts decides first. Then comes the order of their starts on shared machines, since only
 /// times from one machine's monotonic `clock` are comparable. Ties keep the order given, which is by time of day.
 pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
-    // For each machine, the worlds that used it, as (start time there, index in `worlds`), the earliest first.
+    // For each machine, the sets of ranks in `worlds` that ran on it, as (start time on that machine, index in
+    // `worlds`). The earliest comes first.
     let mut by_machine = HashMap::<u64, BTreeSet<(u64, usize)>>::new();
     for (place, world) in worlds.iter().enumerate() {
         for (clock, first_ns) in Starts::of(records, &world.members).0 {
             by_machine.entry(clock).or_default().insert((first_ns, place));
         }
     }
-    // For each set of ranks in `worlds`, the greatest number of other sets that started before it on any one machine.
+    // For each set of ranks in `worlds`, how many other sets started before it on one machine, taking the machine where
+    // that count is greatest. This orders the sets without comparing different machines' clocks.
     let mut predecessors = vec![0; worlds.len()];
     for in_order in by_machine.into_values() {
         for (earlier, (_, place)) in in_order.into_iter().enumerate() {
@@ -73,7 +75,8 @@ pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
 /// ```
 pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool> {
     let Some(latest) = worlds.last() else { return Vec::new() };
-    // A component is all the ranks that communicators connect, and may span several of the `worlds`.
+    // Collect the ranks of each component (a set of ranks that communicators connect). One component may hold the ranks
+    // of several launches, such as a trainer and a server.
     let mut components = HashMap::<usize, Vec<usize>>::new();
     for world in worlds {
         components.entry(world.component).or_default().extend(&world.members);
@@ -86,17 +89,18 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
     let is_replaced = |(place, world): (usize, &FoundWorld)| {
         let has_partner_worlds = components[&world.component].len() > world.members.len();
         if has_partner_worlds && world.members.iter().all(|at| records[*at].life.is_running()) {
-            // These ranks all still run, and share a communicator with another launch. A restart of that launch does
-            // not replace them.
+            // These ranks all still run, and are connected to the ranks of another launch, as a server is to a trainer.
+            // They do not count as replaced, however often that other launch restarts.
             false
         } else if world.component == latest.component {
-            // Communicators connect these ranks to the job's latest launch. So they count as replaced only if a later
-            // launch is a restart of these very ranks.
+            // Communicators connect these ranks to the job's most recently launched ranks, so the two may be working
+            // side by side. These ranks count as replaced only if one of the later launches is a restart of their own.
             let mut later = attempts[place + 1..].iter().filter(|later| later.world.component == world.component);
             later.any(|later| later.is_a_restart_of(&attempts[place], records))
         } else {
-            // No communicator connects these ranks to the job's latest launch. They count as replaced if that launch
-            // has a higher count of restarts, or if they were over when it began.
+            // No communicator connects these ranks to the job's most recently launched ranks. They count as replaced if
+            // the launcher had counted more restarts for those, or if `has_given_way` finds that those followed them in
+            // time.
             restarts(records, latest) > restarts(records, world)
                 || has_given_way(records, &components[&world.component], &latest_starts, has_latest_ended)
         }
@@ -112,6 +116,7 @@ struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
+    /// Notes when the ranks of `world` started on each machine, and the ids of their communicators of several ranks.
     fn of(records: &[RankRecord], world: &'a FoundWorld) -> Attempt<'a> {
         let comms = world.members.iter().flat_map(|at| &records[*at].journal.comms);
         let comm_ids = comms.filter(|comm| comm.nranks > 1).map(|comm| comm.id).collect();
@@ -141,13 +146,14 @@ impl<'a> Attempt<'a> {
 fn has_given_way(records: &[RankRecord], members: &[usize], latest_starts: &Starts, has_latest_ended: bool) -> bool {
     let ended = Vec::from_iter(members.iter().map(|at| &records[*at]).filter(|record| !record.life.is_running()));
     let has_ended_whole = ended.len() == members.len();
-    // For each ended rank, this says whether the latest ranks began after its last heartbeat. Clocks can be compared
-    // only within a machine, so ranks on machines that the latest ones did not use are left out.
+    // For each of the `ended` ranks, whether the job's most recently launched ranks started after its last heartbeat.
+    // Only times from one machine can be compared, so an ended rank is left out if none of those ran on its machine.
     let comparisons = Vec::from_iter(ended.iter().filter_map(|record| latest_starts.are_after(record)));
     if comparisons.is_empty() {
         return has_ended_whole;
     }
-    // If some of `members` still run and the job's latest ranks have all ended, the latest ranks did not replace them.
+    // If some of `members` are still running while the job's most recently launched ranks have all ended, then those
+    // did not replace `members`.
     let has_outlived_the_latest = !has_ended_whole && has_latest_ended;
     comparisons.contains(&true) && !has_outlived_the_latest
 }

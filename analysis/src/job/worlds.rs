@@ -41,30 +41,33 @@ impl LaunchKey {
 /// communicator yet. So each part joins an earlier world that it `fits`, or else begins a new one.
 pub fn find(records: &[RankRecord], components: Vec<Vec<usize>>) -> Vec<FoundWorld> {
     let mut same_component = UnionFind::new(components.len());
+    // Each set of ranks that one launcher numbered together, with the global rank numbers that it has so far.
     let mut worlds = Vec::<(FoundWorld, BTreeSet<u32>)>::new();
-    // For each world size and restart count (`LaunchKey`), the indices of the `worlds` that can still take more ranks.
-    // Each entry of `worlds` comes with the rank numbers that it has so far.
+    // A world is a set of ranks that one launcher numbered together. For each world size and restart count, this lists
+    // the indices of the `worlds` that can still take more ranks.
     let mut open_worlds = HashMap::<LaunchKey, Vec<usize>>::new();
     for (component, members) in components.into_iter().enumerate() {
         for part in split(records, members) {
             let numbers = numbers_of(records, &part);
             let open = open_worlds.entry(LaunchKey::of(&records[part[0]])).or_default();
-            // These ranks can join a world (a set of ranks numbered together) if it has none of their rank numbers, and
-            // if the two are not successive attempts of the job.
+            // Whether the ranks in `part` can join an existing world (a set of ranks that one launcher numbered
+            // together). It must have none of their rank numbers, and the two must not be successive attempts of the
+            // job.
             let fits = |at: &&usize| {
                 let (world, its_numbers) = &worlds[**at];
                 its_numbers.is_disjoint(&numbers) && !are_two_attempts(records, &part, &world.members)
             };
             if let Some(&at) = open.iter().find(fits) {
                 let (world, its_numbers) = &mut worlds[at];
-                // Ranks that were numbered together count as connected, so their two sets of connected ranks are
-                // merged.
+                // Ranks that one launcher numbered together count as connected, even with no communicator in common. So
+                // merge the two components (sets of connected ranks) that these ranks come from.
                 same_component.union(world.component, component);
                 world.members.extend(part);
                 its_numbers.extend(numbers);
             } else {
-                // These ranks begin a new world (a set of ranks numbered together). Earlier worlds that no communicator
-                // connects to it are taken for earlier runs of the job, and get no more ranks.
+                // These ranks fit into no existing world (a set of ranks that one launcher numbered together), so they
+                // begin a new one. Existing worlds that share no communicator with them, even indirectly, are assumed
+                // to be earlier runs of the job, and are closed to further ranks.
                 open.retain(|at| same_component.equiv(worlds[*at].0.component, component));
                 open.push(worlds.len());
                 worlds.push((FoundWorld { members: part, component }, numbers));
@@ -86,15 +89,19 @@ fn split(records: &[RankRecord], component: Vec<usize>) -> Vec<Vec<usize>> {
     if numbers_of(records, &component).len() == component.len() {
         return vec![component];
     }
-    // The ranks are grouped into parts, each named by the index in `records` of one of its ranks. `part_of` gives each
-    // rank's part, and `parts` gives each part's ranks by their rank numbers.
+    // The ranks are grouped into parts that have no global rank number twice, and each rank begins in a part of its
+    // own. `part_of` maps a rank to its part, which is identified by one of its ranks. Ranks are indices into
+    // `records`.
     let mut part_of: HashMap<usize, usize> = component.iter().map(|at| (*at, *at)).collect();
     let alone = |at: &usize| (*at, BTreeMap::from([(records[*at].journal.identity.rank, *at)]));
+    // For each group of ranks ("part"), its ranks by their global rank numbers.
     let mut parts: HashMap<usize, BTreeMap<u32, usize>> = component.iter().map(alone).collect();
-    // Every rank begins as a part of its own. Each communicator then merges its members' parts, unless that would put a
-    // number twice in one part. The communicators that are likeliest to span one launch go first.
+    // Group the ranks that one launcher numbered together. Each communicator merges the groups of its members, unless
+    // the merged group would have a global rank number twice. The communicators that are likeliest to lie within one
+    // launch go first.
     for members in communicators_by_weight(records, &component) {
-        // The smaller sets of ranks are moved into the largest, so that a large job takes no quadratic time.
+        // Find the groups of ranks that this communicator's members are in now. The smaller groups are then moved into
+        // the largest, so that merging does not take quadratic time in a large job.
         let mut touched = Vec::from_iter(BTreeSet::from_iter(members.iter().map(|at| part_of[at])));
         touched.sort_by_key(|part| parts[part].len());
         let Some((largest, smaller)) = touched.split_last() else { continue };

@@ -30,11 +30,11 @@ pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
     if rank.has_only_a_stale_copy() {
         problems.warn(ProblemKind::StaleCopy(rank.id));
     }
-    // A rank is "chosen" if it is among those that the user asked to profile.
+    // Only on ranks that the user asked to profile are the selectors expected to have opened profiler ranges.
     if journal.chosen {
         check_selectors(journal, ranges, problems);
     }
-    // A journal has a fixed size. The checks below report what found no room in it, and calls that could not be timed.
+    // A rank's journal has a fixed size, so it may have had no room to describe every profiler range that was opened.
     if journal.ranges_made > journal.ranges.len() as u64 {
         problems.warn(ProblemKind::RangesUndescribed {
             rank: rank.id,
@@ -57,8 +57,8 @@ pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
 /// profiled.
 fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) {
     let has_library_said_so = journal.notes_of_request().iter().any(|note| note.kind == NoteKind::SelectorFellShort);
-    // A periodic copy of a journal may predate the missing ranges. So it justifies a warning only if the library
-    // reported the same shortfall when the rank ended.
+    // A periodic copy of a journal may be too old to show all profiler ranges that were opened. So a warning of too few
+    // ranges needs the journal itself, or else the preloaded library's own report that there were too few.
     let is_up_to_date = has_library_said_so || !matches!(journal.liveness, Liveness::Copied(_));
     for progress in journal.selectors.iter().filter(|progress| has_fallen_short(progress)) {
         let severity =
@@ -66,12 +66,13 @@ fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) 
         if severity == Severity::Warning && !is_up_to_date {
             continue;
         }
-        // The problem carries a copy of the journal that has only this selector, from which its message is made.
+        // The CLI words this problem from a rank's journal, and names every selector in that. So it gets a copy of the
+        // journal with only the one selector that opened too few profiler ranges.
         let kind = ProblemKind::SelectorsFellShort(Box::new(Snapshot {
             selectors: vec![progress.clone()],
             ..journal.clone()
         }));
-        // `add_printed` marks a problem as one that the user has already seen while the job ran.
+        // If the preloaded library printed this problem while the job ran, mark it as already seen by the user.
         if has_library_said_so { problems.add_printed(severity, kind) } else { problems.add(severity, kind) }
     }
 }

@@ -46,28 +46,30 @@ impl Report {
 
         let mut ranges = Vec::new();
         let mut profiled_ranks = Vec::new();
-        // A turn is the launches of the job under ncu that profile one rank.
+        // ncu profiles one rank at a time. Each `turn` holds the results for one rank, from all the launches of the job
+        // that ncu needed for it.
         for turn in &records.turns {
             if let Some(profile) = profiles::of_turn(turn, records.marker(), &mut problems) {
                 ranges.extend(profile.ranges);
                 profiled_ranks.push(profile.rank);
             }
         }
-        // On these ranks, it is an error if a selector has opened no profiler range.
+        // Find the ranks on which every selector (a rule that picks what to profile) must have opened a profiler range,
+        // or else the report fails.
         let owing_ranges = owed::ranks_that_owe_ranges(&records);
         for rank in records.job.ranks() {
             let owed = if owing_ranges.contains(&rank.id) { Ranges::AreOwed } else { Ranges::AreOptional };
             journals::check(rank, owed, &mut problems);
             ranges.extend(marked_ranges(&records.job, rank));
         }
-        // Readings are the counters that the job has collected by itself, without ncu.
+        // Add the profiled ranges whose GPU counters the job collected in its own processes, without ncu.
         ranges.extend(readings::ranges(&records, latest));
         readings::check(&records, latest, &mut problems);
         ranges.sort_by_key(|range| range.rank);
         let ranges = Vec::from_iter(ranges.into_iter().map(counters::judge));
 
         let has_results = !ranges.is_empty() || records.has_times;
-        // This checks that the run as a whole has the ranks and the results that its command asked for.
+        // Report a problem if the run lacks ranks or results that the user's `rangeshim` command asked for.
         owed::check(&records, &profiled_ranks, has_results, &mut problems);
         if let Some(times) = &times {
             check_times(&records, latest, times, &mut problems);
@@ -125,8 +127,9 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
     if let Some(why) = times.no_step
         && (is_step_owed || is_step_asked_for)
     {
-        // Rank 0 starts and stops tracing for all ranks. No more steps will be traced once it has marked some traced
-        // steps as its last, unless it did so only because it is no longer rank 0.
+        // Whether no more steps will be traced. Rank 0 starts and stops each round of tracing for all ranks, and marks
+        // its final round as `Last`. That does not count if it stopped only because it is no longer rank 0
+        // (`has_resigned`).
         let has_leader_ended =
             times.window.as_ref().is_some_and(|it| it.state == trace::State::Last && !it.has_resigned);
         let kind = match why {

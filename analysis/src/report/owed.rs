@@ -25,21 +25,21 @@ pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
 /// call.
 pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, problems: &mut Problems) {
     let ranks = records.job.ranks();
-    // A rank is "chosen" if it is among those that the user asked to profile.
     let has_no_rank_to_profile = !ranks.iter().any(|rank| rank.journal.chosen);
     // The serial number is 0 for selectors that came from environment variables.
     let follows_a_policy_file = |rank: &Rank| rank.journal.selection_serial != 0 && !rank.journal.selectors.is_empty();
     if has_no_rank_to_profile && ranks.iter().any(follows_a_policy_file) {
         problems.warn(ProblemKind::PolicyChoseNobody { seen: numbers(ranks) });
     }
-    // If several `rangeshim` commands have left sets of ranks that no communicator connects, those are separate jobs.
+    // Warn if several `rangeshim` commands seem to have written separate jobs to this run directory: the ranks then
+    // fall into several sets that share no communicator.
     let components = records.job.current_components();
     if components.len() > 1 && records.command_count > 1 {
         problems.warn(ProblemKind::SeveralJobs(components.iter().map(|ranks| ranks[0].id.world).collect()));
     }
 
-    // `rangeshim run` requires no particular result, since its job had to run in any case. But if selectors were given
-    // and nothing at all was measured, that is still a failure.
+    // Plain `rangeshim run` does not fail for any one missing result, since its job had to run in any case. But it does
+    // fail if the user selected something to profile and nothing at all was measured, which is checked here.
     let has_selection = records.asked.as_ref().is_some_and(|asked| asked.has_selection)
         || ranks.iter().any(|rank| !rank.journal.selectors.is_empty());
     let may_have_more = records.is_under_way() || ranks.iter().any(Rank::has_only_a_stale_copy);
@@ -55,8 +55,8 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
             problems.fail(nobody_chosen(&asked.ranks, &records.job));
         }
     } else if has_no_rank_to_profile && asked.has_selection && records.turns.is_empty() {
-        // No rank was picked for profiling, although selectors were given. This is skipped if ncu has launched the job:
-        // its profiled ranks are in `records.turns`, not in `records.job`, and have been checked already.
+        // The user selected something to profile, but no rank of the job was among those asked for. Runs under ncu
+        // (`records.turns`) are excluded, since `profiles.rs` has checked their ranks already.
         problems.warn(nobody_chosen(&asked.ranks, &records.job));
     }
     check_listed_ranks(asked, &Vec::from_iter(profiled_ranks.iter().chain(ranks)), problems);

@@ -29,15 +29,16 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
     if turn.results.is_empty() && (turn.stalled_after.is_some() || !turn.is_finished) {
         return None;
     }
-    // Each of ncu's passes launches the job anew, so the profiled rank has one process in each. ncu's results name one
-    // of those processes.
+    // ncu launches the job anew for each of its passes. So this collects the profiled rank's processes, one from each
+    // pass.
     let passes = Vec::from_iter(turn.job.ranks().iter().filter(|rank| rank.journal.chosen));
     let is_measured = |rank: &&&Rank| turn.results.iter().any(|result| result.pid == rank.journal.origin.pid);
-    // Without a result from ncu, the process of the first pass stands for the rank.
+    // Use the profiled rank's process that ncu's results name by pid. If they name none, use its process in ncu's first
+    // pass.
     let Some(&rank) = passes.iter().find(is_measured).or(passes.first()) else {
         turn.ncu_errors.iter().for_each(|error| problems.fail(ProblemKind::NcuError(error.clone())));
-        // If ncu or the job failed before NCCL started, ncu's errors say it all, and the lack of ranks is not reported
-        // too.
+        // Report that the job had none of the ranks to profile. But if no rank got as far as NCCL and ncu has printed
+        // errors, those errors already explain it.
         if turn.ncu_errors.is_empty() || !turn.job.ranks().is_empty() {
             problems.fail(owed::nobody_chosen(&turn.ranks, &turn.job));
         }
@@ -64,7 +65,7 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
 /// Adds to `problems` the library's and ncu's messages from `turn`, the launches under ncu that have profiled `rank`.
 fn pass_on_messages(turn: &NcuTurn, rank: &Rank, problems: &mut Problems) {
     journals::check(rank, journals::Ranges::AreOwed, problems);
-    // The ranks that ran beside the profiled one may have had warnings from the library too.
+    // Also report the warnings that the preloaded library recorded on the job's other ranks, which ncu did not profile.
     let others = turn.job.ranks().iter().filter(|other| !other.journal.chosen);
     for note in others.flat_map(|other| &other.journal.notes) {
         problems.warn(ProblemKind::LibraryNote(note.clone()));
@@ -95,7 +96,8 @@ fn paired_ranges(
         let label = recorded.label(rank.id.number);
         let place = unpaired.iter().position(|result| goes_by_order || result.has_label(&label));
         let result = place.map(|place| unpaired.remove(place));
-        // Under kernel replay ncu ends the job inside the last launch, so the record of that range has to be completed.
+        // Under kernel replay, ncu ends the job inside the last profiled kernel's launch, before the rank has recorded
+        // that launch. So if ncu has a result, `as_replayed` fills in what the rank would have recorded.
         let recorded = if turn.is_kernel_replay && result.is_some() { as_replayed(recorded) } else { recorded.clone() };
         let mut range = MeasuredRange::of_rank(&turn.job, rank, &recorded);
         match usable(turn, &recorded, result) {
@@ -107,8 +109,9 @@ fn paired_ranges(
                     sm_clock: turn.sm_clock,
                     is_kernel_replay: turn.is_kernel_replay,
                 });
-                // We do not know in which of ncu's passes the SM cycles were counted. So take the greatest gap between
-                // the ranks' kernel launches over all passes.
+                // `skew_ns` is how far apart the kernels of ranks in one process were launched, which inflates the
+                // count of SM cycles. It is not known which of ncu's passes counted the cycles, so the greatest skew of
+                // any pass is used.
                 let skews = passes.iter().filter_map(|pass| Some(pass.journal.ranges.get(at)?.skew_ns));
                 range.recorded.skew_ns = skews.max().unwrap_or(0);
             }

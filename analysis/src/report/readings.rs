@@ -53,8 +53,8 @@ fn in_order(records: &RunRecords) -> Vec<&RankReading> {
 /// Whether a result of counter collection was taken for the latest profiling request, and with the selectors that its
 /// rank had last within that request.
 fn is_current(job: &Job, latest: &LatestRequest, RankReading { rank, reading }: &RankReading) -> bool {
-    // The job can replace a rank's selectors by calling `rangeshim_arm`. The serial number of those selectors is the
-    // time on the rank's own clock, so on one rank a greater serial number is a later one.
+    // Whether the job has replaced this rank's selectors, by calling `rangeshim_arm`, since these counters were
+    // collected. `selection_serial` is then the time of that call on the rank's own clock, so a greater one is later.
     let is_armed_anew = job.rank(*rank).is_some_and(|rank| {
         rank.journal.request == reading.request && rank.journal.selection_serial > reading.selection_serial
     });
@@ -84,8 +84,8 @@ pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Proble
             is_running: job.rank(last.rank).is_some_and(|rank| rank.life.is_running()),
             is_current: is_current(job, latest, last),
         };
-        // Under `--each` there is a result for every distinct call, and no count to reach. What a rank's earlier
-        // processes left incomplete is only a warning.
+        // `--each` collects counters for every distinct call, so there is no `count=` to reach, and each row is checked
+        // instead. Rows that the rank left incomplete before a restart get only a warning.
         if last.reading.series.is_one_of_each {
             let (own, earlier): (Vec<_>, Vec<_>) = readings.iter().partition(|it| it.rank == last.rank);
             check_rows_of_each(&earlier, Standing { is_running: false, is_current: false }, problems);
@@ -112,12 +112,13 @@ fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Pro
     let RankReading { rank, reading: last } = readings[readings.len() - 1];
     let complete = readings.iter().filter(|it| it.reading.state == State::Complete).count() as u64;
     let asked = last.selector.parse::<Selection>().ok().and_then(|selection| selection.total_ranges());
-    // Under `count=all`, `asked` is `None` and one complete result is enough, since the job's end cuts the last
-    // collection of counters off.
+    // Whether there are fewer complete counter results than the selector's `count=` asks for. Under `count=all`
+    // (`asked` is `None`) one is enough, since the job's end interrupts the last collection.
     let is_short = complete < asked.unwrap_or(1);
     let severity = if is_short && standing.is_current { Severity::Error } else { Severity::Warning };
-    // With too few complete results, the report says why the last result is incomplete, or else gives the count. Under
-    // `count=all`, an incomplete last result gets a warning even if there are enough complete ones.
+    // Report an incomplete last result with its reason. If the last is complete but there are too few, report their
+    // number. Nothing is reported once a numeric `count=` is met, but under `count=all` an incomplete last result
+    // always is.
     match (shortfall(last, standing), asked) {
         (_, Some(_)) if !is_short => {}
         (Some(shortfall), _) => {
@@ -140,8 +141,9 @@ fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Pro
 /// incomplete row of each severity is reported, with a count of the others.
 fn check_rows_of_each(rows: &[&RankReading], standing: Standing, problems: &mut Problems) {
     let has_a_result = rows.iter().any(|row| row.reading.state == State::Complete);
-    // It is only a warning if a call or kernel lacks counters because it may never come again or has no GPU work. But
-    // that holds only if `--each` has completed some other row.
+    // Split the rows (one for each distinct call or kernel) by whether missing counters are only a warning (`excused`)
+    // or may be an error (`owed`). A row is excused if it has no GPU work or may never come again, provided that some
+    // row is complete.
     let (excused, owed): (Vec<&Reading>, Vec<&Reading>) =
         rows.iter().map(|row| &row.reading).partition(|row| has_a_result && may_stay_incomplete(row));
     let severity_of_owed = if standing.is_current { Severity::Error } else { Severity::Warning };
@@ -166,8 +168,8 @@ fn may_stay_incomplete(row: &Reading) -> bool {
     match failure {
         Some(FailureKind::NoGpuWork) => true,
         Some(FailureKind::Other) => false,
-        // The call has not come often enough, or not yet. That is excused only if it is not known how often the call
-        // comes in a training step.
+        // The call did not occur often enough to collect all its counters, or has not yet. That is excused only if it
+        // is not known how often the call occurs in a training step.
         Some(FailureKind::JobEnded | FailureKind::TooRare) | None => row.series.per_step.is_none(),
     }
 }
@@ -176,7 +178,8 @@ fn may_stay_incomplete(row: &Reading) -> bool {
 fn shortfall(reading: &Reading, standing: Standing) -> Option<Shortfall> {
     match &reading.state {
         State::Complete => None,
-        // The library could open no profiler range at the call's latest occurrence.
+        // The preloaded library collected no counters at the measured call's latest occurrence, because it could not
+        // open a profiler range there.
         _ if reading.series.is_passed_over => Some(Shortfall::PassedOver),
         State::Failed(failure) => Some(Shortfall::Failed(failure.clone())),
         _ if standing.is_running => Some(Shortfall::UnderWay),

@@ -59,7 +59,8 @@ impl SeriesKey {
     /// varying size was found to be part of the step, since one rank may have seen too few steps to tell.
     pub fn across_ranks(self) -> SeriesKey {
         let sizes = match self.sizes {
-            // Both classes are for varying sizes: `Varying` within the step, and `Assorted` outside it.
+            // `Assorted` is for calls of varying size outside the training step, and `Varying` for those within it.
+            // Ranks may disagree on which a call is, so the two are made equal.
             SizeClass::Assorted(band) => SizeClass::Varying(band),
             sizes => sizes,
         };

@@ -69,14 +69,14 @@ impl Listing {
     /// step found (`steps`). Ranks that agree share a row. `histories` holds the ranks of `job` to list, with their
     /// recorded calls, in the order of their ids.
     pub fn new(job: &Job, histories: &[(&Rank, &History)]) -> Listing {
-        // For each rank, a stretch is the consecutive calls that show its training step best.
+        // For each rank, pick the run of consecutive calls that shows its training step best, and find the step in it.
         let stretches = steps::find(&Vec::from_iter(histories.iter().map(|(_, history)| *history)));
         let mut all_series = BTreeMap::<_, ListedSeries>::new();
         let mut all_steps = BTreeMap::<_, ListedStep>::new();
         for ((rank, _), stretch) in histories.iter().zip(&stretches) {
-            // If the rank's first calls were not analysed, then counts from the start of the job are wrong: a
-            // selector's `skip=`, and the number of calls before the first step. Ranks then share a row even if they
-            // differ in those.
+            // A selector's `skip=` and the number of calls before the first step are counted from the rank's first
+            // call. They are exact only if the analysed calls reach back to it. If not, they are ignored when ranks are
+            // merged into rows.
             let is_exact = stretch.is_from_start();
             for series in series_of(job, rank, stretch) {
                 let selector = is_exact.then(|| selector_terms(&series.selector));
@@ -118,13 +118,13 @@ fn selector_terms(selector: &Selector) -> (u64, bool) {
 fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     let step = timeline.step.as_ref()?;
     let operations = &timeline.operations;
-    // `step.warm()` is the index of the operation that begins the first step past warm-up. An operation may be several
-    // calls, so calls are counted by their `number`, which runs from 1.
+    // Find the first NCCL call of the first training step past warm-up. `number` is its position among all the rank's
+    // calls, from 1. An index into `operations` would not do, since one operation may be several calls.
     let first_call = operations[step.warm()].number;
     let past_the_last_call = calls.last()?.number + 1;
     let next_step = operations.get(step.warm() + step.length()).map_or(past_the_last_call, |next| next.number);
-    // This gives the bytes that one recurring call moves between the end of warm-up and the end of the last step. It is
-    // used to find the share of calls that are no part of the step, such as an evaluation's.
+    // The total bytes of one recurring call, from the end of warm-up to the end of the last training step. It is used
+    // to find what share of the traffic comes from calls that are no part of the step, such as an evaluation's.
     let bytes_amid_steps = |series: &Series| -> f64 {
         let amid_steps = series.members.iter().filter(|at| (step.warm()..step.pattern.end()).contains(at));
         amid_steps.map(|at| operations[*at].call.size.unwrap_or(0) as f64).sum()
@@ -148,12 +148,13 @@ fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     let with_selectors = stretch.timeline.series.iter().zip(selectors::for_each_series(stretch));
     let mut all =
         Vec::from_iter(with_selectors.map(|(series, selector)| describe(job, rank, stretch, series, selector)));
-    // So far each row's `share` holds its bytes. Here it becomes a fraction of all rows' bytes.
+    // `describe` has left a number of bytes in each row's `share`. Dividing by this total turns that into a fraction.
     let all_bytes: f64 = all.iter().map(|series| series.share).sum();
     for series in &mut all {
         series.share = if all_bytes > 0.0 { series.share / all_bytes } else { 0.0 };
     }
-    // Kinds of call that were made only outside the analysed calls get rows from the counts in the rank's journal.
+    // The analysed calls may be only part of the run. Add rows for the kinds of call that are not among them, from the
+    // per-kind counts that the rank's journal keeps for the whole run.
     all.extend(series_known_from_tallies(job, rank, stretch));
     all
 }
@@ -166,18 +167,21 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     let operations = &stretch.timeline.operations;
     let own = || series.members.iter().map(|at| &operations[*at]);
     let calls = series.members.len() as u64;
-    // `None` means that no step was found, and `Some(0)` that this call is no part of the step.
+    // How often this call is made in one training step. `None` if no step was found, and `Some(0)` if the call is no
+    // part of the step.
     let per_step = stretch.timeline.step.is_some().then_some(series.in_step.len() as u64);
     let mean_size = own().map(|it| u128::from(it.call.size.unwrap_or(0))).sum::<u128>() / u128::from(calls);
 
-    // The row shows the occurrence that `selector` picks, which is past warm-up if there is such a one.
+    // The row of `rangeshim list` describes the same occurrence of the call that `selector` would profile, which is one
+    // past warm-up if there is any.
     let mut listed = ListedSeries::new(job, rank, operations[selectors::example(series)].call, calls, selector);
     listed.key.sizes = series.sizes;
     listed.sizes = SizeRange::of(own().filter_map(|it| it.call.size));
     listed.per_step = per_step;
-    // `bytes`, by which rows are sorted, is what the call moves in one step, or in one call if it is in no step.
-    // `share` starts as the bytes in one step too, but as those of all its calls if no step was found.
+    // Rows are sorted by `bytes`: what this call moves in one training step, or in one occurrence if it is in no step.
     listed.bytes = (mean_size as u64).saturating_mul(per_step.unwrap_or(1).max(1));
+    // For now `share` holds bytes: those of this call in one training step, or of all its occurrences if no step was
+    // found.
     listed.share = mean_size as f64 * per_step.unwrap_or(calls) as f64;
     // An evaluation may make the same call from another source line, so call sites are taken from the training step's
     // calls, if there are any.
@@ -201,7 +205,8 @@ fn series_known_from_tallies(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<L
         .map(|tally| {
             // The selector skips the first call, in which NCCL sets itself up, unless that is the only one.
             let selector = Selector::for_calls_like(&tally.call, u64::from(tally.calls > 1));
-            // If a step was found, these calls are not in it.
+            // This kind of call is absent from the analysed calls. So it comes 0 times in a training step, or `None` if
+            // no step was found.
             let per_step = stretch.timeline.step.is_some().then_some(0);
             ListedSeries { per_step, ..ListedSeries::new(job, rank, tally.call, tally.calls, selector) }
         })

@@ -84,13 +84,14 @@ pub struct TimedSeries {
 /// `stretch` holds the recorded calls of a rank that makes it. If the occurrence is found there, `skip=` is counted
 /// exactly. Otherwise `skip=` is estimated as the matching calls in [`WARM_UP_STEPS`] steps.
 pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selector {
-    // The selector is made from the rank's recorded calls if it can be. `pop` takes the only selector returned.
+    // First try to find the timed call among the rank's recorded calls, where the selector's `skip=` can be counted
+    // rather than estimated.
     let from_calls = stretch.and_then(|stretch| for_picks(stretch, &[find_launch(stretch, timed)?]).pop());
     from_calls.unwrap_or_else(|| {
         let launch = timed.key.launch;
-        // `skip=` counts the calls that match the first call of an NCCL group. All the group's calls are taken to match
-        // if they have one op and communicator, and if their sizes add up as equal sizes would: 4 calls, the first of 1
-        // MiB, 4 MiB in all. Otherwise only the first call is counted.
+        // `skip=` must count every call that the selector matches, which in an NCCL group may be all its calls or only
+        // the first. All are assumed to match if they have one op and communicator, and the group's total size equals
+        // this product: the first call's size times the number of calls.
         let in_all = timed.first_sizes.median.and_then(|first| first.checked_mul(launch.operations.into()));
         let does_each_call_match = !launch.is_mixed && in_all == timed.sizes.median;
         let matches_per_launch = if does_each_call_match { launch.operations.into() } else { 1 };
@@ -105,12 +106,13 @@ pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selec
 fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>> {
     let operations = &stretch.timeline.operations;
     let past_warm_up = stretch.timeline.step.as_ref()?.warm();
-    // Whether the operation with index `at` begins a launch like the timed one. It must stand alone or be the first of
-    // an NCCL group, and equal the timed call in all but size. Its launch must have as many operations as the timed
-    // one, and a total size within the sizes that were timed.
+    // Whether `operations[at]` begins a lone call or an NCCL group that matches `timed`. It must equal the first call
+    // of `timed` in all but size. The group must have as many operations as `timed`, and a total size between the least
+    // and the greatest that were timed.
     let begins_such_a_launch = |at: usize| {
         let first = &operations[at];
-        // An NCCL group of sends and receives has a peer in its key only if all its calls have the same peer.
+        // A timed NCCL group whose sends and receives have different peers has `None` as its peer. The recorded call's
+        // peer is then ignored in the comparison below.
         let peer = timed.key.call.peer.and(first.call.peer);
         if first.joins_group || (Call { size: None, peer, ..first.call }) != timed.key.call {
             return false;
@@ -119,17 +121,16 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
         let size = operations[at..at + length].iter().try_fold(0u64, |sum, it| sum.checked_add(it.call.size?));
         length == timed.key.launch.operations as usize && (timed.sizes.least..=timed.sizes.greatest).contains(&size)
     };
-    // This looks for the timed launch among the occurrences of `series`, one of the rank's recurring calls.
     let find_timed_launch_in = |series: &'a Series| {
-        // A timed call whose size varies may now and then have the size of another call whose size is fixed. The
-        // fixed-size call must not be mistaken for it.
+        // Skip a recurring call of fixed size if `timed` is a single call whose size varies. Their sizes may coincide
+        // now and then, but they are different calls.
         let is_fixed = matches!(series.sizes, SizeClass::Fixed(_));
         if timed.key.launch.operations == 1 && !timed.key.has_fixed_size() && is_fixed {
             return None;
         }
         let found = series.members.iter().copied().find(|at| *at >= past_warm_up && begins_such_a_launch(*at))?;
-        // If a lone call's size varies, its first steps may have had none of the sizes that were timed, so `found` may
-        // be far into the run. The early occurrence that `rangeshim list` shows is picked instead.
+        // For a single call of varying size, `found` is the first occurrence with a size that was timed, which may be
+        // far into the run. The selector picks the early occurrence that `rangeshim list` shows instead.
         let at = if timed.key.launch.operations == 1 && !is_fixed { example(series) } else { found };
         Some(Pick { series, at })
     };
@@ -146,8 +147,9 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     let selector = |((pick, omitted), skip): ((&Pick, &OmittedTerms), u64)| {
         let mut selector = Selector::for_calls_like(&operations[pick.at].call, skip);
         if omitted.size {
-            // A call whose size varies is normally picked by `skip=` alone. But if the rank's first calls are no longer
-            // recorded, `skip=` cannot be counted, and only a range of sizes can identify the call.
+            // A call whose size varies is normally picked by `skip=`, its position among similar calls since the job
+            // began. If the analysed calls do not reach back that far, that position is wrong, so the selector also
+            // gets the range of the call's sizes.
             let sizes = SizeRange::of(pick.series.members.iter().filter_map(|at| operations[*at].call.size));
             selector = selector.with_sizes(if stretch.is_from_start() { None } else { sizes.bounds() });
         }
@@ -169,15 +171,15 @@ fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTe
     let last_number = picked.keys().map(|(number, _)| *number).max().unwrap_or(0);
     let ways_to_omit: HashSet<_> = omitted.iter().copied().collect();
 
-    // Selectors can match an all-to-all made of grouped sends and receives, and also each of its calls. So both are
-    // counted.
+    // A selector can match an all-to-all made of grouped sends and receives as a whole, or its single sends and
+    // receives. So earlier matches are counted both among the plain `calls` and among such all-to-alls (`exchanges`).
     let calls = stretch.calls.iter().map(|recent| (recent.number, &recent.call));
     let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
     let mut counts = HashMap::new();
     let mut skips = vec![0; picks.len()];
-    // This walks through the calls, and keeps in `counts` how many so far look alike to a selector. A picked call's
-    // `skip=` is that count just before the call itself is added. Selectors differ in whether they leave out the size
-    // and the communicator, so each call is counted once for each of those `ways_to_omit`.
+    // `counts` tallies the calls so far that a selector could not tell apart. A picked call's `skip=` is its tally just
+    // before the call itself is added. Selectors may leave out the size, the communicator or both, so each call is
+    // tallied once for each of those `ways_to_omit`.
     for (number, call) in calls.chain(exchanges).filter(|(number, _)| *number <= last_number) {
         if let Some(&place) = picked.get(&(number, call.op)) {
             skips[place] = counts.get(&omitted[place].blur(call)).copied().unwrap_or(0);

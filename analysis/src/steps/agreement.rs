@@ -29,7 +29,7 @@ pub type Traffic = HashMap<Numbering, usize>;
 pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
     let mut traffic = Traffic::new();
     let Some(step) = &timeline.step else { return traffic };
-    // `step.warm()` is the index at which the first repeat past warm-up begins.
+    // Go through one repeat of the rank's pattern of calls: the first past warm-up.
     for operation in &timeline.operations[step.warm()..][..step.length()] {
         let comm = journal.comm(operation.call.comm);
         if let Some(numbering) = comm.and_then(|comm| Numbering::of(&operation.call, comm.id, comm.rank)) {
@@ -48,9 +48,9 @@ pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
 pub fn multiples(ranks: &[Traffic]) -> Vec<usize> {
     let mut multiples = vec![1usize; ranks.len()];
     for _ in 0..MOST_ROUNDS {
-        // Each round finds the most operations that any rank's step now has in each shared sequence, such as the sends
-        // from one rank to another. A rank with fewer lengthens its step to match, if a whole number of repeats can.
-        // Its peers may then have to follow in the next round.
+        // For each communicator's collectives and each sender and receiver pair, find the most operations that any rank
+        // now has in its step. A rank with fewer then lengthens its step to match, if a whole number of repeats does
+        // that. Its peers may have to follow in the next round.
         let mut greatest = Traffic::new();
         for (traffic, multiple) in ranks.iter().zip(&multiples) {
             for (numbering, count) in traffic {

@@ -20,8 +20,9 @@ const MOST_NEIGHBOURS: usize = 16;
 /// recurring calls in it.
 pub fn find<'a>(histories: &[&'a History]) -> Vec<Stretch<'a>> {
     let mut stretches = Vec::from_iter(histories.iter().map(|history| history.stretch()));
-    // A rank's own pattern may be only a micro-batch. So the operations that ranks share are counted, and each rank's
-    // step is lengthened to as many repeats as make its counts agree with its peers'.
+    // A rank's own repeating pattern of calls may be only a micro-batch. So count the collectives, sends and receives
+    // in each rank's pattern. Each rank's step is then lengthened to as many repeats as make those counts equal to its
+    // peers'.
     let traffic_of =
         |(stretch, history): (&Stretch, &&History)| agreement::traffic(&stretch.timeline, &history.journal);
     let traffic = Vec::from_iter(stretches.iter().zip(histories).map(traffic_of));

@@ -31,7 +31,8 @@ impl StepBoundaries {
     /// If that call has the sequence numbers 40 and 46 in two steps in a row, `sequence` is 40 and `stride` is 6.
     pub fn of(Stretch { calls, timeline }: &Stretch) -> Option<StepBoundaries> {
         let step = timeline.step.as_ref()?;
-        // These are the indices of the first operations of the last two steps that follow each other without a gap.
+        // Find the last two training steps that follow each other with no other calls between. `one_start` and
+        // `next_start` are the indices of their first operations.
         let &[one_start, next_start] = step.pattern.runs().flat_map(|run| run.windows(2)).last()? else { return None };
         // Whether the operation at the offset `place` in the step launches a kernel of its own. The later calls of an
         // NCCL group share the first one's kernel, and NCCL launches none for a single rank or for no bytes.
@@ -45,8 +46,8 @@ impl StepBoundaries {
             Some(calls[calls.binary_search_by_key(&number, |recent| recent.number).ok()?].sequence)
         };
         let sequence = sequence_in(one_start)?;
-        // The call's sequence number on its communicator grows by this much in each step, which locates it in all
-        // others.
+        // The call that marks step boundaries has a sequence number on its communicator, which grows by `stride` from
+        // one training step to the next. That is enough to find the call in every other step.
         let stride = sequence_in(next_start)?.checked_sub(sequence).filter(|stride| *stride != 0)?;
         Some(StepBoundaries::Every { call: timeline.operations[one_start + place].call, sequence, stride })
     }
@@ -65,7 +66,8 @@ impl StepBoundaries {
 fn listed_steps(leader: &Timed, steps: &[Range<u64>]) -> Vec<Range<i64>> {
     let mut ends = Vec::from_iter(leader.samples.iter().filter_map(|it| Some((it.launch()?.number, it.end()))));
     ends.sort_unstable();
-    // A step boundary counts only if launches were timed on both sides of it.
+    // The end time of the last timed launch before the call `number`. `None` unless launches were timed both before
+    // that call and from it on, since the step boundary there is otherwise not known.
     let end_before = |number: u64| {
         let earlier = ends.partition_point(|(own, _)| *own < number);
         (0 < earlier && earlier < ends.len()).then(|| ends[earlier - 1].1)
@@ -78,7 +80,8 @@ fn listed_steps(leader: &Timed, steps: &[Range<u64>]) -> Vec<Range<i64>> {
 fn steps_between(leader: &Timed, call: &Call, sequence: u64, stride: u64) -> Vec<Range<i64>> {
     let ends_a_step = |sample: &&Sample| {
         let own = leader.kind_of(sample).call;
-        // A launch has no peer if it is a collective, or an NCCL group whose calls have different peers.
+        // A timed launch has no `peer` if its call has neither a peer nor a root, or if it is an NCCL group whose calls
+        // have different peers. Such a launch is matched by its op and communicator alone.
         let is_that_call = own.op == call.op && own.comm == call.comm && (own.peer.is_none() || own.peer == call.peer);
         is_that_call && sample.sequence % stride == sequence % stride
     };
@@ -87,7 +90,8 @@ fn steps_between(leader: &Timed, call: &Call, sequence: u64, stride: u64) -> Vec
     boundaries.sort_unstable_by_key(|sample| sample.sequence);
     // The first step sets NCCL and the framework up, so its boundary is dropped if there are enough others.
     let past_warm_up = &boundaries[usize::from(boundaries.len() > FEWEST_WITH_WARM_UP)..];
-    // Where a boundary was not timed, its neighbours are more than one step apart, and make no step.
+    // Two boundaries enclose one training step only if their sequence numbers are exactly `stride` apart. A greater
+    // difference means that a boundary between them was not timed.
     let in_a_row = past_warm_up.windows(2).filter(|pair| pair[1].sequence - pair[0].sequence == stride);
     in_a_row.map(|pair| pair[0].end()..pair[1].end()).collect()
 }

@@ -61,8 +61,9 @@ impl Clocks {
         // Each clock gets an index, and ranks that share a clock share that index.
         let own = *self.numbers.entry(ClockName::of(timed)).or_insert(self.leads.len());
         self.leads.resize(self.numbers.len(), Vec::new());
-        // One collective in `one_in` is compared. As that is a power of two, the collectives picked by a rank with more
-        // samples are a subset of those picked by a rank with fewer.
+        // Clocks are compared on only about one in `one_in` collectives, picked by a hash of the sequence number. As
+        // `one_in` is a power of two, a rank with more samples picks a subset of what a rank with fewer picks, so they
+        // have collectives in common.
         let one_in = (timed.samples.len() / COMPARED).next_power_of_two() as u64;
         let is_picked = |sequence: u64| FxBuildHasher.hash_one(sequence).is_multiple_of(one_in);
         let mut leads = BTreeMap::<usize, Vec<i64>>::new();
@@ -93,7 +94,8 @@ impl Clocks {
             while let Some((clock, offset)) = reached.pop_front() {
                 if offsets[clock].is_none() {
                     offsets[clock] = Some(offset);
-                    // `clock` is ahead of `other` by `lead`, so the times of `other` need that much more added.
+                    // Queue each clock that was compared with `clock`. It is behind `clock` by `lead`, so its offset
+                    // must be that much greater.
                     reached.extend(self.leads[clock].iter().map(|(other, lead)| (*other, offset.wrapping_add(*lead))));
                 }
             }

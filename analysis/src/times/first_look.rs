@@ -59,8 +59,8 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
     /// Reads each rank's timed launches once, aligns the ranks' clocks, and finds the steps that all ranks have timed.
     /// With a `window` of steps traced by `explain`, only that window's launches are read.
     fn at(job: &'a Job, recordings: &impl Recordings<Times = Times>, window: Option<Window>) -> Self {
-        // A component is a set of ranks that can wait for each other. Its leader is the rank whose calls define the
-        // steps.
+        // Decide which ranks to study, in sets that communicators connect. For steps that `rangeshim explain` has
+        // traced (`window`), that is only the set of the rank that started the tracing.
         let mut components = match &window {
             Some(window) => Vec::from_iter(StudiedComponent::led_by(job, window)),
             None => StudiedComponent::all_timed(job),
@@ -75,15 +75,15 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
         let mut without_a_journal = BTreeSet::new();
         times.first_look(|timed| {
             overview.add(timed);
-            // If a rank's journal is missing, its file of times is given a guessed rank id. That id may belong to
-            // another process, in which case the pids differ.
+            // Set aside a file of timed launches whose rank has left no journal. Such a file's rank id is only a guess,
+            // and may be that of another process, so the pids are compared too.
             if job.rank(timed.rank).is_none_or(|rank| rank.journal.origin.pid != timed.header.pid) {
                 without_a_journal.insert(timed.rank);
             } else if let Some(&at) = component_of_world.get(&timed.rank.world) {
                 let component = &mut components[at];
-                // If `explain` has traced some steps (`window`), their boundaries are known already. Otherwise they
-                // must be found in the calls of the rank that defines the steps, which needs every call to have been
-                // timed.
+                // Find where training steps begin, from the calls of the one rank that defines them (`leader`). That
+                // needs every call to have been timed. It is not needed for steps that `rangeshim explain` has traced
+                // (`window`), whose boundaries were recorded.
                 if timed.rank == component.leader && window.is_none() && component.is_timed_whole {
                     component.boundaries = boundaries_of(job, timed, recordings);
                 }
@@ -119,7 +119,8 @@ impl<'a> StudiedComponent<'a> {
         let leader = job.leader_of(window)?.id;
         let current = job.current_components().into_iter().find(|ranks| ranks.iter().any(|rank| rank.id == leader));
         Some(StudiedComponent {
-            // If a restart has replaced the rank that defines the steps, only the ranks launched with it are taken.
+            // Study all ranks that are connected to `leader`, the rank that defines the training steps. If a restart
+            // has replaced it, it has no `current` set of ranks, so study the ranks that were launched with it.
             ranks: current.unwrap_or_else(|| job.ranks_of_world(leader.world).iter().collect()),
             leader,
             boundaries: Some(StepBoundaries::Listed(window.steps.clone())),

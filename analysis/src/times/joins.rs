@@ -129,8 +129,8 @@ impl Joins {
             }
             for ends in sample.transfers() {
                 let end = LaunchEnd { rank_place, time: sample.end() };
-                // `ends` holds when the send's and the receive's kernels ended. Whichever of the two ranks is added
-                // first fills both entries, and the other then overwrites the second.
+                // `ends` is to hold the end times of the sender's and the receiver's kernels, in either order. The
+                // first of the two ranks to be added fills both entries, and the second overwrites `ends[1]` below.
                 let first = JoinedTransfer { joined: Joined::NOBODY, ends: [end; 2], ended_together: false };
                 let transfer = self.transfers.entry(ends.key(kind.comm_id)).or_insert(first);
                 transfer.joined.add(rank_place, sample);

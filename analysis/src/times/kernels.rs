@@ -67,8 +67,8 @@ impl KernelTime {
         for kernel in alike {
             let time_ns = kernel.during.end.abs_diff(kernel.during.start);
             all_ns += time_ns as f64;
-            // A launch ran alone if NCCL never overlapped it, and beside NCCL if that overlapped most of it. Launches
-            // in between count only towards the totals.
+            // Classify this compute kernel by how long NCCL's kernels ran at the same time: not at all (`alone`), or
+            // for most of its duration (`beside`). A kernel between those cases is in neither list.
             match nccl.within(&kernel.during) {
                 0 => alone.push(time_ns),
                 overlap_ns if overlap_ns as f64 >= BESIDE_NCCL_SHARE * time_ns as f64 => beside.push(time_ns),

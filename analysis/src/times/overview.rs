@@ -29,6 +29,8 @@ pub struct Overview {
 }
 
 impl Overview {
+    /// Adds one rank's timed launches: matches them with the other ranks' launches of the same operations, and compares
+    /// its clock with theirs.
     pub fn add(&mut self, timed: &Timed) {
         self.joins.add(timed);
         self.clocks.add(timed);
@@ -96,8 +98,8 @@ impl Coverage {
     /// Adds the rank `timed`, which must have been added to `overview` already. Only the rank that defines the steps
     /// comes with `boundaries`.
     pub fn add(&mut self, overview: &Overview, timed: &Timed, boundaries: Option<&StepBoundaries>) {
-        // The extent runs from the rank's first timed launch to its last, by its own clock. `origin` will place those
-        // times on the axis common to all ranks, once the clocks are aligned.
+        // The period from the rank's first timed launch to its last, by its own clock. A rank that has timed nothing is
+        // not added.
         let Some(extent) = timed.extent() else { return };
         let origin = overview.clocks.origin(timed);
         self.ranks.insert(timed.rank);
@@ -113,10 +115,12 @@ impl Coverage {
     /// `overview` must have had its clocks aligned.
     pub fn steps(&self, overview: &Overview, wanted: usize) -> Option<CoveredSteps> {
         let covered = self.steps_within_all_extents(overview)?;
-        // To bound memory, a long run's steps are put together into spans of equally many consecutive steps. A span
-        // never reaches across a gap, and steps that do not fill one are dropped.
+        // To bound memory, a long run's training steps are analysed in groups ("spans") of equally many consecutive
+        // steps. This is the limit on the number of groups, which is lower for a job with more ranks.
         let most_spans = (MOST_SPANS_OF_ALL_RANKS / self.extents.len()).clamp(FEWEST_SPANS, MOST_SPANS);
         let steps_in_a_span = covered.len().div_ceil(most_spans).max(1);
+        // A group of steps ("span") never reaches across a gap between steps. Steps left over after the last full group
+        // before a gap, or at the end, are dropped.
         let in_a_row = covered.chunk_by(|one, next| one.end == next.start);
         let span = |steps: &[Range<i64>]| Span {
             during: steps[0].start..steps[steps.len() - 1].end,
@@ -133,7 +137,7 @@ impl Coverage {
 
     /// The steps during which every rank was being timed, on the time axis common to all ranks.
     fn steps_within_all_extents(&self, overview: &Overview) -> Option<Vec<Range<i64>>> {
-        // An extent runs from one rank's first timed launch to its last. The leader is the rank that defines the steps.
+        // For each rank, the period from its first timed launch to its last, on the time axis common to all ranks.
         let extents = || self.extents.iter().map(|(origin, extent)| overview.on_axis(*origin, extent));
         let common = extents().map(|extent| extent.start).max()?..extents().map(|extent| extent.end).min()?;
         let (origin, steps) = self.leaders_steps.as_ref()?;

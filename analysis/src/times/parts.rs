@@ -140,13 +140,13 @@ pub fn measure(
     overview: &Overview,
     steps: &CoveredSteps,
 ) -> RankSteps {
-    // A span is one step or several in a row. The spans are on the time axis common to all ranks, and are moved to this
-    // rank's own clock.
+    // The training steps' start and end times are on the time axis common to all ranks. They are converted to this
+    // rank's own times by subtracting `zero`, the point on that axis from which this rank counts.
     let zero = overview.zero_of(timed);
     let by_own_clock = |during: &Range<i64>| during.start.saturating_sub(zero)..during.end.saturating_sub(zero);
     let spans = Vec::from_iter(steps.spans.iter().map(|span| by_own_clock(&span.during)));
-    // All time is first booked as compute, copies or idle. NCCL's kernels are then cut into intervals of waiting and of
-    // transfer, and `sweep` books those as communication.
+    // Start by dividing the steps' time into compute, copies and idle time, as if there were no NCCL kernels.
+    // `account.sweep` below moves the time of NCCL's kernels to communication.
     let mut account = TimeAccount::new(&spans, &steps.typical, series.len(), activity.unwrap_or(&Activity::default()));
     let mut segments = account.count_launches(timed, series, &overview.joins);
     // These are NCCL's kernels in the trace that belong to no timed launch, so their waiting is not known.
@@ -159,10 +159,11 @@ pub fn measure(
     account.sweep(&segments);
 
     let all_steps: u64 = steps.spans.iter().map(|span| span.steps).sum();
-    // The typical spans are those whose step time is nearest to the median. Times are averaged over only those.
+    // Count the "typical" training steps, those whose length is nearest to the median. Each recurring call's times were
+    // summed over only those, and are divided by this count.
     let typical_steps = steps.typical.iter().map(|at| steps.spans[*at].steps).sum();
-    // Launches are counted over all steps and rounded, since a launch that ends at a step boundary may fall on either
-    // side.
+    // Turns a recurring call's totals into values for one training step. Its number of launches is averaged over all
+    // steps and rounded, since a launch that ends at a step boundary may be counted in either step.
     let per_step = |parts: &Parts| Parts {
         launches: (parts.launches + all_steps / 2) / all_steps,
         ..parts.divided_by(typical_steps)
@@ -249,8 +250,9 @@ impl<'a> TimeAccount<'a> {
             let waiting = joins.waiting(kind, sample);
             // A kernel first waits for its peers, and transfers from this moment on.
             let peers_came = sample.start.saturating_add_unsigned(waiting.map_or(0, |waiting| waiting.own_ns));
-            // A waiting send or receive may have been posted ahead of need. If the rank meanwhile began a send that a
-            // peer was waiting for, it was not held up until that send.
+            // A send or receive that waits for its peer may have been posted early, and need not block its rank. If the
+            // rank began another send during that wait, and a peer was waiting for that one, then the rank counts as
+            // blocked only from the start of the last such send.
             let held_from =
                 if kind.call.op.is_point_to_point() { sends.last_within(sample.start..peers_came) } else { None };
             let held_from = held_from.unwrap_or(sample.start);
@@ -264,7 +266,7 @@ impl<'a> TimeAccount<'a> {
 
             let at = self.spans.partition_point(|span| span.end < end);
             if self.spans.get(at).is_some_and(|span| span.start < end) {
-                // This is how long the launch kept its peers waiting.
+                // Record how long other ranks waited for this rank's kernel launch, for finding stragglers.
                 let caused_ns = waiting.map_or(0, |waiting| waiting.caused_ns);
                 self.of_spans[at] += Parts { launches: 1, caused_ns, ..Parts::default() };
                 self.of_series[number].launches += 1;
@@ -282,7 +284,8 @@ impl<'a> TimeAccount<'a> {
         let mut under_way = Vec::<&Segment>::new();
         for pair in edges.windows(2) {
             let &[(from, changed), (to, _)] = pair else { continue };
-            // Each segment comes twice in `edges`: first where it begins, and then where it ends.
+            // `edges` has the start and the end of each interval in `segments`, in order of time. So an interval that
+            // is already in `under_way` ends here, and any other begins here.
             match under_way.iter().position(|segment| std::ptr::eq(*segment, &segments[changed])) {
                 Some(at) => _ = under_way.swap_remove(at),
                 None => under_way.push(&segments[changed]),
@@ -316,13 +319,14 @@ impl<'a> TimeAccount<'a> {
             posted_ns: exposed_if(states().all(|state| state == KernelState::PostedAhead)),
             ..Parts::default()
         };
-        // Communication that compute does not hide has so far been booked as copies or as idle time, and is taken out
-        // of those.
+        // Until now, the time in which NCCL ran without compute was counted as copies or as idle time, and it must be
+        // subtracted from those. This is the part of it in which a copy ran, and the rest was counted as idle.
         let beside_copies_ns = self.compute_or_copies.within(&during) - hidden_ns;
         self.of_spans[span] += parts;
         self.of_spans[span].copies_ns -= beside_copies_ns;
         self.of_spans[span].idle_ns -= exposed_ns - beside_copies_ns;
-        // Recurring calls are charged only in the steps whose length is nearest to the median.
+        // Also add this communication time to the totals of the NCCL calls that are running, in equal shares. Those
+        // totals cover only the training steps whose length is nearest to the median.
         if self.is_typical[span] {
             for series in under_way.iter().filter_map(|segment| segment.series) {
                 self.of_series[series] += parts.divided_by(under_way.len() as u64);

@@ -42,10 +42,10 @@ impl AwaitedSends {
     /// its end.
     pub fn last_within(&self, wait: Range<i64>) -> Option<i64> {
         let length = wait.end.saturating_sub(wait.start);
-        // A kernel that is queued behind a waiting one on the same stream may seem to begin this long before the
-        // waiting one has ended.
+        // Measured start times are inexact. A send that was queued behind the waiting NCCL kernel, on the same stream,
+        // may seem to start up to `error_ns` before the wait ended.
         let error_ns = KERNEL_ORDER_ERROR_NS + (length as f64 * KERNEL_ORDER_ERROR_SHARE) as i64;
-        // `self.0` holds the sends' start times in nanoseconds, in order.
+        // Count the sends that started clearly before the wait ended. `self.0` holds their start times, sorted.
         let clearly_before_the_end = self.0.partition_point(|start| *start < wait.end.saturating_sub(error_ns));
         self.0[..clearly_before_the_end].last().copied().filter(|start| *start > wait.start)
     }

@@ -93,7 +93,8 @@ impl ExplainedStep {
             is_settled,
             leader,
             overlaps: overlaps(&ranks),
-            // Each rank's timeline (`picture`) shows the one step that is nearest to the median.
+            // The report draws a timeline of one training step for each rank. This is the length of that step, the one
+            // nearest to the median.
             pictured_ns: steps.spans[steps.typical[0]].step_ns(),
             ranks: ranks.into_iter().map(rank_parts).collect(),
         }
@@ -115,8 +116,9 @@ pub(super) fn series_of(
     rank_count: usize,
     read_calls: impl Fn(RankId) -> Option<Snapshot>,
 ) -> Vec<StepSeries> {
-    // A recurring call has a separate timing for each communicator and peer. Timings of the same call share a row if
-    // one launcher numbered their ranks. `alike` holds each row's indices into `timings`.
+    // `timings` has a separate entry for each communicator and peer of a recurring NCCL call. Group the indices of
+    // entries that differ only in those, and whose ranks were launched together. Each group becomes one row of the
+    // table.
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (at, timing) in timings.iter().enumerate().filter(|(_, timing)| timing.is_in_the_step()) {
         alike.entry((timing.key.across_ranks(), timing.ranks[0].rank.world)).or_default().push(at);
@@ -124,16 +126,17 @@ pub(super) fn series_of(
     let mut all = Vec::from_iter(alike.values().filter_map(|places| StepSeries::of(timings, places, rank_count)));
     all.sort_by_key(|series| Reverse((series.parts.exposed_ns, series.parts.hidden_ns)));
 
-    // Each row so far has a selector whose `skip=` is estimated. A rank's recorded calls give a better one, but reading
-    // them is costly, so that is done only for the ranks of the first rows.
+    // Each row suggests a selector for profiling its call, whose `skip=` is so far only estimated. The recorded calls
+    // of the row's rank give a better count. Reading those is costly, so it is done for a limited number of ranks, from
+    // the top row down.
     let mut ranks_read = BTreeSet::new();
     for rank in Vec::from_iter(all.iter().map(|series| series.rank)) {
         if ranks_read.len() < MOST_RANKS_READ
             && ranks_read.insert(rank)
             && let Some(history) = read_calls(rank).map(steps::history_of)
         {
-            // This finds the training step in the rank's recorded calls. `pop` takes the only result, that of this
-            // rank.
+            // Find the training step in this rank's recorded calls. `find` returns one result for each rank that it is
+            // given.
             let stretch = steps::find(&[&history]).pop();
             for series in all.iter_mut().filter(|series| series.rank == rank) {
                 let timed = timings[series.most_exposed].for_a_selector();
@@ -163,8 +166,8 @@ impl StepSeries {
     /// Merges the `timings` at the indices `places`, which are of one recurring call on different communicators or with
     /// different peers.
     fn of(timings: &[Timing], places: &[usize], rank_count: usize) -> Option<StepSeries> {
-        // Of the timings to merge, the one with most time that compute does not hide stands for all. The suggested
-        // selector is made for that timing, and for its first rank.
+        // Pick the timing with the most exposed communication (time that compute does not hide). The merged row takes
+        // its call from that timing, and suggests profiling it on that timing's first rank.
         let most_exposed = places.iter().copied().max_by_key(|at| timings[*at].share_of_step.exposed_ns)?;
         let worst = &timings[most_exposed];
         let alike = || places.iter().map(|at| &timings[*at]);
@@ -185,7 +188,8 @@ impl StepSeries {
             sizes,
             facts,
             per_step: worst.launches_per_step(),
-            // The sum is over ranks, and `rank_count` counts all ranks of the step. So this is the mean rank's time.
+            // `sum` is the total over all ranks that make this call. Dividing by the number of all ranks in the
+            // training step, whether or not they make it, gives the call's time on the mean rank.
             parts: sum.divided_by(rank_count as u64),
             selector: selectors::for_timed_series(None, &worst.for_a_selector()),
             rank: worst.ranks[0].rank,

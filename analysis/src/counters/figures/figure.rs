@@ -82,6 +82,7 @@ impl Figure {
 }
 
 impl DataPath {
+    /// The path's name, as it appears in the names of derived numbers in JSON and CSV.
     fn name(self) -> &'static str {
         match self {
             DataPath::Dram => "dram",

@@ -157,8 +157,8 @@ fn route(figures: &[Figure], evidence: &Evidence) -> Option<Finding> {
         Some(Finding { rule, seen: Seen::Moved { path, per_sent_byte } })
     };
     let to_the_host = per_sent_byte(DataPath::HostWrites);
-    // PCIe counters cannot tell the host from a peer GPU, so they decide only if the writes to host memory were not
-    // counted.
+    // PCIe's counters cannot tell traffic to the host from traffic to a peer GPU. So "over PCIe" is concluded only if
+    // there is no count of writes to host memory, which would be more specific.
     let over_pcie = || if to_the_host.is_none() { carried(Rule::OverPcie, DataPath::PcieOut) } else { None };
     // The data stayed on the GPU if hardly any left, and the kernels of all ranks ran in this one profiled range.
     let stayed = || {

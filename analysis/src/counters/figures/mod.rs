@@ -137,8 +137,8 @@ fn instructions(counted: &[CountedWork]) -> Option<Figure> {
 
 /// The SMs that one rank's kernel holds. NCCL runs a block for each channel, and each block has an SM to itself.
 fn sms(counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
-    // This metric counts the thread blocks of all ranks in the profiled range. It is used only if neither the launch's
-    // grid nor NCCL's channels have given the number of blocks.
+    // A fallback for the number of thread blocks, if neither the kernel's grid size nor NCCL's channel count is known.
+    // The metric counts the blocks of all ranks in the profiled range, so it must be divided by their number.
     let launched = counts::find(counted, "sm__ctas_launched.sum").zip(setting.ranks);
     let (blocks, source) = match (&setting.blocks, launched) {
         (Some(blocks), _) => (blocks.count as f64, blocks.source.clone()),

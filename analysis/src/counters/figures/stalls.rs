@@ -20,12 +20,13 @@ const RATIO_OF_ALL: &str = "smsp__average_warp_latency_per_inst_issued.ratio";
 pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
     let names = counted.iter().flat_map(|work| &work.values).map(|(name, _)| name);
     let mut shares = Vec::from_iter(names.filter_map(|name| share(counted, name)));
-    // A stall reason may have been counted under several metric names, or several times. One share of each is kept.
+    // A stall reason may have been counted under several metric names, or several times. Sorting by name lets
+    // `dedup_by` keep one percentage for each reason.
     shares.sort_by_key(Figure::name);
     shares.dedup_by(|one, other| one.subject == other.subject);
     shares.sort_by(|one, other| other.value.total_cmp(&one.value));
-    // If `counted` has an entry for each pass of counter collection, the stall percentages may be of different calls,
-    // and need not add up to 100.
+    // The percentages of all stall reasons should add up to about 100, so a far greater sum means that they are wrong.
+    // The check is skipped if `counted` has several entries, since those were measured on calls of different sizes.
     let is_sound = counted.len() > 1 || shares.iter().map(|share| share.value).sum::<f64>() <= MOST_STALL_PERCENT;
     if is_sound { shares } else { Vec::new() }
 }
@@ -33,8 +34,8 @@ pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
 /// The percentage of warps that the metric `name` counts as stalled. `None` unless it is a stall metric, and the total
 /// over all warps was counted too.
 fn share(counted: &[CountedWork], name: &str) -> Option<Figure> {
-    // A stall metric is either a sum of warps or one of ncu's ratios. Each closure gives the stall reason in the name,
-    // and the metric to divide by.
+    // A warp stall metric is named either as a sum of warps (this line) or as one of ncu's ratios (the next). For a
+    // `name` of its form, each closure returns the stall reason, and the name of the matching metric over all warps.
     let as_total = || Some((name.strip_prefix(STALL_PREFIX)?.strip_suffix(".sum")?, ACTIVE_WARPS));
     let as_ratio = || Some((name.strip_prefix(RATIO_PREFIX)?.strip_suffix(RATIO_SUFFIX)?, RATIO_OF_ALL));
     let (reason, name_of_all) = as_total().or_else(as_ratio)?;
