@@ -77,9 +77,11 @@ pub struct Conditions {
 /// Finds the ranks that slow the training steps down: `stragglers`, which do so in most steps, and ranks with
 /// occasional `pauses`. `ranks` are all the ranks that can wait for each other. `steps.spans` must have
 /// [`FEWEST_STEPS`] entries or more.
+///
+/// Each rank is compared with the median rank, which gives its *cost*: the delay that it adds to a step. A rank is a
+/// straggler if it has a cost in most steps, and that cost is more than chance would give and not far below the worst
+/// rank's.
 pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
-    // Each rank is compared with the median rank, which gives its cost: the delay that it adds to a step. A rank is a
-    // straggler if its cost comes in most steps, is more than chance would give, and is not far below the worst rank's.
     let comparison = Comparison::new(ranks, &steps.spans, conditions);
     let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
     let if_sure = |(cost, excess): (&Option<f64>, &Excess)| if comparison.stands_out(excess) { *cost } else { None };
@@ -87,10 +89,11 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     let worst_ns = sure_costs.iter().flatten().copied().fold(0.0, f64::max);
     let is_named = |cost_ns: f64| cost_ns >= LEAST_SHARE_OF_THE_WORST * worst_ns;
     let not_named = ranks.iter().zip(&sure_costs).filter(|(_, cost)| !cost.is_some_and(is_named));
-    // These are ranks that are not slow, with which a straggler is compared to find its cause.
+    // To find out why a straggler is slow, it will be compared with a typical rank. These are the candidates for that.
     let standards = Standards::new(ranks, not_named.map(|(rank, _)| rank));
 
-    // The result is unsure if some rank is steadily slow, but none by more than chance would give.
+    // We cannot tell whether the job has a straggler if some rank delays most training steps, but no rank's delay
+    // stands out from the random variation between steps.
     let is_unsure = worst_ns == 0.0 && steady_costs.iter().any(Option::is_some);
     let mut found = SlowRanks { is_unsure, ..SlowRanks::default() };
     for ((rank, excess), cost) in ranks.iter().zip(&comparison.excesses).zip(sure_costs) {
@@ -102,16 +105,18 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
                 };
                 found.stragglers.push(Straggler { rank: rank.rank, cause, cost_ns: cost_ns as u64 });
             }
-            // This rank adds little delay compared with the worst rank, so it may only be waiting for that one.
+            // This rank delays the training steps far less than the worst rank does. It is not reported as a straggler,
+            // because it may only be waiting for that rank.
             Some(_) => {}
-            // A rank that is not steadily slow may still have held the others up in a few steps.
+            // A rank that is no straggler may still have kept the other ranks waiting in a few training steps.
             None => found.pauses.extend(comparison.pauses(rank.rank, excess)),
         }
     }
     found.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
     found.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
-    // Only these ranks may be blamed for arriving late at a recurring call, since any other may have been kept waiting
-    // itself. They are the stragglers or, if there are none, the ranks that have added the most delay.
+    // A rank may be late for a collective merely because another rank has kept it waiting. So the report may blame
+    // only these suspects for being late: the stragglers or, if there are none, the ranks that have delayed the
+    // training steps most.
     found.suspects = match found.stragglers.is_empty() {
         true => costliest(ranks, &comparison.excesses),
         false => found.stragglers.iter().map(|straggler| straggler.rank).collect(),
@@ -134,7 +139,8 @@ fn own_ns(parts: &Parts) -> f64 {
     on_the_gpu.into_iter().fold(0, u64::saturating_add).max(parts.host_ns) as f64
 }
 
-/// For how long waiting for peers holds a rank up in a step.
+/// How long a rank is blocked in one training step, waiting for its peers in NCCL. Waiting does not count if compute
+/// hides it, or if it is in a send or receive that was posted before it was needed (`posted_ns`).
 fn held_ns(parts: &Parts) -> f64 {
     parts.exposed_wait_ns.saturating_sub(parts.posted_ns) as f64
 }
@@ -163,14 +169,14 @@ impl Excess {
     fn of_each(ranks: &[RankSteps], span_count: usize) -> Vec<Excess> {
         let mut excesses = Vec::from_iter(ranks.iter().map(|_| Excess::default()));
         for span in 0..span_count {
-            // Ranks are compared with the median rank. Of an even number, that is the quicker of the middle two, which
-            // works less and waits more. `median_ns` takes the lower of the middle two, so the waits are negated to get
-            // the upper.
+            // These two lines give the median rank's working time and waiting time. Of an even number of ranks, we want
+            // the quicker of the middle two, which works less and waits more. `median_ns` returns the lower of the
+            // middle two values, so the waiting times are negated to get the higher.
             let usual_own_ns = median_ns(ranks.iter().map(|rank| own_ns(&rank.spans[span])));
             let usual_held_ns = -median_ns(ranks.iter().map(|rank| -held_ns(&rank.spans[span])));
             for (rank, excess) in ranks.iter().zip(&mut excesses) {
-                // A launch that ends at a step boundary may be counted on either side of it, so the neighbouring steps
-                // are looked at too.
+                // The waiting that a rank causes in a collective at the boundary of two training steps may be recorded
+                // under either step. So the steps just before and after this one are searched for it too.
                 let near = &rank.spans[span.saturating_sub(1)..span_count.min(span + 2)];
                 let caused_ns = near.iter().map(|parts| parts.caused_ns).max().unwrap_or(0) as f64;
                 let more_by_itself = own_ns(&rank.spans[span]) - usual_own_ns;
@@ -219,7 +225,8 @@ impl<'a> Comparison<'a> {
     fn new(ranks: &[RankSteps], spans: &'a [Span], conditions: Conditions) -> Comparison<'a> {
         let step_ns = median_ns(spans.iter().map(|span| span.step_ns() as f64));
         let launches = ranks.iter().map(|rank| rank.typical.launches).max().unwrap_or(0) as f64;
-        // On a GPU shared with other processes, this many of their time slices can favour one rank in a step by chance.
+        // Processes that share a GPU run in time slices, whose order can make one rank look slow by chance. This is how
+        // many slices that can cost a rank in one training step. A shorter delay counts as noise.
         let turns = match conditions.other_processes {
             0 => 0.0,
             others => TURNS_AT_A_LAUNCH * launches + TURNS_AT_A_STEPS_ENDS * others as f64,
@@ -229,8 +236,8 @@ impl<'a> Comparison<'a> {
 
         let mut lengths = Vec::from_iter(spans.iter().map(Span::step_ns));
         lengths.sort_unstable();
-        // The quicker half of the steps, and at least two, are the baseline that a rank's occasional delays have not
-        // touched.
+        // This is the longest step time in the quicker half of the training steps, or in the quickest two if that is
+        // more. It is the baseline for finding a rank's occasional delays, which have not lengthened those steps.
         let longest_quick = lengths[(lengths.len() / 2).max(2) - 1];
         Comparison {
             spans,
@@ -254,8 +261,8 @@ impl<'a> Comparison<'a> {
     /// The median delay that a rank adds to a step, if that is large enough to report and comes in most steps.
     fn steady_cost(&self, excess: &Excess) -> Option<f64> {
         let cost_ns = median_ns(excess.cost_ns.iter().copied());
-        // A span is one step or several in a row. It counts as slow if its delay reaches a set share of the median
-        // delay.
+        // `cost_ns` is the median delay that the rank adds to a training step. To tell whether that delay is steady,
+        // count the spans (one step or several in a row) that the rank has delayed by at least a set share of it.
         let slow_spans = excess.cost_ns.iter().filter(|own| **own >= SLOW_STEP_SHARE * cost_ns).count();
         let is_steady = lateness::is_steady(slow_spans as f64, self.spans.len() as f64);
         (cost_ns >= self.least_cost_ns && is_steady).then_some(cost_ns)
@@ -265,11 +272,13 @@ impl<'a> Comparison<'a> {
     /// t-test.
     fn stands_out(&self, excess: &Excess) -> bool {
         let span_count = self.spans.len() as f64;
-        // The spread is the rank's own standard deviation between steps, or that of all ranks if greater.
+        // The noise in this test is the standard deviation, from step to step, of the rank's extra time outside
+        // communication. If that of the average rank is greater, it is used instead.
         let spread_ns = excess.spread_ns().max(self.common_spread_ns());
         let standard_error_ns = spread_ns / span_count.min(MOST_INDEPENDENT_STEPS).sqrt();
-        // The bar rises with few steps, whose spread is itself unsure, and with many ranks, of which one is often
-        // unlucky.
+        // This is by how many standard errors a rank must be slower than the median rank to be a straggler. More are
+        // needed with few training steps, which give a poor estimate of the variance, and with many ranks, of which one
+        // often looks slow by chance.
         let errors_needed = LEAST_STANDARD_ERRORS
             + ERRORS_FOR_FEW_STEPS / (span_count - 1.0)
             + ERRORS_FOR_MANY_RANKS * (self.excesses.len() as f64).ln();
@@ -283,8 +292,9 @@ impl<'a> Comparison<'a> {
     /// quicker half of the steps, and the variation from the other ranks. If that finds no delay, the median step and
     /// the variation of all ranks are tried.
     fn pauses(&self, rank: RankId, excess: &Excess) -> Option<RankPauses> {
-        // The noise is how much the other ranks vary between steps, so this rank's variance is taken out of the sum
-        // over all ranks. It is at least twice the range of the step times in the quicker half of the steps.
+        // A rank's occasional delays are judged against the noise in the other ranks' times, so its own variance is
+        // subtracted from the sum over all ranks. That noise is taken to be at least twice the range of the step times
+        // in the quicker half of the training steps.
         let other_ranks = (self.excesses.len().max(2) - 1) as f64;
         let others_spread_ns = ((self.variance - excess.spread_ns().powi(2)).max(0.0) / other_ranks).sqrt();
         let quick_spread_ns = others_spread_ns.max(2.0 * self.quick_steps.scatter_ns);
@@ -297,7 +307,8 @@ impl<'a> Comparison<'a> {
     fn pauses_beyond(&self, rank: RankId, excess: &Excess, usual_ns: f64, spread_ns: f64) -> Option<RankPauses> {
         let least_ns = self.least_cost_ns.max(PAUSE_SPREADS * spread_ns);
         let pause_ns = |(cost_ns, span): (&f64, &Span)| {
-            // The rank is blamed for no more than the time by which these steps were in fact longer than usual.
+            // `cost_ns` estimates by how much the rank has delayed each training step in `span`. It is capped at the
+            // time by which those steps were in fact longer than usual.
             let lost_per_step_ns = cost_ns.min(span.step_ns() as f64 - usual_ns);
             let lost_ns = lost_per_step_ns * span.steps as f64;
             (lost_per_step_ns >= least_ns && lost_ns >= LEAST_PAUSE_SHARE * usual_ns).then_some(lost_ns as u64)
@@ -324,7 +335,8 @@ impl<'a> Standards<'a> {
     /// Picks the ranks with which a straggler is compared to find its cause: the rank of median speed among `all`, and
     /// for each mix of kernels (`workload`) the rank of median speed among those of `not_slow` that run it.
     fn new(all: &'a [RankSteps], not_slow: impl Iterator<Item = &'a RankSteps>) -> Standards<'a> {
-        // Speed goes by the time that a rank spends outside communication in a step.
+        // This returns the median one of `ranks`, by the time that each spends outside communication in a training
+        // step.
         let usual_among = |ranks: Vec<&'a RankSteps>| {
             let by_own_time = ranks.iter().enumerate().map(|(at, rank)| (usual_own_ns(rank) as u64, at));
             ranks[median(by_own_time).map_or(0, |(_, at)| at)]
@@ -347,15 +359,17 @@ impl<'a> Standards<'a> {
 /// What accounts for most of the extra time that `straggler` spends outside communication, compared with the rank
 /// `standard`.
 fn cause(straggler: &RankSteps, standard: &RankSteps) -> SlowCause {
-    // This is the median, over the steps, of how much more time the straggler spends on one part of a step.
+    // This gives how much longer `straggler` spends than the rank `standard` on one `part` of a training step, such as
+    // compute. It is the median over all steps.
     let more_of = |part: fn(&Parts) -> f64| {
         median_ns(straggler.spans.iter().zip(&standard.spans).map(|(own, usual)| part(own) - part(usual)))
     };
     let extra_ns = more_of(own_ns);
     let on_the_gpu_ns = more_of(|parts| parts.compute_ns as f64 + parts.copies_ns as f64);
     let slowness_ns = straggler.kernels.slowness_ns(&standard.kernels);
-    // Extra time that the GPU does not spend working is the host's. Extra GPU time comes from the same kernels running
-    // slower (`slowness_ns`), or else from more work.
+    // Split the straggler's extra time per training step among three causes. Time in which its GPU runs no compute and
+    // no copies is blamed on the host. Extra GPU time is blamed on the same kernels running slower (`slowness_ns`), and
+    // what is left of it on the rank having more work.
     let shares = [
         (SlowCause::Host, extra_ns - on_the_gpu_ns),
         (SlowCause::SlowKernels, slowness_ns.min(on_the_gpu_ns)),

@@ -92,14 +92,16 @@ pub enum TimesGap {
 
 /// Analyses the timed launches in `recordings`. `windows` are the runs of steps that `explain` has finished tracing for
 /// the same profiling request.
+///
+/// The launches of a large job do not fit in memory, so each rank's are read twice. The first pass matches NCCL calls
+/// across ranks and finds the training steps. The second sums up each rank's times.
 pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> (TimesResult, R::Times) {
-    // A large run does not fit in memory, so each rank's launches are read twice. The first look matches operations
-    // across ranks and finds the steps, and the second sums up each rank.
     let mut look = FirstLook::at_best(job, recordings, windows);
     let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(&mut look);
 
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
-    // Each set of connected ranks (a component) is searched for slow ranks, unless some rank's journal is missing.
+    // Search each component (a set of ranks that communicators connect) for stragglers. That is impossible if any
+    // rank's journal, the record of its NCCL calls, is missing.
     let judge = |(component, ranks): (&StudiedComponent, &Vec<RankSteps>)| match look.without_a_journal.is_empty() {
         true => find_slow_ranks(component, ranks),
         false => Err(CannotTell::JournalMissing),
@@ -113,7 +115,8 @@ pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> 
         result.gaps.push(TimesGap::WithoutJournal(look.without_a_journal.iter().copied().collect()));
     }
 
-    // The steps that `explain` traces are defined by one rank, so only the ranks connected to that one were studied.
+    // `look.window` is set if `rangeshim explain` has traced some training steps. There is then at most one component
+    // (a set of ranks that communicators connect): that of the rank which chose the steps to trace.
     let explained = look.components.first().zip(look.window.as_ref());
     match explained.and_then(|(component, window)| Some((component, window, component.steps.as_ref()?))) {
         Some((component, window, steps)) => {
@@ -148,7 +151,8 @@ impl SecondLook {
             ranks_of_components: components.iter().map(|_| Vec::new()).collect(),
         };
         let component_of = |rank: RankId| component_of_world.get(&rank.world).copied();
-        // The first closure sums up one rank, on any thread. The second merges those summaries, one at a time.
+        // The first closure below sums up one rank's timed NCCL launches, and may run for several ranks in parallel.
+        // The second merges those summaries into `look`, one rank at a time.
         times.second_look(
             |timed| digest(&timed, overview, component_of(timed.rank).map(|at| &components[at])),
             |RankDigest { partial_timings, steps }| {
@@ -179,11 +183,13 @@ fn digest(timed: &Timed, overview: &Overview, component: Option<&StudiedComponen
     let series = timed.series();
     let samples_of_series = Vec::from_iter(series.iter().map(|(_, samples)| samples.as_slice()));
     let mut steps = component.filter(|it| it.coverage.ranks.contains(&timed.rank)).and_then(|component| {
-        // All ranks must be measured alike, so if one has no kernel trace the others' traces go unused.
+        // Ranks can be compared only if they were measured alike. So if one rank has no CUPTI kernel trace, the compute
+        // kernels and copies (`activity`) in the other ranks' traces are ignored too.
         let activity = if component.coverage.lacks_a_trace { None } else { timed.activity.as_ref() };
         Some(parts::measure(timed, activity, &samples_of_series, overview, component.steps.as_ref()?))
     });
-    // Each recurring call's share of the step moves out of `steps`, and into that call's timing.
+    // `steps.series` says how much of a training step's time this rank spends in each recurring NCCL call. It is moved
+    // out, to become part of each call's timing.
     let shares = steps.as_mut().map(|steps| std::mem::take(&mut steps.series)).unwrap_or_default();
     let partial = |(at, (series, samples)): (usize, &(GroupSeries, Vec<_>))| {
         let share = shares.get(at).copied().unwrap_or_default();
@@ -192,7 +198,8 @@ fn digest(timed: &Timed, overview: &Overview, component: Option<&StudiedComponen
     RankDigest { partial_timings: series.iter().enumerate().map(partial).collect(), steps }
 }
 
-/// Who is slow among the `ranks` of `component`, or why that cannot be told.
+/// Searches `ranks`, which are those of `component` (a set of ranks that communicators connect), for ranks that slow
+/// the training steps down. The error says why their times cannot tell.
 fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<SlowRanks, CannotTell> {
     let coverage = &component.coverage;
     let steps = match &component.steps {
@@ -201,13 +208,15 @@ fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<
             Err(CannotTell::RankWithoutTimes)
         }
         _ if component.boundaries.is_none() => Err(CannotTell::NoStepInTheLeadersCalls),
-        // Without a kernel trace, a CUDA graph is timed as one launch, with its compute and communication mixed.
+        // Without a kernel trace, a CUDA graph is timed as one launch. Finding a straggler needs compute and
+        // communication timed apart, and that launch mixes the two.
         _ if coverage.has_whole_graphs && coverage.lacks_a_trace => Err(CannotTell::GraphsTimedWhole),
         Some(steps) if steps.spans.len() >= FEWEST_STEPS => Ok(steps),
         _ => Err(CannotTell::TooFewSteps),
     }?;
     let mean = Parts::mean(ranks.iter().map(|rank| rank.typical));
-    // Of the communication that compute does not hide, too much could not be split into waiting and transfer.
+    // Stragglers are found by who waits for whom. So give up if too much of the exposed communication time (which
+    // compute does not hide) could not be split into waiting for peers and transferring data.
     if mean.unsplit_ns as f64 > MOST_UNSPLIT_SHARE * mean.exposed_ns as f64 {
         return Err(CannotTell::TooManyCallsUnmatched);
     }
@@ -240,7 +249,8 @@ impl TimesResult {
     /// Adds the slow ranks found in each set of connected ranks. If the times of any one set cannot tell whether a rank
     /// is slow, `cannot_tell` is set for the whole result.
     fn add_slow_ranks(&mut self, judgements: Vec<Result<SlowRanks, CannotTell>>, lacks_journals: bool) {
-        // No set of ranks was studied: either journals are missing, or no rank that was to be timed has made a call.
+        // `judgements` has an entry for each set of connected ranks that was searched for stragglers. If there is none,
+        // either the ranks' journals are missing, or no rank that was chosen for timing has made an NCCL call.
         if judgements.is_empty() {
             self.cannot_tell =
                 Some(if lacks_journals { CannotTell::JournalMissing } else { CannotTell::NotAllCallsTimed });
@@ -277,12 +287,14 @@ fn gaps_in_the_step(
     if !left_out.is_empty() {
         gaps.push(TimesGap::LeftOut(left_out));
     }
-    // Ranks that no communicator of the step connects to the rank that defines the steps may keep a pace of their own.
+    // The boundaries of the training steps come from one rank's calls (`leader`). A rank that no chain of the step's
+    // communicators connects to it may run at another pace, so the user is warned of such ranks.
     let apart = apart_from(component.leader, timings);
     if !apart.is_empty() {
         gaps.push(TimesGap::ApartFromTheLeader { ranks: apart, leader: component.leader });
     }
-    // The pattern of calls had not repeated for long enough to be sure that it is the training step.
+    // The training step is found as a repeating pattern of NCCL calls. Warn if, when tracing stopped, the pattern had
+    // not repeated for long enough to be sure that it is the step.
     if !window.is_settled {
         gaps.push(TimesGap::Unsettled);
     }
@@ -292,7 +304,8 @@ fn gaps_in_the_step(
     gaps
 }
 
-/// The ranks that no chain of the step's communicators joins to `leader`.
+/// The ranks that are not connected to the rank `leader`, directly or through other ranks, by the communicators that
+/// are used in the training step.
 fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
     let in_the_step = || timings.iter().filter(|timing| timing.is_in_the_step());
     let memberships = || in_the_step().flat_map(|timing| timing.ranks.iter().map(|own| (own.rank, timing.comm_id)));
@@ -308,16 +321,18 @@ fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
 
 /// The likeliest reason why `explain` has not timed a step on all ranks.
 fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>, has_timings: bool) -> NoStep {
-    // A window records which steps `explain` has traced. Rank 0 writes one with the number 0 when it gives up without
-    // having traced any.
+    // `look.window` is rank 0's record of which training steps `rangeshim explain` has traced. It has the number 0 if
+    // rank 0 gave up without tracing any.
     let opened = look.window.as_ref().filter(|window| window.number != 0);
     match opened {
         _ if !look.without_a_journal.is_empty() => NoStep::JournalsMissing,
         _ if job.ranks().is_empty() => NoStep::NoNccl,
-        // Calls were timed, so tracing was begun, but no file says which steps it covered.
+        // NCCL calls were timed, which shows that `rangeshim explain` began to trace. But the file that says which
+        // training steps it traced is missing.
         None if look.window.is_none() && has_timings => NoStep::WindowsMissing,
         None => NoStep::NothingRepeated,
-        // Enough steps went by under tracing, yet not one call was timed.
+        // Enough training steps were traced, yet no NCCL call was timed. The likely cause is that no call launched a
+        // kernel, as on a communicator of one rank.
         Some(window) if window.steps.len() > FEWEST_STEPS && !look.times.has_timed_calls() => NoStep::NoKernelLaunched,
         Some(_) => NoStep::EndedTooSoon,
     }

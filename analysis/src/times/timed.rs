@@ -80,8 +80,9 @@ impl Timed {
 
     /// Groups the rank's timed launches by recurring call, by the rule that `rangeshim list` applies to its calls.
     pub(super) fn series(&self) -> Vec<(GroupSeries, Vec<&Sample>)> {
-        // Each launch refers to a description in `self.kinds`. Descriptions that differ only in details such as the
-        // call site must count as equal, so each is given the index of the first one that is like it.
+        // Each timed NCCL launch refers to an entry of `self.kinds`, which describes its call. Entries that differ only
+        // in details such as the call site may be of the same recurring call. So each entry is mapped to the index of
+        // the first that is equal to it apart from those details.
         let class_of_kind = first_equals(self.kinds.iter().map(|kind| GroupSeries::new(kind, SizeClass::Fixed(None))));
         let operation = |sample: &&Sample| {
             let kind = self.kind_of(sample);
@@ -91,8 +92,8 @@ impl Timed {
             Operation { is_uneven: kind.uneven, ..plain }
         };
         let mut all = Vec::new();
-        // Launches have a reliable order only within one sequence, such as a communicator's collectives. So the
-        // launches of each sequence are sorted into recurring calls separately, by their kind and their size.
+        // All ranks see NCCL launches in the same order only among those that share a counter of sequence numbers, such
+        // as one communicator's collectives. So each counter's launches are grouped into recurring calls separately.
         for samples in self.samples_by_numbering() {
             for series in Timeline::new(samples.iter().map(operation).collect()).series {
                 let own = Vec::from_iter(series.members.iter().map(|at| samples[*at]));
@@ -106,8 +107,9 @@ impl Timed {
     /// The GPU runs the work of different streams in no fixed order, so this is the only order that all members of a
     /// communicator see alike.
     fn samples_by_numbering(&self) -> Vec<Vec<&Sample>> {
-        // A communicator's collectives share one counter. Sends and receives have one for each peer and direction, and
-        // all-to-alls made of those have their own. A counter is named by the index of the first kind of launch that
+        // For each description of an NCCL launch in `self.kinds`, find which counter gives it its sequence numbers. A
+        // communicator has one counter for its collectives, one for each peer and direction of its sends and receives,
+        // and one for all-to-alls made of those. A counter is identified by the index of the first description that
         // uses it.
         let numbering_of_kind = first_equals(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
             let has_own_numbers = !call.op.is_collective() || call.op == Op::AllToAllV;
@@ -123,7 +125,7 @@ impl Timed {
     }
 }
 
-/// For each key, the place of the first key that is equal to it.
+/// For each of `keys`, the index of the first key that is equal to it: `a b a c b` gives `0 1 0 3 1`.
 fn first_equals<Key: Ord>(keys: impl Iterator<Item = Key>) -> Vec<usize> {
     let mut firsts = BTreeMap::new();
     keys.enumerate().map(|(at, key)| *firsts.entry(key).or_insert(at)).collect()

@@ -114,8 +114,9 @@ impl Bandwidth {
             return Bandwidth::default();
         }
         let rates = launches.filter(|it| it.time_ns != 0).filter_map(|it| Some(it.size? as f64 / it.time_ns as f64));
-        // Non-negative floats sort like their bits. The order is reversed so that, of an even number, the median is the
-        // faster of the middle two, as it is for the times.
+        // `median` needs `Ord`, so it is given the bandwidths' bits, which sort like the non-negative floats
+        // themselves. It returns the lower of two middle values, so `Reverse` makes that the higher bandwidth, to agree
+        // with the median time, which is the shorter.
         let rate = median(rates.map(|rate| Reverse(rate.to_bits()))).map(|Reverse(bits)| f64::from_bits(bits));
         Bandwidth { algorithm_gb_s: rate, bus_gb_s: rate.map(|rate| rate * key.call.op.bus_factor(key.call.nranks)) }
     }
@@ -157,8 +158,8 @@ impl PartialTiming {
         partial.calls = kind.calls;
         partial.share_of_step = share_of_step;
         partial.has_only_first_use = samples.len() == 1;
-        // NCCL sets itself up at the first use of each size, which keeps the other ranks waiting. So the first launch
-        // is left out, unless it is the only one.
+        // NCCL does some set-up at the first call of each message size, which keeps the other ranks waiting. So the
+        // first launch of a recurring call is left out of its times, unless it is the only one.
         let samples = if partial.has_only_first_use { samples } else { &samples[1..] };
 
         let times = || samples.iter().map(|sample| sample.time);
@@ -178,16 +179,17 @@ impl PartialTiming {
         let mut joined_count = 0;
         let mut own_waits_ns = 0;
         for sample in samples {
-            // `joined` holds the shortest and the longest time of this collective over all ranks. It ends on all
-            // together, so the shortest is the last rank's and is pure transfer, and the longest is that of the first
-            // rank to arrive.
+            // `joined` holds the shortest and the longest time that any rank spent in this collective. A collective
+            // ends on all ranks together. So the shortest time is that of the last rank to arrive, and is pure
+            // transfer, and the longest is that of the first.
             let Some(joined) = joins.exact(kind, sample.sequence) else { continue };
             joined_count += 1;
             own_waits_ns += u128::from(sample.time.saturating_sub(joined.shortest_ns));
             let behind_ns = u128::from(joined.longest_ns.saturating_sub(sample.time));
             own.behind_ns += behind_ns;
             own.most_behind_ns = own.most_behind_ns.max(behind_ns);
-            // Only the rank that arrived last records the occurrence, so that it counts once when the ranks are merged.
+            // Every member of the communicator has timed this collective. Only the rank that arrived last records its
+            // transfer time and its waiting, so that they count once when all ranks' results are merged.
             if joins.last_rank(&joined) == timed.rank {
                 partial.transfers.push(Moved { size: joined.size(), time_ns: joined.shortest_ns });
                 partial.waited_ns += u128::from(joined.longest_ns - joined.shortest_ns);
@@ -200,14 +202,15 @@ impl PartialTiming {
 
     /// Collects the kernels, sizes, call sites and NCCL's choices of algorithm from one rank's timed launches.
     fn describe(timed: &Timed, samples: &[&Sample]) -> PartialTiming {
-        // These are the indices of the launches' distinct descriptions (kernel, call site and so on). Consecutive
-        // launches with one description are taken as one, which saves insertions into the set.
+        // Collect the distinct entries of `timed.kinds` (each a kernel, a call site and so on) that these NCCL launches
+        // refer to. Consecutive launches with the same entry are taken as one, which saves insertions into the set.
         let numbers: BTreeSet<_> = samples.chunk_by(|one, next| one.kind == next.kind).map(|run| run[0].kind).collect();
         let kinds = || numbers.iter().map(|number| &timed.kinds[*number as usize]);
         let sites = kinds().filter_map(|kind| kind.site.clone()).collect();
         let mut facts = CallFacts { sites, ..CallFacts::default() };
-        // NCCL's usual choice of algorithm, protocol and channels is taken from only some of the launches, since those
-        // choices are slow to compare. The list of all choices still covers every launch.
+        // The algorithm, protocol and channel count that NCCL usually chooses for this call are found from an evenly
+        // spaced subset of its launches, because comparing them is slow. The list of all that it has ever chosen,
+        // `facts.choices`, still covers every launch.
         let some = samples.iter().step_by(samples.len().div_ceil(SAMPLES_FOR_THE_CHOICE));
         facts.set_choices(some.filter_map(|sample| Some((sample.size, timed.kind_of(sample).choice.as_ref()?))));
         facts.choices.extend(kinds().filter_map(|kind| kind.choice.clone()));
@@ -227,7 +230,7 @@ impl PartialTiming {
             return;
         }
         self.kernels.append(&mut other.kernels);
-        // The least and the greatest call size come to cover both ranks. The median stays that of the first rank.
+        // Widen the call's range of message sizes to include the other rank's. The median size is left as it is.
         self.sizes.widen(other.sizes);
         self.first_sizes.widen(other.first_sizes);
         self.facts.merge(other.facts);
@@ -247,16 +250,15 @@ impl PartialTiming {
         }
         let occurrences = self.transfers.len() as f64;
         let mean_transfer_ns = self.transfers.iter().map(|moved| moved.time_ns as f64).sum::<f64>() / occurrences;
-        // Waiting is ignored if it is small beside the transfer, or if other processes' time slices on a shared GPU
-        // explain it.
+        // No rank is called late for this collective if its peers' waiting is small compared with the transfer time, or
+        // if the time slices of other processes on a shared GPU could explain that waiting.
         let noise = Noise {
             negligible_ns: LEAST_WAIT_SHARE * mean_transfer_ns,
             turns: TURNS_IN_ONE_WAIT * other_processes as f64,
         };
-        // A rank is late if the waiting, summed over all occurrences of the call, exceeds the noise, and the rank was
-        // missing for most of it. In one occurrence, the waiting runs from the first rank's arrival to the last one's,
-        // and this rank is missing until its own arrival. Its single worst delay is taken out of both sums, so that one
-        // hiccup does not make it late.
+        // In each occurrence of this collective, ranks wait from the first rank's arrival to the last one's. A rank is
+        // late if that waiting, summed over all occurrences, is more than noise, and for most of it this rank had not
+        // arrived. Its single worst delay is subtracted from both sums, so that one hiccup does not make it late.
         let is_late = |rank: &&RankTiming| {
             let waited_ns = self.waited_ns.saturating_sub(rank.most_behind_ns) as f64;
             let missing_ns = (rank.behind_ns - rank.most_behind_ns) as f64;
@@ -271,7 +273,8 @@ impl PartialTiming {
     /// is late here because it has waited elsewhere is not to blame.
     pub fn finish(mut self, series: GroupSeries, job: &Job, may_be_late: impl Fn(RankId) -> bool) -> Timing {
         self.ranks.sort_by_key(|timing| timing.rank);
-        // Each rank numbers its communicators by itself, and the key takes the number that the lowest rank uses.
+        // The key that identifies this recurring call includes a communicator's number, but each rank numbers its
+        // communicators differently. We use the number that the lowest rank has for it.
         let key = series.key.on_comm(self.ranks[0].comm);
         let gpus = || self.ranks.iter().filter_map(|timing| job.rank(timing.rank)).map(|rank| rank.gpu);
         let mut late_ranks = self.late_ranks(gpus().map(|gpu| gpu.other_processes).max().unwrap_or(0));

@@ -34,12 +34,15 @@ pub enum Untraced {
 pub fn attach_trace(ranks: &mut [Timed], trace: Option<&Trace>) -> Result<(), Untraced> {
     let window = trace.map_or(0..0, |trace| trace.from..trace.to);
     for timed in ranks.iter_mut() {
-        // Only launches made while tracing have a `launch()`, whose `from` is the time of day at which the call began.
+        // Drop the NCCL launches that were made in another period of tracing than the one that `trace` covers.
+        // `launch.from` is the time of day at which the call began. Launches made while nothing was traced have no
+        // `launch()`, and are kept.
         timed.samples.retain(|sample| sample.launch().is_none_or(|launch| window.contains(&launch.from)));
     }
     let outcome = trace.map_or(Ok(()), |trace| apply(ranks, trace));
     for untraced in ranks.iter_mut().filter(|timed| timed.activity.is_none()) {
-        // Some launches were not timed by CUDA events, so only the trace could have told their times.
+        // This rank has no usable kernel trace. Its NCCL launches that no CUDA events have timed are dropped, because
+        // only a trace could have given their times.
         untraced.drop_launches_without_times();
     }
     outcome
@@ -52,8 +55,8 @@ impl Timed {
     }
 }
 
-/// Checks that `trace` is complete and fits the launches of `ranks`. If so, gives each launch the times of its kernels,
-/// and each rank its share of the remaining work.
+/// Checks that `trace` is complete and fits the launches of `ranks`. If so, gives each NCCL launch the times of its
+/// kernels, and assigns the trace's other kernels and its copies to the ranks that may have launched them.
 fn apply(ranks: &mut [Timed], trace: &Trace) -> Result<(), Untraced> {
     if let Some(why) = &trace.unavailable {
         return Err(Untraced::Unavailable(why.clone()));
@@ -65,8 +68,8 @@ fn apply(ranks: &mut [Timed], trace: &Trace) -> Result<(), Untraced> {
     if index.lacks_kernels() || !ranks.iter().all(|timed| index.fits(timed)) {
         return Err(Untraced::KernelsDoNotFitLaunches);
     }
-    // Every rank must have taken its NCCL kernels first. The remaining work is then shared out by the streams that each
-    // rank was seen to use.
+    // First give each rank the NCCL kernels that it launched. That reveals which CUDA streams it uses, by which the
+    // trace's other kernels are then assigned to ranks.
     let streams_of_ranks = Vec::from_iter(ranks.iter_mut().map(|timed| index.retime(timed)));
     for (timed, own) in ranks.iter_mut().zip(&streams_of_ranks) {
         timed.activity = Some(index.activity_of(timed, |stream| own.may_own(stream, &streams_of_ranks)));
@@ -93,9 +96,9 @@ impl RankStreams {
     /// Whether GPU work on `stream` may be this rank's, among `all` ranks of its process. Ranks that ran NCCL on that
     /// GPU come first, and among those the ranks that used that stream. If several ranks tie, the work counts for each.
     fn may_own(&self, stream: DeviceStream, all: &[RankStreams]) -> bool {
-        // This scores how likely work on `stream` is to be a rank's. What counts most is that the rank ran NCCL kernels
-        // on that GPU, then that it ran them on that stream, and then that its threads launched anything on that
-        // stream.
+        // This scores how likely it is that `rank` launched a kernel or a copy that ran on `stream`. The strongest sign
+        // is that the rank ran NCCL kernels on that GPU, the next that it ran them on that stream, and the weakest that
+        // its threads launched anything on that stream.
         let claim = |rank: &RankStreams| {
             let is_its_gpu = rank.of_its_nccl_kernels.iter().any(|(device, _)| *device == stream.0);
             (is_its_gpu, rank.of_its_nccl_kernels.contains(&stream), rank.of_its_threads.contains(&stream))
@@ -125,20 +128,23 @@ impl<'a> TraceIndex<'a> {
         let names = trace.names.iter().map(|name| Arc::new(KernelName::new(name))).collect();
         let mut index =
             TraceIndex { trace, names, launches: BTreeMap::new(), is_claimed: vec![false; trace.work.len()] };
-        // NCCL's kernels in order, by device and stream. Those in CUDA graphs go under their device and the stream
-        // `None`, with one entry for each launch of a graph.
+        // The trace's NCCL kernels are put in a queue for each device and stream, in the order in which they ran, to be
+        // paired with the host's launch calls. Kernels of CUDA graphs have one queue for each device (with the stream
+        // `None`), in which an entry holds all NCCL kernels of one graph launch.
         let mut queues = BTreeMap::<_, BTreeMap<i64, Vec<usize>>>::new();
         for (at, work) in trace.work.iter().enumerate() {
             if index.name_of(work).is_some_and(|name| name.is_nccl()) {
                 let is_in_a_graph = work.node != 0;
                 let queue = queues.entry((work.device, (!is_in_a_graph).then_some(work.stream))).or_default();
-                // A lone kernel is queued by its start time. The kernels of one CUDA graph launch are queued together
-                // by their CUPTI correlation id, which grows with each launch.
+                // The key keeps the queue of NCCL kernels in launch order. For a kernel outside any CUDA graph, it is
+                // the start time. For a kernel in a graph, it is CUPTI's correlation id, which all kernels of one graph
+                // launch share, and which grows with each launch.
                 queue.entry(if is_in_a_graph { work.correlation.into() } else { work.start }).or_default().push(at);
             }
         }
-        // Each of the host's launches of an NCCL kernel or a CUDA graph, in order, is paired with the earliest unpaired
-        // kernel on its stream, or graph on its device. It stays unpaired if its stream is not known or none is left.
+        // Go through the CUDA API calls that launched an NCCL kernel, or a CUDA graph with NCCL kernels, in order. Each
+        // is paired with the earliest unpaired NCCL kernel on its stream, or the earliest unpaired graph on its device.
+        // A call stays unpaired if its stream was not recorded, or if no such kernel or graph is left.
         let of_nccl = trace.calls.iter().filter(|call| call.launched != Launched::Other);
         for &HostCall { thread, start, launched, place, .. } in of_nccl {
             let queue = place.map(|(device, stream)| (device, (launched == Launched::NcclKernel).then_some(stream)));
@@ -155,7 +161,8 @@ impl<'a> TraceIndex<'a> {
         self.names.get(work.name? as usize)
     }
 
-    /// NCCL's kernels that a thread launched while it was inside one timed call.
+    /// The indices in `trace.work` of the NCCL kernels that `thread` launched during one timed NCCL call, which lasted
+    /// from the time of day `from` until `to`.
     fn kernels_of(&self, WindowLaunch { thread, from, to, .. }: WindowLaunch) -> Vec<usize> {
         let [from, to] = [from, to].map(|time| time.wrapping_sub(self.trace.from) as i64);
         self.launches.range((thread, from)..=(thread, to.max(from))).flat_map(|(_, kernels)| kernels).copied().collect()
@@ -166,8 +173,9 @@ impl<'a> TraceIndex<'a> {
     fn lacks_kernels(&self) -> bool {
         let last = self.launches.keys().map(|(_, start)| *start).max();
         let launched = self.trace.calls.iter().filter(|call| Some(call.start) <= last).count();
-        // This counts the kernels in the trace, and the copies and memsets (which have no name) inside CUDA graphs,
-        // since a graph counts as a launch too.
+        // Count the GPU work that CUPTI has recorded, to compare it with the number of launches by the host. Copies and
+        // memsets, which have no name, count only inside a CUDA graph (`node != 0`), because the host's count includes
+        // launches of graphs.
         let recorded = self.trace.work.iter().filter(|work| work.name.is_some() || work.node != 0).count();
         (recorded as f64) < LEAST_RECORDED_SHARE * launched as f64
     }
@@ -178,11 +186,13 @@ impl<'a> TraceIndex<'a> {
         let mut has_found_one = false;
         let mut has_missed_one = false;
         for sample in &timed.samples {
-            // Only launches made while tracing have a `launch()`, which says on which thread and when they were made.
+            // Skip an NCCL launch that was made while CUPTI was not tracing. Only the others have a `launch()`: the
+            // thread and the time by which their kernels are found in the trace.
             let Some(launch) = sample.launch() else { continue };
             let kind = timed.kind_of(sample);
             let Some(first) = self.kernels_of(launch).first().map(|at| &self.trace.work[*at]) else {
-                // Only graphs and NCCL's own kernels are paired with launches, so no other launch counts as missed.
+                // The trace has no kernel for this launch. That casts doubt on the trace only if the launch was of a
+                // CUDA graph or of one of NCCL's own kernels, because we look for no other kernels.
                 has_missed_one |= kind.graph || KernelName::new(&kind.kernel).is_nccl();
                 continue;
             };
@@ -198,15 +208,14 @@ impl<'a> TraceIndex<'a> {
     }
 
     /// Replaces the CUDA-event times of one rank's NCCL launches (`timed.samples`) by the times of their kernels in the
-    /// trace, and marks those kernels as taken (`is_claimed`). A CUDA graph's launch becomes a sample for each NCCL
+    /// trace, and marks those kernels as assigned (`is_claimed`). A CUDA graph's launch becomes a sample for each NCCL
     /// call in it (its `parts`), where possible. A traced launch with no kernel in the trace is dropped, since its
     /// times go by another clock.
     ///
     /// Returns the streams of the rank's NCCL kernels, and those on which its threads launched anything. They tell
-    /// which of the remaining GPU work is this rank's.
+    /// which of the trace's other kernels and copies are this rank's.
     fn retime(&mut self, timed: &mut Timed) -> RankStreams {
         let trace = self.trace;
-        // This offset converts a time in the trace to the time base of the rank's launches.
         let shift = shift(trace, timed);
         let with_times_of = |sample: Sample, kernels: &[usize]| {
             let start = kernels.iter().map(|at| trace.work[*at].start).min()?;
@@ -216,7 +225,8 @@ impl<'a> TraceIndex<'a> {
         let mut streams = RankStreams::default();
         let mut threads = BTreeSet::new();
         for mut sample in std::mem::take(&mut timed.samples) {
-            // A launch that was made outside the tracing keeps the times of its CUDA events.
+            // An NCCL launch that was made while CUPTI was not tracing has no kernel in the trace, so it keeps the
+            // times that CUDA events measured.
             let Some(launch) = sample.launch() else {
                 timed.samples.push(sample);
                 continue;
@@ -230,15 +240,16 @@ impl<'a> TraceIndex<'a> {
             let is_graph = timed.kind_of(&sample).graph;
             let mut in_graph = sample.extra.as_mut().map(|extra| std::mem::take(&mut extra.parts)).unwrap_or_default();
             in_graph.retain(|part| launches_a_kernel(timed.kind_of(part), part));
-            // A launch that is no CUDA graph stays one sample, and its kernel is marked as assigned. A graph whose NCCL
-            // calls and kernels differ in number stays one sample too, but its kernels stay unassigned, and later count
-            // as NCCL work of no known call.
+            // An ordinary NCCL launch gets the times of its kernel, which is marked as assigned to it. A CUDA graph
+            // with unequal numbers of NCCL calls and NCCL kernels cannot be split into its calls, so it is timed as a
+            // whole. Its kernels stay unassigned, and later count as NCCL work of no known call.
             if !is_graph || in_graph.len() != kernels.len() {
                 kernels.iter().for_each(|at| self.is_claimed[*at] = !is_graph);
                 timed.samples.extend(with_times_of(sample, &kernels));
                 continue;
             }
-            // The graph's calls and its NCCL kernels are both in the graph's order.
+            // Split the launch of a CUDA graph into one timed launch for each NCCL call in it. Its calls and its NCCL
+            // kernels are both listed in the graph's order, so the Nth kernel is that of the Nth call.
             for (mut part, at) in in_graph.into_iter().zip(kernels) {
                 self.is_claimed[at] = true;
                 let name = self.name_of(&trace.work[at]).map(|name| name.mangled.clone());
@@ -259,7 +270,8 @@ impl<'a> TraceIndex<'a> {
         let shifted = |start: i64, end: i64| start.saturating_add(shift)..end.saturating_add(shift);
         let mut activity = Activity::default();
         for (work, is_claimed) in self.trace.work.iter().zip(&self.is_claimed) {
-            // Claimed work is a kernel that has already been assigned to a timed NCCL launch.
+            // Skip the kernels that are already assigned to a timed NCCL launch (`is_claimed`), and any work on a
+            // stream that belongs to another rank of the process.
             if *is_claimed || !may_own((work.device, work.stream)) {
                 continue;
             }
@@ -270,9 +282,10 @@ impl<'a> TraceIndex<'a> {
                 Some(name) => activity.kernels.push(TracedKernel { name: name.clone(), blocks: work.blocks, during }),
             }
         }
-        // A launch with no recorded stream (`place`) counts for every rank. The host is taken to be busy for a fixed
-        // time after each launch.
+        // Find this rank's launch calls on the host, by their CUDA stream (`place`). A call whose stream was not
+        // recorded is attributed to every rank of the process.
         let launches = self.trace.calls.iter().filter(|call| call.place.is_none_or(&may_own));
+        // The host is taken to be busy launching work for a fixed time from the start of each launch call.
         let busy = |call: &HostCall| shifted(call.start, call.start.saturating_add(HOST_BUSY_AFTER_A_LAUNCH_NS));
         activity.host_busy = launches.map(busy).collect();
         activity

@@ -122,6 +122,7 @@ fn make_private(folder: &Path) -> Result<()> {
     check_safe_to_load_from(folder)
 }
 
+/// Fails if the path `folder` has a space or a colon, at which the dynamic loader splits `LD_PRELOAD`.
 fn check_fits_ld_preload(folder: &Path) -> Result<()> {
     let is_separator = |byte: &u8| matches!(byte, b':' | b' ');
     ensure!(!folder.as_os_str().as_bytes().iter().any(is_separator), "LD_PRELOAD cannot hold a space or a colon");

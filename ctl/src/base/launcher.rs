@@ -49,7 +49,8 @@ pub fn task() -> Option<TaskPlace> {
 fn is_typed_in_srun_shell() -> bool {
     let has_terminal = vars::get("SLURM_PTY_PORT").is_some() && vars::get("SLURM_PROCID").as_deref() == Some("0");
     let task_pid = vars::get("SLURM_TASK_PID").and_then(|pid| pid.parse::<i32>().ok());
-    // If `srun` has started `rangeshim` itself, as in `srun --pty rangeshim …`, there is no shell in between.
+    // `SLURM_TASK_PID` is the process that `srun` has started. If that is `rangeshim` itself, as in
+    // `srun --pty rangeshim …`, then we were not typed into an interactive shell.
     let are_we_the_task = task_pid == Some(std::process::id() as i32);
     if !has_terminal || are_we_the_task {
         return false;
@@ -66,8 +67,8 @@ pub fn task_number() -> Option<u32> {
     if let Some(task) = task() {
         return Some(task.number);
     }
-    // This returns `None` unless an `srun` or `mpirun` has started us. Otherwise `SLURM_PROCID` and its like may be
-    // inherited from a batch script or an interactive shell, and would not be this process's number.
+    // Return `None` unless an `srun` or `mpirun` has started this process. Without this check, a `SLURM_PROCID`
+    // inherited from a batch script or an interactive shell would be mistaken for this process's number.
     step()?;
     ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get)?.parse().ok()
 }

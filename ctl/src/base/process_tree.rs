@@ -80,7 +80,8 @@ fn is_running(stat: &Stat) -> bool {
 /// ```
 pub fn describe(root: u32) -> Vec<String> {
     let mut children_of = processes_by_parent();
-    // The children are reversed, so that the stack `pending` gives them back in order.
+    // This returns the children of `pid` in reverse, because they go on a stack and must be popped in their original
+    // order.
     let mut take_children = |pid: i32, depth: usize| {
         children_of.remove(&pid).unwrap_or_default().into_iter().rev().map(move |stat| (stat, depth))
     };

@@ -34,8 +34,8 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
     let run = launch.open(&supervisor)?;
     let leading_task = 0;
     Peers::with(&run, leading_task, |peers| {
-        // Only the job's first `rangeshim` process reads the ranks' journals, and so gets a survey of their calls to
-        // print. Those on other nodes just run their ranks.
+        // Run the job to see which NCCL calls it makes. Of the job's `rangeshim` processes, only the leading one gets
+        // the result, and prints it. The others just run their ranks, and get `None`.
         let exit_code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
             Some(survey) => print_listing(&survey, arguments)?,
             None => ExitCode::SUCCESS,

@@ -42,7 +42,8 @@ pub fn execute(command: Command) -> ExitCode {
         Command::Completions { shell } => output::result(cli::completions(*shell)).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
-        // A signal such as Ctrl-C comes up to here as an error, but is not printed as one.
+        // A command that is interrupted by a signal such as Ctrl-C returns that as an error. We then exit without
+        // printing an error message.
         if let Some(signal) = error.downcast_ref::<ReceivedSignal>() {
             return signal.exit();
         }

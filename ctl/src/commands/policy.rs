@@ -20,8 +20,8 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
         PolicyAction::Set { file, collect, explain: true, steps, .. } => {
             let policy = super::explain::explain_policy(*steps, collect.cupti()?)?;
-            // The serial number is the present time, so that a running job can tell this policy from an equal earlier
-            // one.
+            // A policy (what a running job is to measure) gets the present time as its serial number. So the job sees a
+            // new request even if the user sets the same policy a second time.
             replace_policy_file(file, &Policy { serial: journal::now(), ..policy })?;
         }
         PolicyAction::Set { file, choice, collect, time, .. } => {
@@ -30,8 +30,8 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
             check_policy(&policy, collect)?;
             replace_policy_file(file, &policy)?;
         }
-        // The policy file is given an empty policy and is not removed, because a job that is started with it would warn
-        // if it were gone.
+        // `policy clear` writes a policy that measures nothing, instead of removing the file. A job that is started
+        // with this file's path would warn if the file were missing.
         PolicyAction::Clear { file } => {
             ensure!(file.exists(), "there is no policy file {}", file.display());
             replace_policy_file(file, &Policy::default())?;
@@ -55,7 +55,8 @@ fn counters_or_markers(collect: &Collect) -> Result<Mode> {
 /// The policy that `--select`, `--ranks` and `--marker` ask for in this `mode`. Its serial number is the present time,
 /// so that a running job can tell it from an equal policy that was set before.
 fn policy_from_flags(choice: &Choice, mode: Mode) -> Result<Policy> {
-    // Timing compares ranks with each other, so it takes all by default. The other modes take only rank 0.
+    // Without `--ranks`, `--time` measures all ranks, because it compares them with each other. Collecting counters and
+    // marking profiler ranges are done on rank 0 only.
     let default_ranks = if mode == Mode::Time { Ranks::All } else { Ranks::default() };
     Ok(Policy {
         select: choice.selection()?.unwrap_or_else(Selection::every_call),

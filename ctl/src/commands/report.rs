@@ -18,7 +18,8 @@ use crate::views::{self, Comparison, html, perfetto};
 pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
     let load = |run: &Path| RunResults::load(&std::path::absolute(run)?, TimesWanted::Yes);
     let results = load(&named_run::or_latest(arguments.run.as_deref())?)?;
-    // A requeued job writes to a folder beside the named one, as `NAME-2`. Tell the user if there is such a folder.
+    // If a job is requeued with the same `--out NAME`, its new results go to a folder such as `NAME-2`. Warn if the
+    // user has asked for a report on `NAME` and such a folder exists.
     if arguments.compare.is_none() {
         named_run::warn_of_a_later_attempt(arguments.run.as_deref());
     }

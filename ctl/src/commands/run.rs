@@ -27,8 +27,8 @@ use crate::views::words::problems;
 pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let policy = effective_policy(arguments)?;
-    // If our library cannot be unpacked, the job runs without it. But in a dry run, or if the user has named a folder
-    // for the library, we go on to `Launch::prepare`, which reports the error.
+    // If our `LD_PRELOAD` library cannot be unpacked to disk, the job runs without it. But in a dry run, or if the user
+    // has named a folder for the library, that is an error, which `Launch::prepare` reports below.
     if let Err(error) = embedded::library()
         && !start.dry_run
         && vars::path(embedded::LIB_DIR).is_none()
@@ -49,7 +49,8 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
         Ok(run) => run_watched(run, job, arguments, &policy),
         Err(error) => {
             output::warn(format_args!("{error:#}. The job runs with no journal"));
-            // Our library takes an empty variable as unset, and so writes no journal, whatever the user has set.
+            // The run directory could not be made. Setting its variable to an empty value overrides any value of the
+            // user's, and our preloaded library then writes no journals (the ranks' status files).
             run_unwatched(&supervisor, job.set(vars::DIR, ""))
         }
     }
@@ -73,8 +74,9 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) ->
     // Of the `rangeshim` processes that one srun or mpirun has started, only number 0 prints the summary.
     let prints_summary = run.dir.is_first_task() && !policy.select.is_empty();
     let mut throttle = Throttle::default();
-    // `attend::watch` polls this, and ends the job once it is true. The check reads all ranks' journals, so `throttle`
-    // skips it, and answers false, if it has run too recently.
+    // With `--stop-after`, the job is ended once this closure finds that the ranks to profile have closed all their
+    // profiler ranges. That reads a file for every rank, so `throttle` skips it, and answers false, if it has run too
+    // recently.
     let is_complete = || arguments.stop_after && throttle.look(|| has_made_every_range(&run_path, policy));
     let on_complete = || ();
     let command = job.set(vars::DIR, &run_path).command();
@@ -89,7 +91,8 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) ->
         // A summary that fails must not change the job's exit code.
         print_summary(&run_path, policy).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
     }
-    // If `--stop-after` has ended the job, the job's exit code tells only of our signal, and is not passed on.
+    // If we have ended the job for `--stop-after`, its exit code only reflects the signal that we sent it, so we exit
+    // with success instead.
     let was_ended_by_us = outcome.stopped.is_some();
     Ok(if was_ended_by_us { ExitCode::SUCCESS } else { outcome.exit_code() })
 }
@@ -117,7 +120,7 @@ fn policy_file_for_manifest(launch: &cli::PolicyAndJob) -> Result<Option<PathBuf
 /// file, the environment variables and our flags. Fails if `--time` or `--stop-after` cannot work with that policy.
 fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
     let mut defaults = Policy::default();
-    // `--time` by itself times every call on all ranks.
+    // With `--time`, the defaults of `--select` and `--ranks` are every NCCL call and all ranks.
     if time {
         defaults.select = Selection::every_call();
         defaults.ranks = Ranks::All;
@@ -152,7 +155,8 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
 /// Passes the flags of `rangeshim run` on to `job`, as our library's environment variables. A variable overrides the
 /// policy file, so one is set only where the user has given its flag; the file still decides the rest.
 fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &Policy) -> Result<Job> {
-    // `--time` counts as giving `--select` and `--ranks`, because it changes their defaults to all calls and all ranks.
+    // Pass the selection of calls to our preloaded library if the user has given `--select`, or has given `--time`,
+    // which changes the default to all calls. The same goes for `--ranks` below.
     if *time || !launch.choice.select.is_empty() {
         job.set(vars::SELECT, policy.select.to_string());
     }
@@ -175,7 +179,8 @@ fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Ru
 /// Prints the run's problems that the job's library has not printed already, and one line on what the run has measured.
 fn print_summary(run: &Path, policy: &Policy) -> Result<()> {
     let report = RunResults::load(run, TimesWanted::No)?.report;
-    // If nothing was measured, the summary's last line says so, and no warning is needed.
+    // Warn of each problem that our preloaded library has not already printed from inside the job. That nothing was
+    // measured needs no warning, because the line printed at the end of this function says so.
     let is_news = |problem: &Problem| !problem.was_printed && !matches!(problem.kind, ProblemKind::NothingMeasured);
     problems::sentences_for(&report, is_news).iter().for_each(output::warn);
     let measured = match policy.mode {

@@ -22,7 +22,7 @@ pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
     let status = status_of_latest_launch(&run)?;
     let has_journals = !status.ranks.is_empty() || !status.unreadable.is_empty();
     rundir::check_is_a_run(&run, has_journals)?;
-    // The status needs nothing from `run.json`, so a damaged one is only warned of.
+    // `rangeshim status` needs nothing from the run's `run.json`, so if that file is damaged we warn and go on.
     if let (_, Some(manifest_fault)) = Manifest::read_if_whole(&run)? {
         output::warn(manifest_fault);
     }
@@ -38,15 +38,16 @@ pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
 /// was saved at the stall, while its ranks still lived. Otherwise it is read from the ranks' journals now.
 fn status_of_latest_launch(run: &Path) -> Result<StatusJson> {
     let journal_folder = rundir::latest_launch(run)?;
-    // A task is one of the run's `rangeshim` processes. Whether they have all ended helps to tell which ranks are still
-    // alive.
+    // A task is one of the `rangeshim` processes that have run the job. If they have all ended, a rank on another node
+    // whose heartbeat has stopped is taken to have been killed.
     let tasks = Task::all_in(run);
     let lives = Lives::at_a_glance(&tasks);
     let running_tasks = tasks.iter().filter(|task| task.is_running(&lives.here));
     let rangeshim_pids = Vec::from_iter(running_tasks.map(|task| task.pid));
     let present = Inspection::of(&journal_folder, &rangeshim_pids, &lives)?.status;
-    // Each launch of the job adds a world (a set of ranks that are numbered together). So a saved status with fewer
-    // worlds than there are now is of an earlier launch, and is ignored.
+    // A status that was saved when the job stalled is out of date if the job has been started again since. Each start
+    // adds a world (a set of ranks numbered together), so a saved status with fewer worlds than there are now is
+    // ignored.
     let saved = status::saved_in(&journal_folder).filter(|saved| saved.worlds.len() >= present.worlds.len());
     Ok(saved.unwrap_or(present))
 }

@@ -42,9 +42,10 @@ impl Watcher for JobWatcher<'_> {
     /// `--stop-after` was given and this or another `rangeshim` process has found the profiling result complete. When
     /// this process is the one to find that, it calls `on_complete` and tells the others.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        // Only `rangeshim` process 0 of the job has an `is_complete` closure.
+        // Check whether the job has produced the complete profiling result. If srun or mpirun has started several
+        // `rangeshim` processes, only number 0 does this, and `is_complete` is `None` in the others.
         if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
-            // The result is complete, so the closure that checks for that is dropped, and this block runs only once.
+            // The profiling result is complete. Stop checking for that, so that this block runs only once.
             self.is_complete = None;
             // A `relay` exists only with `--stop-after`. It copies the job's output to ours, and diverting it sends the
             // rest to a log file, so that the tracebacks of a job that is being ended do not bury our report.
@@ -52,17 +53,20 @@ impl Watcher for JobWatcher<'_> {
                 relay.divert_and_announce();
             }
             (self.on_complete)();
-            // `done` is a flag in our state file, which the job's other `rangeshim` processes poll.
+            // Tell the job's other `rangeshim` processes that the profiling result is complete, by a flag in a file
+            // that they poll.
             self.done.raise();
         }
-        // If the job has stalled, that is our reason to end it, even if the profiling result is complete too.
+        // Check for a stall first, so that a job that has stalled is reported as such even if its profiling result is
+        // complete too.
         let stalled = self.guard.check(processes)?;
         if let Some(relay) = self.relay
             && stalled.is_none()
             && self.done.is_raised()
         {
-            // Process 0 has sent the job's output to a log file already, but the job's other `rangeshim` processes have
-            // not.
+            // `--stop-after` is about to end the job, so its further output goes to a log file, where its tracebacks do
+            // not bury our report. The `rangeshim` process that found the result complete has done this already, but
+            // the job's other ones have not.
             relay.divert();
             return Ok(Some(StopReason::Complete));
         }
@@ -86,18 +90,19 @@ pub fn watch(
     if job_output == JobOutput::Merged {
         command.stdout(Stdio::from(std::io::stderr()));
     }
-    // The relay passes the job's output through us. Once we are ending the job, it puts the output in a log file
-    // instead, so that the job's tracebacks do not bury our report.
+    // With `--stop-after`, the job's output is piped through this process. Once we begin to end the job, the relay
+    // sends that output to a log file instead, so that the job's tracebacks do not bury our report.
     let relay = if stop_after { Some(Relay::attach(&mut command, &run.dir, job_output)?) } else { None };
     let guard = StallGuard::for_job(&run.dir.path, run.stall_timeout);
-    // Without `--stall-timeout` a stall is only reported, so it is enough that one of the job's `rangeshim` processes
-    // watches for it.
+    // Without `--stall-timeout`, a stalled job is only reported and not ended, so only the job's first `rangeshim`
+    // process watches for a stall. With that flag each process watches, because each must end its own ranks.
     let needs_guard = is_first_task || run.stall_timeout.is_some();
     let mut watcher = JobWatcher {
         is_complete: is_first_task.then_some(&mut is_complete),
         on_complete: &mut on_complete,
         relay: relay.as_ref(),
-        // Through this flag, the job's first `rangeshim` process tells the others that the result is complete.
+        // Through this flag, the job's first `rangeshim` process tells the others that the profiling result is
+        // complete.
         done: DoneSignal::new(&run.dir),
         guard: needs_guard.then_some(guard),
     };
@@ -147,15 +152,16 @@ pub fn attend(
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }
 
-    // If its own part of the job has ended well, the first `rangeshim` process waits for the others, unless it has
-    // already printed a successful report. Their ranks may still be working, and `srun` or `mpirun` would end them all
-    // if this process exited with a failure. The wait is given up at a signal, or after the stall timeout.
+    // The job's first `rangeshim` process must not exit with a failure while other ranks are still working, because
+    // `srun` or `mpirun` would then end them all. So if its own ranks have ended well, and it has not already printed a
+    // successful report, it waits for the other processes. A signal or the stall timeout ends that wait.
     let ended_well = outcome.stopped.is_none() && outcome.status.success();
     let must_wait = is_first_task && report_code != Some(ExitCode::SUCCESS) && ended_well && run.role != Role::Alone;
     let gave_up_waiting =
         must_wait && !DoneSignal::new(&run.dir).await_other_tasks(run.supervisor, stall::timeout(run.stall_timeout));
     if is_first_task && report_code.is_none() {
-        // This does any slow work that the report still needs, and that had to wait for the job's end.
+        // Now that the job has ended, do any slow work that the report still needs, such as converting a raw trace of
+        // nsys.
         probe.finish(run.supervisor);
     }
     // Dropping `run` moves the journal files that killed ranks have left on this node into the run directory, and
@@ -193,14 +199,16 @@ fn watch_and_report_early(
     stop_after: bool,
     format: cli::Format,
 ) -> Result<AttendedJob> {
-    // The `RefCell` lets both closures below use the probe.
+    // The two closures below both use `probe`, one of them mutably, so they share it through a `RefCell`.
     let probe = RefCell::new(probe);
     let mut throttle = Throttle::default();
     let mut report_code = None;
-    // `look` limits how often the probe is asked, and returns `false` in between.
+    // Checking whether the profiling result is complete reads the job's files. So `throttle` skips the check, and
+    // answers `false`, if it has run too recently.
     let is_complete = || throttle.look(|| probe.borrow_mut().is_complete());
     let on_complete = || {
-        // If the report needs work that can be done only after the job has ended, this is a message that says so.
+        // This is `None` if the report can be printed now. Otherwise it is a message that tells the user what must wait
+        // until the job has ended, such as converting a raw trace of nsys.
         let left_to_finish = probe.borrow().left_to_finish();
         if left_to_finish.is_none() {
             report_code = Some(print_report(&run.dir.path, format));

@@ -29,8 +29,8 @@ pub fn check_possible(launch: &Launch, policy: &Policy) -> Result<()> {
 /// This is for subcommands whose processes on different nodes need to synchronise only while they make this choice.
 pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
     if policy.select.is_empty() {
-        // `Peers::with` waits for the job's other `rangeshim` processes. The 0 makes process 0 their leader, if `srun`
-        // or `mpirun` has started one for each rank.
+        // The user has given no `--select`, so all of the job's `rangeshim` processes run it once, together, to choose
+        // a collective to profile. If `srun` or `mpirun` has started one for each rank, number 0 coordinates them.
         policy.select = Peers::with(run, 0, |peers| selection(run, peers, job, &policy.ranks))?;
     }
     Ok(())
@@ -40,18 +40,19 @@ pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
 /// step. One node makes the choice, and every node returns that same selection.
 pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<Selection> {
     output::say("nothing is selected, so the job runs once first, until its collectives repeat");
-    // These are the options of the trial run (the survey) that finds the job's repeating NCCL calls. `settle: None`
-    // takes the default for how long those must go on repeating.
+    // These are the options of a trial run of the job, which finds its repeating NCCL calls. `settle` is how long the
+    // calls must go on repeating before that run is ended, and `None` means the default.
     let options = Options { settle: None, limit: survey::LIMIT, stall_timeout: run.stall_timeout, kernels: false };
     let survey = survey::run(peers, job.clone(), &run.dir.path.join(rundir::SURVEY_FOLDER), &options)?;
-    // If a signal such as Ctrl-C has cut the run short, this fails, so that nothing is chosen from a part of the calls.
+    // Fail if a signal such as Ctrl-C has cut the job's trial run short, so that we do not choose a collective to
+    // profile from an incomplete list of its NCCL calls.
     peers.supervisor.check()?;
     let own_choice = match survey {
         Some(survey) => Some(busiest_selector(&survey, ranks)?),
         None => None,
     };
-    // Only the leading node has chosen a selector, and `own_choice` is `None` on the others. `agree` waits for all
-    // nodes, and gives each of them that selector.
+    // Only the job's leading node has chosen which collective to profile, and `own_choice` is `None` on the others.
+    // `agree` waits for all nodes, and gives each of them that choice, as a `--select` selector.
     let selector = peers.agree(own_choice)?.context("no node has chosen a selector")?;
     Ok(selector.parse()?)
 }
@@ -62,19 +63,21 @@ pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<S
 fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
     let listing = survey.listing();
     survey.check_has_calls(&listing)?;
-    // `ranks` may name ranks by their global number, or by their number on their node.
+    // This tells whether a rank is one of those to profile. `--ranks` may name it by its global number, or by its
+    // number within its node.
     let is_chosen = |id: &RankId| {
         survey.job.rank(*id).is_some_and(|rank| ranks.contains(id.number, rank.journal.identity.local_rank))
     };
     let moves_data = |series: &&ListedSeries| series.call.nranks > 1 && series.call.size != Some(0);
-    // A series is a set of like NCCL calls. The listing has those of the training step first, in order of the bytes
-    // that they move, so the first series that fits is the busiest.
+    // A series is a set of like NCCL calls. `listing` has those of the training step first, with the most bytes first.
+    // So this finds the busiest series that moves data between ranks and involves a rank to profile.
     let row = listing.series.iter().filter(moves_data).find(|series| series.ranks.iter().any(is_chosen));
     let row = row.with_context(|| {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")
     })?;
     survey.warn_of_gaps(&listing);
-    // `per_step` is `None` if no repeating training step was found.
+    // Tell the user why this collective was chosen for profiling. `per_step` is `None` if the job's calls showed no
+    // repeating training step, in which case they were ranked by the bytes of one call.
     let why = if row.per_step.is_some() { "moves most bytes in a step" } else { "is the largest" };
     output::say(format_args!("chose --select {}, which {why}", row.selector));
     Ok(row.selector.to_string())

@@ -14,8 +14,9 @@ const WRAPPER_OPTIONS_WITH_VALUE: [&str; 8] = ["-u", "-C", "-s", "-n", "--signal
 /// Returns the index of the program that a job really runs, past any wrappers and their arguments. In
 /// `env A=1 timeout 60 srun app`, that is the index of `srun`. If there are only wrappers, the last index is returned.
 pub fn program_in(job: &[String]) -> usize {
-    // A wrapper's arguments are its options and their values, settings like `A=1`, and numbers like the 60 of
-    // `timeout`.
+    // This tells whether the word at `at` is an argument of a wrapper program such as `env` or `timeout`, and not the
+    // program that it runs. Such arguments are options and their values, settings like `A=1`, and numbers like the 60
+    // of `timeout 60`.
     let is_wrapper_argument = |at: usize| {
         let word = &job[at];
         let is_option_value = WRAPPER_OPTIONS_WITH_VALUE.contains(&job[at - 1].as_str());

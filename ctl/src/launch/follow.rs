@@ -21,7 +21,8 @@ impl Watcher for Follower<'_> {
     /// Has this node's ranks ended once the node that does the profiling no longer needs them, or the job has failed on
     /// another node, or the stall guard finds that it has stalled.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        // There is a stall guard only if the job is to run to its own end, even after the profiling node is done.
+        // Under `--to-end`, this node's ranks run to their own end even after ncu on another node is done. Only then
+        // are we given a guard that watches them for a stall.
         let runs_to_its_end = self.guard.is_some();
         if self.peers.is_over(runs_to_its_end)? {
             return Ok(Some(StopReason::Peer));
@@ -32,10 +33,11 @@ impl Watcher for Follower<'_> {
     /// Shows a line of the job's output, unless we or another node's profiler are ending the job. A job that is being
     /// ended prints errors, which the user would mistake for a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
-        // There is a stall guard only if the job is to run to its own end, even after the profiling node is done.
+        // A guard against stalls is given only under `--to-end`, which lets the job finish after ncu has profiled it.
         let runs_to_its_end = self.guard.is_some();
-        // `ranged_elsewhere` means that another node's ncu has reached the range that it profiles. Unless the job is to
-        // run to its own end, that ncu kills its ranks after the range, which makes this node's ranks fail.
+        // Hide the job's output while we are ending it, and once another node's ncu has reached the range to profile
+        // (`ranged_elsewhere`). Unless the job runs to its end, that ncu then kills its node's ranks, which makes this
+        // node's ranks print errors.
         if stopping.is_none() && (runs_to_its_end || !self.peers.ranged_elsewhere()) {
             watcher::show(line);
         }

@@ -84,7 +84,8 @@ fn value_inside_text(text: &[u8], start: usize) -> Range<usize> {
 /// command line (`A=1 python train.py`).
 fn value_of_setting(word: &[u8], start: usize) -> Range<usize> {
     let rest = &word[start..];
-    // `LATER_ARGUMENT` matches a flag or a script's name, which shows that the word holds a whole command line.
+    // A word like `TOKEN=abc python train.py` is a whole command line, so its value must not run to the word's end. We
+    // recognise one by a space and a flag or a script's name (`LATER_ARGUMENT`) after the `=`.
     if rest.contains(&b' ') && LATER_ARGUMENT.is_match(rest) {
         return value_inside_text(word, start);
     }
@@ -97,8 +98,8 @@ fn value_of_setting(word: &[u8], start: usize) -> Range<usize> {
 fn is_value_of_secret_flag(word: &[u8], earlier_words: &[&[u8]]) -> bool {
     let is_flag = |word: &[u8]| word.starts_with(b"-") && !word.iter().any(|byte| b"= ".contains(byte));
     let Some(flag_at) = earlier_words.iter().rposition(|word| is_flag(word)) else { return false };
-    // A flag can take several API keys, but its one value can also be followed by a script or a model's name. So a word
-    // that is not right after the flag is its value only if that word and all those in between look like random keys.
+    // `--api-key` may be followed by several keys, or by one key and then a script or a model's name. So a word that is
+    // not right after a flag is taken for its value only if that word and all those in between look like random keys.
     let words_between = &earlier_words[flag_at + 1..];
     let belongs_to_flag =
         words_between.is_empty() || words_between.iter().chain([&word]).all(|word| names::looks_like_a_key(word));
@@ -133,8 +134,8 @@ fn secrets_by_name(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
         let value_start = found.get(0)?.end();
         // A flag's dashes, or the `+` of a Hydra override like `+wandb.key=abc`, may come before the name.
         let name_starts_the_word = word[..name.start()].iter().all(|byte| b"-+".contains(byte));
-        // In a word that is one setting, like `--token=a b`, the value may hold spaces and punctuation. In a longer
-        // text, those end an unquoted value.
+        // Find where the value after the name ends. In an argument that is a single setting, like `--token=a b`, the
+        // value may hold spaces and punctuation. In a shell script or other longer text, those end an unquoted value.
         let range = match !is_script && setting_name.is_some() && name_starts_the_word {
             true => value_of_setting(word, value_start),
             false => value_inside_text(word, value_start),
@@ -155,8 +156,8 @@ fn secrets_by_shape(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
     let range_in_word = |found: Captures| {
         // Each alternative of the pattern has one capture group, which is the secret. Group 0 is the whole match.
         let secret = found.iter().skip(1).flatten().next()?;
-        // This turns an offset in `both_words` into one in `word`. It fails for a secret that starts in the previous
-        // word, which is found when that word is searched.
+        // Turn the secret's offset in `both_words` (the previous argument and this one) into an offset in this
+        // argument. A secret that starts in the previous argument gives `None`, and is found when that one is searched.
         let start = secret.start().checked_sub(word_start)?;
         Some(start..secret.end() - word_start)
     };

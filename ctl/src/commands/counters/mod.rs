@@ -22,16 +22,17 @@ use crate::rundir::{CommandName, Manifest, Owed};
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let mut policy = counters_policy(arguments)?;
-    // The manifest is saved as the run's `run.json`. `Owed::RANGES` makes the report fail unless each rank that is to
-    // be profiled has a profiler range for every selector.
+    // The manifest, saved as `run.json`, records what this command was asked to do. With `Owed::RANGES`, the report
+    // fails unless each `--select` selector has produced a profiler range on each rank that is to be profiled.
     let manifest = Manifest::new(CommandName::Counters, &start.job, &policy, Owed::RANGES);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let show_passes = launch.is_dry_run();
     cupti::check_metrics(&policy, show_passes)?;
-    // With nothing selected, `choose::fill_in` below needs an extra launch of the job. Fail early if there can be none.
+    // Without a `--select`, the job is run an extra time below to choose a collective to profile. Fail early if that is
+    // not possible.
     choose::check_possible(&launch, &policy)?;
-    // `--stop-after` ends the job at its last counter result, so there must be a last one. `--each` always has one.
-    // Otherwise there is one unless a selector has `count=all`.
+    // `--stop-after` ends the job once all counters are collected, so their collection must have an end. It has one
+    // under `--each`, which measures each distinct call once, and otherwise unless a selector has `count=all`.
     ensure!(
         !arguments.stop_after || policy.mode.reads_each() || policy.select.total_ranges().is_some(),
         "with count=all there is no last result to --stop-after"
@@ -61,8 +62,8 @@ fn counters_policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Res
         explain: Some(StepCount::NONE),
         ..Overrides::default()
     };
-    // The settings start from the policy file, and environment variables and flags then override them. If that file
-    // does not ask for counters, the default metrics are used.
+    // What to measure is first read from the user's policy file, if there is one, and environment variables and flags
+    // then override that. If the file does not ask for GPU counters, they are turned on with the default metrics.
     let mut base = launch.policy_in_file()?.unwrap_or_default();
     if !matches!(base.mode, Mode::Counters { .. }) {
         base.mode = Mode::Counters { metrics: collect.usual_metrics()?, each: false, cupti: None };

@@ -77,12 +77,13 @@ impl ReadingProgress {
     fn print_new_progress(&mut self) {
         let mut readings_of_each = Vec::new();
         for (reading, file) in self.changing_readings() {
-            // `last` is how a rank says that it has no more counters to collect.
+            // A rank sets `last` in a counter result to say that it has no more counters to collect.
             if reading.last {
                 self.finished_ranks.insert(reading.rank);
             }
             if reading.series.is_one_of_each {
-                // A call that has proved to be no part of the training step is not counted.
+                // `--each` measures each distinct call of the training step. A call that has since proved to be no part
+                // of the step is left out of the progress that is shown.
                 if !reading.is_outside_step() {
                     readings_of_each.push(reading);
                 }
@@ -91,8 +92,9 @@ impl ReadingProgress {
             if !matches!(reading.state, State::Failed(_)) {
                 self.print_if_new(reading.rank, progress_line(&reading));
             }
-            // A counter result that is complete or has failed no longer changes, so later polls skip its file. The
-            // results of `--each` never get here, because each poll must count them all again.
+            // A counter result that is complete or has failed no longer changes, so later polls skip its file. Results
+            // of `--each` are never skipped (see the `continue` above), because each poll counts them all for its
+            // progress line.
             if matches!(reading.state, State::Complete | State::Failed(_)) {
                 self.final_files.insert(file);
             }
@@ -117,8 +119,9 @@ impl ReadingProgress {
             let rank = of_one_rank[0].rank;
             let total = of_one_rank.len();
             let complete = of_one_rank.iter().filter(|reading| reading.state == State::Complete).count();
-            // Even if all its counter results so far are complete, a rank may not yet be sure which calls make up its
-            // training step, and so may find more to measure.
+            // `--each` collects counters for each distinct call of the training step. Even with all its results
+            // complete, a rank may not yet be sure which calls make up that step, and so may find more calls to
+            // measure.
             let may_find_more = complete == total && !self.finished_ranks.contains(&rank);
             let remark = if may_find_more { "; it takes up to 30 s more to be sure that those are all" } else { "" };
             self.print_if_new(rank, format!("rank {rank}: {complete} of {total} rows are complete{remark}"));
@@ -132,7 +135,8 @@ impl ReadingProgress {
         if journals.is_empty() {
             return None;
         }
-        // A rank can say that it has finished either in its journal or in a file of counter results.
+        // Keep the ranks that are still collecting counters. A rank says that it has finished either in its journal
+        // (its status file), or in a file of counter results, which puts it in `finished_ranks`.
         journals.retain(|journal| !journal.has_collected && !self.finished_ranks.contains(&journal.identity.rank));
         journals.sort_by_key(|journal| journal.identity.rank);
         Some(journals)
@@ -159,8 +163,8 @@ fn progress_line(reading: &Reading) -> String {
     let state = if reading.state == State::Waiting {
         "waits for another rank, which has its GPU's counters".into()
     } else if reading.unlike >= MANY_UNLIKE_MATCHES {
-        // Each pass of counter collection needs the same call to come again, but the selector has matched many other
-        // calls in a row instead. So the user is told that the awaited call may occur only at start-up.
+        // Collecting these counters takes several passes, each at a repeat of the same NCCL call. The user's selector
+        // has matched many other calls in a row instead, so we say that this call may occur only at start-up.
         format!("{passes}; {}", problems::may_be_of_start_up(reading))
     } else {
         passes
@@ -179,8 +183,8 @@ impl ResultProbe for ReadingProgress {
         let finished_before = self.finished_ranks.len();
         self.print_new_progress();
         let has_another_finished = self.finished_ranks.len() != finished_before;
-        // If no further rank finishes within the delay, the user is reminded once of the ranks whose selectors have
-        // matched nothing, since those hold the report up.
+        // Each time that a rank finishes collecting counters, a timer is restarted. If it runs out, the user is told on
+        // which ranks a selector has matched no call yet, because the report is waiting for those.
         if has_another_finished {
             self.remind_at = Some(Instant::now() + REMINDER_DELAY);
         }

@@ -61,7 +61,8 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
 /// Makes NCCL's unique id, starts the process of rank 1 with it, and runs rank 0 in this process.
 fn run_rank_0(gpu_count: usize, arguments: &cli::DemoJob) -> Result<()> {
     let nccl_id = Id::new().map_err(nccl_error)?;
-    // The ranks use this socket for a barrier after their last step. Rank 1 gets its end as standard input.
+    // The two ranks use this socket pair for a barrier after their last step. Rank 1's process gets one socket as its
+    // standard input.
     let (own_socket, peer_socket) = UnixStream::pair()?;
     let mut peer = rank_command(1, gpu_count)?
         .stdin(OwnedFd::from(peer_socket))
@@ -159,7 +160,8 @@ fn rank_command(rank: usize, gpu_count: usize) -> Result<Command> {
     let mut command = worker_command(gpu_count)?;
     command.env("WORLD_SIZE", RANK_COUNT.to_string()).env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
     if gpu_count == 1 {
-        // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        // NCCL refuses two ranks on one GPU. Giving each rank its own host id makes NCCL believe that they are on
+        // different hosts, which avoids that check.
         command.env("NCCL_HOSTID", format!("rangeshim-demo-{rank}"));
     }
     Ok(command)
@@ -194,8 +196,8 @@ fn run_steps(
     let mut all_reduced = stream.alloc_zeros::<f32>(RANK_COUNT * elements)?;
     let mut reduced = stream.alloc_zeros::<f32>(elements)?;
     let mut from_each_root = [stream.alloc_zeros::<f32>(elements)?, stream.alloc_zeros::<f32>(elements)?];
-    // The buffers are made before the communicator, because the driver may wait for the whole GPU while it sets up a
-    // buffer.
+    // All GPU buffers are allocated before the communicator is made, because an allocation may wait for the whole GPU
+    // to go idle. Later on, the other rank's NCCL kernel could be running there, waiting for this rank.
     let comm = Comm::from_rank(stream.clone(), rank, RANK_COUNT, nccl_id).map_err(nccl_error)?;
     let mut enqueue_step = || {
         comm.all_gather(&input, &mut gathered)?;

@@ -35,8 +35,8 @@ pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
     };
     let given_ncu = demo.profiler.ncu.as_deref();
     if given_ncu.is_some() {
-        // A `--ncu` that leads to no ncu is an error. It must not make the demo fall back to the CPU imitation of a
-        // GPU.
+        // If the user has given `--ncu` and no ncu is at that path, fail now. Otherwise the demo would go on as on a
+        // machine without ncu, and run on CPU imitations of CUDA and NCCL.
         Ncu::find(given_ncu)?;
     }
     // `--stand-ins` asks for the CPU imitations even on a machine that has a GPU.
@@ -127,10 +127,12 @@ fn table_of_calls(run: &RunDir) -> Result<String> {
     let mut table = output::table();
     let rank_headings = journals.iter().map(|journal| format!("rank {}", journal.identity.rank));
     table.set_header(["call".to_owned()].into_iter().chain(rank_headings));
-    // All ranks make the same calls, so the first rank's journal gives the rows.
+    // The table has a row for each NCCL call. All ranks make the same calls, so they are read from the first rank's
+    // journal (its record of calls).
     for logged in journals.first().into_iter().flat_map(|journal| &journal.recent) {
         let has_range_here = |journal: &journal::Snapshot| {
-            // A range that an NCCL call has opened records that call's sequence number on the job's one communicator.
+            // A profiler range records the sequence number of the NCCL call that opened it. The demo job has only one
+            // communicator, so that number identifies the call.
             journal.ranges.iter().any(|range| range.call().is_some() && range.sequence == logged.sequence)
         };
         let marks = journals.iter().map(|journal| if has_range_here(journal) { "RANGE" } else { "-" }.to_owned());

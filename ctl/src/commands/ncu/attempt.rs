@@ -77,15 +77,17 @@ impl Lockstep<'_> {
         if !self.gate.has_a_launch_waiting() {
             return Ok(());
         }
-        // ncu is waiting to start the job again. If each start that we have announced to the other nodes has been let
-        // through already, this one is new to them. The first start is announced before ncu runs, so it is never new.
+        // ncu is waiting to start the job for a replay pass, and the other nodes must be told of that once. They have
+        // not been told yet if every start that we have announced has already gone ahead. The very first start is
+        // announced before ncu runs.
         let is_unannounced = self.gate.admitted_launches == self.announced_launches;
         if is_unannounced {
             ensure!(
                 matches!(self.peers.role, Role::Node { .. }),
                 "ncu needs another pass for these metrics. {NO_RELAUNCH}"
             );
-            // Tell the other nodes that the previous launch has ended here, and then that we are ready for the next.
+            // Tell the other nodes that the job's previous run has ended on this node, and then that we are ready to
+            // start it again for ncu's next replay pass.
             self.peers.end_launch(LaunchEnd::Quietly)?;
             self.peers.next_launch()?;
             self.announced_launches += 1;
@@ -120,8 +122,9 @@ impl Watcher for NcuWatcher<'_> {
         // pass, and they must restart their ranks at the same time.
         if let Some(lockstep) = &mut self.lockstep {
             lockstep.admit_waiting_launch()?;
-            // This start of the job is over if another node has asked all nodes to stop, or has failed. It is also over
-            // if another node is ready for ncu's next pass, unless `--to-end` lets the job finish in each pass.
+            // End this node's ncu and ranks if another node has asked all nodes to stop, or has failed. Do so too if
+            // another node is ready to restart the job for ncu's next replay pass, unless `--to-end` lets the job
+            // finish in each pass.
             if self.peers.is_over(self.to_end)? {
                 return Ok(Some(StopReason::Peer));
             }
@@ -137,11 +140,11 @@ impl Watcher for NcuWatcher<'_> {
     /// Lines are hidden once another node is doing the profiling: ncu ends the job there, and what this node's ranks
     /// then print would only look like a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
-        // The job's output is hidden while we are ending the job because of another node, or because of an error of our
-        // own.
+        // A job that is being killed prints errors that would mislead the user. So its output is hidden while we are
+        // ending it because of another node, or because of an error in `rangeshim` itself.
         let is_being_ended = matches!(stopping, Some(StopReason::Peer | StopReason::Error));
-        // Output is also hidden once another node's ncu has reached a profiler range, because that ncu will kill its
-        // ranks and so make ours fail. Under `--to-end` it does not kill them.
+        // The job's output is also hidden once another node's ncu has reached a range to profile. That ncu will then
+        // kill its node's ranks, which makes this node's ranks fail. Under `--to-end` it does not kill them.
         self.console.is_quiet = is_being_ended || (!self.to_end && self.peers.ranged_elsewhere());
         let has_begun_a_pass = self.console.take_line(line);
         if has_begun_a_pass {
@@ -162,7 +165,8 @@ impl Session<'_> {
         // ncu restarts the job for each replay pass. The gate is a wrapper around the job that holds back each restart
         // until the other nodes are ready too.
         let gate = if is_alone { None } else { Some(PassGate::new()?) };
-        // All nodes share the profile's folder, so each ncu writes a file of its own, which `save_report` renames.
+        // On several nodes, each node's ncu writes its report under a name of its own, because they all share one
+        // folder. The report of the node that has the profiled rank is renamed afterwards.
         let report = if is_alone { profile.report() } else { profile.folder.join(peers.name() + ".ncu-rep") };
         // The command line is `ncu FLAGS [rangeshim pass-gate … --] JOB`.
         let mut job = self.job_for(rank, profile);
@@ -182,19 +186,21 @@ impl Session<'_> {
         };
         let outcome = peers.supervisor.run_captured(job.command(), &mut watcher);
         let mut findings = watcher.console.finish();
-        // An `Err` means that running or watching ncu has broken off. Its report is then not saved: the last replay
-        // passes are missing, and without them no metric can be trusted.
+        // `outcome` is an error if we could not run ncu, or had to stop watching it before it ended. We then return
+        // without saving ncu's report, because it lacks the last replay passes, and so none of its metrics can be
+        // trusted.
         let outcome = outcome?;
         correct_errors(&mut findings, &outcome, &report);
 
-        // Of several nodes, only the one whose ncu has reached a range (`passes != 0`) may save its report under the
-        // shared final name.
+        // Every node runs ncu, but only one report is kept. On several nodes, it is that of the node whose ncu has
+        // profiled something, and so has made at least one replay pass.
         let has_report = report.exists() && (findings.passes != 0 || is_alone);
         if has_report && let Err(error) = self.save_report(&report, profile) {
             findings.errors.push(format!("{error:#}"));
         }
-        // Stop here if we have had a signal such as Ctrl-C. Otherwise tell the other nodes whether to end their ranks.
+        // Return an error if we have received a signal such as Ctrl-C.
         peers.supervisor.check()?;
+        // Tell the other nodes how ncu has ended here, which decides whether they end their ranks too.
         peers.end_launch(self.launch_end(&outcome, &findings, has_report))?;
         Ok(Attempt {
             findings,
@@ -203,14 +209,14 @@ impl Session<'_> {
         })
     }
 
-    /// What to tell the job's other nodes when ncu has ended on this one, which decides whether they end their ranks
-    /// too.
+    /// What to tell the job's other nodes when ncu has ended on this one. After `ForAll` they end their ranks at once,
+    /// after `Failed` they end them some seconds later, and after `Quietly` they let them run on.
     fn launch_end(&self, outcome: &Outcome, findings: &NcuFindings, has_report: bool) -> LaunchEnd {
         let has_profiled = findings.passes != 0;
         let others_may_finish = self.options.to_end && has_report;
-        // The other nodes end their ranks at once (`ForAll`) if this launch is of no more use: the job has stalled, ncu
-        // has refused a metric, or the profile is done and `--to-end` does not let them finish. After `Failed` they end
-        // them only some seconds later, and after `Quietly` they let them run on.
+        // All nodes must end their ranks if this run of the job is of no more use: it has stalled, ncu has refused a
+        // metric, or ncu has done its profiling. In the last case, `--to-end` lets them finish if ncu has made a
+        // report.
         if outcome.has_stalled() || !findings.refused.is_empty() || (has_profiled && !others_may_finish) {
             LaunchEnd::ForAll
         } else if !has_report && !findings.errors.is_empty() {

@@ -21,7 +21,8 @@ const RESERVED_OPTIONS: [(&[&str], &str); 6] = [
 /// The selectors, the ranks and the kind of range marker to profile with, from flags, environment variables and the
 /// policy file. Fails if ncu could not work with them, or if `--ncu-arg` gives an option that rangeshim sets.
 pub fn policy_to_profile(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
-    // ncu and our library cannot both use the GPU's counters, so the library is set to do nothing but mark ranges.
+    // Our preloaded library cannot use the GPU's counters while ncu does. So whatever the user's settings say, its own
+    // measuring and tracing are turned off, and it only marks the ranges for ncu to profile.
     let flags = Overrides { explain: Some(StepCount::NONE), ..Overrides::default() };
     let policy = Policy { mode: Mode::Markers, ..launch.policy_over(Policy::default(), flags)? };
     ensure!(
@@ -57,14 +58,16 @@ pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot 
 /// - `Role::Node` (a task starts a whole node's ranks) and `Role::Alone` (the only task): number 0 leads.
 pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     match (role, &policy.ranks) {
-        // A local rank, such as local rank 0, exists on every node, so several ranks would be profiled at once.
+        // `--ranks` names a rank by its number within its node. In a job on several nodes, that means one rank on each
+        // node, and ncu can profile only one rank at a time.
         (Role::Node { .. }, Ranks::Local(_)) => {
             bail!(
                 "--ranks {} is a rank on each node, and ncu can profile only one at a time; name global ranks",
                 policy.ranks
             )
         }
-        // With nothing selected, choosing a collective would take an extra start of the job.
+        // Without a `--select`, we would run the job an extra time to choose a collective to profile. That is
+        // impossible where srun or mpirun has started a `rangeshim` process for each rank.
         (Role::Rank { .. }, _) if policy.select.is_empty() => {
             bail!("--select is needed here; `rangeshim list` in the same place shows selectors. {NO_RELAUNCH}")
         }

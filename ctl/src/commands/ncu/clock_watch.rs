@@ -51,7 +51,8 @@ impl ClockWatch<'_> {
                     continue;
                 }
                 let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
-                // A rank that is not running here, or is not to be profiled, is never read again.
+                // Only the GPU of a rank that runs on this node and may be profiled needs its clock sampled. The
+                // journal (the status file) of any other rank is skipped from now on.
                 if !may_open_a_range(&journal, &here) {
                     self.irrelevant_journals.insert(file);
                     continue;
@@ -69,7 +70,8 @@ impl ClockWatch<'_> {
 /// Whether the rank of `journal` is running on this machine, and is or may yet become a rank that is chosen for
 /// profiling.
 fn may_open_a_range(journal: &Snapshot, here: &Machine) -> bool {
-    // Until a rank has made an NCCL call with other ranks, it may not know yet whether it is one of those to profile.
+    // A rank may not know its global rank number, and so whether `--ranks` chooses it for profiling, until it has made
+    // an NCCL call on a communicator of several ranks.
     let has_made_a_call = journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());
     let may_be_chosen = journal.chosen || !has_made_a_call;
     may_be_chosen && here.is_running(&journal.process()) == Some(true)

@@ -40,7 +40,8 @@ impl NcuFindings {
     /// Notes the replay pass or the error that a `line` of ncu reports. Returns whether the user should see the line,
     /// which is so for all but ncu's progress lines and its `ROUTINE_MESSAGES`.
     fn read(&mut self, line: &str) -> bool {
-        // ncu prints such a line when it profiles a range or a kernel. One that names no pass counts as the first pass.
+        // ncu prints this progress line when it profiles a range or a kernel. If the line gives no number of a replay
+        // pass, it is taken to be of the first pass.
         if line.starts_with("==PROF== Profiling") {
             self.passes = self.passes.max(pass_number(line).unwrap_or(1));
             return false;
@@ -114,11 +115,12 @@ impl NcuConsole {
         let ncu_starts_at = (0..line.len()).find(has_tag_at).unwrap_or(line.len());
         let (from_job, from_ncu) = line.split_at(ncu_starts_at);
 
-        // Reading ncu's message may raise the number of replay passes. The old number is kept, to tell whether this
-        // line begins a new pass.
+        // Note how many replay passes ncu has reported so far. If parsing this line of its output raises that number, a
+        // new pass has begun.
         let passes_before = self.findings.passes;
         let shows_ncu_message = self.findings.read(&String::from_utf8_lossy(from_ncu));
-        // What the job has printed on this line is shown even if ncu's message after it is not.
+        // A line may hold output of the job followed by a message of ncu. If that message is a routine one that we
+        // hide, the job's part is still shown.
         let shown = if shows_ncu_message { line } else { from_job };
         if !self.is_quiet {
             self.spinner.suspend(|| _ = io::stderr().write_all(shown));

@@ -47,7 +47,8 @@ impl MetricRequest {
             if let Some(preset) = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(word)) {
                 request.add_preset(preset.metrics);
             } else if word.contains("__") || EXPRESSIONS.iter().any(|prefix| word.starts_with(prefix)) {
-                // ncu's metrics are named `unit__counter`, and its expressions begin with a prefix such as `regex:`.
+                // This word names a metric of ncu, which has the form `unit__counter`, or is an expression such as
+                // `regex:…` that ncu expands into metrics.
                 request.add_named_metric(word);
             } else if let Some(set) = find_ignoring_case(&sets, word.strip_prefix("set:").unwrap_or(word)) {
                 request.groups.push(["--set".into(), set]);
@@ -83,11 +84,12 @@ impl MetricRequest {
     /// call to profile.
     fn check_against_ncu(&mut self, ncu: &Ncu) -> Result<()> {
         let named_by_user = self.metrics.iter().filter(|metric| !metric.from_preset).map(|metric| &*metric.name);
-        // Expressions and some families of metrics are valid although ncu does not list them, so they cannot be
-        // checked.
+        // Leave out the names that ncu accepts but `ncu --query-metrics` does not list, such as `regex:…` expressions
+        // and `launch__…` attributes, because there is nothing to check them against.
         let to_check: Vec<_> = named_by_user.filter(|name| is_listed_by_ncu(name)).collect();
         let mut catalogue = MetricCatalogue::of_this_gpu(ncu);
-        // There is no GPU to ask, as on a login node, so the user's names are checked against a common chip.
+        // If ncu has found no GPU to list metrics for, as on a login node, the metric names that the user has given are
+        // checked against ncu's list for a common chip instead.
         if !catalogue.is_of_this_gpu && !to_check.is_empty() {
             catalogue.base_names = ncu.names(&["--query-metrics", "--chips", ASSUMED_CHIP]);
         }
@@ -95,7 +97,8 @@ impl MetricRequest {
         catalogue.check_suffixes(&to_check)?;
 
         if catalogue.is_of_this_gpu {
-            // A preset's metric may have another name on this GPU's architecture.
+            // Some metrics in our presets (named lists for `--metrics`) have different names on different GPU
+            // architectures. Give each the name that ncu lists for this GPU.
             for metric in self.metrics.iter_mut().filter(|metric| metric.from_preset) {
                 let name_on_this_gpu = metrics::spellings(&metric.name).find(|name| catalogue.has(name));
                 metric.name = name_on_this_gpu.unwrap_or_else(|| metric.name.clone());
@@ -140,7 +143,8 @@ impl MetricRequest {
     /// Whether ncu is known to collect this request in one replay pass: it has no ncu set or section (`groups`), and
     /// all its metrics belong to one single-pass preset. False means several passes, or not known.
     pub fn takes_one_pass(&self) -> bool {
-        // A preset also asks for the `COMMON` metrics, and a metric may have another spelling on some chips.
+        // This tells whether one of our presets (named lists of metrics) includes every requested metric. Each preset
+        // also includes the `COMMON` metrics, and the other names that its metrics have on some chips.
         let is_covered_by = |preset_metrics: &[&str]| {
             let spellings = || COMMON.iter().chain(preset_metrics).flat_map(|name| metrics::spellings(name));
             self.metrics.iter().all(|metric| spellings().any(|name| name == metric.name))
@@ -185,7 +189,8 @@ impl MetricCatalogue<'_> {
     /// Asks ncu for the metrics of this machine's GPU. The catalogue is empty if there is no GPU, or no permission.
     fn of_this_gpu(ncu: &Ncu) -> MetricCatalogue<'_> {
         let mut base_names = ncu.names(&["--query-metrics"]);
-        // Without a GPU or without permission, ncu prints advice in place of metric names.
+        // Keep only real metric names, which all contain `__`. Without a GPU or without permission, ncu prints advice
+        // in place of its list.
         base_names.retain(|name| name.contains("__"));
         MetricCatalogue { ncu, is_of_this_gpu: !base_names.is_empty(), base_names }
     }
@@ -237,14 +242,15 @@ impl MetricCatalogue<'_> {
         if !self.is_of_this_gpu {
             query.extend(["--chips", ASSUMED_CHIP]);
         }
-        // ncu lists each valid name with a suffix for the base names in `query`. If it lists none, the suffixes that
-        // the user has given cannot be checked.
+        // Ask ncu for all valid full names, like `dram__bytes.sum`, of the metrics that the user has given with a
+        // suffix. If it lists none, the user's suffixes cannot be checked, and are accepted.
         let full_names = self.ncu.names(&query);
         if full_names.is_empty() {
             return Ok(());
         }
         for name in suffixed {
-            // The first parts of a full name are enough, because ncu completes `sm__throughput.avg` by itself.
+            // A metric name is valid if it is a full name that ncu lists, or the start of one up to a dot. ncu accepts
+            // `sm__throughput.avg`, for example, and adds the further suffixes itself.
             let completes_name =
                 |full: &String| full.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
             if !full_names.iter().any(completes_name) {
@@ -272,7 +278,8 @@ fn hint_for_unknown_word(word: &str, sets: &[String], sections: &[String], ncu: 
     let presets = PRESETS.map(|preset| preset.name);
     let ncu_metrics = ncu.names(&["--query-metrics"]);
     let known_to_ncu = sets.iter().chain(sections).chain(&ncu_metrics).map(String::as_str);
-    // Suffixes such as `.sum` and prefixes such as `set:` are no part of the known names.
+    // Strip any suffix such as `.sum` and any prefix such as `set:` from the misspelt word, because the valid names
+    // with which it is compared have neither.
     let without_suffix = word.split('.').next().unwrap_or(word);
     let bare_word = without_suffix.rsplit(':').next().unwrap_or(word);
     match spelling::nearest(bare_word, presets.into_iter().chain(known_to_ncu)) {

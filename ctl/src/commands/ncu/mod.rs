@@ -41,15 +41,17 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let mut manifest = Manifest::new(CommandName::Ncu, &start.job, &policy, Owed::RANKS);
     manifest.metrics = arguments.profiler.metrics.join(",");
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
-    // `leader` is the number of the `rangeshim` process that acts for all, if the job has several.
+    // If srun or mpirun has started a `rangeshim` process for each rank, `leader` is the number of the one that
+    // coordinates them and prints the report.
     let leader = checks::leading_task(launch.role, &policy)?;
     if launch.is_dry_run() {
         let session = new_session(arguments, &launch, &policy)?;
         return launch.dry_run(|run_path| dry_run_jobs(&session, run_path));
     }
-    // ncu is normally found, and the metrics checked, right here, so that a failure leaves no run directory behind. But
-    // if srun or mpirun has started a `rangeshim` process for each rank, only the profiled rank's process needs ncu,
-    // and it must tell the others of a failure. So it puts those checks off until it has joined the others.
+    // `new_session` finds ncu and checks `--metrics`. That is normally done now, so that a failure leaves no run
+    // directory behind. But if srun or mpirun has started a `rangeshim` process for each rank, only the profiled rank's
+    // process needs ncu. It does those checks later, once it is in contact with the others and can tell them of a
+    // failure.
     let job_is_one_rank = matches!(launch.role, Role::Rank { .. });
     let early_session = if job_is_one_rank { None } else { Some(new_session(arguments, &launch, &policy)?) };
 

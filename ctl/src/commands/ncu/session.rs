@@ -106,7 +106,8 @@ impl Session<'_> {
     /// Whether to tell ncu to keep the kernels' machine code (SASS) out of its report. NCCL's kernels would add
     /// megabytes.
     fn can_leave_out_sass(&self) -> bool {
-        // The user's own `--import-sass` wins, and `--import-source` needs the machine code.
+        // We leave ncu's `--import-sass` alone if the user has passed it with `--ncu-arg`, or has passed
+        // `--import-source`, which needs the kernels' machine code (SASS) in the report. This prefix matches both.
         let user_has_decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-s"));
         !self.request.wants_source() && !user_has_decided && self.ncu.has_option("--import-sass")
     }

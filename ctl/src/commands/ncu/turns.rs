@@ -72,17 +72,20 @@ pub fn follow_the_chosen_rank(
     run: &Path,
     to_end_timeout: Option<Duration>,
 ) -> Result<ExitCode> {
-    // Barrier 1: the profiled rank's `rangeshim` process has made the folder in which all ranks write their journals.
+    // Barrier 1: wait until the profiled rank's `rangeshim` process has made the folder in which all ranks write their
+    // journals (status files).
     peers.barrier()?;
     peers.next_launch()?;
-    // `policy.ranks` is just the profiled rank. `follow` runs our own rank until it exits or is no longer needed.
+    // Find the folder of the rank that is being profiled, which is the only rank in `policy.ranks`. Our own rank writes
+    // its journal (its status file) there too.
     let profile = profile_folder(run, &policy.ranks);
     let stall_guard = to_end_timeout.map(|timeout| StallGuard::for_profiler(&profile.folder, Some(timeout)));
     peers.follow(&job_for(job, policy, &policy.ranks, &profile), stall_guard)?;
-    // Barrier 2: the job has ended on every rank. Each `rangeshim` process brings the outcome of its ncu. This one has
-    // run no ncu, so it brings an empty outcome.
+    // Barrier 2: wait until the profiled rank's `rangeshim` process has finished running ncu. Each process passes the
+    // outcome of its own ncu to this barrier. This one has run no ncu, so it passes an empty outcome.
     peers.barrier_while(Attempt::default(), || Ok(()))?;
-    // Barrier 3: the profiled rank's `rangeshim` process has saved its summary of how ncu fared.
+    // Barrier 3: wait until the profiled rank's `rangeshim` process has saved its summary of ncu's replay passes and
+    // errors.
     peers.barrier()?;
     // Barrier 4: the profiled rank's `rangeshim` process has printed the report. We must not exit sooner, because srun
     // or mpirun may end all processes as soon as one has ended.
@@ -109,8 +112,8 @@ impl Session<'_> {
             }
             if is_first_turn && can_launch_again {
                 let proposal = if peers.leads() { Some(self.ranks_worth_profiling(&rank, &profile)?) } else { None };
-                // Only the leading `rangeshim` process proposes which ranks to profile next. `agree` is a barrier that
-                // gives its list to all nodes, so that they start the job equally often.
+                // Only the job's leading `rangeshim` process has worked out which ranks to profile next. `agree` is a
+                // barrier that gives its list to all nodes, so that they all restart the job the same number of times.
                 let remaining_ranks = peers.agree(proposal)?.unwrap_or_default();
                 pending_ranks = Box::new(remaining_ranks.into_iter().map(Ranks::only));
             }
@@ -127,8 +130,8 @@ impl Session<'_> {
         let journals = Vec::from_iter(rundir::readable_journals(&profile.folder));
         let has_result = !profile.results()?.is_empty();
         if !has_result && journals.iter().any(|journal| journal.ranges_made != 0) {
-            // The rank that was profiled first has made a profiler range, but ncu gave no result for it. ncu would fail
-            // for the other ranks too, so none is worth profiling.
+            // Our library has marked a range for ncu on the first rank to be profiled, but ncu gave no result for it.
+            // ncu would fail for the other ranks too, so none is worth profiling.
             return Ok(Vec::new());
         }
         // Each of ncu's replay passes restarts the job, and so adds another journal (a rank's status file) for every
@@ -137,9 +140,9 @@ impl Session<'_> {
         for journal in &journals {
             let Identity { rank, local_rank, .. } = journal.identity;
             let is_pending = self.policy.ranks.contains(rank, local_rank) && !first_rank.contains(rank, local_rank);
-            // `matches` counts the calls or kernels that a selector has matched on this rank. If ncu has a result for
-            // `first_rank`, it may have killed the job before this rank got that far. So 0 matches rule the rank out
-            // only if ncu has no result.
+            // A rank is not worth profiling if none of its calls or kernels matches a `--select` selector. But if ncu
+            // has a result for the first profiled rank, it may have killed the job before this rank reached its first
+            // match. So a count of 0 rules the rank out only if ncu has no result.
             let may_match = has_result || journal.selectors.iter().any(|selector| selector.matches != 0);
             if is_pending && may_match {
                 ranks.insert(rank);
@@ -155,19 +158,19 @@ impl Session<'_> {
     /// without them. That fails for a single rank of srun or mpirun (`Role::Rank`), which cannot be restarted.
     fn profile_one_rank(&mut self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Summary> {
         loop {
-            // A summary that says "unfinished" is saved first, so that a report can tell if we are killed while ncu
-            // runs.
+            // Before ncu starts, a summary of this rank's profile is saved that is marked as unfinished. If we are
+            // killed while ncu runs, a later `rangeshim report` can tell so from it.
             let unfinished = self.unfinished_summary(rank);
             if peers.leads() {
                 _ = fs::remove_dir_all(&profile.folder);
                 rundir::create_nsight_folder(&profile.folder)?;
                 profile.write_summary(&unfinished)?;
             }
-            // Barrier 1: no rank writes its journal in the profile's folder before one `rangeshim` process has made
-            // that folder afresh.
+            // Barrier 1: no node may start its ranks until the leading `rangeshim` process has emptied and remade the
+            // folder in which they write their journals (status files).
             peers.barrier()?;
-            // Barrier 2 is inside this call. There all nodes get the same merged outcome of ncu, so they decide alike
-            // whether to run ncu again without the metrics that it has refused.
+            // This runs ncu on every node, and ends with barrier 2, at which all nodes get the same merged outcome. So
+            // they all decide alike whether to run ncu again without any metrics that it has refused.
             let Attempt { findings, stalled_after, sm_clock } = self.attempt_on_all_nodes(peers, rank, profile)?;
             let should_retry = self.request.drop_refused(&findings.refused);
             if should_retry {
@@ -182,7 +185,8 @@ impl Session<'_> {
             if peers.leads() {
                 profile.write_summary(&summary)?;
             }
-            // Barrier 3: none of the job's `rangeshim` processes reads the results before the summary is saved.
+            // Barrier 3: the job's other `rangeshim` processes wait until the leading one has saved its summary of
+            // ncu's run, so that none of them reads this rank's results too early.
             peers.barrier()?;
             return Ok(summary);
         }
@@ -205,9 +209,9 @@ impl Session<'_> {
     fn attempt_on_all_nodes(&self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Attempt> {
         peers.next_launch()?;
         let own_attempt = self.run_attempt(peers, rank, profile)?;
-        // Barrier 2: the nodes exchange the outcomes of their ncu. The profiled rank's node may need more replay passes
-        // before it arrives. Each pass launches the whole job, so a node that waits here runs its ranks again, without
-        // ncu.
+        // The nodes now meet at barrier 2, to exchange the outcomes of their ncu. Before the profiled rank's node gets
+        // there, its ncu may restart the whole job for more replay passes. Each time, a node that is waiting at the
+        // barrier calls this closure to run its own ranks again.
         let run_without_ncu = || {
             let stall_guard =
                 self.options.to_end.then(|| StallGuard::for_profiler(&profile.folder, self.stall_timeout));

@@ -80,7 +80,8 @@ fn window_policy(arguments: &cli::Nsys) -> Result<Policy> {
         "with the marker `none`, nsys would see no window; use profiler, nvtx or both"
     );
     ensure!(
-        // The selectors may ask for one range, or for none: if nothing is selected, one collective is chosen later.
+        // nsys traces a single capture range, so `--select` must ask for exactly one. A total of 0 means that there is
+        // no `--select`, and one collective is then chosen later.
         matches!(policy.select.total_ranges(), Some(0 | 1)),
         "nsys takes one window, so `{}` needs one selector with count=1; span= makes the window longer",
         policy.select

@@ -120,8 +120,8 @@ pub fn dry_run_jobs(tracer: &Tracer, run: &Path) -> Vec<Job> {
 pub fn measure(tracer: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<ExitCode> {
     let mut costs = Vec::new();
     let outcome = run_all_trials(tracer, supervisor, run, &mut costs);
-    // Each launch can take many minutes of a whole node, so the finished ones are printed even if a later one has
-    // failed.
+    // Each run of the job under one setting of nsys can take many minutes of a whole node. So the costs of the finished
+    // runs are printed even if a later run has failed.
     if outcome.is_err() && !costs.is_empty() {
         output::warn("not every launch has ended; the result has those that have");
     }
@@ -147,7 +147,8 @@ fn run_all_trials(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &
         let outcome = supervisor.run(command, &mut watcher)?;
         supervisor.check()?;
 
-        // The warm-up's cost is not kept, so the first in `costs` is that of the measured launch without nsys.
+        // Each run of the job is compared with the measured run without nsys. That is the first in `costs`, because the
+        // warm-up run before it is not recorded.
         let plain_cost = costs.first();
         let cost = TrialCost::new(trial, &watcher, outcome.code(), plain_cost);
         let is_without_nsys = [WARM_UP, PLAIN].contains(&trial.name);
@@ -169,9 +170,10 @@ impl Trial {
     /// Why the times of this launch of the job, which has ended with `exit_code`, say nothing about nsys's cost. It is
     /// `None` if the times are usable.
     fn fault(&self, exit_code: u8) -> Option<&'static str> {
-        // No report is expected of the two launches without nsys, nor of the one whose capture range never opens. In
-        // the others, nsys's raw trace (`STREAM`) counts as a report.
+        // nsys must have written a report in this run of the job, unless the run was without nsys (`PLAIN`, `WARM_UP`)
+        // or had a capture range that never opens (`UNOPENED`).
         let owes_a_report = ![PLAIN, UNOPENED, WARM_UP].contains(&self.name);
+        // nsys's raw `.qdstrm` trace (`STREAM`) is accepted in place of its `.nsys-rep` report (`REPORT`).
         let has_files = |extension: &&str| !rundir::nsys::files(&self.folder, extension).is_empty();
         if exit_code != 0 {
             Some("it failed")
@@ -206,19 +208,20 @@ impl TrialCost {
         let after_window_ms = if fault.is_none() { watcher.ms_per_call_after_window() } else { None };
         let ratio = |own_ms: Option<f64>, plain_ms: Option<f64>| Some(own_ms? / plain_ms?);
         let start_up = watcher.first_call_at();
-        // nsys writes its report between the end of the rank whose calls we count and the end of the whole command.
+        // Estimate how long nsys took to write its report, as the time from the exit of the one rank that we follow to
+        // the exit of nsys.
         let export = total - watcher.rank_ended_at().unwrap_or(total);
         TrialCost {
             name: trial.name,
             start_up_s: start_up.as_ref().map(Duration::as_secs_f64),
             call_ms,
-            // `call_ms` is the typical time between NCCL calls, so its ratio says how much slower the training steps
-            // are.
+            // `call_ms` is the typical time between NCCL calls. Its ratio to that of the run without nsys (`plain`)
+            // says how much nsys slows the training steps.
             steps_ratio: ratio(call_ms, plain.map_or(call_ms, |plain| plain.call_ms)),
             // This says how much slower than without nsys the training steps are once nsys has stopped tracing.
             after_window_ratio: ratio(after_window_ms, plain.and_then(|plain| plain.call_ms)),
-            // If we have seen no NCCL call, no rank is known to have run, so nsys's time to write its report is
-            // unknown.
+            // The time that nsys takes to write its report is measured from a rank's exit. If we have seen no NCCL call
+            // (`start_up` is `None`), no rank is known to have run, so that time is unknown.
             export_s: start_up.is_some().then_some(export.as_secs_f64()),
             total_s: total.as_secs_f64(),
             exit_code,

@@ -74,8 +74,8 @@ impl PaceWatcher<'_> {
             self.counts.push(CallCount { seen_at: now, calls: journal.logged_calls });
         }
         if journal.ranges.iter().any(|range| range.state == RangeState::Closed) {
-            // The range that nsys traces has closed. The first time that we see this, we note where the later samples
-            // in `counts` will begin, because those give the job's pace after the tracing.
+            // nsys's capture range has closed. The first time that we see this, we note how many samples of the rank's
+            // NCCL call count we have, because the later samples give the job's speed after the tracing.
             self.first_count_after_window.get_or_insert(self.counts.len());
         }
         if Life::of(&journal, &here).has_ended() {
@@ -125,8 +125,8 @@ impl Watcher for PaceWatcher<'_> {
 ///               (warm-up)              (nsys's window)
 /// ```
 fn median_ms_per_call(counts: &[CallCount]) -> Option<f64> {
-    // Each of `counts` is a sample of one rank's total of NCCL calls. The intervals between those samples, of which
-    // there is one fewer, are shared out equally among the parts of the run.
+    // `counts` are successive samples of how many NCCL calls one rank has made. The intervals between them, of which
+    // there is one fewer, are divided into about `PART_COUNT` parts with this many intervals each.
     let counts_per_part = counts.len().saturating_sub(1) / PART_COUNT;
     if counts_per_part == 0 {
         return None;

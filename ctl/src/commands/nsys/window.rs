@@ -51,7 +51,7 @@ impl<'a> WindowReports<'a> {
     ///
     /// Where the importer cannot run, nsys says only "an unknown error occurred". Run directly, the importer says why.
     fn import(&self, raw_file: &Path, supervisor: &Supervisor) -> Result<()> {
-        // Do not start the importer if a signal has already asked us to end.
+        // Do not start nsys's importer if we have already received a signal such as Ctrl-C.
         supervisor.check()?;
         let no_importer = || format!("{} has no QdstrmImporter beside it", self.nsys.path.display());
         let mut command = self.nsys.import_command(raw_file).with_context(no_importer)?;
@@ -85,7 +85,8 @@ fn every_chosen_rank_has_its_file(run: &Path, nsys_files: &[PathBuf]) -> bool {
     let tasks = Task::all_in(run);
     rundir::holds_for_all_chosen_ranks(run, |journal| {
         let has_closed_range = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
-        // Each node, or each task of srun or mpirun, has its own nsys. A file's name tells which has written it.
+        // Each node, or each task of srun or mpirun, runs its own nsys. `owner` identifies the nsys that traces this
+        // rank, whose report files can be recognised by their names.
         let owner = ReportOwner::of(journal, &tasks);
         has_closed_range && nsys_files.iter().any(|path| owner.has_written(path))
     })
