@@ -35,13 +35,12 @@ pub fn advice(job: &Job) -> Option<Advice> {
     let program_line = &words[program_in(&words)..];
     let program = base_name(&program_line[0]);
     if program == "ray"
-        && let Some(at) = words.windows(2).position(|pair| pair == ["job", "submit"])
+        && let Some(job_submit_at) = words.windows(2).position(|pair| pair == ["job", "submit"])
     {
         // If the command line mentions `librangeshim.so`, we assume that the user has already arranged for Ray's
         // workers to preload it.
         let is_library_given = words.iter().any(|word| word.contains(LIBRARY));
-        // The options of `ray job submit` begin after the two words `job submit`, which are at index `at`.
-        return (!is_library_given).then(|| for_ray_submit(job, &bytes, at + 2));
+        return (!is_library_given).then(|| for_ray_submit(job, &bytes, job_submit_at + 2));
     }
     if program == "deepspeed" || program == "ds" || value_of(program_line, &["--deepspeed_hostfile"]).is_some() {
         return for_deepspeed(job, program_line);

@@ -243,7 +243,7 @@ impl<'a> Peers<'a> {
     }
 
     /// Reads the state files of the job's other `rangeshim` processes into `view`, and sets when they are next read.
-    fn refresh_view(&self, view: &mut PeerView, started: AwakeInstant) {
+    fn refresh_view(&self, view: &mut PeerView, read_began_at: AwakeInstant) {
         let tasks = self.read_task_files();
         let own_id = TaskId::of(&self.own.get());
         // A state file that another node is replacing can fail to open. So if fewer processes were read than last time,
@@ -251,10 +251,10 @@ impl<'a> Peers<'a> {
         if tasks.len() > view.tasks.len() {
             view.tasks = tasks.into_iter().filter(|task| TaskId::of(task) != own_id).collect();
         }
-        // To spare the file server, reads are rarer the more processes the job has. They also take at most
-        // 1/`READING_TIME_PARTS` of the time, going by how long this read has taken since it `started`.
+        // To spare the file server, the more `rangeshim` processes the job has, the less often their state files are
+        // read. A slow read also delays the next, so that reading takes at most 1/`READING_TIME_PARTS` of the time.
         let shortest_interval = SHORTEST_BETWEEN_READS.max(pace::poll_interval(self.role.task_count()));
-        view.next_read = started + (started.elapsed() * READING_TIME_PARTS).max(shortest_interval);
+        view.next_read = read_began_at + (read_began_at.elapsed() * READING_TIME_PARTS).max(shortest_interval);
     }
 
     /// Fails if a `rangeshim` process that we still wait for has written that it will not run its part of the job, or

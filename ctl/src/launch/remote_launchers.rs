@@ -95,9 +95,8 @@ impl NoValueOptions {
 /// Fails if `job` goes through a launcher such as `srun` or `ssh`, whose processes we cannot reach. The error shows the
 /// command line that would work.
 pub fn check(job: &[OsString]) -> Result<()> {
-    // `ours` is our own part of the command line, such as `rangeshim ncu`. The job's part comes after the `--`.
-    let ours: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
-    let Some(advice) = advice(&ours, job) else { return Ok(()) };
+    let rangeshim_words: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
+    let Some(advice) = advice(&rangeshim_words, job) else { return Ok(()) };
     let words = masked_words(job).texts;
     let launcher = &words[program_in(&words)];
     bail!("the processes of `{launcher}` are not its children, so rangeshim cannot reach them; {advice}")

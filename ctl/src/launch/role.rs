@@ -66,10 +66,10 @@ impl Role {
         // Two kinds of launcher matter. One like `torchrun` is in the job's command line, and starts a node's ranks.
         // One like `srun` or `mpirun` is outside it, and may have started several `rangeshim` processes. If there is
         // only the first kind, its options give the number of nodes.
-        let launcher_at = job.iter().position(|word| NODE_LAUNCHERS.contains(&base_name(&word.to_string_lossy())));
-        let launcher_line = launcher_at.map(|at| &job[at..]);
+        let node_launcher_at = job.iter().position(|word| NODE_LAUNCHERS.contains(&base_name(&word.to_string_lossy())));
+        let node_launcher_line = node_launcher_at.map(|at| &job[at..]);
         let task_among_several = launcher::task().filter(|task| task.count > 1);
-        Ok(match (launcher_line, task_among_several) {
+        Ok(match (node_launcher_line, task_among_several) {
             (Some(line), _) if words_before_script(line).contains(&"--standalone") => Role::Alone,
             (Some(_), Some(task)) => Role::Node { of: task.count },
             (Some(line), None) => Role::Node { of: stated_nodes(line)? },

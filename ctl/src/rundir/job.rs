@@ -105,14 +105,16 @@ fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     // A rank numbers its calls from 1, so a jump in the numbers means that the calls between are missing.
     let after_the_last_gap =
         recent.windows(2).rposition(|pair| pair[0].number + 1 != pair[1].number).map_or(0, |at| at + 1);
-    let mut first = after_the_last_gap.max(recent.len().saturating_sub(most_calls));
-    // `first` is the index of the oldest call to keep. If that call is in an NCCL group and is not the rank's very
-    // first call, the group may have begun earlier. The rest of that group must then be dropped too.
-    let may_be_inside_a_group = recent.get(first).is_some_and(|oldest| oldest.number != 1 && oldest.details.group != 0);
+    let mut oldest_kept = after_the_last_gap.max(recent.len().saturating_sub(most_calls));
+    // The NCCL calls that we keep must not begin halfway through an `ncclGroupStart`/`ncclGroupEnd` group. If the
+    // oldest of them is grouped and is not the rank's very first call, its group may have begun earlier, and is dropped
+    // whole.
+    let may_be_inside_a_group =
+        recent.get(oldest_kept).is_some_and(|oldest| oldest.number != 1 && oldest.details.group != 0);
     if may_be_inside_a_group {
-        first += recent[first..].chunk_by(Recent::is_grouped_with).next().map_or(0, <[_]>::len);
+        oldest_kept += recent[oldest_kept..].chunk_by(Recent::is_grouped_with).next().map_or(0, <[_]>::len);
     }
-    journal.recent = recent[first..].to_vec();
+    journal.recent = recent[oldest_kept..].to_vec();
 
     // A journal counts sends and receives separately for each size. This map sums those counts over all sizes.
     let mut transfers = BTreeMap::new();

@@ -48,8 +48,9 @@ impl RunResults {
     /// `run` cannot be listed, holds no run, or has too new a format.
     pub fn load(run: &Path, times_wanted: TimesWanted) -> Result<RunResults> {
         let (manifest, manifest_fault) = Manifest::read_if_whole(run)?;
-        // A turn is the profiling of one rank under ncu. It has a subfolder with its own journals and results.
-        let (turns, turn_faults) = Profile::all_in(run)?;
+        // `rangeshim ncu` profiles one rank at a time. Each rank's turn has a subfolder with its own journals and
+        // results.
+        let (ncu_turns, turn_faults) = Profile::all_in(run)?;
         // The tasks are the run's `rangeshim` processes. Whether they have ended helps to judge which ranks are alive.
         let tasks = Task::all_in(run);
         let lives = Lives::at_a_glance(&tasks);
@@ -66,7 +67,7 @@ impl RunResults {
             job,
             ..RunRecords::default()
         };
-        for (profile, summary) in turns {
+        for (profile, summary) in ncu_turns {
             match read_turn(&profile, summary, &lives, &mut records.unreadable) {
                 Ok(turn) => records.turns.push(turn),
                 Err(error) => records.unreadable.push(format!("{error:#}")),

@@ -151,9 +151,10 @@ impl TimedRanks for TimesReader {
     /// The first processes' times stay in memory, up to [`MOST_KEPT`], so that the second pass need not read them
     /// again.
     fn first_look(&mut self, mut take: impl FnMut(&Timed)) {
-        // `weight` measures the memory of all ranks' times that were read so far. It only grows, so the processes whose
-        // times stay in memory are always the first ones. The second pass over the ranks relies on that.
-        let mut weight = 0;
+        // This adds up the memory of all NCCL timings that we read, whether or not we cache them. So once the sum has
+        // passed the cache's limit, no later process's timings are cached. `second_look` relies on that to tell which
+        // process each cache entry belongs to.
+        let mut memory_so_far = 0;
         for some in self.processes.chunks(processes_at_once()) {
             for mut process in some.par_iter().map(ProcessFiles::read).collect::<Vec<_>>() {
                 // A rank is listed even if all its timed launches have since been dropped, as for lying outside the
@@ -166,9 +167,9 @@ impl TimedRanks for TimesReader {
                 }
                 for timed in process.ranks.iter().filter(|timed| !timed.samples.is_empty()) {
                     take(timed);
-                    weight += timed.weight();
+                    memory_so_far += timed.weight();
                 }
-                if weight <= MOST_KEPT {
+                if memory_so_far <= MOST_KEPT {
                     self.kept.push(process);
                 }
             }

@@ -88,11 +88,12 @@ pub fn merge(stacks: &mut Vec<StackJson>, others: Vec<StackJson>) {
         }
     }
     let readable = stacks.iter().filter(|stack| stack.error.is_none());
-    // These are the ranks whose stacks could be read. Each is paired with its `world` (a set of ranks that are numbered
-    // together), since a rank's number is unique only within that.
-    let read: BTreeSet<_> = readable.flat_map(|stack| stack.ranks.iter().map(|rank| (stack.world, *rank))).collect();
+    // A job can have several sets of ranks that are numbered separately (worlds), as after a restart. So it takes both
+    // the world and the rank number to identify a rank.
+    let ranks_with_a_stack: BTreeSet<_> =
+        readable.flat_map(|stack| stack.ranks.iter().map(|rank| (stack.world, *rank))).collect();
     for refusal in stacks.iter_mut().filter(|stack| stack.error.is_some()) {
-        refusal.ranks.retain(|rank| !read.contains(&(refusal.world, *rank)));
+        refusal.ranks.retain(|rank| !ranks_with_a_stack.contains(&(refusal.world, *rank)));
     }
     stacks.retain(|stack| !stack.ranks.is_empty());
 }

@@ -17,9 +17,11 @@ const MOST_COLUMNS: usize = 64;
 /// What the HTML template needs to draw the heat map of waiting, or `None` if no collective's times could be matched up
 /// across its ranks.
 pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
-    // A timing has a transfer time only if its ranks' launches were matched up, which also gives each rank's wait.
-    let joined = Vec::from_iter(timings.iter().filter(|timing| timing.transfer_ns.is_some()).take(MOST_ROWS));
-    let ranks = Vec::from_iter(BTreeSet::from_iter(joined.iter().flat_map(|timing| &timing.ranks).map(|own| own.rank)));
+    // The heat map needs each rank's wait for its peers. That is known only for a collective whose kernel launches
+    // could be matched up across its ranks, and only such a collective has a `transfer_ns`.
+    let collectives = Vec::from_iter(timings.iter().filter(|timing| timing.transfer_ns.is_some()).take(MOST_ROWS));
+    let ranks =
+        Vec::from_iter(BTreeSet::from_iter(collectives.iter().flat_map(|timing| &timing.ranks).map(|own| own.rank)));
     if ranks.is_empty() {
         return None;
     }
@@ -32,7 +34,7 @@ pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
     Some(json!({
         "heads": Vec::from_iter(columns.iter().map(|column| names.number(column[0]))),
         "folded": columns.len() < ranks.len(),
-        "rows": Vec::from_iter(joined.iter().map(row)),
+        "rows": Vec::from_iter(collectives.iter().map(row)),
     }))
 }
 
