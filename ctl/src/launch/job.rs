@@ -56,18 +56,21 @@ impl Job {
         if let Some(path) = policy.mode.cupti() {
             self.set(vars::CUPTI, path);
         }
-        // These variables choose what is measured. Those that the policy's mode does not use have empty values.
+        // A policy's mode says what our library measures, such as GPU counters, the times of NCCL calls, or a kernel
+        // trace. This gives the values of the environment variables that select the mode. Those of the other modes are
+        // empty.
         let ModeVariables { explain, time, metrics, each } = policy.mode.as_variables();
         for (name, value) in [
             (vars::METRICS, metrics),
             (vars::EACH, each),
             (vars::TIME, time),
             (vars::EXPLAIN, explain),
-            // This variable is always blanked, so that the library reads no policy file.
+            // `RANGESHIM_POLICY` names a file of profiling settings. It is blanked, so that our library takes its
+            // settings only from the variables that we set here.
             (vars::POLICY, String::new()),
         ] {
-            // Our library treats an empty variable as unset. So an empty value is passed only to override one that the
-            // user has set.
+            // An empty value tells our library to ignore a variable that the job would inherit from the user's
+            // environment. If the user has not set that variable, the empty value is not needed.
             if !value.is_empty() || vars::get(name).is_some() {
                 self.set(name, value);
             }

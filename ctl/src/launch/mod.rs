@@ -87,9 +87,10 @@ impl<'a> Launch<'a> {
         let job = Job::preloaded(&start.job)?;
         // This warns or fails if the job's workers will not inherit `LD_PRELOAD`, as under Ray.
         check_workers(start, scope, &manifest, &job)?;
-        // `scope` says how the subcommand works with the job's other `rangeshim` processes, and `sharing` says who else
-        // may use the run directory. `Independent` processes share that directory but never wait for each other, so
-        // each acts as if it were alone. `Peers` wait for each other, if the job turns out to have several.
+        // Decide whether this process acts alone, or as one node or rank that waits for the job's other `rangeshim`
+        // processes (`role`), and who else may write in the directory for the results (`sharing`). Under
+        // `Scope::Independent` those processes share the directory but never wait for each other, so each acts as if it
+        // were alone.
         let (role, sharing) = match scope {
             Scope::Alone => (Role::Alone, Sharing::Nobody),
             Scope::Independent => (Role::Alone, Sharing::Anyone),
@@ -135,8 +136,9 @@ impl<'a> Launch<'a> {
 /// is an error if the workers are sure to miss the library and this subcommand must be able to end them. Otherwise it
 /// is a warning, and the job runs.
 fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Job) -> Result<()> {
-    // The advice lists environment variables for the user to give the workers. So it is made from a copy of the job
-    // that has all of them: the settings that the library can carry out alone, and the folder for the results.
+    // Workers that Ray or DeepSpeed starts do not inherit our environment, so we tell the user which variables to set
+    // for them. Those workers run without ncu or nsys, so the variables must ask for profiling that our preloaded
+    // library can do alone.
     let WorkerPolicy { policy, explanation } = policy_for_workers(manifest)?;
     let folder = RunDir::planned(start.out.as_deref(), manifest)?;
     let Some(advice) = own_workers::advice(&job.with_policy(&policy, &folder)) else { return Ok(()) };
@@ -161,22 +163,24 @@ struct WorkerPolicy {
 fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
     let asked = manifest.policy.clone();
     Ok(match manifest.command {
-        // Our library can do the work of `rangeshim run` by itself, so the settings stay as they are. The same goes for
-        // `counters` and `explain`, if their settings say what to measure.
+        // `rangeshim run` needs only our preloaded library, so workers that we do not start ourselves can use the
+        // user's settings unchanged. So can those of `counters` and `explain`, if the settings say what to measure.
         CommandName::Run => WorkerPolicy { policy: asked, explanation: "" },
         CommandName::Counters | CommandName::Explain if asked.asks_anything() => {
             WorkerPolicy { policy: asked, explanation: "" }
         }
         CommandName::Ncu | CommandName::Counters => {
-            // Without ncu, our library collects the GPU counters itself, through CUPTI. `paths` is our preset of
-            // metrics that show which way data takes. If no call is selected, `each` makes the library measure every
-            // distinct recurring NCCL call.
+            // Workers that we do not start ourselves cannot be put under ncu, so our library collects their GPU
+            // counters through CUPTI. `paths` is our named set of metrics for traffic to DRAM, L2, PCIe, and peer and
+            // host memory. If the user has selected no NCCL call, `each` makes the library measure every distinct
+            // recurring one.
             let mode = Mode::Counters { metrics: "paths".parse()?, each: asked.select.is_empty(), cupti: None };
             let policy = Policy { mode, ..asked };
             WorkerPolicy { policy, explanation: "That collects counters without a profiler. " }
         }
         _ => {
-            // In any other case the workers do what `rangeshim explain` does: our library traces a few training steps.
+            // For any other subcommand, workers that we do not start ourselves get the settings of `rangeshim explain`,
+            // under which our preloaded library traces the kernels of a few training steps.
             let mode = Mode::Explain { steps: StepCount::USUAL.0, cupti: None };
             let policy = Policy { mode, ..Policy::default() };
             WorkerPolicy { policy, explanation: "That explains the job's step. " }
@@ -188,9 +192,9 @@ fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
 /// other `rangeshim` processes stop waiting for it.
 pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
     if !start.dry_run && Role::of(start, nodes.count).is_ok_and(|role| role != Role::Alone) {
-        // This description of the run serves only to work out the run directory's path. With several processes, that
-        // path comes from `--out` or from the `srun` or `mpirun`, so the subcommand and the settings here do not
-        // matter.
+        // `RunDir::planned` needs a manifest to compute the path of the job's results directory. In a job with several
+        // `rangeshim` processes, that path depends only on `--out` or on the id of the `srun` or `mpirun` job, so a
+        // dummy subcommand and default settings will do.
         let manifest = Manifest::new(CommandName::Run, &start.job, &Policy::default(), Default::default());
         _ = RunDir::planned(start.out.as_deref(), &manifest)
             .and_then(|run| refusals::write(&run, &secrets::mask_own_in(why)));

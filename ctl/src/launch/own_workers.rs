@@ -90,7 +90,7 @@ fn for_ray_submit(job: &Job, words: &[Vec<u8>], options_at: usize) -> Advice {
 /// would not preload our library. Returns `None` if it will not use ssh, or if `env_file`, whose variables DeepSpeed
 /// gives to its workers, names the library already.
 fn for_deepspeed(job: &Job, words: &[String]) -> Option<Advice> {
-    // DeepSpeed's own options end at the training script. `has_option` finds both `--name` and `--name=value`.
+    // Only the words before the training script are DeepSpeed's options. Those after it are the script's arguments.
     let script_at = words.iter().position(|word| word.ends_with(".py")).unwrap_or(words.len());
     let options = &words[..script_at];
     let has_option =
@@ -110,7 +110,8 @@ fn for_deepspeed(job: &Job, words: &[String]) -> Option<Advice> {
         "with a hostfile, DeepSpeed starts its workers over ssh, and they do not inherit the library. Put these lines in \
          {env_file}, and start the job as usual:\n{lines}{SHARED_PATHS_NOTE}"
     );
-    // With one of these options the job may use only this node, whose workers do inherit our environment.
+    // With `--include`, `--exclude` or Accelerate's `--deepspeed_hostfile`, the job might run on this node alone,
+    // whatever the hostfile lists. Its workers would then start without ssh, and inherit our `LD_PRELOAD` after all.
     let may_use_one_node = has_option(&["-i", "--include", "-e", "--exclude", "--deepspeed_hostfile"]);
     Some(Advice { text, is_certain: !may_use_one_node })
 }

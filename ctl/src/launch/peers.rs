@@ -188,9 +188,8 @@ impl<'a> Peers<'a> {
     pub fn leads(&self) -> bool {
         match self.role {
             Role::Rank { number, .. } => number == self.leader,
-            // With one process for each node, the leader is the one that sorts first by its number under `srun` or
-            // `mpirun`, its host and its pid. `view.tasks` holds all the other processes, so every node comes to the
-            // same answer.
+            // Where each node has one `rangeshim` process, the one that sorts first by task number, host and pid
+            // coordinates the others. Every node compares the same processes, so all choose the same leader.
             _ => self.view.borrow().tasks.iter().all(|other| task_order(&self.own.get()) < task_order(other)),
         }
     }
@@ -204,7 +203,8 @@ impl<'a> Peers<'a> {
     /// How many other `rangeshim` processes' state files this process reads, once all of them have started.
     fn expected_peers(&self) -> usize {
         match self.role {
-            // With one process for each rank, only the leader reads all the files. The others read just the leader's.
+            // If `srun` or `mpirun` has started a `rangeshim` process for each rank, one of them coordinates the rest
+            // and reads all their state files. Each of the rest reads only that leader's file.
             Role::Rank { .. } if !self.leads() => 1,
             role => role.task_count() as usize - 1,
         }
@@ -223,7 +223,8 @@ impl<'a> Peers<'a> {
         let expected = self.expected_peers();
         let ask_if_all_joined = |others: &[Task]| if others.len() >= expected { ask(others) } else { None };
         let now = AwakeInstant::now();
-        // The state files are read only now and then. In between, `ask` gets what was read last.
+        // To spare the file server, the state files of the job's other `rangeshim` processes are not read on every
+        // call. Until the next read is due, the caller's question is answered from our cached copy of them.
         if now < view.next_read {
             return Ok(ask_if_all_joined(&view.tasks));
         }
@@ -246,8 +247,9 @@ impl<'a> Peers<'a> {
     fn refresh_view(&self, view: &mut PeerView, read_began_at: AwakeInstant) {
         let tasks = self.read_task_files();
         let own_id = TaskId::of(&self.own.get());
-        // A state file that another node is replacing can fail to open. So if fewer processes were read than last time,
-        // the old view is kept. The test is `>` because `tasks` includes this process, and `view.tasks` does not.
+        // A `rangeshim` process's state file can fail to open while that process is replacing it. So if we have read
+        // fewer files than last time, we keep our cached states (`view.tasks`). The test is `>` because `tasks`
+        // includes our own state, and the cache does not.
         if tasks.len() > view.tasks.len() {
             view.tasks = tasks.into_iter().filter(|task| TaskId::of(task) != own_id).collect();
         }
@@ -290,7 +292,6 @@ impl<'a> Peers<'a> {
     /// interrupts us, or if one of those processes has died or given up.
     fn wait_for<T>(&self, ask: impl Fn(&[Task]) -> Option<T>) -> Result<T> {
         loop {
-            // `check` fails once a signal such as Ctrl-C has asked this process to end.
             self.supervisor.check()?;
             if let Some(answer) = self.poll_peers(&ask)? {
                 return Ok(answer);
@@ -352,8 +353,9 @@ impl<'a> Peers<'a> {
     /// - has seen the job fail, and ncu does not explain the failure.
     pub fn is_over(&self, runs_to_its_end: bool) -> Result<bool> {
         let me = self.own.get().clone();
-        // A launch is one start of the job. Another node is done with ours if it has asked all nodes to end it, or if
-        // it is ready for a later launch and the job need not run to its end.
+        // The job may be started several times, and the nodes number those starts (launches) alike. Another node has no
+        // more use for our running ranks if it has asked all nodes to end this launch, or if it is ready for a later
+        // one and we need not let the job finish.
         let has_left_the_launch = |other: &Task| {
             let has_moved_on = other.launch > me.launch;
             (has_moved_on && !runs_to_its_end) || other.ended == Some((me.launch, LaunchEnd::ForAll))
@@ -361,9 +363,9 @@ impl<'a> Peers<'a> {
         if self.holds_now(|others| others.iter().any(has_left_the_launch))? {
             return Ok(true);
         }
-        // ncu kills its own node's ranks once it has profiled a range. So after this or another node's ncu has reached
-        // a range in the present launch, it is normal for the job to fail. `ranged` is the last launch in which a
-        // node's ncu has reached one.
+        // ncu kills its own node's ranks once it has profiled a range, which makes the job fail on the other nodes. So
+        // a failure is harmless if any node's ncu has reached a range since the job was last started.
+        // `ranged == launch` says that of this node.
         let is_failure_expected = me.ranged == me.launch || self.ranged_elsewhere();
         Ok(!is_failure_expected && self.has_failed_elsewhere(me.launch))
     }
@@ -378,8 +380,8 @@ impl<'a> Peers<'a> {
         // Forget a failure that dates from an earlier start of the job.
         view.failure.take_if(|failure| failure.launch != launch);
         let failure = view.failure.get_or_insert(RemoteFailure { launch, first_seen: AwakeInstant::now() });
-        // The delay is there because ncu kills its ranks after a profiled range, which makes the job fail on the other
-        // nodes. That harmless failure can show before we learn that ncu has reached its range.
+        // We do not act at once on the job's failure on another node, since it may only mean that some node's ncu has
+        // profiled its range and killed its ranks. The news that ncu reached a range can arrive later than the failure.
         let is_confirmed = failure.first_seen.elapsed() > FAILURE_GRACE;
         if is_confirmed {
             output::say(format_args!("the job has failed under {failed}; ending it here too"));
@@ -400,13 +402,14 @@ impl<'a> Peers<'a> {
         mut relaunch: impl FnMut() -> Result<()>,
     ) -> Result<Vec<T>> {
         let value = serde_json::to_value(value)?;
-        // A process arrives at a barrier by appending its value to a list in its state file. So the list's length
-        // before that is the barrier's number.
+        // A `rangeshim` process announces its arrival at a barrier by appending a value to `barrier_values` in its
+        // state file, which the other nodes poll. So the length of our list is the index of the barrier that we now
+        // enter.
         let barrier = self.own.get().barrier_values.len();
         self.own.update(|task| task.barrier_values.push(value))?;
         loop {
-            // `launch` is the number of the job's present start. Each node raises its own number, by `next_launch`,
-            // once its ranks of that start are gone.
+            // Each node counts how often the job has been started. A count above ours shows that another node is
+            // starting the job again while we wait at this barrier, and needs us to restart our ranks too.
             let launch = self.current_launch();
             match self.wait_for(|others| barrier_event(others, barrier, launch))? {
                 BarrierEvent::AllArrived => return self.values_at_barrier(barrier),
@@ -451,8 +454,8 @@ fn barrier_event(others: &[Task], barrier: usize, own_launch: u32) -> Option<Bar
     if others.iter().all(has_arrived) {
         Some(BarrierEvent::AllArrived)
     } else if others.iter().any(|other| !has_arrived(other) && other.launch > own_launch) {
-        // A node that is still at work is starting the job again, as ncu does to collect more counters. Its ranks
-        // cannot run without ours.
+        // A node that has not reached the barrier is starting the job again, as ncu does to collect more counters. Its
+        // ranks cannot run without ours, so we must start ours again too.
         Some(BarrierEvent::PeerRelaunches)
     } else {
         None

@@ -81,10 +81,11 @@ impl Relay {
             // of a secret wait here for the next read.
             let mut held_back = Vec::new();
             while let Ok(length @ 1..) = pipe.read(&mut buffer) {
-                // The lock is held shared for the length of the write. `drain` takes it exclusively, to wait for that
-                // write.
+                // Hold this lock while we write out a chunk of the job's output. After the job's end, `drain` takes the
+                // lock exclusively, so that `rangeshim` does not exit in the middle of a slow write.
                 let _writing = writing.read();
-                // `log` is unset until the output is diverted, and holds `None` if the log file could not be created.
+                // Once we begin to end the job, its output goes to a log file, so that its tracebacks do not bury our
+                // report. Until then, or if that file could not be created, it goes to our own stdout or stderr.
                 let written = match log.get().and_then(Option::as_ref) {
                     Some(mut file) => {
                         let mut masked = secrets::mask_own(&[&held_back, &buffer[..length]].concat());

@@ -113,12 +113,11 @@ fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
         |launcher: &[Vec<u8>], command: &[Vec<u8>]| shell::line(&[launcher, &ours, &["--".into()], command].concat());
     let placeholder = [b"COMMAND".to_vec()];
 
-    // `bytes` and `words` are the job's words with secrets masked, as exact bytes for printing and as text for
-    // searching. `program_in` skips wrappers such as `env`.
+    // The advice repeats the job's command line, so tokens and passwords in that line are masked.
     let MaskedWords { bytes, texts: words } = masked_words(job);
     let launcher_at = program_in(&words);
-    // `command_at` is the index of the command that the launcher runs: after `srun`'s options, after docker's image,
-    // after ssh's host, or after kubectl's `--`.
+    // Find where the arguments of a launcher such as `srun` or `ssh` end and the command that it runs begins, since
+    // that is where the user must put `rangeshim`.
     let (instruction, command_at) = match base_name(&words[launcher_at]) {
         "srun" => ("put it inside each task", SRUN.skip_options(&words, launcher_at + 1)),
         "docker" | "podman" => {
@@ -132,7 +131,8 @@ fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
         }
         "kubectl" => (ON_THE_FAR_SIDE, words.iter().position(|word| word == "--").map_or(words.len(), |at| at + 1)),
         "sbatch" => {
-            // The job's real command is inside the batch script, so the advice can only show a pattern.
+            // `sbatch` is given only a script, so we do not know the command that starts the ranks. The advice shows an
+            // example `srun` line with the placeholder `COMMAND`.
             let line = line_with_ours_between(&["srun".into()], &placeholder);
             return Some(format!("inside the batch script, put it in front of the job's command:\n  {line}"));
         }

@@ -40,12 +40,13 @@ impl Role {
             None => Role::infer(&start.job)?,
         };
         let role = if role == (Role::Node { of: 1 }) { Role::Alone } else { role };
-        // Without `--out`, the processes can agree on a directory only by naming it after the `srun` or `mpirun` that
-        // has started them all. `launcher::step` gives that name.
+        // All of a job's `rangeshim` processes must write to one results directory. Without `--out`, that is named
+        // after the id of the Slurm job step or MPI job (`launcher::step`). With neither, they cannot find each other.
         if role != Role::Alone && start.out.is_none() && launcher::step().is_none() {
             let fault = "this job has other nodes or tasks, which must share a run directory: give each the same --out DIR, \
                          on a file system that they all see";
-            // Without `--dry-run` this is an error. A dry run starts nothing, so it only warns.
+            // A job whose nodes cannot agree on a results directory is refused. `--dry-run` starts no job, so it goes
+            // on with a warning.
             ensure!(start.dry_run, fault);
             output::warn(fault);
         }
@@ -62,10 +63,11 @@ impl Role {
     /// srun -n 4 rangeshim … -- torchrun --standalone …      Alone
     /// srun -n 4 rangeshim … -- python train.py              Rank { number: 0 to 3, of: 4 }
     /// ```
+    ///
+    /// Two kinds of launcher matter. One like `torchrun` is in the job's command line, and starts a node's ranks. One
+    /// like `srun` or `mpirun` is outside it, and may have started several `rangeshim` processes. If there is only the
+    /// first kind, its options give the number of nodes.
     fn infer(job: &[OsString]) -> Result<Role> {
-        // Two kinds of launcher matter. One like `torchrun` is in the job's command line, and starts a node's ranks.
-        // One like `srun` or `mpirun` is outside it, and may have started several `rangeshim` processes. If there is
-        // only the first kind, its options give the number of nodes.
         let node_launcher_at = job.iter().position(|word| NODE_LAUNCHERS.contains(&base_name(&word.to_string_lossy())));
         let node_launcher_line = node_launcher_at.map(|at| &job[at..]);
         let task_among_several = launcher::task().filter(|task| task.count > 1);

@@ -59,7 +59,8 @@ impl ReceivedSignal {
 
 /// Installs our signal handlers, and returns a channel that gets each signal that arrives.
 pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
-    // A signal that `nohup` or a shell has set to be ignored stays so, for us and for the job.
+    // Find the signals that we were started with ignored, as under `nohup`. We install no handler for those, so that
+    // they stay ignored both for us and for the job.
     let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
     // `ignored` is a bit mask, in which bit N - 1 stands for signal N.
     let is_ignored = |number: i32| ignored >> (number - 1) & 1 != 0;

@@ -109,8 +109,8 @@ impl Supervisor {
         let no_lines = crossbeam_channel::never();
         let EndedJob { outcome, watcher_result } = self.spawn_and_watch(command, watcher, None, &no_lines)?;
         if outcome.interrupted.is_some() {
-            // The job's leftover processes get the signal that interrupted us. They get a long time to exit, because
-            // they may be saving a checkpoint.
+            // A signal such as SIGTERM has interrupted us, and the job's first process has exited. Send the same signal
+            // to the job's remaining processes, and give them long to exit, since they may be saving a checkpoint.
             self.end_leftovers(outcome.interrupted, CHECKPOINT_GRACE);
         } else if outcome.stopped.is_some() {
             // We have ended the job ourselves, with SIGINT. Its leftover processes get that signal too, and only a
@@ -133,8 +133,8 @@ impl Supervisor {
         let ended = self.spawn_and_watch(command, watcher, Some(PROFILER_GRACE), &lines)?;
         let EndedJob { outcome, watcher_result } = ended;
         self.end_leftovers(outcome.interrupted, LEFTOVER_GRACE);
-        // The output that is still in the pipe is handed over. The timeout is for a process that could not be ended,
-        // and keeps the pipe open.
+        // The job has ended, but its last lines of output may still be in the pipe, so pass those to `watcher`. The
+        // timeout keeps us from waiting for ever if a process that we could not kill holds the pipe open.
         while let Ok(line) = lines.recv_timeout(LEFTOVER_GRACE) {
             watcher.line(&line, outcome.stopped);
         }
@@ -176,8 +176,8 @@ impl Supervisor {
         let forwarder = Forwarder { tree: &self.tree, root: Pid::from_child(&child), kills_at_interrupt: false.into() };
         let (sender, forwarded) = crossbeam_channel::unbounded();
         let mut ended = std::thread::scope(|scope| {
-            // The forwarding thread returns when this sender is dropped, at the end of the closure. Only then can the
-            // scope end.
+            // Dropping this channel's sender, at the end of the closure, stops the thread that forwards our signals to
+            // the job. Otherwise `thread::scope` would wait for that thread for ever.
             let (_stops_when_dropped, stop) = crossbeam_channel::bounded(0);
             let forwarder = &forwarder;
             let signals = &self.signals;
@@ -195,8 +195,8 @@ impl Supervisor {
             job.watch_until_exit(watcher, lines.clone())
         });
 
-        // `interrupted` is the signal that asked the job to end, if any. One that was forwarded just as the job exited
-        // may still be unread in the channel.
+        // A signal such as SIGTERM may have been forwarded to the job just as it exited, after our last check for
+        // signals. Check once more, so that the job is still reported as interrupted.
         let outcome = &mut ended.outcome;
         outcome.interrupted = outcome.interrupted.or_else(|| self.take_interrupt(&forwarded));
         // A terminal signals the job and us at once, so the job can die of a Ctrl-C before our handler has queued ours.
@@ -217,8 +217,8 @@ impl Supervisor {
         escalation.extend([Signal::TERM, Signal::KILL]);
         escalation.dedup();
         for signal in escalation {
-            // If the job was ended by a signal that is for our whole process group, such as SIGINT, the group's members
-            // have had that signal already, and must not get it twice.
+            // We or the terminal send a signal such as SIGINT to the job's whole process group. If such a signal ended
+            // the job, the group's surviving processes are not sent it again, which would interrupt their handlers.
             let has_reached_our_group = cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group());
             for process in self.tree.members() {
                 let has_had_it = has_reached_our_group && process.shares_our_group();
@@ -259,8 +259,8 @@ impl Supervisor {
                     ));
                 }
             }
-            // A Ctrl-C kills the job's leftover processes only once the user has been told that it will. An earlier
-            // Ctrl-C is taken from the queue of signals and dropped.
+            // While we wait for the job's remaining processes to exit, Ctrl-C kills them, but only after we have
+            // printed that it will. A Ctrl-C before that message is discarded.
             let user_asks_to_kill = || {
                 let interrupt = self.take_interrupt(&self.signals);
                 interrupt.is_some_and(|interrupt| has_offered_ctrl_c && interrupt.signal == Signal::INT)
@@ -315,8 +315,8 @@ impl RunningJob<'_> {
                 let outcome = Outcome { status, interrupted, stopped: self.stopped };
                 return EndedJob { outcome, watcher_result: self.watcher_result };
             }
-            // `stopping_since` is when we sent the job SIGINT because `watcher` wanted it ended. `interrupt` is a
-            // signal from outside that has asked the job to end. Once either is set, `watcher` is no longer polled.
+            // If we have sent the job SIGINT to end it (`stopping_since`) and it has outlasted the grace period, kill
+            // it. If neither we nor an outside signal (`interrupt`) is ending it yet, ask `watcher` whether to end it.
             if self.stopping_since.is_some_and(|since| since.elapsed() > ENDING_GRACE) {
                 self.supervisor.tree.signal_all(Signal::KILL);
             } else if self.stopping_since.is_none() && self.interrupt.is_none() {
@@ -337,8 +337,8 @@ impl RunningJob<'_> {
                 if let Ok(received) = received
                     && received.asks_to_end()
                 {
-                    // Only the first signal that asks us to end is kept. It is recorded for this job, and also in the
-                    // supervisor, whose `check` fails from now on.
+                    // Remember the first signal that asks us to end, such as Ctrl-C. The supervisor remembers it too,
+                    // beyond the end of this job, so that its `check` fails from now on.
                     self.interrupt.get_or_insert(Interrupt::seen_now(received));
                     self.supervisor.remember_interrupt(received);
                 }
@@ -363,9 +363,9 @@ impl RunningJob<'_> {
                 self.watcher_result = Err(error);
             }
         }
-        // A signal such as SIGTERM may have reached the job from outside during `watcher.check`. We then drop the
-        // watcher's decision to end the job, since the job may now be saving a checkpoint and must not be killed
-        // meanwhile. An error of the watcher's ends the job even so.
+        // While `watcher` was deciding whether to end the job, a signal such as SIGTERM may have reached the job from
+        // outside. The job may then be saving a checkpoint and must not be killed, so we cancel that decision, unless
+        // `watcher` has failed with an error.
         self.interrupt = self.supervisor.take_interrupt(self.forwarded).map(Interrupt::seen_now);
         if self.interrupt.is_some() && self.watcher_result.is_ok() {
             self.stopped = None;

@@ -71,23 +71,25 @@ type Histories = BTreeMap<PathBuf, History>;
 /// Returns `job` with the environment variables that make each rank record its NCCL calls in a journal file in
 /// `folder`, and profile nothing.
 pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
-    // Our library treats an empty variable as unset, so the empty values cancel any that the user has set.
+    // The job must only record its NCCL calls, so blank the profiling variables that it might inherit from the user.
+    // Our library treats an empty variable as unset.
     job.set(vars::DIR, folder)
         .set(vars::POLICY, "")
         .set(vars::METRICS, "")
         .set(vars::TIME, "")
         .set(vars::EXPLAIN, "")
         .set(vars::MARKER, "none");
-    // `EVERY_KERNEL` matches each kernel launch but skips them all, so that the kernels' names are recorded and no
-    // profiler range opens.
+    // If the user wants the job's kernels listed, we select every kernel launch with a skip count that is never
+    // reached. Our library then records the kernels' names, but opens no profiler range.
     job.set(vars::SELECT, if options.kernels { EVERY_KERNEL } else { "" });
-    // Unless the user has said otherwise, each call's place in the job's code is recorded, and the journal is large.
+    // Unless the user has set these variables, have each rank record where in the job's code each NCCL call is made
+    // (`SITES`), and keep enough calls for us to find a long training step among them (`CALLS`).
     for (name, default) in [(vars::SITES, "1".to_owned()), (vars::CALLS, JOURNAL_CALLS.to_string())] {
         job.set(name, vars::get(name).unwrap_or(default));
     }
     if options.kernels {
-        // Our library's messages are turned off. It would otherwise warn that the selector that we use to list the
-        // kernels has got no profiler range.
+        // To record the kernels' names, we give our library a selector that matches every kernel but profiles none. The
+        // library would warn about such a selector, so its messages are turned off.
         job.set(vars::LOG, "off");
     }
     job
@@ -98,17 +100,20 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
 /// ranks, and returns what it has found. The other nodes only run their ranks, and return `None`.
 pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
     std::fs::create_dir_all(folder)?;
-    // The nodes number the job's successive starts, so that what they tell each other refers to the same one.
+    // Advance this node's count of the job's starts. All nodes keep that count alike, so that a message such as "end
+    // the job" says which start it refers to.
     peers.next_launch()?;
     let job = prepare(job, folder, options);
     if !peers.leads() {
         output::say("the first node or task prints what is found");
-        // This runs our ranks until they exit or the leading node is done.
+        // Another node searches the ranks' NCCL calls for the training step. This node only runs its own ranks, until
+        // they exit or that node no longer needs them.
         peers.follow(&job, None)?;
         peers.barrier()?;
         return Ok(None);
     }
-    // The surveyor reads the ranks' calls while the job runs, and has the job ended once they repeat.
+    // While the job runs, a `Surveyor` reads the NCCL calls that its ranks record. It ends the job once those calls
+    // repeat, since the repeating pattern is the training step.
     let mut surveyor = Surveyor {
         peers,
         folder,
@@ -120,16 +125,18 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
         judging: Throttle::one_part_in(READING_TIME_PARTS),
     };
     let outcome = peers.supervisor.run_captured(job.command(), &mut surveyor)?;
-    // The other nodes are told to end their ranks too. Once they have reached the barrier, their journal files are
-    // final. After a signal such as Ctrl-C, we do not wait for that.
+    // The job has ended on this node, so tell the other nodes to end their ranks too. Unless the user has interrupted
+    // us, we then wait until they have, so that the ranks' journal files are final when we read them.
     peers.end_launch(LaunchEnd::ForAll)?;
     if outcome.interrupted.is_none() {
         peers.barrier()?;
     }
-    // A killed rank may have left its newest journal in a node-local file. This moves those of this node into `folder`.
+    // If `folder` is on a network file system, it holds only periodic copies of the ranks' node-local journal files,
+    // and a killed rank leaves its copy stale. Replace the copies of this node's ranks with their complete files.
     rundir::collect_journals(folder);
     read_new_calls(&mut surveyor.histories, folder)?;
-    // The job is over, so every rank is taken to be gone without a look at its process.
+    // The model of the job needs to know which ranks are alive. The job is over, so all are marked as killed, with no
+    // check of their processes.
     let job = job_model(&surveyor.histories, |_| Life::Killed);
     Ok(Some(Survey { job, histories: surveyor.histories, outcome }))
 }
@@ -152,11 +159,11 @@ impl Watcher for Surveyor<'_> {
     /// Reads the ranks' new NCCL calls. Has the job ended once its training step is known, at the time limit (unless
     /// that is zero), after a stall, or when the job is over on another node.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        // `reading` and `judging` are throttles, which skip their closure if it has run too recently.
+        // Read the ranks' new NCCL calls, unless the last read was too recent: `reading` is a rate limiter.
         self.reading.run(|| read_new_calls(&mut self.histories, self.folder));
-        // A pattern of calls must go on repeating for a while to count as the training step. By default it must last
-        // longer (`in_doubt`) if it may be only a micro-batch or looks little like training. A time that the user has
-        // given (`settle`) holds for any pattern.
+        // Decide how long a pattern of NCCL calls must keep repeating before we accept it as the training step. By
+        // default, a pattern that may be only a micro-batch, or looks little like training, must last longer
+        // (`in_doubt`). If the user has given a time (`settle`), that applies to every pattern.
         let patience = self.options.settle.map_or(Patience::USUAL, |given| Patience { least: given, in_doubt: given });
         if self.judging.look(|| is_step_known(&mut self.histories, patience)) {
             return Ok(Some(StopReason::Complete));
@@ -205,8 +212,8 @@ fn job_model(histories: &Histories, life_of: impl Fn(&Snapshot) -> Life) -> job:
 /// Searches each rank's calls for a repeating training step, and returns whether every rank has one. Ranks that have
 /// made no call do not count, nor do ranks that a restart of the job has replaced.
 fn is_step_known(histories: &mut Histories, patience: Patience) -> bool {
-    // We need to know which ranks a restart of the job has replaced. `job_model` works that out, given which ranks'
-    // processes are alive, and `lives` tells that from a single read of the journals.
+    // If the job has restarted, the ranks of its earlier attempt will never repeat a training step, and must be
+    // ignored. Telling them from the current ranks requires knowing which ranks' processes are alive.
     let lives = Lives::at_a_glance(&[]);
     let job = job_model(histories, |journal| lives.of(journal));
     let current_files: BTreeSet<_> = job.current_ranks().map(|rank| &rank.file).collect();
@@ -214,8 +221,8 @@ fn is_step_known(histories: &mut Histories, patience: Patience) -> bool {
     let mut callers = Vec::from_iter(callers.map(|(_, history)| history));
     let now = Instant::now();
     for history in &mut callers {
-        // This sets `is_settled` if one pattern of the rank's calls has gone on repeating for as long as `patience`
-        // asks.
+        // Search this rank's NCCL calls for a repeating training step. `history.is_settled` is set once one pattern has
+        // kept repeating for the time that `patience` requires.
         history.judge(patience, now);
     }
     !callers.is_empty() && callers.iter().all(|history| history.is_settled)
@@ -263,7 +270,8 @@ impl Survey {
         if listing.steps.is_empty() {
             self.warn_of_no_step();
         }
-        // `kernels` is set only if the user has asked for the job's kernels to be listed too.
+        // `listing.kernels` is `Some` only if the user has asked `rangeshim list` to show the job's kernels too.
+        // Otherwise it does not matter if kernel names are missing.
         if listing.kernels.is_some() && self.current_histories().any(|history| history.journal.may_lack_kernel_names())
         {
             output::warn("a journal's room for names of kernels ran out, so the kernels that came last are not listed");
@@ -271,8 +279,8 @@ impl Survey {
         self.warn_of_early_end();
         warn_of_doubtful_steps(listing);
         self.warn_of_lost_calls();
-        // Each row of the listing has a selector, which finds its call by skipping a number of earlier ones. That
-        // number is not exact if the rank's earliest calls are no longer known.
+        // For each NCCL call that we list, we print a selector with which the user can profile it. A selector's `skip=`
+        // counts from the rank's first call, so it may be too low if the earliest calls are no longer recorded.
         if !listing.is_exact && !listing.steps.is_empty() {
             output::warn("the step was not seen among the first calls, so a row's selector may pick a call before it");
         }
@@ -284,8 +292,8 @@ impl Survey {
 
     /// Warns that no repeating pattern of NCCL calls was found.
     fn warn_of_no_step(&self) {
-        // If a rank's earliest calls are no longer kept, its training step may just be too long for us to find. The
-        // warning then names the greatest length that we search for.
+        // If we no longer have a rank's earliest NCCL calls, we may have found no training step just because it has too
+        // many calls. The warning then says how many calls a step may have at most for us to find it.
         let limit = match self.current_histories().any(History::is_partial) {
             true => format!(" within {} calls", HumanCount(steps::LONGEST as u64)),
             false => String::new(),

@@ -31,8 +31,8 @@ pub fn find(given: Option<&Path>) -> Result<&'static Cupti, Error> {
 pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     let wanted = policy.mode.metrics().wanted();
     let given_cupti = policy.mode.cupti();
-    // Our own presets (named sets of metrics) cannot be misspelt. So CUPTI is loaded only if the user has named a
-    // metric or a CUPTI, or to show the passes.
+    // Loading CUPTI is needed only to check a metric name or a CUPTI path that the user has typed, or to show how many
+    // collection passes the metrics need. Names from our built-in sets of metrics (presets) need no check.
     let has_user_input_to_check = given_cupti.is_some() || wanted.iter().any(|metric| !metric.from_preset);
     if !show_passes && !has_user_input_to_check {
         return Ok(());
@@ -41,10 +41,12 @@ pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     let mut first_refusal = None;
     for chip_name in CHIPS {
         let chip = Chip::named(cupti, chip_name);
-        // `spell_out` expands the metrics into their full names on this chip, and fails at a name that the chip lacks.
+        // Check that this GPU chip has all the requested metrics. `spell_out` fails at a name that the chip lacks, and
+        // the full metric names that it returns are not needed here.
         let mut verdict = chip.spell_out(&wanted).map(drop);
         if verdict.is_ok() && show_passes {
-            // `plan` divides the metrics into passes of counter collection.
+            // A GPU counts only some metrics at once. Ask CUPTI how many passes the requested metrics need on this
+            // chip, and tell the user.
             verdict = chip.plan(&wanted).map(|plan| say_passes(chip_name, &plan));
         }
         match verdict {

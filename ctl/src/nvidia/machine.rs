@@ -78,7 +78,8 @@ pub fn describe() -> Result<String> {
     let driver = CudaDriver::load()?;
     let cuda_version = driver.cuda_version()?;
     let models: Vec<_> = driver.gpus_by_model()?.iter().map(|(name, count)| format!("{count} x {name}")).collect();
-    // This file's final newline becomes the space between the driver's version and `for CUDA` in the text below.
+    // The kernel module's version ends in a newline. That is turned into a space, which separates the version from the
+    // next word of our description. If the file is missing, there is then no stray space.
     let module_version = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default().replace('\n', " ");
     Ok(format!("{}; driver {module_version}for CUDA {cuda_version}", models.join(", ")))
 }

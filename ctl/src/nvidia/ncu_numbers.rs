@@ -52,8 +52,8 @@ impl DecimalMark {
         match self.parse_number(text) {
             Some(number) if factor == 1 => (number.into(), base_unit),
             Some(number) => {
-                // The base units are nanoseconds, bytes and hertz, so a fraction that is left after scaling is rounded
-                // away.
+                // Convert a value such as 3.25 Mbyte to whole nanoseconds, bytes or hertz. Those units are so small
+                // that rounding to an integer loses nothing of use.
                 let scaled = number.as_f64().map(|value| (value * factor as f64).round() as i64);
                 (scaled.into(), base_unit)
             }

@@ -33,7 +33,8 @@ pub enum KeptCalls {
 /// Reads all ranks' journals in `folder`, and asks `lives` whether each rank's process is still alive.
 pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJob> {
     let files = journal_files(folder)?;
-    // To bound memory in a large job, the ranks share one budget for the NCCL calls that are kept.
+    // We load each rank's latest NCCL calls to diagnose a hang. To bound our memory, the more ranks the job has, the
+    // fewer calls we keep of each.
     let calls_of_a_rank = (MOST_CALLS / files.len().max(1)).max(FEWEST_CALLS_OF_A_RANK);
     let read = |file: &Path| match kept {
         KeptCalls::None => {
@@ -51,8 +52,9 @@ pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJ
             Err(error) => unreadable.push(format!("the journal {} cannot be read: {error}", file.display())),
         }
     }
-    // We cannot see the pid of a rank in another container or on another node, and it may have only just died. This
-    // waits up to a second for the next heartbeat in its journal, and corrects its record if none comes.
+    // A rank in another container or on another node has no pid that we can check, so one that has only just died still
+    // looks alive. Wait up to a second for a new heartbeat in each such rank's journal file, and stop counting the rank
+    // as alive if none comes.
     lives.wait_for_a_beat_where_in_doubt(&mut records);
     Ok(LoadedJob { job: Job::new(records), unreadable })
 }

@@ -23,6 +23,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 /// alive. A live one beats 40 times a second.
 const LONGEST_WAIT_FOR_A_BEAT: Duration = Duration::from_secs(1);
 
+/// Judges whether the ranks' processes are alive, on this machine and on others.
 pub struct Lives {
     pub here: Machine,
     elsewhere: KnownOfOthers,
@@ -82,10 +83,11 @@ impl Lives {
 
     /// Notes whether the heartbeat in `journal` has moved since the last call for that journal.
     pub fn watch(&mut self, journal: &Snapshot) {
-        // Only a `Lives` that judges other machines' processes by their heartbeats keeps track of those.
+        // Heartbeats are recorded only if `self` was made by `Lives::watched`. The other constructors judge whether a
+        // process is alive without comparing successive reads of its journal.
         let KnownOfOthers::Beats(beats) = &mut self.elsewhere else { return };
-        // The heartbeat is a time by the other machine's clock, so it is only compared with its own earlier value. The
-        // time of a change is taken from our clock.
+        // A rank's heartbeat is a time stamp from its own machine's clock, which cannot be compared with ours. So we
+        // only check whether it has changed, and record by our own clock when it did.
         let uptime_ns = journal.pulse.latest_ns;
         let latest = beats.entry(journal.process()).or_insert(LatestBeat { uptime_ns, changed_at: None });
         if latest.uptime_ns != uptime_ns {
@@ -107,26 +109,27 @@ impl Lives {
             return by_journal;
         }
         match &self.elsewhere {
-            // Another node's watchdog has listed the processes that are not known to be alive, each with its state. All
-            // others are alive.
+            // Another node's stall watchdog has sent us the states of those ranks' processes that show no sign of life.
+            // A process that is not in its list is assumed to be alive.
             KnownOfOthers::Silent(silent) => *silent.get(&journal.process()).unwrap_or(&Life::Alive),
-            // We have been polling the journal, so the process is alive if we have recently seen its heartbeat move. A
-            // journal on a network file system is a periodic copy, so the copy's lag is allowed for.
+            // The rank is on another machine, and we have been polling its journal file. It is alive if the heartbeat
+            // there has changed recently. On a network file system the file is a periodic copy, so we allow for its
+            // lag.
             KnownOfOthers::Beats(beats) => {
                 let changed_at = beats.get(&journal.process()).and_then(|latest| latest.changed_at);
                 let is_beating =
                     changed_at.is_some_and(|when| when.elapsed() < LONGEST_SILENCE + journal.longest_lag());
                 if is_beating { Life::Alive } else { Life::Unknown }
             }
-            // We have read the run only once. `ended_at` is when the last of the `rangeshim` processes that ran the job
-            // ended, or `None` if they are not all known to have ended.
+            // We have read this remote rank's journal only once, so we cannot see whether its heartbeat advances. Our
+            // other evidence is `ended_at`: when the last of the job's `rangeshim` processes ended, if all have.
             KnownOfOthers::CommandsEnded(ended_at) => match journal.liveness {
-                // The process's heartbeat has stopped. It counts as killed if all the run's `rangeshim` processes have
-                // ended, and otherwise as unknown.
+                // The heartbeat in this remote rank's journal is too old. The rank is reported as killed if all the
+                // job's `rangeshim` processes have ended, and otherwise as unknown.
                 _ if by_journal == Life::Unknown => self.of_a_silent_one(),
-                // The heartbeat looks fresh, but this copy of the journal was made before the run's last `rangeshim`
-                // process ended. The rank may have ended too, or may run on if `rangeshim` did not start it, as under
-                // Ray. This arm never matches if `ended_at` is `None`.
+                // The rank's heartbeat looks recent, but is from a copy of its journal that was made before the job's
+                // last `rangeshim` process ended. The rank may have ended since, or may still run if `rangeshim` did
+                // not start it, as under Ray. This arm never matches while `ended_at` is `None`.
                 Liveness::Copied(copied_at) if Some(copied_at) <= *ended_at => Life::Unknown,
                 _ => by_journal,
             },
@@ -155,15 +158,15 @@ impl Lives {
         let deadline = Instant::now() + LONGEST_WAIT_FOR_A_BEAT;
         while !in_doubt.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS));
-            // Keep only the ranks whose heartbeat still has the value that was first read, since they may have died. A
-            // rank whose heartbeat has moved, or whose journal cannot be read, goes on counting as alive.
+            // Reread the journal of each rank that may have died, and go on waiting only for those whose heartbeat is
+            // unchanged. A rank whose heartbeat has advanced, or whose journal cannot be read, stays marked as alive.
             in_doubt.retain(|record| {
                 let now = journal::read_with(&record.file, Calls::None);
                 now.is_ok_and(|now| now.pulse.latest_ns == record.journal.pulse.latest_ns)
             });
         }
-        // The journals of these ranks have shown no new heartbeat. The ranks count as killed if all the run's
-        // `rangeshim` processes have ended, and otherwise as unknown.
+        // These ranks have written no heartbeat while we waited, so they are no longer marked as alive. They are
+        // reported as killed if all the job's `rangeshim` processes have ended, and otherwise as unknown.
         for record in in_doubt {
             record.life = self.of_a_silent_one();
         }

@@ -111,7 +111,8 @@ impl Manifest {
             marker: policy.marker.to_string(),
             metrics: policy.mode.metrics().to_string(),
             stand_ins: false,
-            // This `step` is no training step. It is the id of the Slurm job step or the MPI job, if we run under one.
+            // Record the id of the Slurm job step or MPI job that we run under, if any. It tells the `rangeshim`
+            // processes of this job from those of another that uses the same directory.
             step: launcher::step(),
             owed: Some(owed),
             policy_file: None,

@@ -81,9 +81,9 @@ impl RunDir {
     /// case.
     pub fn open(out: Option<&Path>, manifest: &Manifest, sharing: Sharing) -> Result<RunDir> {
         let planned = RunDir::planned(out, manifest)?;
-        // A job's `rangeshim` processes all choose the same folder if `--out` names it, or if it is named for the srun
-        // or mpirun job (`manifest.step`). Otherwise it is named for the time and is never joined, because two
-        // unrelated runs may get that name by chance.
+        // We may share a results directory with the job's other `rangeshim` processes only if `--out` names it, or if
+        // it is named after the id of the srun or mpirun job (`manifest.step`). Otherwise its name is the current time,
+        // which an unrelated job may have too.
         let is_named_alike_by_all_tasks = out.is_some() || manifest.step.is_some();
         let may_join = sharing != Sharing::Nobody && is_named_alike_by_all_tasks;
         let mut path = planned.clone();
@@ -177,29 +177,31 @@ fn start_or_join(path: &Path, manifest: &Manifest, may_join: bool) -> Result<boo
 /// earlier one. A task is one of a job's `rangeshim` processes.
 fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     let this_task = Task::this();
-    // If the file for our srun or mpirun task number exists already, an earlier `rangeshim` command in this same task
-    // has written it. So the folder holds another run.
+    // Under srun or mpirun, each `rangeshim` process's state file is named after its task number. If ours exists
+    // already, an earlier `rangeshim` command has used this directory, and we must not mix our results with its.
     if this_task.file(path).exists() {
         return false;
     }
     let has_task_number = this_task.number.is_some();
-    // `manifest.step` is the id of our srun or mpirun job. All its tasks share a run, even if one comes after the
-    // others have finished.
+    // The caller has checked that the existing run is of our own srun or mpirun job (`manifest.step`). All tasks of
+    // that job share one results directory, so we may join even if the others have finished already.
     if manifest.step.is_some() && has_task_number {
         return true;
     }
     let here = Machine::this();
-    // A run can be joined if one of its `rangeshim` processes (tasks) is still open to newcomers.
+    // We may join an existing results directory only if a `rangeshim` process in it is still running and can belong to
+    // the same job as we do.
     let can_be_joined = |task: &Task| {
         let is_alive = !task.finished && !task.is_known_dead(&here);
-        // `launch` counts how often this `rangeshim` process has started the job, which it does only once all nodes
-        // have joined. So a process that comes later is of another job, unless it has a task number from srun or
-        // mpirun.
+        // A `rangeshim` process that waits for other nodes starts the job, and raises `launch` from 0, only once all
+        // have joined. So if it has done that without us, we belong to another job, unless srun or mpirun has given us
+        // a task number.
         let has_launched = task.launch != 0;
         is_alive && (!has_launched || has_task_number)
     };
     let tasks = Task::all_in(path);
-    // If no `rangeshim` process has a file in the run yet, its maker has only just written `run.json`, and we may join.
+    // If no `rangeshim` process has written its state file in the directory yet, the one that created the directory is
+    // only just starting, so we may join it.
     tasks.is_empty() || tasks.iter().any(can_be_joined)
 }
 

@@ -44,9 +44,11 @@ pub fn missing_reports(run: &Path, job: &Job, tasks: &[Task]) -> Vec<String> {
     let reports = files(run, REPORT);
     let raw_traces = files(run, STREAM);
     let traced_ranks = job.ranks().iter().filter(|rank| rank.journal.ranges_made != 0);
-    // An owner is the nsys that has traced a rank: there is one for each node, or for each task of srun or mpirun.
+    // List the nsys processes that have traced a rank, and so must each have written a report. There is one nsys for
+    // each node, or for each task of srun or mpirun.
     let owners: BTreeSet<_> = traced_ranks.map(|rank| ReportOwner::of(&rank.journal, tasks)).collect();
-    // nsys leaves a raw trace behind only if it has failed to convert that into a report.
+    // Build the error message for an nsys process that has written no report. If it has left a raw `.qdstrm` trace,
+    // only the conversion has failed, and the user can redo that.
     let message = |owner: ReportOwner| match raw_traces.iter().find(|path| owner.has_written(path)) {
         Some(raw_trace) => format!(
             "nsys {owner} could not make a report of {}. QdstrmImporter, from a whole Nsight Systems of the same \
@@ -74,8 +76,9 @@ impl ReportOwner {
     pub fn of(journal: &Snapshot, tasks: &[Task]) -> ReportOwner {
         let host = journal.origin.host.clone();
         let Identity { rank, world_size, .. } = journal.identity;
-        // If srun or mpirun has started a `rangeshim` process, and so an nsys, for each rank, task N has rank N.
-        // Otherwise the rank's task is not known, and any nsys on its host counts.
+        // If the job has as many `rangeshim` processes as ranks, we assume that task N of srun or mpirun runs rank N
+        // under its own nsys. Otherwise we cannot tell which nsys traces the rank, and accept a report from any on its
+        // host.
         let is_each_task_a_rank = world_size == Some(tasks.len() as u32);
         let task = match tasks.get(rank as usize) {
             Some(task) if is_each_task_a_rank && task.host == host => task.number,

@@ -30,9 +30,9 @@ pub fn collect_journals(run: &Path) {
     for copy in copies.filter(|copy| is_of_this_host(copy)) {
         let Ok(journal) = journal::read_with(&copy, Calls::None) else { continue };
         let Some(original) = original_of(&copy, &journal) else { continue };
-        // `is_running` is `None` for a rank in another container, whose pid we cannot see although it may share our
-        // host name and folder of node-local journals. Its lock on its journal (`original`) then tells whether it
-        // lives.
+        // A rank's node-local journal file (`original`) must not be moved while the rank still writes to it. If the
+        // rank is in another container, we cannot look up its pid, so we test the lock that a live rank holds on that
+        // file.
         let is_in_use = here.is_running(&journal.process()).unwrap_or_else(|| !is_unlocked(original));
         if !is_in_use {
             _ = replace_with(&copy, original);

@@ -56,14 +56,15 @@ pub fn write(run: &Path, why: &str) -> Result<()> {
 /// join this `run`. Returns a message with the first one's author and reason, or `None` if there is none. Files that
 /// are unreadable, or left over from an earlier try at starting the job in the same folder, are ignored.
 pub fn find(run: &Path) -> Option<String> {
-    // We compare files' times with each other and never with our clock, since they all come from the file server's.
+    // A file's time comes from the file server's clock, which may differ from ours. So we compare it only with the
+    // times of other files.
     let written_at = |file: &Path| -> Option<SystemTime> { file.metadata().ok()?.modified().ok() };
     paths::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
         let refusal: Refusal = json::read_json(file).ok()??;
         let run_began_at = written_at(&run.join(super::manifest::FILE))?;
-        // Another node's report of its failure always counts if it was written after the run began. An older report may
-        // count too, since a slow node can begin the run after another has failed. It must then have our command line,
-        // and be of our srun or mpirun job or, without those, have been only seconds old when the run began.
+        // Another node's failure report may be left over from an earlier attempt to start the job in this directory.
+        // One that is newer than `run.json` is surely current. An older one may be too, since a node can fail before a
+        // slower node has written `run.json`, so it is checked further.
         let is_of_this_try = match run_began_at.duration_since(written_at(file)?) {
             Ok(age_when_run_began) => refusal.is_of_this_try(age_when_run_began),
             Err(_written_after_run_began) => true,

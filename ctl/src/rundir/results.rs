@@ -51,7 +51,8 @@ impl RunResults {
         // `rangeshim ncu` profiles one rank at a time. Each rank's turn has a subfolder with its own journals and
         // results.
         let (ncu_turns, turn_faults) = Profile::all_in(run)?;
-        // The tasks are the run's `rangeshim` processes. Whether they have ended helps to judge which ranks are alive.
+        // Read the state files of the job's `rangeshim` processes. If those have all ended, a rank on another node
+        // whose heartbeat has stopped is known to have been killed.
         let tasks = Task::all_in(run);
         let lives = Lives::at_a_glance(&tasks);
         let LoadedJob { job, unreadable } = load_job(run, KeptCalls::None, &lives)?;
@@ -76,7 +77,7 @@ impl RunResults {
         // Readings are the GPU counter results that our library has collected by itself, without ncu.
         records.readings = read_readings(run, &records.job, &mut records.unreadable);
         let mut nsys_reports = Vec::new();
-        // `owed` lists the results that the command had to produce. Only `rangeshim nsys` owes reports of nsys.
+        // Look for Nsight Systems reports only if the run was meant to produce them, as that of `rangeshim nsys` is.
         if records.asked.as_ref().is_some_and(|asked| asked.owed.nsys_reports) {
             nsys_reports = nsys::files(run, nsys::REPORT);
             records.unreadable.extend(nsys::missing_reports(run, &records.job, &tasks));
@@ -86,16 +87,18 @@ impl RunResults {
         let mut windows = Vec::new();
         if times_wanted == TimesWanted::Yes {
             times_files = TimesFiles::in_run(run, &records.job, &mut records.unreadable);
-            // A window is a few training steps that `explain` has traced.
+            // `rangeshim explain` traces the job's kernels in windows of a few training steps. Read those that are
+            // finished.
             windows = traces::closed_windows(run, &mut records.unreadable);
         }
-        // A running job can be given one policy (what to measure) after another. Only the timed calls and the traced
-        // training steps of the latest policy are analysed.
+        // The user can change what a running job measures, so the directory may hold results of several such requests.
+        // Find the latest, since the report covers only its timed NCCL calls and traced training steps.
         let latest = latest_request(&records, manifest.as_ref(), &times_files, &windows);
         let times = (times_wanted == TimesWanted::Yes).then(|| {
             times_files.keep_answers_to(&latest);
-            // Keep only the windows (a few traced training steps each) that were traced under the job's latest request
-            // to measure. A window's leader is the rank that opened it.
+            // Drop the windows of traced training steps that belong to an earlier profiling request than the job's
+            // latest. Each rank numbers the requests itself, so the test needs the rank that began the window (its
+            // leader).
             windows.retain(|window| latest.is_answered_by(leader_of(&records.job, window), window.answers()));
             let (times, mut reader) = times::study(&records.job, &times_files, windows);
             records.unreadable.append(&mut reader.unreadable);
@@ -184,14 +187,15 @@ fn latest_request(
     times: &TimesFiles,
     windows: &[Window],
 ) -> LatestRequest {
-    // The ranks' journals name the requests to measure that the ranks have adopted, but may lag. So each saved result
-    // also tells which rank has adopted which request. These are the results of GPU counters (`readings`).
+    // To find the job's latest profiling request, we cannot rely on the ranks' journal files alone, since those may
+    // lag. So also collect the rank and the request that each saved result of GPU counters names.
     let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
-    // Traced training steps (`windows`) also show a request that was adopted, by the rank that began the tracing.
+    // Likewise, each window of traced training steps names the profiling request that it was traced for, as numbered by
+    // the rank that began the window (its leader).
     let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
     let adopted = LatestRequest::find(&records.job, of_readings.chain(of_windows).chain(times.requests()));
-    // Ranks take some seconds to notice a new policy file. Meanwhile the results of the old policy must not be shown as
-    // those of the new one.
+    // The user can change what a running job measures by rewriting its policy file, but ranks take some seconds to
+    // notice. So we read that file too, in order not to show the old settings' results as those of the new ones.
     let in_the_file = manifest.and_then(|manifest| policy_file::read(manifest.policy_file.as_ref()?).ok());
     match in_the_file {
         Some(policy)
@@ -199,8 +203,8 @@ fn latest_request(
         {
             LatestRequest::unnoticed(Request {
                 serial: policy.serial,
-                // Each rank numbers the requests to measure that it adopts, from 1. So 0 says that no rank has adopted
-                // this one.
+                // `ordinal` is a profiling request's position, from 1, among those that a rank has acted on. No rank
+                // has noticed this request yet, so it gets 0.
                 ordinal: 0,
                 kind: Some(RequestKind::of(&policy.mode)),
             })

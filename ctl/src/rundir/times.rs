@@ -83,8 +83,9 @@ impl Recordings for TimesFiles {
     /// Makes a reader of these files. With a `window` of traced steps, it also reads each process's kernel trace of
     /// those steps.
     fn times(&self, window: Option<&Window>) -> TimesReader {
-        // A process has one kernel trace for all its ranks, so their files are read together with it. Without a trace,
-        // each rank's file can be read by itself.
+        // A process saves one CUPTI kernel trace for all its ranks. So when traced training steps (`window`) are
+        // analysed, the timing files of one process's ranks must be read together with it. Otherwise each is read
+        // alone.
         let are_read_together = |one: &TimesFile, next: &TimesFile| {
             window.is_some() && one.header.host == next.header.host && one.header.pid == next.header.pid
         };
@@ -97,7 +98,8 @@ impl Recordings for TimesFiles {
         };
         let processes = Vec::from_iter(self.files.chunk_by(are_read_together).map(process));
         TimesReader {
-            // The analysis goes through all processes twice, so each counts twice towards the progress.
+            // The analysis makes two passes over the timing files, so the total for the progress message is twice the
+            // number of processes.
             progress: ReadingProgress { done: 0, all: 2 * processes.len(), shown_at: Instant::now() },
             processes,
             kept: Vec::new(),
@@ -157,11 +159,13 @@ impl TimedRanks for TimesReader {
         let mut memory_so_far = 0;
         for some in self.processes.chunks(processes_at_once()) {
             for mut process in some.par_iter().map(ProcessFiles::read).collect::<Vec<_>>() {
-                // A rank is listed even if all its timed launches have since been dropped, as for lying outside the
-                // traced training steps. So this says whether any call was recorded at all.
+                // `process.ranks` has each rank that recorded an NCCL call, even if all its launches were later
+                // filtered out, such as for lying outside the traced training steps. So it is empty only if no call was
+                // recorded.
                 self.has_timed_calls |= !process.ranks.is_empty();
                 self.unreadable.append(&mut process.unreadable);
-                // Note the ranks whose kernel trace is of no use, by the reason, for a warning in the report.
+                // If this process's CUPTI kernel trace is unusable, list its ranks under the reason, so that the report
+                // can warn about them.
                 if let Some(why) = process.untraced.take() {
                     self.untraced.entry(why).or_default().extend(process.ranks.iter().map(|timed| timed.rank));
                 }
@@ -186,8 +190,8 @@ impl TimedRanks for TimesReader {
                 let ranks = kept.unwrap_or_else(|| files.read()).ranks.into_iter();
                 Vec::from_iter(ranks.filter(|timed| !timed.samples.is_empty()).map(&digest))
             };
-            // Pair each process's files with its times, if those were `kept` in memory from the first pass. Only the
-            // first processes' times were kept, in this same order. The other processes' files are read again.
+            // The first pass has cached the NCCL timings of the first few processes, in this same order. Pair each
+            // process's files with its cached timings, or with `None` if the files must be read again.
             let with_kept = Vec::from_iter(some.iter().map(|files| (kept.next(), files)));
             let digests: Vec<_> = with_kept.into_par_iter().map(digest_process).collect();
             digests.into_iter().flatten().for_each(&mut take);
@@ -215,8 +219,9 @@ impl ProcessFiles {
         for file in &self.times {
             let mut timed = Timed { rank: file.rank, header: file.header.clone(), ..Timed::default() };
             let outcome = times::read(&file.path, &mut |_, kinds, sample| {
-                // A sample is one timed launch, and refers by index to its kind (its call, kernel and call site).
-                // `kinds` has all that the file has defined so far, so only the new ones are copied.
+                // Each timed kernel launch (`sample`) holds an index into `kinds`, the file's table of distinct NCCL
+                // calls with their kernels and call sites. That table grows as the file is read, so copy its new
+                // entries.
                 timed.kinds.extend_from_slice(&kinds[timed.kinds.len()..]);
                 timed.samples.push(sample);
             });
@@ -232,11 +237,12 @@ impl ProcessFiles {
                 if let Some(error) = trace.as_ref().err().filter(|error| error.kind() != ErrorKind::NotFound) {
                     process.unreadable.push(format!("{} cannot be read: {error}", file.display()));
                 }
-                // Attaching the kernel trace drops the timed launches outside the traced training steps. An error says
-                // why the trace is of no use.
+                // Take the times of the ranks' NCCL kernels from the process's CUPTI trace, and drop the launches that
+                // were traced in other training steps. If the trace is unusable, `untraced` gets the reason.
                 process.untraced = analysis::attach_trace(&mut process.ranks, trace.as_ref().ok()).err();
             }
-            // Without a trace, a launch has a time only if CUDA events have timed it.
+            // No CUPTI trace is read here, so drop the NCCL kernel launches that were not timed by CUDA events. Only a
+            // trace could have given their durations.
             _ => process.ranks.iter_mut().for_each(Timed::drop_launches_without_times),
         }
         process

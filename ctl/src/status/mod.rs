@@ -51,7 +51,7 @@ impl Inspection {
     /// worlds are listed, but only the ranks of those not replaced (`current_ranks`) have their states shown.
     pub fn of(folder: &Path, launchers: &[u32], lives: &Lives) -> Result<Inspection> {
         let LoadedJob { job, unreadable } = rundir::load_job(folder, KeptCalls::ForADiagnosis, lives)?;
-        // Each verdict is one cause of a hang or a crash.
+        // Find what makes the job hang or has made it crash. Each verdict describes one cause.
         let verdicts = hangs::diagnose(&job);
         // These ranks have a profiler range open. They are sorted by world (a set of ranks that are numbered together).
         let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
@@ -63,8 +63,8 @@ impl Inspection {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
             status.inside_ranges.push(format!("Inside a range: {ranks}."));
         }
-        // `findings` has, for the user, the sentence on each cause of a hang, and then those on the ranks that are
-        // inside a profiler range.
+        // The `findings` that the user is shown are sentences: first one on each cause of the hang, and then those that
+        // say which ranks are inside a profiler range.
         status.findings = status.verdicts.iter().map(|it| &it.text).chain(&status.inside_ranges).cloned().collect();
         for (number, world) in job.worlds().iter().enumerate() {
             let ranks = job.ranks_of_world(number);
@@ -74,15 +74,17 @@ impl Inspection {
                 status.ranks.extend(in_equal_states(ranks, number, lives));
             }
         }
-        // A process that has not reached NCCL has no journal. There may well be such processes if no rank is alive, or
-        // if ranks wait to make a communicator. The job's processes are then listed, to show what they wait for.
+        // A process writes no journal file until it first uses NCCL, so one that is stuck earlier is invisible to us.
+        // That is likely if no rank is alive, or if ranks are waiting for others to create a communicator. We then list
+        // the job's processes too, to show what each is waiting for.
         let may_lack_journals = !job.current_ranks().any(|rank| rank.life == Life::Alive)
             || verdicts.iter().any(|verdict| verdict.kind == VerdictKind::Joining);
         if may_lack_journals {
             status.processes = launchers.iter().flat_map(|pid| process_tree::describe(*pid)).collect();
         }
 
-        // A live rank that NCCL or the GPU holds up inside a profiler range shows a hang, even if no cause was found.
+        // A live rank that is blocked in NCCL or on the GPU while it has a profiler range open is evidence of a hang,
+        // even if the diagnosis has found no cause.
         let is_held_in_a_range = in_a_range.iter().any(|rank| rank.life == Life::Alive && rank.is_held());
         Ok(Inspection {
             status,
@@ -90,8 +92,8 @@ impl Inspection {
             suspects,
             // These processes are not known to be alive, although their journals do not say that they have exited.
             silent: job.ranks().iter().filter_map(SilentProcess::of).collect(),
-            // This has the facts of the status's sentences as data, by which a caller sees whether anything has
-            // changed.
+            // The stall watchdog compares these causes and ranks with those of its previous diagnosis, so that it does
+            // not print the same diagnosis twice.
             findings: Findings { verdicts, inside_a_range: in_a_range.iter().map(|rank| rank.id).collect() },
         })
     }
@@ -101,7 +103,9 @@ impl Inspection {
 /// adds the Python stacks of the `suspects` on this machine, and lists this process's descendants in place of the
 /// other's.
 pub fn add_view_from_here(status: &mut StatusJson, suspects: &[Suspect]) {
-    // A status lists the job's processes only if some may not have reached NCCL, so an empty list stays empty.
+    // If the other node's diagnosis lists the job's processes on that node, replace them with those on ours. An empty
+    // list means that the diagnosis needs none, since no process is suspected of being stuck before its first use of
+    // NCCL.
     if !status.processes.is_empty() {
         status.processes = process_tree::describe(std::process::id());
     }
@@ -138,7 +142,7 @@ fn state_of(rank: &Rank, lives: &Lives) -> &'static str {
         Life::Frozen => "stopped or frozen",
         Life::Killed => "killed, or left without `exit`",
         Life::Unknown => "unknown: its journal is a stale copy",
-        // The journal is the rank's own file and no periodic copy, but the process cannot be seen from this machine.
+        // The rank's journal file is up to date and shows it alive, but its process cannot be seen from this machine.
         Life::Alive if rank.journal.liveness == Liveness::Current && !lives.is_here(&rank.journal) => "on another node",
         Life::Alive => "running",
     }

@@ -34,7 +34,8 @@ pub fn save(status: StatusJson, suspects: &[Suspect], folder: &Path) -> Result<(
 /// have saved one, and that of a node with a suspected rank is preferred.
 pub fn saved_in(folder: &Path) -> Option<StatusJson> {
     let mut all = Vec::from_iter(rundir::diagnosis_files(folder).iter().filter_map(|file| read(file)));
-    // `false` sorts first, so a status from a node with a suspected rank leads. The others add only their stacks.
+    // Several nodes may have saved a diagnosis. Put first one from a node with a rank that may have caused the stall,
+    // since only that node could inspect the rank's process. The others contribute only their call stacks.
     all.sort_by_key(|diagnosis| !diagnosis.is_first_hand);
     all.into_iter().map(|diagnosis| diagnosis.status).reduce(|mut first, other| {
         stacks::merge(&mut first.stacks, other.stacks);
@@ -46,8 +47,8 @@ pub fn saved_in(folder: &Path) -> Option<StatusJson> {
 fn read(file: &Path) -> Option<Diagnosis> {
     let read = rundir::read_json::<Diagnosis>(file).inspect_err(|error| output::warn(format_args!("{error:#}")));
     let mut diagnosis = read.ok().flatten()?;
-    // A file of the older format 2 has no `inside_ranges`. Those sentences are the entries of its `findings` that are
-    // not the text of a verdict.
+    // A diagnosis that was saved in the older format 2 has no `inside_ranges`, the sentences on which ranks are inside
+    // a profiler range. Recover them from `findings`, which has them along with the text of each verdict.
     let StatusJson { findings, verdicts, inside_ranges, .. } = &mut diagnosis.status;
     if inside_ranges.is_empty() {
         inside_ranges

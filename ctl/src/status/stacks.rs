@@ -48,7 +48,8 @@ pub fn of_those_here(suspects: &[Suspect]) -> Vec<StackJson> {
 /// Reads the stack of each thread of `suspects`. Ranks that have the same stack share an entry. The entries are in the
 /// order of the threads within a process, in which the main thread comes first.
 fn read<'a>(suspects: impl Iterator<Item = &'a Suspect>) -> Vec<StackJson> {
-    // The key is a thread's position in its process, so that all ranks' main threads come before any other thread.
+    // Group the stacks by each thread's index within its process, so that the main threads of all ranks are listed
+    // before any other thread.
     let mut by_thread_place = BTreeMap::<usize, Vec<StackJson>>::new();
     for suspect in suspects {
         let stack = |thread, frames, error| StackJson {

@@ -63,6 +63,7 @@ struct Values {
 }
 
 impl Values {
+    /// The median of one run's values of a quantity. There must be at least one value.
     fn median(&self) -> f64 {
         let mut sorted = self.all.clone();
         sorted.sort_by(f64::total_cmp);
@@ -79,7 +80,8 @@ impl RunFigures {
     /// ranges.
     fn of(report: &Report) -> RunFigures {
         let mut figures = RunFigures::default();
-        // A time without a rank is the step's own, or a mean over all ranks. Single ranks' times are not compared.
+        // Compare only the times that describe the whole job, which have no `rank`: the training step's duration, and
+        // its breakdown averaged over all ranks.
         let times_of_the_whole_job = steps::all_times(&report.times).into_iter().filter(|time| time.rank.is_none());
         for time in times_of_the_whole_job {
             let name = FigureName {
@@ -100,7 +102,8 @@ impl RunFigures {
         let Some(value) = value else { return };
         let name =
             FigureName { section: Section::Calls, subject: subject.into(), figure: figure.into(), unit: unit.into() };
-        // A call that was measured several times adds several values under one `name`, and their median is compared.
+        // A run may have measured the same NCCL call several times. All the values are collected, and their median is
+        // what gets compared with the other run.
         let values = self.0.entry(name).or_default();
         values.all.push(value);
         values.flags.extend(flags);
@@ -109,8 +112,9 @@ impl RunFigures {
     /// Adds three numbers of a timed NCCL call: the slowest rank's time, the time of the transfer without waiting, and
     /// the bus bandwidth over that transfer.
     fn add_timing(&mut self, timing: &Timing) {
-        // Ranks go by number alone. Their worlds (separately numbered sets of ranks) are left out, since two runs of
-        // one job may number the worlds differently.
+        // The two runs' timings are paired by a text that includes their ranks. That text has only rank numbers, and
+        // not which set of separately numbered ranks (world) they are in, since two runs of one job may order those
+        // sets differently.
         let ranks = numbers_of(timing.ranks.iter().map(|own| own.rank));
         let subject = format!("{}, on ranks {ranks}", calls::subject(&timing.key, timing.sizes));
         let flags = flags::timing_flag_names(&timing.flags);
@@ -123,7 +127,8 @@ impl RunFigures {
     /// Adds the raw counters of one profiled range, and the values derived from them.
     fn add_range(&mut self, judged: &JudgedRange, is_kernel_replay: bool) {
         let range = &judged.range;
-        // Rows of two runs are paired by `subject`. A result of ncu's kernel replay is paired only with another such.
+        // The two runs' measurements are paired by this text. It mentions ncu's kernel replay if that was used, so that
+        // counters from kernel replay are never compared with counters that were collected in another way.
         let mut subject = range_subject(judged);
         if is_kernel_replay {
             subject += ", by kernel replay";

@@ -237,7 +237,9 @@ fn findings(rows: &[&JudgedRange]) -> Vec<String> {
 fn notes(rows: &[&JudgedRange]) -> Vec<String> {
     let mut by_text = BTreeMap::<String, Vec<u32>>::new();
     for (number, row) in (1..).zip(rows) {
-        // A range has two kinds of caveat: notes, which carry details, and flags, which have a fixed text.
+        // Collect this row's caveats for the footnotes: first its `notes`, whose texts quote details, and then its
+        // flags, whose texts are fixed. Notes about busy-waiting for a peer are left out, since one shared footnote
+        // covers those.
         let notes = row.range.notes.iter().filter(|note| !note.tells_of_spinning()).map(ranges::note);
         let of_flags = ranges::flag_meanings(row).chain(row.has_spun().then_some(SPINNING_NOTE)).map(String::from);
         for text in notes.chain(of_flags) {

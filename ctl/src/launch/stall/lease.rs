@@ -67,20 +67,21 @@ impl Lease {
     /// the outcome. The holder is the one `rangeshim` process that watches all the job's ranks for a stall. A process
     /// that cannot write the lease file acts as the holder, so that some process always watches.
     pub fn renew(&mut self, now: AwakeInstant) {
-        // `own` is what we write in the lease file: our name, and a counter whose change shows that we are alive.
+        // The lease holder rewrites the lease file with a higher count each time, by which the job's other `rangeshim`
+        // processes see that it is alive.
         self.own.renewals += 1;
         self.is_held = match rundir::read_json_afresh::<Claim>(&self.file) {
-            // There is no lease file. Of several processes that try to create it at once, only one gets `true`.
+            // No process holds the lease, so we try to take it by creating its file. Of several that try at once, only
+            // one succeeds. After an I/O error we act as the holder, so that some process watches the job for a stall.
             Ok(None) => rundir::create_json(&self.file, &self.own).unwrap_or(true),
             Ok(Some(claim)) if claim.holder != self.own.holder => {
-                // Another process holds the lease. If its file has long been unchanged, we write our own name there,
-                // but learn only from the next read whether we have won, since several processes may write at once. So
-                // this gives `false`, unless that write fails.
+                // The lease file names another `rangeshim` process as the holder. If that process has stopped renewing
+                // the lease, we try to take it over.
                 self.note_others_claim(claim, now);
                 self.take_over_if_abandoned(now)
             }
-            // On NFS a read fails now and then, when the holder replaces the lease file meanwhile. So a failed read
-            // counts as an unchanged file.
+            // On NFS, reading the lease file can fail while its holder is replacing it. So a failed read does not mean
+            // that the lease is free: we take over only after the usual wait without a renewal.
             Err(_) if !self.is_held => self.take_over_if_abandoned(now),
             _ => {
                 // We still hold the lease, and renew it: its file has our name, or could not be read while we held it.
@@ -99,13 +100,13 @@ impl Lease {
         }
         let has_changed_hands = match &self.seen {
             Some(seen) => seen.holder != claim.holder,
-            // We have seen no other process's name in the lease file before. So the lease has changed hands only if we
-            // have held it until now.
+            // This is the first time that the lease file names another process as the holder. That is a change of
+            // holder only if we held the lease until now.
             None => self.is_held,
         };
-        // The lease's previous holder may have missed its renewals only because a large job's journal files are slow to
-        // read. Each successor would be as slow, so unless we wait longer for renewals, the lease would change hands
-        // for ever.
+        // Each time that the lease passes to another process, double how long we wait for a renewal before we take it
+        // over. In a large job, the holder can be late just because reading all ranks' journal files is slow. Every
+        // successor would be as slow, so with a fixed wait the lease would change hands for ever.
         if has_changed_hands {
             self.patience = self.patience.saturating_mul(2);
         }

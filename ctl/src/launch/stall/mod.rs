@@ -155,11 +155,11 @@ impl StallGuard {
         let ends_the_job = end_after.is_some();
         let timeout = end_after.unwrap_or(DEFAULT_TIMEOUT);
         let now = AwakeInstant::now();
-        // The guard's name includes the time, because one process may start the job several times, with a new guard for
-        // each.
+        // This name identifies the stall watchdog in files that it shares with other nodes. Host and pid are not
+        // enough, because one process may start the job several times, with a new watchdog each time.
         let name = format!("{}-{}-{}", rundir::host(), std::process::id(), journal::now());
-        // The stall guard that holds a lease watches the job on behalf of the other nodes' guards, which works only if
-        // they have the same settings. So each combination of settings has its own lease file.
+        // Of the stall watchdogs on a job's nodes, only one reads the ranks' progress: the one that holds a lease file.
+        // It can act for the others only if they have the same timeout and settings, so those are in the file's name.
         let is_profiling = purpose == JobPurpose::Profiling;
         let settings = format!("{}ms-{}{}", timeout.as_millis(), u8::from(ends_the_job), u8::from(is_profiling));
         let lease_file = shared_file(folder, &format!("lease-{settings}.json"));
@@ -182,8 +182,8 @@ impl StallGuard {
             last_progress: now,
             reported: None,
             last_diagnosis: None,
-            // An alarm is a file with a node's decision to end the job. One that exists already is from an earlier
-            // start of the job, so its writer is noted in order to ignore it.
+            // A node that ends a stalled job tells the other nodes through an alarm file. An alarm that exists already
+            // is left from an earlier start of the job, so we remember its writer in order to ignore it.
             earlier_alarm: read_alarm(folder).map(|alarm| alarm.raised_by),
             end_at: None,
         }
@@ -202,8 +202,8 @@ impl StallGuard {
     /// Checks the job for a stall if enough time has passed since the last check. Returns whether the job must be ended
     /// now.
     fn must_end(&mut self, tree: &ProcessTree) -> bool {
-        // `look_for_stall` sets `end_at` once a stall is to end the job. That time can be some seconds ahead, so that
-        // other nodes can first read their ranks' call stacks.
+        // Check for a stall at intervals, until we have decided to end the job, which sets `end_at`. That time can be
+        // some seconds ahead, so that other nodes can first read their ranks' call stacks.
         if self.end_at.is_none() && self.last_look.elapsed() >= self.time_between_looks() {
             self.look_for_stall(tree);
             self.last_look = AwakeInstant::now();
@@ -216,8 +216,8 @@ impl StallGuard {
     /// stall if there has been none for too long. Saving a checkpoint counts as progress, so the other processes tell
     /// the holder when their ranks are saving one.
     fn look_for_stall(&mut self, tree: &ProcessTree) {
-        // An alarm is the file in which a node announces its decision to end the job. `earlier_alarm` names the writer
-        // of an alarm that is left from an earlier start of the job, and that does not count.
+        // If another node has written an alarm file, to say that it is ending the stalled job, we end our ranks too. A
+        // file that is left from an earlier start of the job (`earlier_alarm`) is ignored.
         if self.ends_the_job
             && let Some(alarm) = read_alarm(&self.folder)
             && self.earlier_alarm.as_ref() != Some(&alarm.raised_by)
@@ -228,21 +228,22 @@ impl StallGuard {
         let is_saving_checkpoint = self.is_saving_checkpoint(tree);
         if self.last_lease_renewal.is_none_or(|when| now - when >= time_between_renewals(self.timeout)) {
             self.last_lease_renewal = Some(now);
-            // The lease is a file that names the one process that watches all ranks. This keeps the lease if we hold
-            // it, and takes it if it is free or its holder has stopped renewing it.
+            // Only one of the job's `rangeshim` processes watches all ranks for a stall: the holder of a lease file.
+            // Renew that lease if we hold it, or take it if it is free or its holder has stopped renewing it.
             self.lease.renew(now);
         }
         if !self.lease.is_held() {
-            // Another process holds the lease to watch the ranks, so this one knows nothing of their progress. If this
-            // one takes over, its stall timeout must count from then.
+            // Another `rangeshim` process is watching the ranks for a stall, so we do not see their progress. Keep
+            // resetting our stall timer, so that it starts from zero if we take over the watching.
             self.last_progress = now;
             if is_saving_checkpoint {
-                // The process that watches all ranks for a stall takes any change of this time stamp for progress.
+                // Our ranks are saving a checkpoint, which the `rangeshim` process that watches the job for a stall may
+                // not be able to see. Tell it by writing a new time stamp in a shared file, which it treats as
+                // progress.
                 _ = rundir::write_json(&shared_file(&self.folder, CHECKPOINT_FILE), &journal::now());
             }
             return;
         }
-        // A diagnosis is due after a stall timeout without progress, and again after each further half of a timeout.
         let is_diagnosis_due = self.is_diagnosis_due(now);
         if is_saving_checkpoint || self.has_job_progressed(now, is_diagnosis_due) {
             self.last_progress = AwakeInstant::now();
@@ -266,17 +267,19 @@ impl StallGuard {
     /// ranks' files, if `is_diagnosis_due` (the stall timeout has run out), or if neither progress nor a full read has
     /// happened for a tenth of that timeout.
     fn has_job_progressed(&mut self, now: AwakeInstant, is_diagnosis_due: bool) -> bool {
-        // Usually only one rank's journal file is read. That rank, the witness, is one that has lately made progress.
+        // One advancing rank proves that the job has not stalled. So first check just the witness, a rank that made
+        // progress lately, which saves reading the journal files of all ranks.
         if self.progress.has_witness_moved() {
             return true;
         }
         let time_without_news = now - self.last_progress.max(self.last_full_read);
-        // Reading all ranks' journal files is costly. So unless the stall timeout has run out, that is put off until
-        // `time_without_news` reaches a tenth of the timeout, or at most a minute.
+        // Reading all ranks' journal files is costly. So until the stall timeout has run out, we do that only after a
+        // tenth of the timeout (a minute at most) has passed with neither progress nor such a read.
         if !is_diagnosis_due && time_without_news < time_between_renewals(self.timeout) {
             return false;
         }
-        // A node that is saving a checkpoint keeps writing the time in this file, so any change counts as progress.
+        // A node whose ranks are saving a checkpoint keeps writing the time in `CHECKPOINT_FILE`. So a changed time
+        // stamp means that the job has not stalled, even if it makes no NCCL calls.
         let stamp = rundir::read_json_afresh(&shared_file(&self.folder, CHECKPOINT_FILE)).ok().flatten();
         let is_another_node_saving = stamp != self.checkpoint_stamp;
         self.checkpoint_stamp = stamp;
@@ -301,11 +304,9 @@ impl StallGuard {
     /// schedules the end.
     fn diagnose_stall(&mut self) {
         self.last_diagnosis = Some(AwakeInstant::now());
-        // Our pid is passed because the job's processes on this node run under us. `lives` tells which ranks are alive,
-        // from the heartbeats that we have followed in their journal files.
+        // Diagnose the job from its ranks' journal files. Our pid lets the diagnosis list the job's processes on this
+        // node, which are our descendants. `lives` tells it which ranks' heartbeats we have seen advance.
         let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
-        // `status` is the whole diagnosis, for printing. `findings` is what it finds wrong, and is kept in `reported`
-        // so that the same diagnosis is not printed twice.
         let Inspection { status, findings, shows_a_hang, suspects, silent } = inspection;
         // A job that does real work may go long without NCCL calls, as while it loads data, so it has stalled only if
         // the diagnosis shows a hang. For a job that runs only to be profiled, the lack of progress is enough.
@@ -318,11 +319,11 @@ impl StallGuard {
         if !self.ends_the_job {
             return;
         }
-        // The alarm is written to a file, and tells the other nodes that we are ending the job. `suspects` are the
-        // processes that may have caused the stall, and `silent` are those in which we have found no sign of life.
+        // Tell the other nodes, through an alarm file, that we are ending the stalled job. They get our diagnosis, the
+        // processes that may have caused the stall (`suspects`), and those that show no sign of life (`silent`).
         let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
-        // A failure to write our decision to end the job is ignored: once this process has left, the other nodes find
-        // the stall by themselves.
+        // We end the stalled job even if the alarm file for the other nodes cannot be written. Once this process has
+        // exited, they detect the stall by themselves.
         _ = rundir::write_json(&shared_file(&self.folder, ALARM_FILE), &alarm);
         self.schedule_end(&alarm.suspects, Some(alarm.status));
     }
@@ -331,13 +332,15 @@ impl StallGuard {
     /// node's ranks. The alarm has that node's diagnosis (`status`), and the ranks that may have caused the stall
     /// (`suspects`). Whether a suspect is running, frozen or killed can be told only on its own node. So if one is
     /// here, we make the diagnosis again, and prefer ours (`first_hand`) if it too shows a hang.
+    ///
+    /// A diagnosis reads all ranks' journal files, so ours is skipped if there are many suspects: too many nodes would
+    /// read at once. We have not followed the heartbeats of other nodes' ranks, so we trust the alarm's list of
+    /// `silent` ones, and assume that the rest are alive.
     fn follow_alarm(&mut self, alarm: Alarm) {
         let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
         let has_suspect_here = suspects.iter().any(Suspect::is_here);
-        // If a rank that may have caused the stall is on this node, we make our own diagnosis. That reads all ranks'
-        // journal files, so it is skipped if there are many suspects: too many nodes would read at once. We have not
-        // followed the heartbeats of other nodes' ranks, so we trust the list of `silent` ones in the alarm, and take
-        // the rest to be alive.
+        // Only a rank's own node can tell whether its process is running, frozen or killed. So if a rank that may have
+        // caused the stall is on this node, we redo the diagnosis that another node has sent us.
         if has_suspect_here
             && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
             && let Ok(first_hand) = Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent))
@@ -345,15 +348,18 @@ impl StallGuard {
         {
             status = first_hand.status;
         } else {
-            // The other node's diagnosis is kept, and gets the Python stacks of the suspected ranks on this node.
+            // We keep the diagnosis from the node that detected the stall, and add what only we can read: the Python
+            // stacks of this node's ranks that may have caused it.
             status::add_view_from_here(&mut status, &suspects);
         }
         self.print_diagnosis(timeout, &status);
-        // The node that decided to end the job has saved its diagnosis. Ours is saved too if a suspected rank is here,
-        // because only ours has that rank's call stacks.
+        // The node that detected the stall has saved its diagnosis to a file. We save ours too if a rank that may have
+        // caused the stall is on this node, because only our diagnosis has that rank's call stacks.
         self.schedule_end(&suspects, has_suspect_here.then_some(status));
     }
 
+    /// Tells the user that no rank has made progress for `timeout`, whether the job will be ended, and the diagnosis
+    /// `status`.
     fn print_diagnosis(&self, timeout: Duration, status: &StatusJson) {
         let outcome = if self.ends_the_job { "ending the job" } else { "the job is left running" };
         output::say(format_args!("no rank has progressed for {timeout:?}; {outcome}\n{}", text::status(status)));

@@ -70,9 +70,11 @@ impl Progress {
         for file in rundir::journal_files(&self.folder).unwrap_or_default() {
             // `Calls::None` leaves out the journal's list of NCCL calls, since its counters are enough here.
             let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
-            // Two things are noted for later: whether the rank's heartbeat still moves, and how out of date its journal
-            // file can be. On a network file system that file is only a periodic copy.
+            // Remember the heartbeat that the rank's journal file shows, so that a later diagnosis of a stall can tell
+            // whether the rank's process is alive.
             self.lives.watch(&journal);
+            // On a network file system a rank's journal file is only a periodic copy, so progress shows there late. The
+            // stall timeout is extended by the longest such delay.
             self.longest_lag = self.longest_lag.max(journal.longest_lag());
             let count = self.progress_count(&journal);
             if earlier_counts.get(&file) != Some(&count) {
@@ -88,7 +90,7 @@ impl Progress {
     fn progress_count(&self, journal: &Snapshot) -> u64 {
         let mut counters = vec![
             journal.logged_calls,
-            // This counts the calls that were captured into a CUDA graph.
+            // An NCCL call that is captured into a CUDA graph is progress too, although it does not run yet.
             journal.captured,
             journal.comms_made,
             journal.ranges_made,
@@ -101,8 +103,8 @@ impl Progress {
             counters.push(u64::from(range.state == RangeState::Closed));
         }
         counters.extend(journal.selectors.iter().map(|selector| selector.matches));
-        // A `pause` is a time in which a rank makes no NCCL calls. Its `launches_found` grows if the rank launches
-        // kernels meanwhile.
+        // A rank can do useful GPU work without calling NCCL. While it makes no NCCL calls (a `pause`),
+        // `launches_found` keeps rising for as long as its process launches kernels.
         if self.counts_kernels
             && let Some(pause) = journal.pulse.pause
         {

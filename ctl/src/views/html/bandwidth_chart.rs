@@ -53,8 +53,8 @@ impl RateAxis {
     /// that is 1, 2 or 5 times a power of ten and is long enough: 130 GB/s gives 3 intervals of 50. `None` if `fastest`
     /// is NaN.
     fn up_to(fastest: f64) -> Option<RateAxis> {
-        // The distance between the axis's labels must be at least a quarter of `fastest`, the greatest bandwidth. It is
-        // chosen among the multiples of the power of ten at or below that quarter.
+        // The labels on the bandwidth axis are 1, 2, 5 or 10 times a power of ten apart, and four such intervals must
+        // reach `fastest`. So that power is the greatest one that does not exceed a quarter of `fastest`.
         let power_of_ten = 10f64.powf((fastest / 4.0).log10().floor());
         let step =
             [1.0, 2.0, 5.0, 10.0].map(|digit| digit * power_of_ten).into_iter().find(|step| fastest <= 4.0 * step)?;
@@ -78,12 +78,12 @@ pub fn context(timings: &[Timing]) -> Option<Value> {
         Some(Point { timing, size: timing.sizes.median.filter(|size| *size != 0)?, gb_s: timing.bandwidth.bus_gb_s? })
     }));
     let sizes = || points.iter().map(|point| point.size);
-    // The axis of sizes is logarithmic. Its ends are exponents of two, with a margin around the points, and are at most
-    // 63 so that the sizes at its labels fit a `u64`.
+    // The axis of message sizes runs from 2^`low` to 2^`high` bytes, with a margin beyond the smallest and the largest
+    // message. `high` is at most 63, so that the size at each label fits a `u64`.
     let size_axis =
         SizeAxis { low: sizes().min()?.ilog2().saturating_sub(1), high: (sizes().max()?.ilog2() + 2).min(63) };
-    // The axis of bandwidths is linear. The search for the greatest one starts just above 0, because `up_to` takes the
-    // logarithm of the result.
+    // Scale the bandwidth axis to the greatest bus bandwidth. That maximum is kept above 0, because `up_to` takes its
+    // logarithm.
     let rate_axis = RateAxis::up_to(points.iter().map(|point| point.gb_s).fold(f64::MIN_POSITIVE, f64::max))?;
     let op_of = |point: &Point| point.timing.key.call.op.name();
     // Each NCCL op gets a colour, in alphabetical order. The colours repeat if there are too few.

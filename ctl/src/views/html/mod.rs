@@ -108,7 +108,8 @@ fn range(judged: &JudgedRange, names: Names) -> Value {
         "findings": Vec::from_iter(judged.findings.iter().map(figures::finding)),
         "figures": ranges::figure_rows(judged),
         "metrics": ranges::metric_rows(judged),
-        // A range of `--each` already has a row in that table, so its own section starts collapsed.
+        // A range that `counters --each` has profiled is already summarised in that option's table on the page, so the
+        // range's detailed section starts collapsed.
         "folded": range.is_one_of_each(),
     })
 }

@@ -23,8 +23,8 @@ pub fn context(report: &Report, step: &ExplainedStep) -> Value {
     let is_slow = |it: &RankParts| times.stragglers.iter().any(|straggler| straggler.rank == it.rank);
     let cells = |parts: &Parts| steps::part_times(parts).map(|part| [time(part), percent(part, step.time_ns)]);
     let rank = |it: &RankParts| {
-        // A rank's timeline (`picture`) is one step cut into time slices. It is drawn as two rows, of which the lower
-        // has NCCL's kernels.
+        // `picture` is one training step of this rank, cut into time slices. It is drawn as two rows: compute kernels
+        // and memory copies in the upper, and NCCL's kernels in the lower.
         let upper = lane(&it.picture, |slice| [("compute", slice.compute), ("copies", slice.copies)]);
         let lower = lane(&it.picture, |slice| [("transfer", slice.transfer), ("waiting", slice.waiting)]);
         json!({"rank": names.number(it.rank), "slow": is_slow(it), "lanes": [upper, lower], "cells": cells(&it.parts)})
@@ -86,8 +86,9 @@ fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> V
     let class_and_shade = |slice: &Slice| {
         let [(one_class, one_share), (other_class, other_share)] = contents(slice);
         let class = if one_share >= other_share { one_class } else { other_class };
-        // Each share says how much of the time slice one kind of work fills, from 0 to 255. The shade is their sum
-        // scaled to `0..=SHADES`, and rounded up so that only an empty slice has shade 0 and is not drawn.
+        // A time slice is shaded by how much of it the row's two kinds of GPU work fill together. Their shares run from
+        // 0 to 255, and the sum is scaled to `0..=SHADES`. It is rounded up, so that a slice is left blank only if it
+        // has neither kind.
         (class, one_share.saturating_add(other_share).div_ceil(u8::MAX / SHADES))
     };
     let mut bars = Vec::new();
@@ -107,9 +108,9 @@ fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> V
 fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool, names: Names) -> Value {
     let ranks_in_a_column = step.ranks.len().div_ceil(CHART_COLUMNS);
     let column = |ranks: &[RankParts]| {
-        // Of the ranks that share a column, show a straggler if there is one (`false` sorts first). Among equals, show
-        // the one with the least communication that compute does not hide (`exposed_ns`). That time includes waiting
-        // for peers, and the rank that comes last waits least.
+        // Several ranks share one column of the chart, so show the one likeliest to hold the others up. Prefer a known
+        // straggler (`false` sorts first), and then the rank with the least NCCL time that compute does not overlap
+        // (`exposed_ns`), since the rank that arrives last waits least in NCCL.
         let shown = ranks.iter().min_by_key(|it| (!is_slow(it), it.parts.exposed_ns))?;
         Some(
             json!({"rank": names.number(shown.rank), "slow": is_slow(shown), "bars": stacked(&shown.parts, step.time_ns)}),
@@ -128,7 +129,8 @@ fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool
 /// The stacked bars of one rank's column, from the bottom up. Their heights are percentages of the training step's
 /// time.
 fn stacked(parts: &Parts, step_ns: u64) -> [Value; 5] {
-    // `exposed_ns` is the communication that compute does not hide. It is split into transfer and waiting for peers.
+    // The time in NCCL's kernels that no compute overlaps (`exposed_ns`) is drawn as two bars: transferring data, and
+    // waiting for other ranks.
     let from_the_bottom = [
         ("compute", parts.compute_ns),
         ("copies", parts.copies_ns),

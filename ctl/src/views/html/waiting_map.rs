@@ -44,7 +44,8 @@ pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
 /// `share` shades the cell, and is the percentage of that rank's time in the collective that was waiting. `late` says
 /// that the rank steadily comes late to this collective.
 fn cell(timing: &Timing, column: &[RankId], names: Names) -> Option<Value> {
-    // `column` is a run of the sorted ranks, so its two ends decide which ranks are in it.
+    // A column of the heat map covers consecutive ranks in sorted order, so a rank belongs to it if it lies between the
+    // column's first and last.
     let in_the_column = timing.ranks.iter().filter(|own| (column[0]..=column[column.len() - 1]).contains(&own.rank));
     let (wait_ns, own) =
         in_the_column.filter_map(|own| Some((own.wait_ns?, own))).min_by_key(|(wait_ns, _)| *wait_ns)?;

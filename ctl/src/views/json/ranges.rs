@@ -164,7 +164,8 @@ impl RangeJson<'_> {
             nranks: call.map(|call| call.nranks),
             comm: call.map(|call| call.comm),
             peer: call.and_then(|call| call.peer),
-            // The sequence number is that of the call on its communicator, so a range that no call has opened has none.
+            // `sequence` says which call on its communicator opened this profiler range. It is `None` if a kernel
+            // launch or the application opened the range.
             sequence: call.map(|_| recorded.sequence),
             members: calls::members(&range.facts),
             facts: FactsJson::of(&range.facts, range.rank, names),
@@ -245,7 +246,7 @@ fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
     let of_each_pass = |field: fn(&Pass) -> Option<u64>| reading.passes.iter().map(field).collect();
     let names = range.metrics.iter().map(|metric| metric.name.as_str());
     Some(CountersJson {
-        // This number identifies the set of selectors that was in force.
+        // This serial number tells results apart if the user changed the selection of NCCL calls while the job ran.
         request: reading.selection_serial.to_string(),
         selector: &reading.selector,
         passes_needed: reading.passes_needed,
@@ -254,19 +255,23 @@ fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
         pass_bytes: of_each_pass(|pass| pass.bytes),
         pass_waits_ns: of_each_pass(|pass| pass.wait_ns),
         pass_pauses_ns: of_each_pass(|pass| pass.pause_ns),
-        // Retakes are passes that were repeated because the kernel had waited for a late rank.
+        // This counts the passes of counter collection that were repeated, because the NCCL kernel had waited for a
+        // late rank.
         retakes: reading.series.retakes,
         late_peer: range.late_peer().map(|peer| LatePeerJson { rank: peer.rank, late_ns: peer.late_ns }),
-        // This says whether the range is a result of `counters --each`.
+        // This is true if the range was profiled by `rangeshim counters --each`, which measures every distinct NCCL
+        // call in a training step.
         each: reading.series.is_one_of_each,
         // This is how often one training step makes the profiled call.
         per_step: reading.series.per_step,
         varies: reading.series.varies,
-        // If the profiled call's size varies, this has for each metric the size in the pass that collected that metric.
+        // Different metrics are collected on different occurrences of the profiled NCCL call. If its message size
+        // varies, this maps each metric to the size of the occurrence on which it was collected.
         payloads: names.filter_map(|name| Some((name, range.payload_of_the_pass_of(name)?))).collect(),
         // These metrics still need another pass of counter collection.
         missing: &reading.pending,
-        // These metrics were not collected: they need several passes over equal work, and the call's size varies.
+        // These metrics were not collected. Each needs several passes over identical work, which is impossible because
+        // the profiled NCCL call's message size varies.
         left_out: &reading.series.left_out,
         flags: flags::range_flag_names(range.notes.iter().filter_map(RangeNote::flag)),
         cupti: reading.cupti.as_ref().map(|path| path.display().to_string()),
