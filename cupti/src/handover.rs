@@ -82,14 +82,14 @@ impl Successor {
             if their_buffer.is_null() {
                 break;
             }
-            // `part` is the byte range of as many whole records as fit in the profiler's buffer. `split_off` also
-            // removes those records from `bounds`.
-            let part = split_off(&mut bounds, room);
-            // SAFETY: `part` lies in our buffer, and the profiler's buffer has room for it. An activity record stays
-            // valid when copied, since it has no pointer into its own buffer.
+            // This takes as many whole activity records off the front of `bounds` as fit in the profiler's buffer of
+            // `room` bytes.
+            let byte_range = split_off(&mut bounds, room);
+            // SAFETY: `byte_range` lies in our buffer, and the profiler's buffer has room for it. An activity record
+            // stays valid when copied, since it has no pointer into its own buffer.
             unsafe {
-                their_buffer.copy_from_nonoverlapping(buffer.add(part.start), part.len());
-                (self.take)(context, stream, their_buffer, room, part.len());
+                their_buffer.copy_from_nonoverlapping(buffer.add(byte_range.start), byte_range.len());
+                (self.take)(context, stream, their_buffer, room, byte_range.len());
             }
         }
     }

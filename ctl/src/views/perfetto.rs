@@ -57,16 +57,16 @@ fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     ranks.sort_unstable();
 
     let mut events = EventWriter::begin(out)?;
-    let mut origin_of_first_rank = None;
+    let mut zero_of_first_rank = None;
     let mut outcome = Ok(());
     let write_rank = |timed: Timed| {
-        // A rank's origin is where its own time 0 lies on the axis that all ranks share.
-        let origin = overview.zero_of(&timed);
-        // Times in the trace are measured from the start of the first rank that is written, plus a margin that leaves
-        // room for ranks that began earlier. `origin` is where this rank's time 0 lies on the axis that all ranks
-        // share.
-        let trace_origin = *origin_of_first_rank.get_or_insert(origin);
-        let offset_ns = origin.wrapping_sub(trace_origin).saturating_add(MARGIN_NS);
+        // Each rank measures its times from a zero of its own. This is where that zero lies on a time axis common to
+        // all ranks.
+        let own_zero = overview.zero_of(&timed);
+        // The trace's time 0 is `MARGIN_NS` before that of the first rank to be written, which leaves room for ranks
+        // that began earlier.
+        let first_zero = *zero_of_first_rank.get_or_insert(own_zero);
+        let offset_ns = own_zero.wrapping_sub(first_zero).saturating_add(MARGIN_NS);
         // The pid is the rank's place in the sorted `ranks`, from 1, because Perfetto takes 0 for Linux's idle task.
         let pid = 1 + ranks.partition_point(|rank| *rank < timed.rank) as u64;
         // This closure is called for each rank and cannot stop that loop. So after a write has failed, it keeps the

@@ -37,14 +37,14 @@ fn content(range: &MeasuredRange) -> Vec<Fact> {
         let grouped = if range.recorded.flags.has(Flags::GROUPED) { ", launched by ncclGroupEnd" } else { "" };
         lines.push(("calls", format!("{}{}{grouped}", range.recorded.calls, on.unwrap_or_default())));
     }
-    // This ends up as the number of launches of kernels that get no line of their own. They share one last line.
-    let mut unlisted = range.recorded.launches;
+    // Only the first `KERNELS_SHOWN` kernels get a line each. One last line counts the launches of all the others.
+    let mut unlisted_launches = range.recorded.launches;
     for kernel in range.kernels.iter().take(KERNELS_SHOWN) {
         lines.push(("kernel", format!("{} x {}", kernel.launches, kernel.name.demangled.replace('\n', " "))));
-        unlisted = unlisted.saturating_sub(kernel.launches);
+        unlisted_launches = unlisted_launches.saturating_sub(kernel.launches);
     }
-    if unlisted > 0 {
-        lines.push(("kernel", format!("{} of other kernels", counted(unlisted, "launch", "launches"))));
+    if unlisted_launches > 0 {
+        lines.push(("kernel", format!("{} of other kernels", counted(unlisted_launches, "launch", "launches"))));
     }
     lines
 }

@@ -48,11 +48,12 @@ fn lines(all: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
 /// A paragraph for each profiled range, one for each summary over repeated ranges, and one for the table of `--each`.
 fn range_paragraphs(report: &Report) -> Vec<String> {
     let names = Names::of(&report.job);
-    // A range that is part of a summary gets only its description, because the summary's table has its numbers.
-    let summarised: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
+    // If a selector has profiled a call several times, one summary table has the metrics of all those ranges. The
+    // ranges themselves are then only described, without metrics.
+    let summarised_ranges: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
     let mut paragraphs = Vec::new();
     for (at, judged) in report.ranges.iter().enumerate().filter(|(_, it)| !it.range.is_one_of_each()) {
-        let numbers = if summarised.contains(&at) { String::new() } else { ranges::numbers(judged) };
+        let numbers = if summarised_ranges.contains(&at) { String::new() } else { ranges::numbers(judged) };
         paragraphs.push(ranges::description(judged, names) + &numbers);
     }
     paragraphs.extend(report.summaries.iter().map(|summary| ranges::summary(summary, &report.ranges)));

@@ -14,9 +14,11 @@ const RANKS_SHOWN: usize = 8;
 pub fn timing(timing: &Timing, names: Names) -> String {
     let mut lines = Vec::from_iter(timing.kernels.iter().map(|name| ("kernel", name.demangled.replace('\n', " "))));
     lines.extend(calls::facts(&timing.facts, timing.kernels.iter(), names));
-    // `latest` is the rank that the others have waited for most, and `share` is its part of all that waiting.
-    if let Some(latest) = timing.latest_rank() {
-        let mut late = format!("{}, for {:.0}% of the waiting", names.rank(latest.rank), 100.0 * latest.share);
+    // Name the rank that the others have waited for most in this call. `share` is the fraction of all their waiting
+    // during which that rank had not arrived.
+    if let Some(most_awaited) = timing.latest_rank() {
+        let mut late =
+            format!("{}, for {:.0}% of the waiting", names.rank(most_awaited.rank), 100.0 * most_awaited.share);
         if timing.late_ranks.len() > 1 {
             late += &format!("; the late ranks are {}", cell(steps::late_ranks(timing, names)));
         }

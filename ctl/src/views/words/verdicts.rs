@@ -33,15 +33,17 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
             let heading = if verdict.kind == VerdictKind::Joining { "Joining" } else { "Missing" };
             let state = speaker.absence(*absence);
-            // `culprits` are all ranks blamed for the hang, and `awaited` are those of them that the waiting rank's
-            // call needs. If those are only some of them, the sentence names them again.
-            let who = if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
+            // The sentence begins with all ranks that are blamed for the hang (`culprits`). If the blocked call that it
+            // gives as an example waits for only some of them (`awaited`), it goes on to name those.
+            let awaited_subset =
+                if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
             let place = waited_in.as_ref().map_or("the latest calls".into(), |place| speaker.place(place));
             let waiter = speaker.names.rank(*waiter);
             // If the absent ranks have also missed earlier collectives, `absent_since` is the sequence number of the
             // first.
             let since = absent_since.map(|first| format!(", or to any since #{first}")).unwrap_or_default();
-            let mut text = format!("{heading}: {culprits} {state}, and{who} never came to {place} of {waiter}{since}.");
+            let mut text =
+                format!("{heading}: {culprits} {state}, and{awaited_subset} never came to {place} of {waiter}{since}.");
             // One rank that waits alone for several may itself be the one at fault.
             if *may_be_one_call_ahead {
                 text += &format!(" Or else {waiter} has made one call more than the rest.");

@@ -72,11 +72,11 @@ impl Arrivals {
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
         let journal = rank.journal();
         let now = clock::now();
-        // `tick` decides from the fields below when the rank can stop writing its arrival times, and starts afresh with
-        // each policy. `stamp` identifies the policy. One is added because 0 in `self.plan` means that no arrival has
-        // been written yet.
-        let stamp = plan.generation() + 1;
-        let is_new_plan = self.plan.swap(stamp, Relaxed) != stamp;
+        // A rank writes its times of reaching collectives only while some rank needs them. `tick` decides that afresh
+        // for each policy, so it must learn when the policy changes. One is added because 0 means that no time has been
+        // written yet.
+        let policy_id = plan.generation() + 1;
+        let is_new_plan = self.plan.swap(policy_id, Relaxed) != policy_id;
         if is_new_plan {
             self.first_mark.store(now, Relaxed);
             self.is_unneeded.store(false, Relaxed);
@@ -111,13 +111,14 @@ impl Arrivals {
         if clock::now().saturating_sub(self.first_mark.load(Relaxed)) > GRACE_NS
             && self.has_new_marks.swap(false, Relaxed)
         {
-            let plan = self.plan.load(Relaxed);
-            // A rank reads our arrivals if the user has chosen it for measuring and it has not finished yet.
-            let is_read = neighbours(rank).iter().any(|it| it.journal.chosen && !it.journal.has_collected);
-            // `self.plan` identifies the rank's policy. If that has changed while the other ranks' journals were read,
-            // what they showed is out of date.
-            if self.plan.load(Relaxed) == plan {
-                self.is_unneeded.store(!is_read, Relaxed);
+            let policy_id = self.plan.load(Relaxed);
+            // Our times of reaching collectives are still needed if some rank is selected to collect counters, and has
+            // not finished doing so.
+            let has_readers = neighbours(rank).iter().any(|it| it.journal.chosen && !it.journal.has_collected);
+            // If the rank's policy has changed while the other ranks' journals were being read, what they showed is out
+            // of date.
+            if self.plan.load(Relaxed) == policy_id {
+                self.is_unneeded.store(!has_readers, Relaxed);
             }
         }
     }

@@ -43,13 +43,12 @@ impl StepBatches {
     /// `varying` batches fit, only the varying ones count, because `--each` gives a batch of fixed sizes a measurement
     /// of its own.
     pub fn count(&self, pattern: &WorkPattern) -> u64 {
-        // `alike` are the training step's batches that have the same NCCL calls as the measured work, whatever their
-        // sizes. `shape` is a hash of a batch's calls without their sizes.
-        let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
-        // `fitting` are those batches whose message sizes the counter measurement also accepts.
-        let fitting =
-            alike.filter(|batch| batch.calls.iter().any(|call| pattern.fit_call(call, batch.sums) == Fit::Same));
-        let (fixed, varying): (Vec<_>, Vec<_>) = fitting.partition(|batch| batch.is_fixed);
+        // `shape` is a hash of the NCCL calls that are launched together, without their message sizes. So this keeps
+        // the training step's launches that have the same calls as the launch being measured, whatever their sizes.
+        let with_same_calls = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
+        let with_accepted_sizes = with_same_calls
+            .filter(|batch| batch.calls.iter().any(|call| pattern.fit_call(call, batch.sums) == Fit::Same));
+        let (fixed, varying): (Vec<_>, Vec<_>) = with_accepted_sizes.partition(|batch| batch.is_fixed);
         if varying.is_empty() { fixed.len() as u64 } else { varying.len() as u64 }
     }
 

@@ -79,20 +79,20 @@ impl Catalog {
     /// recurring calls has changed; also false if there are no new calls, or if it is too soon to read them.
     pub fn catch_up(&mut self, rank: &Rank) -> bool {
         let journal = rank.journal();
-        // `seen` is the number of the last call that need not be read: it is in `history` already, or dates from before
-        // the journal kept each call's site (its source line), by which the search tells calls apart.
-        let seen = self.history.seen().max(rank.last_call_without_site());
-        let new = journal.logged_calls().saturating_sub(seen);
+        // The search for the training step skips the journal's calls that are in `history` already. It also skips those
+        // logged before the journal began to keep each call's source line, since it tells calls apart by that line.
+        let last_call_to_skip = self.history.seen().max(rank.last_call_without_site());
+        let new_calls = journal.logged_calls().saturating_sub(last_call_to_skip);
         let now = Instant::now();
-        // The search for the training step can run on the job's own thread, so its cost is limited. The next search is
-        // due after `JUDGING_PART` times as long as the last one `took`, and no sooner than `SEARCH_INTERVAL`.
-        let is_time = self.read.is_none_or(|(when, took)| now - when >= SEARCH_INTERVAL.max(JUDGING_PART * took));
-        // The search for the training step also runs before it is due if the journal has grown by a large part, as it
-        // often does at the job's start.
-        if new == 0 || !(is_time || new > self.calls_read / GROWTH_PART) {
+        // The search for the training step can run on the job's own thread, so it must not slow the job. Between two
+        // searches there is a pause of `JUDGING_PART` times the last one's duration, and at least `SEARCH_INTERVAL`.
+        let is_due = self.read.is_none_or(|(when, took)| now - when >= SEARCH_INTERVAL.max(JUDGING_PART * took));
+        // The search for the training step also runs before it is due if the new calls are over 1/`GROWTH_PART` of
+        // those read so far, as they often are at the job's start.
+        if new_calls == 0 || !(is_due || new_calls > self.calls_read / GROWTH_PART) {
             return false;
         }
-        let snapshot = journal.snapshot_after(seen);
+        let snapshot = journal.snapshot_after(last_call_to_skip);
         self.calls_read += snapshot.recent.len() as u64;
         self.history.extend(snapshot);
         // `judge` searches the calls for the step. `Patience` says how long a pattern must repeat to be certain.
@@ -113,9 +113,9 @@ impl Catalog {
         }
         let entries = entries_of(timeline);
         if let Some(step) = current_step {
-            // An entry has a `band` of sizes only if its call's size varies.
-            let is_fixed = |call: &Call| series_of(&entries, call).is_some_and(|entry| entry.band.is_none());
-            self.batches = StepBatches::of(latest_step(&timeline.operations, step), is_fixed);
+            // `band` is the range of message sizes of a recurring call whose size varies, and is otherwise `None`.
+            let has_fixed_size = |call: &Call| series_of(&entries, call).is_some_and(|entry| entry.band.is_none());
+            self.batches = StepBatches::of(latest_step(&timeline.operations, step), has_fixed_size);
         }
         let has_changed = entries != self.entries;
         self.entries = entries;
@@ -131,10 +131,9 @@ impl Catalog {
         if !self.history.is_settled {
             return None;
         }
-        // `current` is the training step that the rank is repeating, and `calls` has a range of call numbers for each
-        // repeat. So `latest` spans the NCCL calls of the latest step.
-        let latest = self.history.current.as_ref()?.calls.last()?;
-        Some(latest.end - latest.start)
+        let current_step = self.history.current.as_ref()?;
+        let call_numbers_of_last_repeat = current_step.calls.last()?;
+        Some(call_numbers_of_last_repeat.end - call_numbers_of_last_repeat.start)
     }
 
     pub fn series_of(&self, call: &Call) -> Option<&SeriesEntry> {
@@ -145,36 +144,35 @@ impl Catalog {
     /// measurement with `pattern` measures. `Some(0)` means that the measured call is no part of the step as known so
     /// far. `None` means that the number is unknown: the work is a kernel, or a group that is not in `self.batches`.
     ///
-    /// If a step has 2 such groups, each with the selected all-reduce 3 times, `calls` is 6 and the result is 2.
+    /// If a step has 2 such groups, each with the selected all-reduce 3 times, `selected_calls` is 6 and the result is 2.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
-        // `calls` is how many times one training step makes the selected call with which this counter measurement
-        // began.
-        let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
-        // Each batch (NCCL group or ungrouped call) that the measurement accepts has the selected call at least once,
-        // so a step cannot have more such batches than such `calls`.
-        let batches = self.batches.count(pattern).min(calls);
+        let selected_calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
+        // Every launch (an NCCL group or an ungrouped call) that a counter measurement covers has the selected call at
+        // least once. So a training step cannot have more such launches than selected calls.
+        let batches = self.batches.count(pattern).min(selected_calls);
         if batches != 0 {
             return Some(batches);
         }
-        // None of the step's listed batches is the measured work. If the step never makes the call, 0 is right.
-        // Otherwise the list has missed the work, as it does for CUDA graphs and for all-to-alls made of sends and
-        // receives. The number of `calls` is then the number of launches only if the call is launched by itself, or is
-        // such an all-to-all.
-        (calls == 0 || pattern.first.is_one_operation()).then_some(calls)
+        // The launch being measured was not found among the training step's launches. Either the step never makes the
+        // selected call, and the count is 0, or the launch is a CUDA graph or an all-to-all of sends and receives,
+        // which `self.batches` cannot recognise. Calls and launches are then equal in number only for such an
+        // all-to-all, or a call that is launched by itself.
+        (selected_calls == 0 || pattern.first.is_one_operation()).then_some(selected_calls)
     }
 }
 
 /// Returns the latest repeat of the training `step` that lies wholly in `operations`, or nothing if none does. So that
 /// no NCCL group is cut in two, a repeat that would start inside a group is shifted to start after that group.
 fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] {
-    // An operation with `joins_group` is in the same NCCL group as the operation before it.
-    let whole = |start: &usize| {
+    // This takes one repeat of the training step from `start` on. It first skips any operations that are in the same
+    // NCCL group as their predecessor (`joins_group`), so that no group is cut in two.
+    let repeat_from = |start: &usize| {
         let first = start + operations.get(*start..)?.iter().position(|operation| !operation.joins_group)?;
         operations.get(first..first + step.length())
     };
     // `starts` has the index at which each repeat of the step begins. The latest repeat may run past the end of
     // `operations`, and an earlier one is then used.
-    step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
+    step.pattern.starts.iter().rev().find_map(repeat_from).unwrap_or_default()
 }
 
 /// Finds the entry for the recurring call of which `call` is a repeat: an entry with an equal call, or one that differs
@@ -230,9 +228,8 @@ fn varying_entry(
     fixed_entries: &[SeriesEntry],
 ) -> Option<SeriesEntry> {
     let latest_call = operations[*series.members.last()?].call;
-    // `members` are the repeats of this NCCL call, which `series.members` lists by their indices in `operations`.
-    let members = series.members.iter().map(|at| &operations[*at]);
-    let sizes = members.clone().filter_map(|operation| operation.call.size);
+    let repeats = series.members.iter().map(|at| &operations[*at]);
+    let sizes = repeats.clone().filter_map(|operation| operation.call.size);
     let alike = fixed_entries.iter().filter(|entry| without_size(&entry.call) == without_size(&latest_call));
     let band = VaryingSizes {
         seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? },
@@ -243,7 +240,7 @@ fn varying_entry(
     // believes that the size varies only after `misses_needed` selector matches in a row have had another size. That
     // number is high for a call outside the training step, and if the step that was found is doubtful (`is_weak`). It
     // is 0 for any other call, and always for an all-to-all with unequal shares (`is_uneven`).
-    let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
+    let misses_needed = if repeats.clone().any(|operation| operation.is_uneven) {
         0
     } else if per_step == 0 {
         MISSES_IN_NO_STEP

@@ -88,7 +88,7 @@ impl Collection {
         // Counters and `explain`'s traces cannot use CUPTI at the same time. This guard is refused while a trace has
         // CUPTI attached, and no trace begins while it lives.
         let lease = CountingLease::take().ok_or(Refusal::Declined)?;
-        // `at` is the index of the counter measurement that needs this work, which `assign` may have just begun.
+        // Find the counter measurement that needs a CUPTI pass over the selected call or kernel, or begin a new one.
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
             // The claim is a file lock that keeps all other ranks off this GPU's counters.
@@ -174,13 +174,14 @@ impl Collection {
             }
             self.readings.record(rank, at);
         }
-        // `own` is the counter measurement, which collects one set of metrics after another. `own.configuration` is the
-        // index of the present set, and `own.partial` is what earlier CUPTI passes have counted for that set.
-        let own = &self.readings.all[at];
-        let Some((gpu, configuration)) = self.gpu.as_mut().zip(plan.configurations.get(own.configuration)) else {
+        // A counter measurement collects one set of metrics (a CUPTI configuration) after another. It keeps the index
+        // of the present set in `configuration`, and what earlier CUPTI passes have counted for that set in `partial`.
+        let measurement = &self.readings.all[at];
+        let Some((gpu, configuration)) = self.gpu.as_mut().zip(plan.configurations.get(measurement.configuration))
+        else {
             return Ok(false);
         };
-        let session = gpu.session_for(chip, configuration, own.partial.as_ref())?;
+        let session = gpu.session_for(chip, configuration, measurement.partial.as_ref())?;
         // A selected kernel that is not NCCL's does not depend on other ranks, so it need not wait for them.
         let is_compute = matches!(opening.start.event, Event::Kernel(name, _) if !name.is_nccl());
         if !is_compute {
@@ -219,9 +220,8 @@ impl Collection {
         recording: &PassRecording,
     ) -> Result<(), Error> {
         let began = Instant::now();
-        // `partial` is what CUPTI has counted so far for the present set of metrics. `plans` says which metrics go into
-        // which pass.
-        let Some((partial, plans)) = self.gpu.as_mut().and_then(GpuCounters::end_pass).zip(self.plans.as_mut()) else {
+        let Some((counts_so_far, plans)) = self.gpu.as_mut().and_then(GpuCounters::end_pass).zip(self.plans.as_mut())
+        else {
             return Ok(());
         };
         // If this pass of counter collection also covered kernels of other ranks of this process (`SIBLINGS`),
@@ -251,7 +251,7 @@ impl Collection {
         own.add(
             chip,
             plan,
-            TakenPass { pass, was_too_early, range: next.range, calls, partial: partial?, recording, closing },
+            TakenPass { pass, was_too_early, range: next.range, calls, partial: counts_so_far?, recording, closing },
         )
     }
 

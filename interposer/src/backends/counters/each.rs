@@ -104,11 +104,11 @@ impl EachProgress {
     /// Whether `--each`, which measures each recurring call or kernel once, is done. `calls` is the rank's count of
     /// NCCL calls so far, and `has_readings` says that some measurement has been begun.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
-        // `--each` ends once nothing has needed measuring for a while. If the training step is certain, that is two
-        // whole steps, of `step` calls each. If there are measurements but no step, as when kernels are selected, it is
-        // 30 seconds. Otherwise it is 15 minutes, since a step may still be found or confirmed.
+        // `--each` ends once no selected call or kernel has needed measuring for a while. If the training step is
+        // certain, it waits two whole steps. If there are measurements but no step, as when kernels are selected, it
+        // waits 30 seconds. Otherwise it waits 15 minutes, since a step may still be found or confirmed.
         match catalog.settled_step() {
-            Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
+            Some(calls_per_step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * calls_per_step,
             None if has_readings && !catalog.has_step() => self.wanted_at.elapsed() > QUIET,
             None => self.wanted_at.elapsed() > LIMIT,
         }
@@ -120,7 +120,7 @@ impl EachProgress {
 /// same work. Returns the indices of the remaining readings that must be saved again.
 pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize> {
     let mut kept = Vec::<OwnReading>::new();
-    let mut changed = Vec::new();
+    let mut indices_to_save = Vec::new();
     for mut own in readings.drain(..) {
         // A counter measurement of a kernel is kept as it is, because the catalog lists only NCCL calls.
         let Some(call) = own.pattern.first.call() else {
@@ -144,17 +144,16 @@ pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize
         }
         let per_step = catalog.per_step(&own.pattern);
         let sizes = own.pattern.sizes();
-        // `series` is the part of the measurement's file that shows the call's sizes, and how often a training step
-        // launches it. If either has changed, the file must be saved again.
-        let series = &mut own.reading.series;
-        if series.per_step != per_step || series.sizes != sizes {
-            series.per_step = per_step;
-            series.sizes = sizes;
-            // This is the index that the measurement is about to get in `kept`.
-            changed.push(kept.len());
+        // A counter measurement's file shows the call's message sizes, and how often a training step launches it. If
+        // either has changed, the file must be saved again.
+        let saved = &mut own.reading.series;
+        if saved.per_step != per_step || saved.sizes != sizes {
+            saved.per_step = per_step;
+            saved.sizes = sizes;
+            indices_to_save.push(kept.len());
         }
         kept.push(own);
     }
     *readings = kept;
-    changed
+    indices_to_save
 }

@@ -73,11 +73,11 @@ impl Counters {
     /// Runs `work`, which releases the GPU's counters, and returns whether `work` was run. Ending a CUPTI session may
     /// wait for the whole GPU, as `cuProfilerStop` does, so `work` is skipped unless the GPU soon falls idle.
     fn at_a_safe_moment(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection)) -> bool {
-        // `safe_moment` waits for NCCL work to end, and returns guards that keep stream captures and NCCL launches from
-        // beginning. They are needed only to end a CUPTI session, since nothing else here waits for the GPU.
-        let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
-        let held = if collection.has_session() { safe_moment() } else { None };
-        if collection.has_session() && held.is_none() {
+        // Ending a CUPTI session may wait for the whole GPU. So we first wait for NCCL's work to end, and take guards
+        // that keep stream captures and NCCL launches from beginning. Without a session, no guard is needed.
+        let take_guards = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
+        let guards = if collection.has_session() { take_guards() } else { None };
+        if collection.has_session() && guards.is_none() {
             return false;
         }
         self.with(rank, collection, work);

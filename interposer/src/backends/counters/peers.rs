@@ -132,20 +132,19 @@ impl MemberTable {
         let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
         // Once `vain_waits` reaches `MOST_VAIN_WAITS`, passes on this communicator stop waiting for other ranks.
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
-        // `ready` is when this rank's own stream reached the collective.
-        let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
-        PeerWait::of(OwnTimes { ready, launched, skew_ns }, &arrivals, peers.is_whole)
+        let own_arrival =
+            peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
+        PeerWait::of(OwnTimes { ready: own_arrival, launched, skew_ns }, &arrivals, peers.is_whole)
     }
 }
 
 /// Finds the other ranks of the communicator `comm_id`, by reading the journal files of this node's ranks.
 fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
-    // `neighbours` returns the journals of `rank` and of every rank on this node that shares any communicator with it.
-    let (own, others): (Vec<_>, Vec<_>) =
+    let (own_journal, other_journals): (Vec<_>, Vec<_>) =
         arrivals::neighbours(rank).into_iter().partition(|it| arrivals::is_of_rank(it, rank));
-    let own_gpu = own.first().and_then(|own| own.journal.gpu);
+    let own_gpu = own_journal.first().and_then(|own| own.journal.gpu);
     let mut members = Vec::new();
-    for NodeJournal { file, journal } in others {
+    for NodeJournal { file: journal_path, journal } in other_journals {
         if !journal.comms.iter().any(|comm| comm.id == comm_id) {
             continue;
         }
@@ -156,8 +155,7 @@ fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
         } else {
             PeerPlace::OtherGpu
         };
-        // `evidence` is the journal's path, from which that rank's times of reaching collectives are read later.
-        members.push(NodePeer { rank: journal.identity.rank, place, evidence: file });
+        members.push(NodePeer { rank: journal.identity.rank, place, evidence: journal_path });
     }
     members
 }
@@ -270,9 +268,9 @@ impl PeerWait {
         // Processes on one GPU take turns in time slices, so their times do not show who held up whom, and no rank is
         // named as late.
         let takes_turns = peers.iter().any(|peer| peer.place == PeerPlace::SameGpu);
-        // Our kernel is reported not to have waited at all only if `knows_all` holds: every other rank's times are
-        // known, and no other process shares this GPU, where the kernel could have waited for a time slice.
-        let knows_all = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
+        // A wait of 0 is reported for the measured kernel only if every other rank's times are known, and no other
+        // process shares this GPU, where the kernel could have waited for a time slice.
+        let can_rule_out_waiting = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
         // `lateness` is how long after this rank a peer reached the collective, or `None` if it came first. Only a peer
         // whose launch was `Unhindered`, because it collects no counters, can be late: any other may just have been
         // paused for longer by its own previous CUPTI pass.
@@ -286,7 +284,7 @@ impl PeerWait {
             // We launched too early if a rank of another process reached the collective only afterwards. `None`
             // compares as less than any time, so a rank that wrote no time does not count.
             was_too_early: others.any(|peer| peer.evidence.map(|arrival| arrival.ready) > own.launched),
-            wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| knows_all || *wait != 0),
+            wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| can_rule_out_waiting || *wait != 0),
             late_peer: if takes_turns { None } else { latest_peer },
         }
     }
