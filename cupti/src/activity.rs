@@ -79,7 +79,8 @@ impl Tracer {
         }
         let now = self.compare_clocks()?;
         let trace = Trace { format: trace::FORMAT, from: now.time_of_day, ..Trace::default() };
-        // CUPTI stamps records by its own clock, so `now.cupti_time` is subtracted from their times.
+        // CUPTI stamps activity records by its own clock. Its present time is subtracted from theirs, so that the
+        // trace's times count from now.
         let records = Records::new(trace, now.cupti_time);
         *RECORDING.lock() = Some(Recording { records, api: self.api });
         Ok(now.time_of_day)

@@ -35,8 +35,8 @@ impl Buffers {
 
     /// Lends CUPTI a buffer, reusing a returned one if there is any. Returns its address and its size in bytes.
     pub fn lend(&mut self) -> (*mut u8, usize) {
-        // CUPTI may hold a buffer for each thread, and refusing it one can crash it. So memory is limited by making new
-        // buffers small once many are lent.
+        // CUPTI may hold a buffer for each thread, and can crash if it is refused one. So to limit memory, new buffers
+        // are made small once CUPTI holds many.
         let new_bytes = if self.lent.len() < MOST_LARGE_BUFFERS { LARGE_BYTES } else { SMALL_BYTES };
         // The elements are `u64` because activity records must be aligned to 8 bytes.
         let mut buffer = self.returned.pop().unwrap_or_else(|| vec![0; new_bytes / size_of::<u64>()]);

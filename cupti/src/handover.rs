@@ -49,13 +49,13 @@ impl Successor {
     /// # Safety
     /// `give` and `take` must be valid arguments for `cuptiActivityRegisterCallbacks`.
     pub unsafe fn callback_to_register(self) -> Take {
-        // `HANDOVER` is `Some` only if our tracer has left CUPTI attached. It remembers which of the job's profilers is
-        // to get the records from our buffers.
+        // `HANDOVER` is `Some` only if our tracing has ended without detaching CUPTI. CUPTI then goes on filling our
+        // activity buffers, and `HANDOVER` remembers which of the job's own profilers is to get those records.
         let mut handover = HANDOVER.lock();
         let Some(Handover { successor, .. }) = &mut *handover else { return self.take };
-        // We can pass records on to only one of the job's profilers. So a later profiler that uses another copy of
-        // CUPTI keeps its own callback. `register`, the address of `cuptiActivityRegisterCallbacks`, tells the copies
-        // apart.
+        // A process can have several copies of CUPTI, told apart by `register`, the address of their
+        // `cuptiActivityRegisterCallbacks`. We can relay activity records to only one of the job's profilers, so a
+        // later profiler that uses another copy keeps its own callback.
         let is_with_another_cupti = successor.is_some_and(|earlier| earlier.register != self.register);
         if is_with_another_cupti {
             return self.take;
@@ -77,7 +77,8 @@ impl Successor {
             let mut their_buffer = std::ptr::null_mut();
             let mut room = 0;
             let mut most_records = 0;
-            // SAFETY: the profiler has registered this callback, and all three arguments can be written.
+            // SAFETY: `give` is the callback for empty buffers that the job's own profiler has registered with CUPTI,
+            // and all three arguments can be written.
             unsafe { (self.give)(&mut their_buffer, &mut room, &mut most_records) };
             if their_buffer.is_null() {
                 break;
@@ -101,11 +102,11 @@ impl Successor {
 /// # Safety
 /// `buffer` must be null, or a buffer of `size` bytes of which CUPTI has filled `used`.
 unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, size: usize, used: usize) {
-    // `successor` holds the buffer callbacks of the job's own profiler. It is always set before CUPTI can call this
-    // function.
+    // `successor` holds the buffer callbacks of the job's own profiler, such as PyTorch's. It is set before this
+    // function is registered with CUPTI.
     let Some(Handover { api, successor: Some(successor) }) = *HANDOVER.lock() else { return };
     if !BUFFERS.lock().has_lent(buffer) {
-        // SAFETY: these are the arguments that CUPTI meant for the profiler's callback.
+        // SAFETY: the buffer belongs to the job's own profiler, and its callback gets CUPTI's arguments unchanged.
         return unsafe { (successor.take)(context, stream, buffer, size, used) };
     }
     // SAFETY: CUPTI has just returned the buffer, with `used` bytes filled.

@@ -120,8 +120,8 @@ impl Cupti {
             let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
             refuse(&format!("cannot be loaded: {cause}"))
         })?;
-        // A `version` of `None` would mark this CUPTI as unusable and make every function lookup fail. So 0 stands in
-        // until `cuptiGetVersion` has answered.
+        // `version: None` is reserved for a CUPTI that lacks its driver, and makes every function lookup fail. So the
+        // version is `Some(0)` until we have looked up and called `cuptiGetVersion`.
         let cupti = Box::leak(Box::new(Cupti { library, path: path.into(), version: Some(0) }));
         // `SIGN_OF_13_2` names a function that came with CUPTI 13.2. From that version on, no call works without a
         // driver, so even `cuptiGetVersion` cannot be asked.

@@ -97,7 +97,8 @@ pub(crate) fn unit_as_in_ncu(unit: &str) -> String {
         "unitless" => "",
         _ if word.ends_with("_sector") => "sector",
         _ if word.ends_with("_cycle") => "cycle",
-        // A unit with `_cycle` in the middle of its name keeps only what follows that. Any other unit is kept whole.
+        // CUPTI's other units are kept as they are, except that one with `_cycle` in the middle of its name is cut to
+        // the text after that.
         _ => word.rsplit("_cycle").next().unwrap_or(word),
     };
     unit.split('/').map(respell).collect::<Vec<_>>().join("/")

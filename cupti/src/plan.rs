@@ -66,7 +66,8 @@ impl Chip {
             // A metric from a preset may have another name on this chip, so its known alternative names are tried too.
             let chips_spelling = if *from_preset { metrics::spellings(name).find(is_on_chip) } else { None };
             match full_names(&host, &bases, chips_spelling.as_ref().unwrap_or(name)) {
-                // `metrics::add` skips duplicates. A metric that was both typed and in a preset counts as typed.
+                // `metrics::add` skips duplicates. A metric that the user has named loses `from_preset`, even if a
+                // preset (a named set of metrics) has it too.
                 Ok(names) => names.iter().for_each(|name| metrics::add(&mut spelled_out, name, *from_preset)),
                 Err(_) if *from_preset => unknown.push(name.clone()),
                 Err(error) => return Err(error),
@@ -90,7 +91,8 @@ impl Chip {
 
         let (refused, placed): (Vec<_>, Vec<_>) =
             spelled_out.into_iter().partition(|metric| dropped.contains(&metric.name));
-        // A refused metric is an error if the user has named it, or if no metric at all is left.
+        // A metric that CUPTI refuses to collect is only dropped if it came from a preset (a named set of metrics). It
+        // is an error if the user has named it, or if CUPTI has refused every metric.
         if let Some(Wanted { name, .. }) = refused.iter().find(|metric| !metric.from_preset || placed.is_empty()) {
             return Err(Error::Metric(format!("this GPU does not give `{name}` here; leave it out, or use a preset")));
         }
@@ -99,8 +101,8 @@ impl Chip {
             let unit = unit_as_in_ncu(&host.unit(&name)?);
             metrics.push((name, unit));
         }
-        // `left_out` lists metrics that were given up for needing several collection passes, which only
-        // `plan_single_passes` does.
+        // `left_out` is empty, because a metric may take any number of collection passes here. Only
+        // `plan_single_passes` leaves metrics out for needing several.
         Ok(Plan { configurations, metrics, dropped, left_out: Vec::new() })
     }
 
@@ -114,8 +116,8 @@ impl Chip {
         let mut left_out = Vec::new();
         let is_wanted = |name: &&str| whole.metrics.iter().any(|(known, _)| known == name);
         for (name, _) in &whole.metrics {
-            // A metric's `companion` is the one that our reports divide it by, or subtract it from. If the plan has
-            // that too, both must be counted in one pass.
+            // Reports combine some metrics with a second one, their `companion`, as stalled warps are divided by active
+            // warps. If both are wanted, they must be counted in one pass, over the same call.
             let companion = metrics::companion(name).filter(is_wanted).map(String::from);
             let together = Vec::from_iter(companion.into_iter().chain([name.clone()]));
             let most_passes = 1;

@@ -270,9 +270,11 @@ impl Session {
         }
         let next_pass = PassPosition { index: stopped.passIndex, nesting_level: stopped.targetNestingLevel as u16 };
         let is_whole = stopped.isAllPassSubmitted != 0;
-        // The counts are copied, so that the caller can undo a later bad pass by going back to this result.
+        // CUPTI's counter data is copied, because the next pass of counter collection adds to it in place. If that pass
+        // proves unusable, the caller can go back to this copy.
         let partial = Partial::new(self.data.clone(), next_pass, is_whole);
-        // The session remembers which counts it returned last, since its next collection pass can add only to those.
+        // The session's next pass of counter collection can add only to these counts. Their id is kept so that
+        // `Session::continues` can tell whether a caller's counts are these.
         self.latest = Some(partial.id);
         Ok(partial)
     }

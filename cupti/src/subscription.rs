@@ -206,13 +206,14 @@ unsafe extern "C" fn on_api_call(_: *mut c_void, _: u32, _: u32, details: *const
 fn enter_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
-    // This thread must wait while another thread, the `holder`, has paused all launches, copies and memsets. The
-    // exception is a call nested in one that this thread already has under way (`submitting`), because the holder is
-    // itself waiting for that outer call to return.
+    // Our tracing thread (the `holder`) pauses other threads' launches, copies and memsets while it turns CUPTI's
+    // recording on or flushes it. A thread that is already inside such a call (`submitting`) is not paused in a nested
+    // one, because the holder is waiting for the outer call to return.
     let must_wait = |state: &mut CallbackState| {
         state.holder.is_some_and(|holder| holder != thread) && !state.submitting.contains(&thread)
     };
-    // After `LONGEST_HOLD`, this thread assumes that the thread which told it to wait is stuck, and goes on.
+    // The pause of this launch, copy or memset is bounded, so that the job goes on even if our thread that starts and
+    // stops tracing is stuck.
     STATE_CHANGED.wait_while_for(&mut state, must_wait, LONGEST_HOLD);
     state.submitting.push(thread);
 }

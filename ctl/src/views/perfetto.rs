@@ -45,7 +45,8 @@ pub fn print(results: &RunResults) -> Result<()> {
 /// another. It does not warn of damaged files, because the report does.
 fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     let names = Names::of(&results.report.job);
-    // `window` is set if `rangeshim explain` has traced some steps, whose other kernels are then read too.
+    // If `rangeshim explain` has traced some training steps (`window`), their kernel traces are read along with the
+    // times of NCCL's calls.
     let mut times = results.times_files.times(results.report.times.window.as_ref());
     let mut overview = Overview::default();
     let mut ranks = Vec::new();
@@ -193,10 +194,11 @@ impl<W: Write> Track<'_, W> {
     /// Writes a slice named `name` in a row named `lane_name`. `during` is its start and end by the rank's own clock.
     /// Returns where the slice begins, so that the caller can nest another in it.
     fn add_to_lane(&mut self, lane_name: &str, during: Range<i64>, name: &str, args: Value) -> io::Result<SliceStart> {
-        // `offset_ns` moves the rank's times onto the axis that all ranks share.
+        // Adding `offset_ns` converts a time on this rank's own clock to the trace's time, which all ranks share.
         let start_ns = during.start.saturating_add(self.offset_ns).max(0);
         let length_ns = during.end.abs_diff(during.start);
-        // Slices in one row must not overlap, so there may be several rows of this name.
+        // Slices in one row (lane) of the Perfetto trace must not overlap. So this finds a row of that name that is
+        // free at `start_ns`, or adds another.
         let index = self.free_lane(lane_name, start_ns)?;
         // Times are written as floats, so slices that touch could seem to overlap. The slice is moved to leave a tiny
         // gap.

@@ -37,8 +37,8 @@ impl CallObserver for BatchLabels {
         match stage {
             BatchStage::Launching(batch) => push_label(rank, batch.calls_of(rank.slot, thread)),
             BatchStage::Launched => {
-                // `FIRST_CALL` holds the launch's first NCCL call, for the text of an NVTX label. It must be cleared
-                // here in case the launch got no label.
+                // `FIRST_CALL` keeps the first NCCL call of a launch, to name that launch's NVTX label. A launch that
+                // got no label has left it set, so it is cleared here.
                 FIRST_CALL.set(None);
                 if BATCH_IS_LABELLED.take() {
                     nvtx::range_pop!();
@@ -52,10 +52,12 @@ impl CallObserver for BatchLabels {
 /// Pushes an NVTX label for the NCCL call or group that is about to be launched, if `rank` has a profiled range open.
 /// `calls` is how many of the launch's NCCL calls are that rank's.
 fn push_label(rank: &Rank, calls: u64) {
-    // A profiler range has a `placement` only once it has opened.
+    // A rank's profiler range also counts as `active` while it waits to open. It has a `placement` (its journal index
+    // and CUDA context) only while it is open.
     let is_open = || rank.range.active().is_some_and(|range| range.placement().is_some());
-    // `is_engaged` tells whether the rank has any profiler range, and comes before `is_open` because it takes no lock.
-    // `FIRST_CALL` is emptied as it is read, so that a launch for several ranks gets only one label.
+    // `is_engaged` tells without a lock whether the rank has a profiler range at all, so it is tested before `is_open`,
+    // which locks. Taking `FIRST_CALL` empties it, so that an NCCL group with calls of several ranks gets only one NVTX
+    // label.
     if calls != 0
         && rank.range.is_engaged()
         && is_open()

@@ -81,7 +81,7 @@ impl ReportJson<'_> {
             timings: times.timings.iter().map(|timing| TimingJson::of(timing, names)).collect(),
             step: StepJson::of(times, names),
             stragglers: times.stragglers.iter().map(|it| straggler(it, names)).collect(),
-            // This is the reason, if there is one, why the report cannot tell whether some rank is slow.
+            // If the timings cannot show whether any rank is a straggler, this key says why, and is otherwise null.
             stragglers_unknown: times.cannot_tell.map(conclusions::cannot_tell),
             pauses: times.pauses.iter().map(|it| pauses(it, names)).collect(),
             next: conclusions::next_command(results),

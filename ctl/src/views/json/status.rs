@@ -107,8 +107,9 @@ impl VerdictJson {
     /// The JSON of one `verdict`, which is a cause of a hang. Its ranks are split by world (a set of ranks that are
     /// numbered together), since a rank number is unique only within a world.
     pub fn of(verdict: &Verdict, names: Names) -> VerdictJson {
-        // A world is a set of ranks that are numbered together. The verdict's own is that of its first blamed rank, or
-        // else of its first waiting rank. Ranks of any other world go in `other_worlds`.
+        // A job can have several separately numbered sets of ranks (worlds). A diagnosis of a hang is filed under the
+        // world of the first rank that it blames, or else of the first that waits. Its ranks of any other world go in
+        // `other_worlds`.
         let world = verdicts::world_of(verdict);
         let numbers_in = |ranks: &[RankId], world: usize| {
             ranks.iter().filter(|rank| rank.world == world).map(|rank| rank.number).collect()

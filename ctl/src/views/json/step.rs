@@ -71,8 +71,8 @@ impl StepJson<'_> {
             steps: step.steps,
             // A step is settled if its calls had repeated for long enough to be sure that they are the training step.
             settled: step.is_settled,
-            // This is the world (separately numbered set of ranks) of the `leader`, the rank whose calls define the
-            // steps.
+            // A job can have several separately numbered sets of ranks (worlds). The training step's world is that of
+            // `leader`, the rank whose NCCL calls were used to find where steps begin and end.
             world: names.world(step.leader),
             ranks: step.ranks.iter().map(|it| rank_parts(it, names)).collect(),
             series: times.step_series.iter().map(|it| series(it, &times.timings[it.most_exposed], names)).collect(),

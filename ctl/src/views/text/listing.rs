@@ -17,8 +17,9 @@ const SITES_SHOWN: usize = 2;
 /// The text of `rangeshim list`: tables of the job's distinct NCCL calls (`series`) in and outside its training step, a
 /// selector for one whole step, and any listed kernels.
 pub fn listing(listing: &Listing, names: Names) -> String {
-    // `per_step` is how often one step makes the call. `Some(0)` is never, as for a call of start-up. `None` is not
-    // known, because no step was found. If no rank has a step, all calls are listed as plain "Calls".
+    // `per_step` is how often one training step makes an NCCL call. It is `Some(0)` for a call outside the step, as
+    // during start-up, and such calls get a table of their own. It is `None` if no step was found, and such calls stay
+    // in the main table.
     let (outside_the_step, regular): (Vec<_>, Vec<_>) = listing.series.iter().partition(|it| it.per_step == Some(0));
     let mut text = String::new();
     if !regular.is_empty() {
@@ -82,7 +83,8 @@ fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Name
 /// too.
 fn group_cell(series: &ListedSeries, names: Names) -> String {
     let Some(group) = &series.facts.group else { return format!("{} ranks", series.call.nranks) };
-    // A rank that makes this call and is no member of this group must make it in another group.
+    // A row covers all ranks that make the same NCCL call, and names only the first rank's process group. If some of
+    // those ranks are not in that group, other groups must make the call too.
     let has_other_groups =
         group.members().is_some_and(|members| series.ranks.iter().any(|rank| !members.contains(rank)));
     names.group_with_world(group) + if has_other_groups { ", and others" } else { "" }

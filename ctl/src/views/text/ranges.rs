@@ -98,7 +98,8 @@ pub fn each(each: &EachTable) -> String {
         let figures = row.cells.iter().map(|cell| cell.text.clone());
         table.add_row(before.into_iter().chain(figures).chain([row.stall.clone(), row.site.clone()]));
     }
-    // The columns of numbers are "a step" (occurrences in one training step), "time", and all of `heads`.
+    // The numeric columns, which are aligned right, are "a step" (calls in one training step), "time", and those of the
+    // values derived from counters (`each.heads`).
     output::align_right(&mut table, 2..4 + each.heads.len());
     let mut text = table.trim_fmt() + "\n";
     for sentences in [&each.findings, &each.notes].into_iter().filter(|sentences| !sentences.is_empty()) {

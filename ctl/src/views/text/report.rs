@@ -30,7 +30,8 @@ pub fn report(results: &RunResults) -> String {
     if results.ran_over_stand_ins() {
         paragraphs.push(lines([conclusions::STAND_INS]));
     }
-    // The ranges are in the order of their ranks, and those of one rank share ncu's file, so `dedup` leaves each once.
+    // List Nsight Compute's report files. All profiled ranges of one rank are in one file, and the ranges are sorted by
+    // rank, so `dedup` removes every repeat.
     let mut ncu_reports = Vec::from_iter(report.ranges.iter().filter_map(|it| Some(&it.range.ncu()?.report)));
     ncu_reports.dedup();
     paragraphs.push(lines(ncu_reports.iter().map(|file| format!("Nsight Compute report: {}", file.display()))));
@@ -48,8 +49,8 @@ fn lines(all: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
 /// A paragraph for each profiled range, one for each summary over repeated ranges, and one for the table of `--each`.
 fn range_paragraphs(report: &Report) -> Vec<String> {
     let names = Names::of(&report.job);
-    // If a selector has profiled a call several times, one summary table has the metrics of all those ranges. The
-    // ranges themselves are then only described, without metrics.
+    // If one call's counters were collected several times, a summary table has each metric's median and extremes. The
+    // profiled ranges in such a summary are then only described, without metrics of their own.
     let summarised_ranges: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
     let mut paragraphs = Vec::new();
     for (at, judged) in report.ranges.iter().enumerate().filter(|(_, it)| !it.range.is_one_of_each()) {
@@ -74,15 +75,16 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
     }
     if timings.is_empty() {
         let nothing = match report.is_under_way {
-            // No call was timed, but that need not be said if the report has profiled ranges or errors to show.
+            // The line that says that nothing was measured is left out if the report has profiled ranges or errors to
+            // show.
             _ if !report.ranges.is_empty() || report.has_failed() => return Vec::new(),
             true => "Nothing has been measured yet, and the job is still running. A new policy can take a minute.",
             false => "No range was made, and no call was timed.",
         };
         return vec![lines([nothing])];
     }
-    // Only `rangeshim explain` must produce (`owed`) a breakdown of the training step. It has none here, so timed calls
-    // are shown instead, but fewer than usual, so that its answer still fits a screen.
+    // `owed().step` says that the run had to produce a breakdown of the training step, as only `rangeshim explain`
+    // does. It has failed to, so timed calls are shown instead, but fewer than usual, to fit one screen.
     let is_of_explain = results.manifest.as_ref().is_some_and(|manifest| manifest.owed().step);
     let shown = if is_of_explain { TIMINGS_SHOWN_BY_EXPLAIN } else { TIMINGS_SHOWN };
     let names = Names::of(&report.job);
@@ -99,7 +101,8 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
 fn next_step(results: &RunResults) -> Option<String> {
     let command = conclusions::next_command(results)?;
     let report = &results.report;
-    // If ranks have shared a GPU, the caveat on the step's times comes before the command.
+    // If ranks have shared a GPU, a warning that this distorts the training step's times is printed above the suggested
+    // command.
     let sharing_note = report.times.step.as_ref().and(words::steps::sharing_note(&report.job));
     let masked = if command.contains(secrets::MASK) { ", with your secrets in the place of ***" } else { "" };
     Some(format!("{}To profile the series that costs most{masked}:\n{command}\n", lines(sharing_note)))

@@ -14,7 +14,8 @@ pub fn status(status: &StatusJson) -> String {
     // A world is a set of ranks that are numbered together. A job has several after a restart, for example.
     let heading = |world: usize| if status.worlds.len() > 1 { format!("[world {world}] ") } else { String::new() };
     let mut paragraphs = Vec::<Vec<String>>::new();
-    // The status was saved by our watchdog for hangs (the stall guard), while the ranks still lived.
+    // A `saved` status is not the present one. Our watchdog for hangs (the stall guard) recorded it just before it
+    // ended the job.
     if status.saved {
         paragraphs.push(vec!["The stall guard ended this job. This is what it saw before that.".into()]);
     }
@@ -39,8 +40,8 @@ pub fn status(status: &StatusJson) -> String {
 
 /// The sentence that names one cause of a hang, and a line with the ranks that wait because of it.
 fn verdict(verdict: &VerdictJson) -> String {
-    // Ranks of other worlds (separately numbered sets of ranks) are named with their world, after those of the
-    // verdict's own.
+    // The waiting ranks may be of several separately numbered sets of ranks (worlds). Those outside the world under
+    // whose heading this diagnosis is printed come last, each list with an `of world N`.
     let elsewhere = verdict.other_worlds.iter().filter(|other| !other.waiting.is_empty());
     let mut waiting =
         Vec::from_iter(elsewhere.map(|it| format!("{} of world {}", numbered(it.waiting.clone()), it.world)));

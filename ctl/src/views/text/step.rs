@@ -49,8 +49,8 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
 fn series_table(report: &Report) -> String {
     let names = Names::of(&report.job);
     let all = &report.times.step_series;
-    // Each row is an NCCL call that recurs in each training step. Those with the most exposed time (not hidden by
-    // compute) come first. `most_exposed` picks the call's timing in the process group where it has most such time.
+    // Each row is an NCCL call of the training step, those with the most exposed time (not hidden by compute) first. If
+    // several process groups make the call, `most_exposed` indexes its timing in the group where that time is greatest.
     let rows = all.iter().take(SERIES_SHOWN).map(|it| series_row(it, &report.times.timings[it.most_exposed], names));
     let mut text = table(&["exposed", "hidden", "busbw", "calls", "series"], rows, 0..4);
     if all.len() > SERIES_SHOWN {

@@ -63,7 +63,8 @@ fn straggler_sentence(straggler: &Straggler, step: Option<&ExplainedStep>, names
         SlowCause::Unknown if step.is_some() => "no one cause stands out",
         SlowCause::Unknown => "only a trace, as `rangeshim explain` takes, can tell why",
     };
-    // `step` is known only if `explain` has traced the job. Without a trace, the cost is given as an upper bound.
+    // The training step's duration is known only if `rangeshim explain` has traced the job's kernels. Without a trace,
+    // the time that a straggler adds to each step is given as an upper bound.
     let cost = match step {
         Some(step) => format!("{} of the {} step", time(straggler.cost_ns), time(step.time_ns)),
         None => format!("up to {} a step", time(straggler.cost_ns)),
@@ -108,9 +109,11 @@ fn some_ranks(ranks: impl ExactSizeIterator<Item = RankId>, names: Names) -> Str
 pub fn next_command(results: &RunResults) -> Option<String> {
     let series = results.report.times.step_series.first()?;
     let job = Vec::from_iter(results.job_words().iter().map(|word| shell::quote(word))).join(" ");
-    // A run directory that holds several jobs records only the first one's command line, so a placeholder is shown.
+    // The suggested command ends in the job's command line, or in the placeholder `JOB` if that is not known. A run
+    // directory that holds several jobs has only the first one's.
     let job = if job.is_empty() || results.report.holds_several_jobs() { "JOB" } else { &job };
-    // Rank 0 is the default of `--ranks`, so the flag is needed only if the selector is for another rank's call.
+    // The suggested command profiles rank 0 by default. It needs `--ranks` only if its selector was worked out from
+    // another rank's calls.
     let ranks = if series.rank.number == 0 { String::new() } else { format!(" --ranks {}", series.rank.number) };
     Some(format!("rangeshim counters --select {}{ranks} -- {job}", series.selector))
 }

@@ -99,8 +99,9 @@ impl Names {
         for rank in ranks {
             by_world.entry(rank.world).or_default().push(rank.number);
         }
-        // Ranks of the `home` world (a set of ranks that are numbered together) are normally named by number alone. In
-        // a list of several worlds that is turned off, or `0 and 1 of world 1` would read as if both were of world 1.
+        // A job can have several separately numbered sets of ranks (worlds), and ranks of its `home` world normally get
+        // no `of world N`. A list that mixes worlds names each, or `0 and 1 of world 1` would read as if both ranks
+        // were of world 1.
         let names = if by_world.len() > 1 { Names { home: None, ..self } } else { self };
         Vec::from_iter(by_world.into_iter().map(|(world, numbers)| tell(numbers) + &names.suffix(world))).join(" and ")
     }

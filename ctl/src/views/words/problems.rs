@@ -43,7 +43,8 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::StaleCopy(rank) => {
             format!("the journal of {} is a stale copy, so what it did after that is unknown", names.rank(*rank))
         }
-        // `silence::explain` finds out from the rank's journal why a selector got fewer ranges than it asks for.
+        // Some `--select` selectors got fewer profiled ranges on a rank than they ask for. `silence::explain` works out
+        // why from that rank's journal of calls.
         ProblemKind::SelectorsFellShort(journal) => silence::explain(journal).concat(),
         ProblemKind::RangesUndescribed { rank, made, described } => {
             format!("{} made {made} ranges, and its journal describes the first {described}", names.rank(*rank))
@@ -88,7 +89,8 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::PassesWithoutResult(rank) => {
             format!("{} took passes of counters, and the run has no result of them", names.rank(*rank))
         }
-        // A reading is one result of GPU counters. Under `--each`, `more_rows` counts the other incomplete results.
+        // A `reading` is one measurement of GPU counters, and this one lacks some of its passes. `--each` makes a table
+        // with a row for each measurement, and `more_rows` counts its other incomplete rows.
         ProblemKind::ReadingIncomplete { reading, shortfall, more_rows } => match *more_rows as u64 {
             0 => incomplete_reading(reading, shortfall),
             more => {
@@ -103,7 +105,8 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
             format!("`{selector}` has only {complete} of {asked} results on {}", names.rank(*rank))
         }
 
-        // ncu profiles one rank at a time, and a turn is the launches of the job that profile one rank.
+        // ncu profiles one rank at a time, launching the job anew for each. A rank's "turn" is the launches of the job
+        // that profile that rank.
         ProblemKind::TurnStalled { ranks, timeout } => {
             format!("the job stalled for {timeout} in the turn of rank {ranks}, and was ended; see `rangeshim status`")
         }
@@ -136,6 +139,13 @@ fn work_in(range: &journal::Range, number: u32) -> String {
 /// The message for a result of GPU counters (`reading`) that lacks some of its passes, as "`LABEL` has 2 of its 5
 /// passes: CAUSE. ADVICE". Each pass counts some of the metrics on another occurrence of the same call. `shortfall`
 /// says why there are no more passes, and `passes_needed` is 0 if collection never began.
+///
+/// The advice is for the first of these that applies:
+///
+/// - The job ended before collection began, because another rank was using the GPU's counters.
+/// - The selector has since matched many other calls in a row, so the measured call may occur only at start-up.
+/// - The job ended too soon.
+/// - The profiled range held no GPU work, for which the call's arguments suggest a reason.
 fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     let cause = match shortfall {
         Shortfall::PassedOver => "its calls were passed over, and a warning says why",
@@ -145,9 +155,6 @@ fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     };
     let has_job_ended =
         matches!(shortfall, Shortfall::JobEnded | Shortfall::Failed(Failure { kind: FailureKind::JobEnded, .. }));
-    // The advice is for the first of these causes that applies. Collection never began, because another rank was using
-    // the GPU's counters. The selector has since matched many other calls in a row, so the profiled call may occur only
-    // at start-up. The job was too short. The range held no GPU work, for which the call's arguments suggest a reason.
     let advice = if has_job_ended && reading.passes_needed == 0 && reading.took_turns {
         ". It was waiting for another rank on the same GPU".into()
     } else if reading.unlike >= MATCHES_THAT_SUGGEST_START_UP {

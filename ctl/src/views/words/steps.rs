@@ -96,7 +96,8 @@ pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
         add(Some(straggler.rank), "straggler", "cost", straggler.cost_ns);
     }
     let Some(step) = &times.step else { return all };
-    // An entry without a rank is of the whole job: the step's time, or a mean over all ranks.
+    // The first argument is the rank that a time belongs to. It is `None` for a time of the whole job, such as the
+    // training step's duration or a mean over all ranks.
     add(None, "step", "time", step.time_ns);
     let of_ranks = step.ranks.iter().map(|it| (Some(it.rank), it.parts));
     for (rank, parts) in [(None, step.mean())].into_iter().chain(of_ranks) {

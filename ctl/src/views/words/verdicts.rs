@@ -19,8 +19,8 @@ pub fn world_of(verdict: &Verdict) -> usize {
 /// rank has not come to a call), `Joining:` (the making of a communicator is held up), `Mismatch:`, `Cycle:` or
 /// `Stuck:`.
 pub fn sentence(verdict: &Verdict, names: Names) -> String {
-    // `speaker` words the parts of the sentence. A job can have several separately numbered sets of ranks (worlds), and
-    // the ranks of the verdict's own world go by number alone.
+    // A job can have several separately numbered sets of ranks (worlds). The sentence is printed under the heading of
+    // one world, so `within` makes `speaker` name that world's ranks without an `of world N`.
     let speaker = Speaker { names: names.within(world_of(verdict)), verdict };
     let culprits = speaker.ranks(&verdict.culprits);
     match &verdict.reason {
@@ -28,8 +28,9 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let ended = if *were_killed { "died" } else { "exited" };
             format!("Missing: {culprits} {ended} first, and the other ranks ended afterwards.")
         }
-        // As in "Missing: rank 3 is running outside NCCL, and never came to CALL #7 of rank 0." There `absence` is what
-        // rank 3 does, `waiter` is rank 0, and `waited_in` its call, which is `None` if only a busy GPU is seen.
+        // This makes a sentence like "Missing: rank 3 is running outside NCCL, and never came to allreduce #7 of rank
+        // 0." There `absence` is "running outside NCCL", `waiter` is rank 0, and `waited_in` is the all-reduce.
+        // `waited_in` is `None` if we only know that the waiter's GPU is busy.
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
             let heading = if verdict.kind == VerdictKind::Joining { "Joining" } else { "Missing" };
             let state = speaker.absence(*absence);
@@ -39,8 +40,8 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
                 if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
             let place = waited_in.as_ref().map_or("the latest calls".into(), |place| speaker.place(place));
             let waiter = speaker.names.rank(*waiter);
-            // If the absent ranks have also missed earlier collectives, `absent_since` is the sequence number of the
-            // first.
+            // If the blamed ranks have also missed earlier collectives on this communicator, the sentence adds the
+            // sequence number of the first that they missed.
             let since = absent_since.map(|first| format!(", or to any since #{first}")).unwrap_or_default();
             let mut text =
                 format!("{heading}: {culprits} {state}, and{awaited_subset} never came to {place} of {waiter}{since}.");
@@ -61,8 +62,8 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             speaker.ranks(present),
             speaker.place(waited_in)
         ),
-        // Ranks have made different calls at the same `sequence` number of a process `group`. Each of the `parties` is
-        // the ranks that have made one of those calls.
+        // Ranks of one process `group` have made different NCCL calls at the same `sequence` number. `parties` has an
+        // entry for each of those calls, with the ranks that made it.
         Reason::Mismatch { sequence, group, parties, do_reductions_differ } => {
             let what = if parties.iter().all(|it| it.made.call.op.is_collective()) { "collective" } else { "transfer" };
             let told = Vec::from_iter(parties.iter().map(|party| speaker.party(party, *do_reductions_differ)));
@@ -73,11 +74,13 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let told = Vec::from_iter(hops.iter().map(|hop| speaker.hop(hop))).join(", which ");
             let rest = if *is_cut_short { ", and so on" } else { "" };
             let mut text = format!("Cycle: {} {told}{rest}.", speaker.names.rank(*start));
-            // The sentence blames ranks only if some stand out among those that wait for each other in a cycle.
+            // In a cycle of ranks that wait for each other, the sentence blames particular ranks only if some stand
+            // out, as a minority or by having left their usual order of calls.
             if *has_odd_ones_out {
                 text += &format!(" The odd one out is {culprits}.");
             }
-            // The ranks that wait for each other have no communicator yet, so they may be of separately started jobs.
+            // If none of the ranks that wait for each other has a communicator yet, nothing proves that they are of one
+            // job. They may be of separately started jobs, each of which lacks some ranks.
             if *may_be_separate_launches {
                 text += " Or else they are of different launches, each of which lacks ranks.";
             }

@@ -82,14 +82,16 @@ impl Arrivals {
             self.is_unneeded.store(false, Relaxed);
         }
         self.has_new_marks.store(true, Relaxed);
-        // No other rank can read a journal that is not in a `shared` file, and querying a stream could break a stream
-        // capture.
+        // The time at which this rank reaches the collective is not written if its journal is not in a `shared` file,
+        // since no other rank could read it. Nor is it during a stream capture, which our query of the stream could
+        // break.
         if !rank.store.shared || capture::any() {
             return;
         }
         let Some(driver) = Driver::get() else { return };
-        // `in_driver` tells our hooks that these driver calls are not the job's. `beside_captures` keeps the query from
-        // breaking a capture that another thread has just begun.
+        // `in_driver` makes our hooks ignore the CUDA driver calls below, which are ours and not the job's.
+        // `beside_captures` keeps our query of the stream from breaking a stream capture that another thread has just
+        // begun.
         thread.in_driver.during(|| {
             let Some(context) = driver.context_at(place) else { return };
             if driver.beside_captures(|| driver.is_idle(place)) {
@@ -105,9 +107,9 @@ impl Arrivals {
     /// `neighbours` (itself, and the ranks on this node that share a communicator with it) still collects counters.
     /// This reads files, so only the background thread calls it.
     pub fn tick(&self, rank: &Rank) {
-        // A "mark" is an arrival that the rank has written down. Other ranks may begin to collect counters later, so
-        // nothing is decided until `GRACE_NS` after the present policy's first mark. After that, the files are read
-        // only if there have been marks since the last check.
+        // Other ranks may begin to collect counters later than this one. So this rank goes on writing its times of
+        // reaching collectives ("marks") for at least `GRACE_NS` under each policy. After that, it checks whether any
+        // rank still needs them, but only if it has written more since the last check.
         if clock::now().saturating_sub(self.first_mark.load(Relaxed)) > GRACE_NS
             && self.has_new_marks.swap(false, Relaxed)
         {

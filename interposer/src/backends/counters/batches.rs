@@ -55,7 +55,8 @@ impl StepBatches {
     /// Finds the training step's batch (NCCL group or ungrouped call) whose calls hash to `sums`, and tells whether it
     /// has the same sizes in every step. Returns `None` if the step has no such batch.
     pub fn sizes_of(&self, sums: CallSums) -> Option<BatchSizes> {
-        // `sized` is a hash of a batch's calls with their sizes, and `shape` is one without the sizes.
+        // An NCCL group or ungrouped call is recognised by a hash of its calls. If its message sizes are fixed, that is
+        // `sized`, which includes them. If they vary, it is `shape`, which leaves them out.
         if self.0.iter().any(|batch| batch.is_fixed && batch.sums.sized == sums.sized) {
             return Some(BatchSizes::Fixed);
         }

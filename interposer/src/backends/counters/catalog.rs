@@ -95,7 +95,8 @@ impl Catalog {
         let snapshot = journal.snapshot_after(last_call_to_skip);
         self.calls_read += snapshot.recent.len() as u64;
         self.history.extend(snapshot);
-        // `judge` searches the calls for the step. `Patience` says how long a pattern must repeat to be certain.
+        // `judge` searches the rank's NCCL calls for a repeating pattern, the training step. `Patience` says how long a
+        // pattern must repeat before it is accepted as certain.
         self.history.judge(Patience::USUAL, now);
         let has_changed = self.follow(&self.history.latest_timeline());
         self.read = Some((now, now.elapsed()));
@@ -106,8 +107,8 @@ impl Catalog {
     /// launched together). Returns whether the list of recurring calls has changed.
     fn follow(&mut self, timeline: &Timeline) -> bool {
         let current_step = timeline.step.as_ref().filter(|step| step.is_current);
-        // While other work, such as a model's evaluation, interrupts the training step, the list of the step's calls
-        // stays as it was.
+        // If other work, such as a model's evaluation, has interrupted a training step that was found earlier, the list
+        // of that step's calls is kept unchanged.
         if current_step.is_none() && self.has_step() {
             return false;
         }
@@ -144,7 +145,8 @@ impl Catalog {
     /// measurement with `pattern` measures. `Some(0)` means that the measured call is no part of the step as known so
     /// far. `None` means that the number is unknown: the work is a kernel, or a group that is not in `self.batches`.
     ///
-    /// If a step has 2 such groups, each with the selected all-reduce 3 times, `selected_calls` is 6 and the result is 2.
+    /// If a step has 2 such groups, each with the selected all-reduce 3 times, it has 6 selected calls, and the
+    /// result is 2.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
         let selected_calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
         // Every launch (an NCCL group or an ungrouped call) that a counter measurement covers has the selected call at
@@ -193,8 +195,8 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEnt
     let mut entries = Vec::from_iter(fixed.into_iter().filter_map(|series| fixed_entry(series, operations, step)));
     let mut varying =
         Vec::from_iter(varying.into_iter().filter_map(|series| varying_entry(series, operations, step, &entries)));
-    // A lookup takes the first entry that fits a call. So calls of a fixed size come first, then the training step's
-    // calls whose size varies, and last such calls outside the step.
+    // The sizes of several entries may include that of one NCCL call, and a lookup takes the first. So entries of a
+    // fixed size come first, then those of varying size in the training step, and last those outside the step.
     varying.sort_by_key(|entry| entry.per_step == 0);
     entries.extend(varying);
     entries
@@ -213,8 +215,8 @@ fn fixed_entry(series: &Series, operations: &[Operation], step: Option<&Step>) -
         return None;
     }
     let latest_call = operations[*series.members.last()?].call;
-    // `misses_needed` is how many repeats with another size it takes to believe that a call's size varies. For a call
-    // that is known to have one size, no number is enough.
+    // A counter measurement treats a call's size as varying once it has seen other sizes `misses_needed` times in a
+    // row. This call's size is known to be fixed, so `u64::MAX` rules that out.
     Some(SeriesEntry { call: latest_call, band: None, per_step, misses_needed: u64::MAX })
 }
 
@@ -237,9 +239,9 @@ fn varying_entry(
     };
     let per_step = calls_per_step(series, step);
     // Several calls with different fixed sizes can look like one call whose size varies. So a counter measurement
-    // believes that the size varies only after `misses_needed` selector matches in a row have had another size. That
-    // number is high for a call outside the training step, and if the step that was found is doubtful (`is_weak`). It
-    // is 0 for any other call, and always for an all-to-all with unequal shares (`is_uneven`).
+    // treats a size as varying only once it has seen other sizes `misses_needed` times in a row. Many are needed for a
+    // call outside the training step, or if the step itself is doubtful (`is_weak`). None are needed otherwise, nor
+    // ever for an all-to-all whose parts differ in size (`is_uneven`).
     let misses_needed = if repeats.clone().any(|operation| operation.is_uneven) {
         0
     } else if per_step == 0 {

@@ -80,32 +80,33 @@ impl Collection {
     /// that pass in `self.next`, for `begin_pass`. Some reading (a measurement made of such passes) must need it, and
     /// this rank must hold the GPU's counters or be able to take them.
     pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: PassCandidate) -> Result<(), Refusal> {
-        // `self.gpu` is this rank's hold on the GPU's counters, which serves only the CUDA context that it was taken
-        // for.
+        // If this rank already holds the GPU's counters (`self.gpu`), it can measure only work in the CUDA context for
+        // which it took them.
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
         }
-        // Counters and `explain`'s traces cannot use CUPTI at the same time. This guard is refused while a trace has
-        // CUPTI attached, and no trace begins while it lives.
+        // CUPTI cannot collect counters while it traces kernels for `rangeshim explain`. This lease is refused during
+        // such a trace, and no trace begins while the lease is held.
         let lease = CountingLease::take().ok_or(Refusal::Declined)?;
         // Find the counter measurement that needs a CUPTI pass over the selected call or kernel, or begin a new one.
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
-            // The claim is a file lock that keeps all other ranks off this GPU's counters.
+            // Only one rank at a time can use a GPU's hardware counters. `GpuClaim` is the file lock that ensures this,
+            // and `take` gives `None` if another rank holds it.
             let claim = GpuClaim::take(self.directory, opening.driver.uuid(opening.start.stream.device));
             self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
-            // Another rank has this GPU's counters, so this pass of counter collection is left for a later selector
-            // match. The first time, `took_turns` is saved in the measurement's file, to tell the user so.
+            // Another rank is using this GPU's counters, so the selected call or kernel is not measured this time.
+            // `took_turns` records that in the measurement's file, so that the report can explain missing counters.
             if !self.readings.all[at].reading.took_turns {
                 self.readings.all[at].reading.took_turns = true;
                 self.readings.save(rank, at);
             }
             return Err(Refusal::Declined);
         }
-        // This pass of counter collection may still fail to begin, as when the GPU stays busy. So it is counted as such
-        // a failure now, and `begin_pass` resets the count.
+        // `unopened` counts a measurement's CUPTI passes in a row that were accepted and never began, as when the GPU
+        // stayed busy. This pass is counted in advance, and `begin_pass` resets the count if it is reached.
         self.readings.all[at].unopened += 1;
         let range = self.readings.range_of(opening, &candidate.work, self.readings.all[at].pattern.varies);
         self.next = Some(NextPass { reading: at, candidate, range, peers: None, opening_took: Duration::ZERO });
@@ -117,10 +118,11 @@ impl Collection {
     pub fn begin_pass(&mut self, rank: &Rank, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
         let began = Instant::now();
         let mut next = self.next.take().ok_or(Refusal::Declined)?;
-        // `next.reading` is the index of the measurement that the pass is for.
+        // A CUPTI pass is beginning, so the measurement at the index `next.reading` resets its count of passes that
+        // failed to begin.
         self.readings.note_pass(rank, next.reading);
-        // `meeting` is the collective that the other ranks must reach before this rank starts its counters. There is
-        // none if one pass of counter collection covers several selector matches.
+        // Before it starts its counters, this rank waits for the other ranks to reach the measured collective
+        // (`meeting`). It does not if the selector's `span=` makes one CUPTI pass cover several selected calls.
         let meeting = if opening.start.cursor.selector.span == 1 { next.candidate.meeting } else { None };
         let peers = self.members.peers(rank, meeting);
         peers.set_launch(PassLaunch::Held);
@@ -128,14 +130,14 @@ impl Collection {
             recorder.start(opening.driver, opening.context, meeting);
             self.start_counting(rank, opening, next.reading, &peers)
         });
-        // The other ranks wait for as long as our journal says that we are holding our launch back. `start_together`
-        // ends that, and so must run even if the counters did not start.
+        // Other ranks that collect counters delay their launches while our journal says that we are still starting
+        // ours. `start_together` clears that state, so it must run even if our counters failed to start.
         peers.start_together();
         if let Err(error) = &begun {
             self.fail(rank, error);
         }
-        // No pass of counter collection is running after an error, or after `Ok(false)`, which means that the
-        // measurement has no metric to count.
+        // No CUPTI pass is running after an error, or after `Ok(false)`, which means that there was no metric to count.
+        // So the recording of the pass's calls and kernels is stopped again.
         if !matches!(begun, Ok(true)) {
             recorder.stop();
             // The GPU's counters are freed for other ranks, unless another measurement still needs them.
@@ -154,8 +156,8 @@ impl Collection {
     /// the other ranks (`peers`) to reach the collective. Returns false if the reading has no metrics left to count, or
     /// this rank does not hold the GPU's counters. The measured work's CUDA context must be current.
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
-        // `plans` says how the policy's metrics are divided into CUPTI passes, and is worked out at its first use. Work
-        // that varies in size gets another division than work that does not.
+        // The division of the requested metrics into CUPTI passes depends on the GPU, so it is worked out at the first
+        // pass and then kept.
         let plans = match &mut self.plans {
             Some(known) => known,
             none => {
@@ -164,7 +166,7 @@ impl Collection {
             }
         };
         let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
-        // A counter measurement is `Waiting` until its first CUPTI pass.
+        // This is the counter measurement's first CUPTI pass if its state is still `Waiting`.
         if self.readings.all[at].reading.state == State::Waiting {
             self.readings.all[at].begin(chip, plan);
             // A configuration is a set of metrics that CUPTI collects together. Work that varies in size gets only
@@ -194,8 +196,8 @@ impl Collection {
     /// Ends the running pass of counter collection, adds its counts to the measurement that it was taken for, and saves
     /// that measurement's file.
     pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &PassRecording) {
-        // `self.next` describes the pass from when it was accepted until now, and `self.gpu` is the rank's hold on the
-        // GPU's counters. Both are gone if the measurement has been given up meanwhile.
+        // `self.next` describes the running CUPTI pass, and `self.gpu` is this rank's exclusive use of the GPU's
+        // counters. Both are `None` if the measurement was abandoned during the pass, which leaves nothing to end.
         let Some((next, context)) = self.next.take().zip(self.gpu.as_ref().map(|gpu| gpu.context)) else { return };
         let at = next.reading;
         let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
@@ -224,15 +226,15 @@ impl Collection {
         else {
             return Ok(());
         };
-        // If this pass of counter collection also covered kernels of other ranks of this process (`SIBLINGS`),
-        // `skew_ns` is how far apart those kernels started.
+        // `SIBLINGS` means that the CUPTI pass also covered NCCL kernels of other ranks in this process. Only then is
+        // there a `skew_ns`, the time between the first and the last of those ranks' kernel starts.
         let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
-        // `judge` compares the times of the collective's ranks. It tells how long our kernel waited, for which rank,
-        // and whether it was launched before some rank had reached the collective.
+        // From the times in the other ranks' journals, `judge` works out how long the measured kernel waited for them,
+        // which rank came last, and whether the kernel was launched before some rank had reached the collective.
         let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
         let PeerWait { wait_ns, late_peer, was_too_early } = judged.unwrap_or_default();
-        // The sums are running totals over all the rank's NCCL calls, so their difference describes the calls in this
-        // pass.
+        // `sums` are running totals of the hashes and bytes of all the rank's NCCL calls. Subtracting their value from
+        // before this CUPTI pass leaves those of the calls that it measured.
         let calls = recording.sums.since(next.candidate.sums_before);
         let pass = Pass {
             occurrence: next.range.occurrence,
@@ -243,7 +245,8 @@ impl Collection {
             choice: closing.choice.cloned(),
             wait_ns,
             late_peer,
-            // This is how long the job's thread was held up to start and to stop the counters.
+            // This is how long the job's thread was held up by starting the GPU's counters (`opening_took`) and by
+            // stopping them.
             pause_ns: Some((next.opening_took + began.elapsed()).as_nanos() as u64),
         };
         let own = &mut self.readings.all[next.reading];

@@ -84,10 +84,11 @@ impl EachProgress {
     pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
-                // A call is measured only if `catalog`, the list of the rank's recurring calls, has it in the training
-                // step. A call on a communicator of one rank communicates nothing, and is not measured.
+                // `--each` measures an NCCL call only if it recurs in the training step (`per_step` is not 0), and its
+                // communicator has several ranks, since otherwise nothing is communicated.
                 let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && call.nranks > 1)?;
-                // `band` is the range of message sizes that the call has had, or `None` if its size is fixed.
+                // The new counter measurement accepts any message size in `band`, the range that this call has had so
+                // far. A `band` of `None` means that the call's size is fixed.
                 Some(WorkPattern::new(*work, entry.band.clone()))
             }
             Event::Kernel(name, grid) => {
@@ -122,23 +123,25 @@ pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize
     let mut kept = Vec::<OwnReading>::new();
     let mut indices_to_save = Vec::new();
     for mut own in readings.drain(..) {
-        // A counter measurement of a kernel is kept as it is, because the catalog lists only NCCL calls.
+        // A counter measurement of a selected kernel has no NCCL call, and is kept unchanged: `catalog` lists only the
+        // training step's NCCL calls, so there is nothing to check it against.
         let Some(call) = own.pattern.first.call() else {
             kept.push(own);
             continue;
         };
         let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0);
         let is_twin = |earlier: &OwnReading| earlier.pattern.fit(&own.pattern.first) == Fit::Same;
-        // A counter measurement has guessed wrong if it takes its call's size to be fixed and the catalog says that it
-        // varies, or the reverse. `band` is `Some` for a size that varies. A call that is no part of the training step
-        // has no `entry`, and passes this check.
+        // A counter measurement assumes from its start that its call's message size is either fixed or varies (`band`
+        // is `Some`). It has guessed wrong if the call's `entry` in the updated list of the training step's calls says
+        // the opposite. A call outside the step has no entry to contradict it.
         let has_guessed_wrong = entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some());
         if has_guessed_wrong || kept.iter().any(is_twin) {
-            // This deletes the counter measurement's file, so that no report shows it.
+            // `withdraw` deletes this counter measurement's result file, so that no report shows it.
             own.withdraw();
             continue;
         }
-        // The counter measurement is kept, and takes over the catalog's latest range of message sizes for its call.
+        // More message sizes may have been seen for this call by now, so its counter measurement is updated to accept
+        // the latest range of sizes (`band`).
         if let Some(entry) = entry {
             own.pattern.band.clone_from(&entry.band);
         }

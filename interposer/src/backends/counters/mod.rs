@@ -90,6 +90,7 @@ impl Counters {
         self.at_a_safe_moment(rank, collection, |collection| collection.abandon(rank, because))
     }
 
+    /// Releases the GPU's counters for other ranks, if no measurement needs them and the GPU soon falls idle.
     fn release_if_idle(&self, rank: &Rank, collection: &mut Collection) {
         if collection.is_idle() {
             self.at_a_safe_moment(rank, collection, Collection::release_gpu);
@@ -124,8 +125,8 @@ impl Counters {
     /// Runs `work` on the rank's counter measurements, unless a CUPTI pass is pending or running, or another thread has
     /// them locked.
     fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
-        // `is_engaged` holds from when a selector picks work for a pass of counter collection until that pass has
-        // ended.
+        // `is_engaged` is true from when a selector matches a call or kernel that is to be measured, until the CUPTI
+        // pass over it has ended.
         if let Some(mut slot) = self.collection.try_lock()
             && !rank.range.is_engaged()
         {
@@ -144,16 +145,18 @@ impl RangeBackend for Counters {
         }
         let Some(directory) = &rank.process.settings.directory else {
             rank.warn(format!("counters need {}, for their results", vars::DIR));
-            // `finish` stops the policy's selectors from picking anything more on this rank.
+            // Counters cannot be saved without a run directory, so `finish` stops this rank from selecting any more
+            // calls or kernels to measure.
             opening.start.plan.finish();
             return Err(Refusal::Declined);
         };
         let collection = slot.get_or_insert_with(|| Collection::new(opening.start.plan, directory));
-        // `candidate` describes all that the pass would cover, which for a call in an NCCL group is the whole group.
+        // A CUPTI pass covers a whole launch. So if the selected call is in an NCCL group, `candidate` describes all of
+        // that group's calls.
         let candidate = self.recorder.candidate(opening.start.event);
         let admitted = self.with(rank, collection, |collection| collection.admit(rank, opening, candidate));
-        // Collection may just have ended. If no measurement needs the GPU's counters now, they are freed for other
-        // ranks.
+        // The selected call or kernel may have been declined because all measurements are done. If so, the GPU's
+        // counters are released for other ranks to use.
         if admitted.is_err() {
             self.release_if_idle(rank, collection);
         }
@@ -238,8 +241,9 @@ impl GpuMeter for Counters {
         self.release(rank, Release::PolicyReplaced);
         self.between_passes(rank, |slot| {
             if let Some(collection) = slot {
-                // The rank is no longer selected although the policy is the same, because joining a larger communicator
-                // has changed its rank number. So its unfinished counter measurements are deleted.
+                // A rank's number can change when it joins a larger communicator, so a rank may cease to be one of
+                // those that the user selected, under the same policy. Its unfinished counter measurements are then
+                // deleted.
                 if !rank.is_chosen() && collection.is_for(rank.plan()) {
                     collection.readings.withdraw_unfinished();
                 }
@@ -258,8 +262,9 @@ impl GpuMeter for Counters {
         if is_job_ending && self.collection.try_lock().is_some_and(|slot| lacks_a_step(&slot)) {
             rank.warn(NO_STEP.into());
         }
-        // In these cases, `between_passes` skips the work while a CUPTI pass is pending or running. `abandon_readings`
-        // marks the unfinished measurements as failed and releases the GPU's counters, unless the GPU stays busy.
+        // Counter measurements cannot finish once their policy is replaced, the last communicator has ended, or their
+        // CUDA context is about to end. They are then marked as failed, and the GPU's counters are released. That is
+        // skipped while a CUPTI pass is pending or running, or if the GPU stays busy.
         match why {
             Release::PolicyReplaced => self.between_passes(rank, |slot| _ = self.drop_stale(rank, slot, rank.plan())),
             Release::LastCommunicatorEnded => self.between_passes(rank, |slot| {
@@ -276,9 +281,9 @@ impl GpuMeter for Counters {
                     self.abandon_readings(rank, collection, &Failure::new(FailureKind::JobEnded, CONTEXT_ENDED));
                 }
             }),
-            // The rank may still hold the GPU's counters in the CUDA context that has ended. Either they could not be
-            // released at the advance notice (`ContextWillEnd`), or there was no such notice, because the job only
-            // dropped its last reference to a primary context.
+            // The rank may still hold the GPU's counters in a CUDA context that has been destroyed. Either they could
+            // not be released just before (`ContextWillEnd`), or there was no such warning, because the job destroyed a
+            // primary context by releasing its last reference.
             Release::ContextEnded(context) => {
                 self.recorder.forget_context(context);
                 if let Some(collection) = self.collection.lock().as_mut().filter(|collection| collection.uses(context))
@@ -288,8 +293,8 @@ impl GpuMeter for Counters {
                     });
                 }
             }
-            // The GPU's counters are kept, because releasing them waits for the GPU. No wait is allowed when a CUDA
-            // context may be about to end, and at exit a kernel may be waiting for ranks that are gone.
+            // The GPU's counters are not released here, because that waits for the GPU. `ContextMayEnd` forbids such a
+            // wait, and at exit it could hang, since an NCCL kernel may be waiting for ranks that are gone.
             Release::ContextMayEnd(_) | Release::Exit => {}
         }
     }

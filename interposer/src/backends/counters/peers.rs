@@ -97,15 +97,15 @@ impl MemberTable {
             Peers { journal, meeting, began, own: None, seen: Vec::new(), is_whole: false, is_patient: false };
         let Some(meeting) = meeting else { return peers };
         let members = self.0.entry(meeting.comm_id()).or_default();
-        // Searching reads every journal on the node. So it is repeated only now and then, and only until all the
-        // communicator's other ranks have been found (`is_whole`).
+        // Finding a communicator's other ranks means reading every rank's journal file on this node. So it is repeated
+        // only after `SEARCH_EVERY`, and only until all have been found (`is_whole`).
         let is_due = members.searched.is_none_or(|searched| searched.elapsed() > SEARCH_EVERY);
         if is_due && !members.is_whole(meeting) {
             members.search(rank, meeting);
         }
         peers.own = rank.store.file().and_then(open_journal);
-        // `vain_waits` counts the passes of counter collection in a row in which some rank was never seen to reach the
-        // collective. After too many, passes stop waiting for other ranks.
+        // Before it starts its counters, a rank waits for the others to reach the collective. It stops doing so on this
+        // communicator once some rank has failed to show up in `MOST_VAIN_WAITS` CUPTI passes in a row.
         peers.is_patient = members.vain_waits < MOST_VAIN_WAITS;
         peers.see(members, meeting);
         peers
@@ -117,20 +117,21 @@ impl MemberTable {
     pub fn judge(&mut self, rank: &Rank, mut peers: Peers, launched: Option<u64>, skew_ns: Option<u32>) -> PeerWait {
         let Some(meeting) = peers.meeting else { return PeerWait::default() };
         let members = self.0.entry(meeting.comm_id()).or_default();
-        // When journals were first searched, another rank may still have been making the communicator, and so been
-        // missed. So after the communicator's first pass of counter collection they are searched again.
+        // The first search for this communicator's ranks may have missed one that was still creating the communicator.
+        // So if any is missing, the search is repeated once, after the first CUPTI pass on that communicator.
         if !std::mem::replace(&mut members.have_met, true) && !members.is_whole(meeting) {
             members.search(rank, meeting);
             peers.see(members, meeting);
         }
-        // This reads from each other rank's journal when that rank reached the collective. Each rank's `evidence` is
-        // then those times, or `None` if it wrote none.
+        // Read from each other rank's open journal file when that rank reached the collective and launched its kernel.
+        // In `arrivals`, a rank's `evidence` is those times, or `None` if it wrote none.
         let arrivals =
             Vec::from_iter(peers.seen.iter().map(|peer| peer.with(Arrival::read(&peer.evidence, meeting.operation))));
-        // A `Sibling`, a rank in this process, need not have written that it reached the collective, since a pass of
-        // counter collection never waits for one.
+        // Check whether every rank that we wait for before starting counters has written when it reached the collective
+        // (`evidence`). A `Sibling`, which is a rank in this process, is never waited for.
         let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
-        // Once `vain_waits` reaches `MOST_VAIN_WAITS`, passes on this communicator stop waiting for other ranks.
+        // Count the CUPTI passes in a row in which some rank never showed up at the collective. From `MOST_VAIN_WAITS`
+        // on, this rank no longer waits for the communicator's other ranks before it starts its counters.
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
         let own_arrival =
             peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
@@ -181,6 +182,8 @@ impl Peers {
         self.is_whole = self.seen.len() == meeting.others();
     }
 
+    /// Writes in this rank's journal whether it is still delaying the measured collective's launch, or when it has
+    /// launched, for other ranks that collect counters to read.
     pub fn set_launch(&self, launch: PassLaunch) {
         if let Some(meeting) = self.meeting {
             self.journal.set_launch(meeting.operation, launch);
@@ -203,12 +206,14 @@ impl Peers {
     pub fn await_arrival(&self) {
         // Once earlier passes of counter collection have waited for other ranks in vain, this one does not wait.
         let patience = if self.is_patient { PATIENCE } else { Duration::ZERO };
-        // Another rank has `evidence` once its journal says that its stream has reached the collective.
+        // Poll the other processes' journals until each rank has written there that its stream has reached the
+        // collective (`evidence` is `Some`), or until `patience` runs out.
         let have_arrived = wait::until(patience, || self.in_other_processes().all(|peer| peer.evidence.is_some()));
         let sharing = self.in_other_processes().filter(|peer| peer.place == PeerPlace::SameGpu);
         let mut head_start_from = sharing.filter_map(|peer| Some(peer.evidence?.ready)).max();
-        // If some rank has not reached the collective in time, or has no journal on this node (`!is_whole`), it may
-        // still be on its way. It gets a head start that counts from when this pass of counter collection `began`.
+        // A rank that has not reached the collective in time, or whose journal is not on this node (`!is_whole`), may
+        // be about to arrive. To give it time, the counters start no sooner than `HEAD_START_NS` after this CUPTI pass
+        // `began`.
         if !have_arrived || !self.is_whole {
             head_start_from = head_start_from.max(Some(self.began));
         }
@@ -222,8 +227,8 @@ impl Peers {
     pub fn start_together(&self) {
         self.set_launch(PassLaunch::At(clock::now()));
         let began = Instant::now();
-        // Another rank is held while it delays its launch to start its own counters. Its journal (`evidence`) then
-        // shows that it has reached the collective, but gives no time for its kernel's start.
+        // This tells whether another rank is still delaying its launch to start its own counters. Its journal's entry
+        // (`evidence`) then shows that it has reached the collective, but has no time for its kernel's start.
         let is_held = |peer: NodePeer<Option<Arrival>>| peer.evidence.is_some_and(|arrival| arrival.start().is_none());
         while self.in_other_processes().any(is_held) && began.elapsed() < PATIENCE {
             std::thread::yield_now();
@@ -258,9 +263,9 @@ impl PeerWait {
     /// one reached the collective last and how long after us (`late_peer`), and whether we launched before one had
     /// reached it (`was_too_early`). `is_whole` says that `peers` has every other rank of the communicator.
     fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
-        // `wait_for` gives how long our kernel waited for one other rank: the time from our launch until that rank's
-        // kernel could start, as its journal (`evidence`) shows. For a `Sibling`, a rank in this process, it is
-        // `skew_ns`: how far apart the kernels of this process's ranks started.
+        // `wait_for` gives how long our NCCL kernel waited for one other rank: from our launch until that rank's kernel
+        // could start, by the times from its journal (`evidence`). For a `Sibling`, a rank in this process, the
+        // measured gap between the kernels' starts (`skew_ns`) is used instead.
         let wait_for = |peer: &NodePeer<Option<Arrival>>| match peer.place {
             PeerPlace::Sibling => own.skew_ns.map(u64::from),
             _ => Some(peer.evidence?.start()?.saturating_sub(own.launched?)),
@@ -271,9 +276,9 @@ impl PeerWait {
         // A wait of 0 is reported for the measured kernel only if every other rank's times are known, and no other
         // process shares this GPU, where the kernel could have waited for a time slice.
         let can_rule_out_waiting = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
-        // `lateness` is how long after this rank a peer reached the collective, or `None` if it came first. Only a peer
-        // whose launch was `Unhindered`, because it collects no counters, can be late: any other may just have been
-        // paused for longer by its own previous CUPTI pass.
+        // `lateness` gives another rank's number and how long after this rank it reached the collective, or `None` if
+        // it came first. Ranks that collect counters themselves (not `Unhindered`) are never called late, since their
+        // own previous CUPTI pass may be what delayed them.
         let lateness = |peer: &NodePeer<Option<Arrival>>| {
             let arrival = peer.evidence.filter(|arrival| arrival.launch == PassLaunch::Unhindered)?;
             Some((peer.rank, arrival.ready.checked_sub(own.ready?)?))
@@ -281,8 +286,8 @@ impl PeerWait {
         let latest_peer = peers.iter().filter_map(lateness).max_by_key(|(_, late_ns)| *late_ns);
         let mut others = peers.iter().filter(|peer| peer.place != PeerPlace::Sibling);
         PeerWait {
-            // We launched too early if a rank of another process reached the collective only afterwards. `None`
-            // compares as less than any time, so a rank that wrote no time does not count.
+            // The measured kernel was launched too early if a rank in another process reached the collective after that
+            // launch. `None` compares as less than any time, so a rank that wrote no time of arrival is ignored.
             was_too_early: others.any(|peer| peer.evidence.map(|arrival| arrival.ready) > own.launched),
             wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| can_rule_out_waiting || *wait != 0),
             late_peer: if takes_turns { None } else { latest_peer },

@@ -127,7 +127,7 @@ pub fn rule_sentence(rule: Rule) -> String {
         }
         Rule::NearPeak => "It runs near the peak of one of its paths.",
     };
-    // A rule that has never been checked on a real GPU says so.
+    // If this diagnostic rule has never been checked on real hardware, its sentence ends in a warning to that effect.
     if rule.has_met_real_hardware() { text.into() } else { format!("{text} {UNTESTED}") }
 }
 

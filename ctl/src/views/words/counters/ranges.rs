@@ -187,13 +187,14 @@ pub fn nvlink(bytes: &NvlinkBytes) -> String {
 /// DRAM   1.50 B/B   629 GB/s   62.9% of peak   from dram__bytes_read.sum, dram__bytes_write.sum, ...
 /// ```
 pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
-    // Only warp stall reasons have this unit. Those with a tiny share are left out.
+    // Warp stall reasons, the only values in `PercentOfWarps`, are left out of the table if their share of warps is
+    // tiny.
     let is_shown = |figure: &&Figure| figure.unit != Unit::PercentOfWarps || figure.value >= LEAST_STALL_SHOWN;
     let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
     let row = |of_one_subject: &[&Figure]| {
         let value = |at: usize| cell(of_one_subject.get(at).map(|figure| figures::with_unit(figure)));
-        // A table row names only the metrics from which its last value is derived, because those include the inputs of
-        // its earlier values.
+        // A row has several values for one subject, such as DRAM's bytes, GB/s and share of its peak. It lists the raw
+        // metrics behind only the last value, because those include the ones behind the others.
         let sources = figures::sources(of_one_subject[of_one_subject.len() - 1]).join(", ");
         [figures::label(&of_one_subject[0].subject), value(0), value(1), value(2), format!("from {sources}")]
     };
