@@ -40,14 +40,14 @@ struct NewMember {
 pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream) -> Option<&'static Rank> {
     let candidates = ranks_on(process, &process.registry.lock(), stream.device);
     if candidates.len() > 1 {
-        // Several ranks share this GPU. The likeliest owner is the rank whose NCCL calls this thread is launching, then
-        // one that uses the stream, then one for which this thread has made communicators. The lowest rank number
-        // breaks a tie.
-        let signs = |rank: &&Rank| {
-            let is_threads = thread.launching.get().contains(rank.slot);
-            (is_threads, rank.streams.has(stream), has_made_comms_for(thread, rank), Reverse(rank.identity().rank))
+        // Several ranks share this GPU, so the owner of the GPU work must be guessed. The likeliest is the rank whose
+        // NCCL calls this thread is launching, then one that uses the stream, then one for which this thread has made
+        // communicators. The lowest rank number breaks a tie.
+        let ownership_hints = |rank: &&Rank| {
+            let is_launching = thread.launching.get().contains(rank.slot);
+            (is_launching, rank.streams.has(stream), has_made_comms_for(thread, rank), Reverse(rank.identity().rank))
         };
-        return candidates.into_iter().max_by_key(signs);
+        return candidates.into_iter().max_by_key(ownership_hints);
     }
     // If the GPU has no rank yet, `rank_for` finds or makes one, as it would for a new communicator. There is no
     // communicator here, so the id is 0 and the size is `None`.
@@ -79,12 +79,12 @@ pub fn grown_id(nranks: c_int) -> u64 {
 /// lock of the process's registry. If a new rank is needed, its journal is opened first, and the owner is then looked
 /// for again.
 pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
-    // A second communicator with the same id on one GPU usually means a second rank that shares the GPU
-    // (`may_share_gpu`). That holds only if the id `is_unique`: with `NCCL_COMM_ID` every communicator has the same id,
-    // and so have all that `ncclCommGrow` grew to one size (`grown_id`).
-    let is_unique =
+    // Two communicators with one id on one GPU normally belong to two ranks that share the GPU. That cannot be inferred
+    // if unrelated communicators have equal ids: all do under `NCCL_COMM_ID`, and so do all that `ncclCommGrow` grew to
+    // the same size.
+    let is_id_unique =
         vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
-    let member = NewMember { device, comm_id, shape, may_share_gpu: is_unique };
+    let member = NewMember { device, comm_id, shape, may_share_gpu: is_id_unique };
     // `by_launcher` is the rank number that environment variables give, or without those the number in this
     // communicator.
     let by_launcher = identity::identify(vars::get, shape, device as u32);
@@ -195,10 +195,10 @@ fn assign(
         known.join(comm_id, shape, identity);
         return Some(known);
     }
-    // `identity.source` says where the rank number came from. A number from a launcher's environment variable is the
-    // whole process's, so a rank that already has that number serves this GPU too.
-    let is_launchers = ![identity::COMMUNICATOR, identity::DEFAULT].contains(&identity.source.as_str());
-    let rank = match process.ranks().find(|rank| is_launchers && rank.identity().source == identity.source) {
+    // A rank number from the environment of a launcher, such as torchrun, is the whole process's. So an existing rank
+    // that has that number owns the communicator, although it is on another GPU.
+    let is_numbered_by_launcher = ![identity::COMMUNICATOR, identity::DEFAULT].contains(&identity.source.as_str());
+    let rank = match process.ranks().find(|rank| is_numbered_by_launcher && rank.identity().source == identity.source) {
         Some(shared) => shared,
         None => new_rank(process, &registry, device, store)?,
     };
@@ -216,24 +216,25 @@ fn assign(
 /// says that another rank of the communicator is in this process, which rules out a candidate whose own GPU is another
 /// one.
 fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling: bool) -> Option<&'static Rank> {
-    // If this thread has made communicators for just one of the candidates, the new one is likely that rank's too.
-    let of_thread =
+    // If this thread has so far made communicators for just one of the GPU's ranks, the new communicator is probably
+    // that rank's too.
+    let served_by_thread =
         Thread::with(|thread| Vec::from_iter(candidates.iter().filter(|rank| has_made_comms_for(thread, rank))));
-    let signs = |rank: &&Rank| {
+    let ownership_hints = |rank: &&Rank| {
         let number = rank.identity().rank;
         let has_joined = member.shape.is_some() && rank.shape_in(member.comm_id) == member.shape;
-        let is_threads = matches!(of_thread[..], [only] if only.slot == rank.slot);
-        let has_the_number = member.shape.is_some_and(|shape| shape.rank == number);
-        // The rank with the greatest tuple becomes the owner. So a rank is preferred, in this order, if it already has
-        // this member's number and size in a communicator with this id, if it is the only candidate for which this
-        // thread has made communicators, if its number in the job equals the member's number in the communicator, and
-        // if it has the lowest number.
-        (has_joined, is_threads, has_the_number, Reverse(number))
+        let is_threads_only_rank = matches!(served_by_thread[..], [only] if only.slot == rank.slot);
+        let has_same_number = member.shape.is_some_and(|shape| shape.rank == number);
+        // The rank with the greatest tuple gets the new communicator. So a rank is preferred, in this order, if it has
+        // already joined a communicator with this id, size and rank number, if it is the only one for which this thread
+        // has made communicators, if its rank number in the job equals that in the new communicator, and if it has the
+        // lowest number.
+        (has_joined, is_threads_only_rank, has_same_number, Reverse(number))
     };
     // A rank that is already another member of this communicator cannot own this member too.
     let is_free =
         |rank: &&Rank| member.place_of_other(rank).is_none() && (rank.device == member.device || !has_sibling);
-    candidates.iter().copied().filter(is_free).max_by_key(signs)
+    candidates.iter().copied().filter(is_free).max_by_key(ownership_hints)
 }
 
 /// Makes a rank that follows the policy in force. Returns `None` if `store` has no journal for it to take, or if the

@@ -87,16 +87,17 @@ fn install(
     // open, NCCL launches already go through the gate that holds them back while a profiler starts or stops.
     set_switches(process, &registry);
     for rank in process.ranks() {
-        // `starts` has, for some communicators, the sequence number from which the ranks have agreed to apply the
-        // policy. `own` keeps those of this rank's communicators.
-        let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
-        let own: Vec<_> = own.map(|(comm, start)| CommStart::new(comm.index, *start)).collect();
+        // So that all ranks apply a new policy from the same collective on, they may have agreed on a starting sequence
+        // number for each communicator. This keeps the numbers for this rank's communicators.
+        let own_starts = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
+        let own_starts: Vec<_> = own_starts.map(|(comm, start)| CommStart::new(comm.index, *start)).collect();
         let recording = process.recording(&registry, &rank.store);
-        // The rank's state for an equal, earlier policy (a retired `Plan`) is reused only if there are no agreed
-        // sequence numbers to start from.
-        let retired = if own.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
-        let plan =
-            retired.unwrap_or_else(|| Plan::new(policy, registry.request, backends::choose(policy), own, recording));
+        // A `Plan` (a rank's progress through a policy) is never freed, so one from an equal, earlier policy is reused.
+        // A new one is needed if it must hold the sequence numbers from which the policy applies.
+        let retired =
+            if own_starts.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
+        let plan = retired
+            .unwrap_or_else(|| Plan::new(policy, registry.request, backends::choose(policy), own_starts, recording));
         ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }
     // The hooks' switches are set again now that no rank follows the old policy, which may let the hooks do less.

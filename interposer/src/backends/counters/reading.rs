@@ -204,10 +204,9 @@ impl OwnReading {
         let TakenPass { calls, recording, closing, .. } = taken;
         // A pass is unsound if its launch failed, or if it ended too early or too late.
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
-        // `held` has hashes of the NCCL calls and kernels that this CUPTI pass covered, to compare with those of the
-        // first pass. If the measurement accepts varying sizes, the calls' hash is the one that leaves sizes out
-        // (`shape`).
-        let held = PassContents {
+        let covered = PassContents {
+            // A counter measurement that accepts varying message sizes compares its passes by a hash of the NCCL calls
+            // that leaves their sizes out (`shape`).
             calls: if self.pattern.varies { calls.shape } else { calls.sized },
             kernels: recording.fingerprint,
         };
@@ -218,19 +217,19 @@ impl OwnReading {
             if recording.launches == 0 {
                 return Err(Failure::new(FailureKind::NoGpuWork, "its range holds no GPU work"));
             }
-            self.contents = Some(held);
+            self.contents = Some(covered);
         }
         // If the selector matched a kernel, each CUPTI pass must have the same kernels as the `first` pass. Otherwise
         // it must have the same NCCL calls and at least one kernel. Which kernel does not matter then, since NCCL may
         // choose another for equal calls.
         let is_same = |first: &PassContents| match self.pattern.first.lead {
-            Event::Kernel(..) => first.kernels == held.kernels,
-            _ => first.calls == held.calls && recording.launches != 0,
+            Event::Kernel(..) => first.kernels == covered.kernels,
+            _ => first.calls == covered.calls && recording.launches != 0,
         };
         if let Some(first) = self.contents.filter(|first| is_sound && is_same(first)) {
             // `mixed_kernels` tells the user that the CUPTI passes had different kernels, although the calls' sizes
             // were fixed.
-            self.reading.mixed_kernels |= first.kernels != held.kernels && !self.pattern.varies;
+            self.reading.mixed_kernels |= first.kernels != covered.kernels && !self.pattern.varies;
             return Ok(true);
         }
         // A few CUPTI passes that failed or covered other work are just discarded. After that, the measurement fails.

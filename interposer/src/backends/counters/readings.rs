@@ -162,12 +162,15 @@ impl Readings {
         // The NCCL group in `work` has the same calls as the group that the measurement `similar` is for, but some call
         // other than the selected one has another size. Either the training step has two such groups, and each needs
         // its own measurement, or it has one group whose sizes vary.
-        let own_sizes = self.sizes_of(work);
-        let its_sizes = self.sizes_of(&self.all[similar].pattern.first);
-        // The new NCCL group gets its own measurement if its sizes are fixed. It also does if it is part of the
-        // training step (`own_sizes` is `Some`), and the similar group that already has a measurement has fixed sizes.
-        if own_sizes == Some(BatchSizes::Fixed) || (own_sizes.is_some() && its_sizes == Some(BatchSizes::Fixed)) {
-            return self.begin_one_more(rank, opening, work, own_sizes);
+        let new_group_sizes = self.sizes_of(work);
+        let measured_group_sizes = self.sizes_of(&self.all[similar].pattern.first);
+        // The training step has two distinct NCCL groups if the new one has the same sizes in every step, or if it is
+        // part of the step (`is_some`) and the already measured one has fixed sizes. The new group then gets a counter
+        // measurement of its own.
+        if new_group_sizes == Some(BatchSizes::Fixed)
+            || (new_group_sizes.is_some() && measured_group_sizes == Some(BatchSizes::Fixed))
+        {
+            return self.begin_one_more(rank, opening, work, new_group_sizes);
         }
         // The two NCCL groups are taken for one whose sizes vary. Once the sizes have differed several times in a row,
         // the measurement `similar` and its file are replaced by a measurement that accepts varying sizes.
@@ -324,17 +327,17 @@ impl Readings {
     /// Marks each unfinished counter measurement as failed. Unless the rank is done with this policy, later selector
     /// matches begin new ones.
     pub fn fail_all(&mut self, rank: &Rank, because: &Failure) {
-        let mut failed = Vec::from_iter((0..self.all.len()).filter(|at| self.all[*at].is_under_way()));
-        for &at in &failed {
+        let mut to_save = Vec::from_iter((0..self.all.len()).filter(|at| self.all[*at].is_under_way()));
+        for &at in &to_save {
             self.all[at].reading.state = State::Failed(because.clone());
         }
-        // The `rangeshim` command waits for a result file that is marked as the rank's last. `save` sets that mark once
-        // the rank is done with the policy. So if no measurement has just failed, the latest one is added to `failed`
-        // only to have it saved again, with the mark.
-        if failed.is_empty() && self.plan.is_finished() {
-            failed.extend(self.all.len().checked_sub(1));
+        // The `rangeshim` command waits for a result file that is marked as the rank's last, and `save` sets that mark
+        // once the rank has nothing more to collect. So if no measurement has just failed, the latest one is saved
+        // again, only to get the mark.
+        if to_save.is_empty() && self.plan.is_finished() {
+            to_save.extend(self.all.len().checked_sub(1));
         }
-        for at in failed {
+        for at in to_save {
             self.save(rank, at);
         }
     }

@@ -98,9 +98,9 @@ impl PassRecorder {
     pub fn add_call(&self, seen: &SeenCall) {
         let mut calls = self.calls.lock();
         let call = &seen.call;
-        // `is_past_a_skip` says that the call has matched a selector that is done with its `skip=`, so that some rank
-        // may be measuring the call.
-        let matches = seen.counted.is_past_a_skip;
+        // Some rank may be collecting counters for this call if it matches a selector that has already left out the
+        // first matches, as many as its `skip=` asks for.
+        let may_be_measured = seen.counted.is_past_a_skip;
         if seen.is_first_of_batch {
             calls.batch = LatestBatch { sums_before: calls.sums, comm: call.comm, ..LatestBatch::default() };
         }
@@ -109,10 +109,10 @@ impl PassRecorder {
         batch.place = Some(DeviceStream { stream: seen.stream, device: seen.comm.device });
         batch.is_replayed = seen.origin.is_replayed;
         batch.has_several_comms |= call.comm != batch.comm;
-        batch.has_match |= matches;
+        batch.has_match |= may_be_measured;
         // A `Meeting` is an operation in which all the communicator's ranks take part. `meet` remembers it, so that the
         // other ranks can be told when this rank reaches it.
-        if matches && let Some(meeting) = Meeting::of(seen.comm, call, seen.sequence) {
+        if may_be_measured && let Some(meeting) = Meeting::of(seen.comm, call, seen.sequence) {
             batch.meet(meeting);
         }
     }
@@ -160,11 +160,11 @@ impl PassRecorder {
         // If the selected call is a send or a receive, and its NCCL group makes an all-to-all on the same communicator,
         // `exchange` is that all-to-all.
         let exchange = batch.exchange.filter(|(exchange, _)| call.op.is_point_to_point() && exchange.comm == call.comm);
-        // `lead` is what the measured work is named after: the all-to-all if there is one, and otherwise the selected
-        // call. An all-to-all without its `own` sequence number takes that of the call.
-        let lead = exchange.map_or(event, |(call, own)| Event::Call {
+        // Results are named after the selected call, or after the all-to-all (`exchange`) that it is part of. An
+        // all-to-all that has no sequence number takes the selected call's.
+        let lead = exchange.map_or(event, |(call, exchange_sequence)| Event::Call {
             call,
-            sequence: own.unwrap_or(sequence),
+            sequence: exchange_sequence.unwrap_or(sequence),
             first_use: false,
             stack,
         });

@@ -59,47 +59,47 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// Reads the CUDA events of the timed launches that the GPU has finished. With `only`, it reads just those in that
-    /// CUDA context, which may be about to end. A stream runs in order, so the launches behind an unfinished one are
-    /// not queried.
-    fn read(&self, rank: &Rank, only: Option<Context>) {
+    /// Reads the CUDA events of the timed launches that the GPU has finished. With `ending_context`, it reads just
+    /// those in that CUDA context, which may be about to end. A stream runs in order, so the launches behind an
+    /// unfinished one are not queried.
+    fn read(&self, rank: &Rank, ending_context: Option<Context>) {
         let mut reader = self.reader.lock();
-        // While the job is ending some CUDA context, that context's events may be destroyed at any moment. Only the
-        // thread that is ending it, which passes `only`, may then read events, before it lets the driver go ahead.
-        let events_may_vanish = only.is_none() && rank.process.contexts_ending.load(SeqCst) != 0;
+        // While the job is destroying a CUDA context, that context's events may vanish at any moment. Events may then
+        // be read only by the destroying thread, which passes `ending_context` before it calls the driver.
+        let events_may_vanish = ending_context.is_none() && rank.process.contexts_ending.load(SeqCst) != 0;
         if events_may_vanish || capture::any() || self.queue.lock().pending.is_empty() {
             return;
         }
         let Some(driver) = Driver::get() else { return };
-        // The launches are taken out of the queue, so that the job's threads can use the queue during the queries.
-        // Those that are `left` unread go back in front of any new ones.
+        // The launches that wait to be read are moved out of the queue, so that its lock is free for the job's threads
+        // while their CUDA events are queried. Unfinished ones are put back afterwards, ahead of any new ones.
         let waiting = std::mem::take(&mut self.queue.lock().pending);
-        let mut left = Vec::new();
+        let mut unread = Vec::new();
         // In the default capture mode, a query from this thread would break a stream capture that another thread begins
         // meanwhile.
         driver.beside_captures(|| {
             for batches in waiting.chunk_by(|one, next| one.launched.context == next.launched.context) {
                 let context = batches[0].launched.context;
                 let mut busy_streams = Vec::new();
-                if only.is_some_and(|only| only != context) {
-                    left.extend_from_slice(batches);
+                if ending_context.is_some_and(|ending| ending != context) {
+                    unread.extend_from_slice(batches);
                     continue;
                 }
                 driver.within(context, || {
                     for batch in batches {
                         if busy_streams.contains(&batch.launched.stream) {
-                            left.push(batch.clone());
+                            unread.push(batch.clone());
                         } else if !reader.try_read(rank, driver, batch) {
                             busy_streams.push(batch.launched.stream);
-                            left.push(batch.clone());
+                            unread.push(batch.clone());
                         }
                     }
                 });
             }
         });
         let mut queue = self.queue.lock();
-        left.append(&mut queue.pending);
-        queue.pending = left;
+        unread.append(&mut queue.pending);
+        queue.pending = unread;
         // The CUDA events that have been read can now time other launches.
         queue.spare.append(&mut reader.spare);
     }
@@ -155,12 +155,13 @@ impl Timing {
         let is_alone_on_gpu =
             || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
         // On a stream that this rank's calls have named, the kernel is this rank's if it is on this rank's GPU.
-        let is_own = || match queue.open[at].uses(launch.stream) {
+        let is_this_ranks_kernel = || match queue.open[at].uses(launch.stream) {
             true => is_on_gpu_of(rank, launch),
             false => is_alone_on_gpu() && device_of(launch) == Some(rank.device),
         };
-        // If the NCCL group also has calls of other ranks of this process (`has_siblings`), the kernel may be theirs.
-        (!has_siblings || is_own()).then_some(at)
+        // One NCCL group can have calls of several ranks of this process (`has_siblings`). Only then can its kernel be
+        // another rank's.
+        (!has_siblings || is_this_ranks_kernel()).then_some(at)
     }
 }
 
@@ -336,12 +337,12 @@ impl Timing {
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
         // A selector may pick the all-to-all for timing although it picked none of the sends and receives.
         open.calls.is_chosen |= counted.is_to_be_timed;
-        // The all-to-all may be all that the thread is launching (`open.calls`), or the latest NCCL group in a CUDA
-        // graph's replay (`last_part`, kept only under `explain`). Each is renamed as the all-to-all only if it has no
-        // other calls.
-        let last_part = open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);
-        for whole in last_part.into_iter().chain([&mut open.calls]).filter(|it| it.count as usize == calls) {
-            *whole = whole.as_exchange(*exchange);
+        // Under `explain`, a CUDA graph's replay also lists each NCCL group that was captured into the graph. The
+        // all-to-all may be the latest of those groups, as well as the whole launch (`open.calls`).
+        let last_replayed_group =
+            open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);
+        for group in last_replayed_group.into_iter().chain([&mut open.calls]).filter(|it| it.count as usize == calls) {
+            *group = group.as_exchange(*exchange);
         }
     }
 

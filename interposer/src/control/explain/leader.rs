@@ -162,11 +162,10 @@ impl Leader {
         {
             open.ready_after = Some(finished.max(open.opened_after));
         }
-        // `latest` spans the call numbers of the latest repeat of the pattern that rank 0 is repeating.
-        let latest = history.current.as_ref().and_then(|repeats| repeats.calls.last());
+        let latest_repeat = history.current.as_ref().and_then(|repeats| repeats.calls.last());
         // If tracing began on a short pattern in the job's first few calls, the real training step may show only later.
         // So the longest pattern seen counts as the step.
-        open.calls_in_a_step = open.calls_in_a_step.max(latest.map_or(0, |step| step.end - step.start));
+        open.calls_in_a_step = open.calls_in_a_step.max(latest_repeat.map_or(0, |step| step.end - step.start));
         // The `SPARE_STEPS` allow for a step that is already under way, for ranks that are a step apart, and for a slow
         // step.
         let needed = (u64::from(self.window.wanted) + SPARE_STEPS) * open.calls_in_a_step;
@@ -186,22 +185,25 @@ impl Leader {
     /// has covered. `then` says whether another period may follow. `history`, rank 0's calls, must be up to date.
     pub fn close(&mut self, history: &History, then: AfterWindow) {
         let Some(open) = self.open.take() else { return };
-        // `all` has each training step that has been seen, as a range of rank 0's call numbers.
-        let all = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
+        // The repeats of rank 0's present pattern of NCCL calls are taken to be the training steps. Each is a range of
+        // call numbers.
+        let seen_steps = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
         // Rank 0's host may be many training steps ahead of its GPU. The steps that the GPU has not finished are left
         // out, since other ranks have not traced them.
-        let all = &all[..all.partition_point(|step| open.due_after.is_none_or(|last| step.end <= last + 1))];
-        let after = |number: u64| &all[all.partition_point(|step| step.start <= number)..];
-        // `sure` has the steps that began after all ranks were sure to be tracing. It is `None` if those are fewer than
-        // the user `wanted`, as when the job ends early.
-        let sure = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
-        // If too few training steps are `sure` to have been traced by all ranks, all steps since tracing began are
-        // listed. The report then finds out which of them every rank has traced.
-        self.window.steps = sure.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
+        let finished_steps =
+            &seen_steps[..seen_steps.partition_point(|step| open.due_after.is_none_or(|last| step.end <= last + 1))];
+        let after = |number: u64| &finished_steps[finished_steps.partition_point(|step| step.start <= number)..];
+        // These are the training steps that began once all ranks were known to be tracing. The result is `None` if they
+        // are fewer than the user asked for, as when the job ends early.
+        let traced_by_all = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
+        // If too few training steps are known to have been traced by all ranks, every step since tracing began is
+        // listed. The report then works out which of them all ranks have in their traces.
+        self.window.steps =
+            traced_by_all.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
         // `tried` has the lengths of the repeating patterns of calls that are not to be traced again until the training
         // step is certain. The pattern may have changed while tracing was under way, so the one that was in fact traced
         // is added.
-        if sure.is_some()
+        if traced_by_all.is_some()
             && let Some(tried) = &mut self.tried
             && let Some(repeats) = &history.current
             && !tried.contains(&repeats.length)
@@ -209,10 +211,9 @@ impl Leader {
             tried.push(repeats.length);
         }
         self.window.is_settled = history.is_settled;
-        // `Closed` lets another period of tracing follow, and `Last` does not. This period is the last if the caller
-        // says so, or if all ranks have traced enough repeats (`sure`) of a pattern that is certain to be the training
-        // step.
-        self.window.state = if then == AfterWindow::MustEnd || (history.is_settled && sure.is_some()) {
+        // No further period of tracing follows (`Last`) if the caller forbids one, or if `explain` has what it needs:
+        // the training step is known for certain (`is_settled`), and all ranks have traced enough steps.
+        self.window.state = if then == AfterWindow::MustEnd || (history.is_settled && traced_by_all.is_some()) {
             State::Last
         } else {
             State::Closed

@@ -214,12 +214,12 @@ impl Explainer {
             }
             self.lead(interval, may_poll);
         }
-        // `is_leaving` holds if the job has ended all its communicators and the GPU has finished all timed calls. Such
-        // a job may be about to leave without calling `exit`, and would so lose its trace.
-        let is_leaving = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
+        // A job that has destroyed all its communicators, and whose GPU has finished all timed NCCL calls, may be about
+        // to end. If it ends without running exit handlers, an unsaved trace is lost.
+        let may_exit_soon = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
         // This process ends its tracing without word from rank 0 if the job may be about to leave, or if rank 0 should
         // have ended the tracing long ago.
-        if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
+        if self.part.as_ref().is_some_and(|part| part.is_overdue() || may_exit_soon(part)) {
             self.close_window(AfterWindow::MayGoOn);
         }
         // A trace is saved once its period has ended, the GPU has finished that period's calls or is stuck

@@ -77,9 +77,9 @@ impl WindowPart {
             self.backlogs = backlogs;
             self.progressed_at = Instant::now();
         }
-        // This process has caught up once each of its GPUs has finished the first NCCL call that was made after tracing
-        // began. That call is 1 past the rank's number in `before`.
-        if self.recording_after.as_ref().is_some_and(|before| has_finished(process, before, 1)) {
+        // Once each rank's GPU has finished the first NCCL call after its untraced ones, rank 0 is told that it need no
+        // longer wait for this process before it counts traced training steps.
+        if self.recording_after.as_ref().is_some_and(|untraced_calls| has_finished(process, untraced_calls, 1)) {
             self.set_behind(false);
         }
     }
