@@ -67,8 +67,8 @@ impl RangeBackend for Markers {
         let marker = start.plan.policy.marker;
         let mut labels = Vec::new();
         if marker.uses_nvtx() {
-            // The nested labels are a fixed one that ncu's `--nvtx-include` can select, one that describes this range,
-            // and one with the source line of the call, if that is known.
+            // Up to three nested NVTX ranges are pushed: one with a fixed name, for ncu's `--nvtx-include` to select,
+            // one that describes the selected call or kernel, and one with the call's source line, if that is known.
             labels.extend([OUTER.into(), record.label(rank.identity().rank)]);
             labels.extend(record.site_label());
         }
@@ -110,9 +110,9 @@ impl RangeBackend for Markers {
         // `cuProfilerStop`.
         write_journal();
         let Closing { plan, driver, context, thread, .. } = closing;
-        // The CUDA context is safe to use only if the caller has waited for an idle GPU, since the job cannot end a
-        // context while we hold its NCCL launches back. If the profiler needs no such wait, popping the NVTX labels is
-        // all that is left to do, and that needs no context.
+        // The CUDA context is safe to use only if the profiler needs an idle GPU: the job's NCCL launches are then
+        // being held back, and it cannot destroy the context. If the profiler needs no idle GPU, all that is left to do
+        // is to pop the NVTX labels, which needs no context.
         let context = match context {
             Some(context) if plan.needs.idle_gpu => context,
             _ => return self.pop_labels(thread),

@@ -17,8 +17,8 @@ use crate::state::plan::{Needs, ObserverKind, PlanBackends, RangeBackendKind};
 pub fn for_new_rank() -> Backends {
     let counters: &'static counters::Counters = Box::leak(Box::default());
     let timing: &'static timing::Timing = Box::leak(Box::default());
-    // One back end can fill several fields, one for each trait through which it is called. An observer is told of NCCL
-    // calls, and a meter records CUDA events around kernels.
+    // The counters and timing back ends each fill several fields, one for each trait that they implement. Through
+    // `*_observer` they are told of NCCL calls, and through `meters` of kernel launches.
     Backends {
         markers: Box::leak(Box::<markers::Markers>::default()),
         batch_labels: &batch_labels::BatchLabels,
@@ -47,8 +47,8 @@ pub fn choose(policy: &Policy) -> PlanBackends {
     match policy.mode {
         _ if policy.select.is_empty() => PlanBackends::default(),
         Mode::Markers => {
-            // `ranges` is the back end that starts and stops measuring around the selected work, and `observer` the one
-            // that is told of NCCL calls. Under Nsight Systems, the latter gives each launch an NVTX label of its own.
+            // Under Nsight Systems, `BatchLabels` also gives each NCCL call or group inside the profiled range an NVTX
+            // label of its own.
             let observer = batch_labels::are_needed(policy.marker).then_some(ObserverKind::BatchLabels);
             PlanBackends { ranges: Some(RangeBackendKind::Markers), observer, needs }
         }

@@ -15,8 +15,8 @@ pub fn replace(name: &str, value: Option<&OsStr>) {
     let prefix = format!("{name}=").into_bytes();
     let new_entry = value.and_then(|value| CString::new([&prefix, value.as_bytes()].concat()).ok());
     let mut new_list = Vec::new();
-    // SAFETY: `environ` is null or a list of C strings that ends with null. The new list has the same form, and is never
-    // freed.
+    // SAFETY: `environ` is null or a list of C strings that ends with null. The new list has the same form, and is
+    // never freed.
     unsafe {
         let mut cursor = environ.load(Acquire);
         while let Some(&entry) = cursor.as_ref()

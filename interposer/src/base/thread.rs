@@ -75,7 +75,7 @@ std::arch::global_asm!(
     size = const size_of::<Thread>(),
 );
 
-/// Returns the address of the calling thread's [`Thread`]: the thread pointer, plus the offset that the loader has fixed.
+/// Returns the address of the calling thread's [`Thread`]: the thread pointer, plus an offset that the loader fixed.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn address() -> *const Thread {
@@ -93,6 +93,7 @@ fn address() -> *const Thread {
     address
 }
 
+/// Returns the address of the calling thread's [`Thread`], which on this architecture is an ordinary `thread_local!`.
 #[cfg(not(target_arch = "x86_64"))]
 #[inline(always)]
 fn address() -> *const Thread {
@@ -147,8 +148,8 @@ impl Thread {
     /// before.
     #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
-        // Get the rank's count of NCCL calls that await their launch. When calls are launched, only the rank's bit in
-        // `waiting_slots` is cleared, and not its count. So with a clear bit the count is 0, whatever is stored.
+        // When a rank's NCCL calls are launched, only its bit in `waiting_slots` is cleared, and its count in `calls`
+        // is left stale. So with a clear bit, the rank has no unlaunched calls, whatever is stored.
         let earlier = if self.waiting_slots.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
         self.calls[slot].set(earlier.saturating_add(calls));
         self.waiting_slots.set(self.waiting_slots.get() | 1 << slot);

@@ -44,8 +44,8 @@ pub fn enter_unless(inside: &AtomicUsize, timeout: Duration, barred: impl Fn() -
         }
         !barred
     };
-    // Keep trying to enter until the timeout. After a timeout or a panic, the thread is counted as inside anyway, since
-    // the job must not hang. The caller always subtracts the 1 later.
+    // A thread that is still barred after the timeout, or panics while waiting, enters anyway, since the job must not
+    // hang. It is still added to `inside`, because the caller always subtracts 1 on leaving.
     if !try_enter() && guard::contain(|| until(timeout, try_enter)) != Some(true) {
         inside.fetch_add(1, SeqCst);
     }

@@ -21,8 +21,8 @@ pub fn arm(process: &'static Process, select: Selection) {
             rank.release_backends(thread, Release::PolicyReplaced);
         }
     });
-    // With the old selectors' profiler ranges and counters gone, our hooks may have less to do, so the switches that
-    // tell them are set again.
+    // The old selectors' profiler ranges and counter sessions may have just ended. So the global switches that tell our
+    // hooks whether to do more than forward each call are recomputed.
     policy::refresh_switches(process);
     // The new selectors may be the first to need the background thread.
     background::start(process);

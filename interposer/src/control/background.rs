@@ -19,11 +19,11 @@ const TICK: Duration = Duration::from_millis(500);
 
 /// Starts the background thread, if the process needs one and has none yet.
 pub fn start(process: &'static Process) {
-    // The thread is needed to watch a policy file, to look after a rank's journal that is in a file (`shared`), or for
-    // a back end's periodic work (`ticks`). It starts only once the process has a rank, and the swap lets just one
-    // caller start it.
+    // The background thread is needed to watch a policy file, to update a rank's journal that other processes read
+    // (`shared`), or for periodic work such as reading CUDA events (`ticks`).
     let needed = process.settings.policy_file.is_some()
         || process.ranks().any(|rank| rank.store.shared || rank.plan().needs.ticks);
+    // The background thread starts only once the process has a rank, and the swap lets just one caller start it.
     if !needed || process.rank(0).is_none() || process.is_background_thread_claimed.swap(true, Relaxed) {
         return;
     }
@@ -56,22 +56,22 @@ fn run(process: &'static Process) {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
             let has_journal_file = process.ranks().any(|rank| rank.store.shared);
-            // The pulse thread writes a sign of life in the journals, which is of use only if other processes can read
-            // them.
+            // The pulse thread writes a heartbeat in each rank's journal, by which other processes tell that the rank
+            // is alive. So it is started only once some journal is in a file that they can read.
             if has_journal_file && !has_pulse {
                 has_pulse =
                     std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| keep_pulse(process)).is_ok();
             }
-            // This does the work of `explain`, which must know whether the user's request dates from the job's start.
-            // The result is how soon `explain` wants to run again, or `None` if it has nothing to do.
+            // Do the next piece of work for `rangeshim explain`, and learn how soon it must run again (`None` if it is
+            // idle). If the user's request is still the process's first, the job is being explained from its start.
             let next_look_for_explain = explain::look(process, process.request() == first_request);
-            // The thread sleeps until `explain` wants to run, or else until the next check for ranks that make no NCCL
-            // calls. It never sleeps past `next_tick`, when the back ends' periodic work is due.
+            // The thread sleeps until `explain` must run again, or, if that is idle, until the next check for ranks
+            // that have stopped making NCCL calls. The sleep is cut short when the twice-a-second periodic work is due.
             let next_look = next_look_for_explain.or(has_journal_file.then_some(pauses::LOOK_EVERY));
             std::thread::park_timeout(next_look.map_or(left, |wait| wait.min(left)));
             pauses.look_if_due(process);
-            // The back ends' periodic work runs twice a second. A back end that needs it sooner sets `is_tick_wanted`
-            // and unparks this thread.
+            // The measuring back ends do their periodic work, such as reading CUDA events, twice a second. One that
+            // needs it sooner sets `is_tick_wanted` and unparks this thread.
             if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
                 process.tick_backends();
             }
@@ -82,8 +82,8 @@ fn run(process: &'static Process) {
                 watcher.look(process);
             }
         }
-        // A profiler range or a CUPTI session that an earlier policy left open may have ended by now. So the switches
-        // that tell hooks how much to do are worked out again.
+        // A profiler range or a CUPTI session that an earlier policy left open may have ended by now. So the global
+        // switches that tell our hooks whether to do more than forward each call are recomputed.
         policy::refresh_switches(process);
         // On a network file system, the run directory gets periodic copies of the ranks' journals. This makes a copy
         // ahead of schedule, if a long journal's ring buffer might otherwise overwrite calls that have not been copied.

@@ -49,8 +49,8 @@ pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream)
         };
         return candidates.into_iter().max_by_key(ownership_hints);
     }
-    // If the GPU has no rank yet, `rank_for` finds or makes one, as it would for a new communicator. There is no
-    // communicator here, so the id is 0 and the size is `None`.
+    // If the GPU has no rank yet, `rank_for` finds or makes one, as it does when a communicator is created. This GPU
+    // work has no communicator, so 0 and `None` stand in for its id and its size.
     candidates.first().copied().or_else(|| rank_for(process, stream.device, 0, None))
 }
 
@@ -85,11 +85,11 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     let is_id_unique =
         vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
     let member = NewMember { device, comm_id, shape, may_share_gpu: is_id_unique };
-    // `by_launcher` is the rank number that environment variables give, or without those the number in this
-    // communicator.
+    // Read the process's rank number from the environment variables of a launcher such as torchrun. Without those, the
+    // rank number in the new communicator is used.
     let by_launcher = identity::identify(vars::get, shape, device as u32);
-    // `assign` is first given no journal for a new rank, and so succeeds only if an existing rank owns the
-    // communicator. Otherwise `add_rank` opens a journal and tries again.
+    // Look for an existing rank to own the communicator: with `None` for a journal, `assign` cannot make a new rank.
+    // Only if there is none does `add_rank` open a journal file and make one.
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
     // Joining a communicator may have changed ranks' numbers. That is logged only now, outside the registry's lock.
     announce_identities(process);
@@ -107,8 +107,8 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
 /// `shape` has its rank number there and the new size. This may give the rank a new number in the job.
 pub fn grow(parent: &Comm, shape: Shape) {
     let rank = parent.rank;
-    // `identity` is the number that the rank takes if its present one is only a guess. The launcher's environment
-    // variables give one number to the whole process, so a process with several ranks uses the communicator's numbers.
+    // Work out a rank number from the grown communicator, for use if the rank's present number is only a guess. A
+    // launcher's environment variables number the whole process, so they are ignored if it has several ranks.
     let identity = if rank.process.has_several_ranks() {
         identity::from_communicator(Some(shape), parent.device as u32)
     } else {
@@ -142,7 +142,8 @@ fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity
         store.journal.set_gpu(driver.uuid(member.device).unwrap_or(0));
         store.journal.set_gpu_limits(driver.limits(member.device));
     }
-    // `assign` takes the journal out of `store` only if it makes a new rank. Otherwise the journal is discarded.
+    // Another thread may have made a fitting rank while the journal was being opened. `assign` then leaves the journal
+    // in `store`, and it is discarded.
     let mut store = Some(store);
     let rank = assign(process, member, by_launcher, &mut store);
     if let Some(unused) = store {
@@ -203,9 +204,9 @@ fn assign(
         None => new_rank(process, &registry, device, store)?,
     };
     rank.join(comm_id, shape, identity);
-    // `add_rank` does nothing for a rank that exists already. If this GPU is not the rank's own, it is listed as
-    // `borrowed`, so that later work there finds the rank.
+    // Make a new rank visible to other threads; for an existing rank this does nothing.
     process.add_rank(rank);
+    // A rank that uses a second GPU is listed for it in `borrowed`, so that later work on that GPU finds the rank.
     if rank.device != device {
         registry.borrowed.push((device, rank));
     }
@@ -231,7 +232,8 @@ fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling:
         // lowest number.
         (has_joined, is_threads_only_rank, has_same_number, Reverse(number))
     };
-    // A rank that is already another member of this communicator cannot own this member too.
+    // A rank cannot own the new communicator if it already has another rank number in it. Nor can a rank of another
+    // GPU, if the communicator has several ranks in this process.
     let is_free =
         |rank: &&Rank| member.place_of_other(rank).is_none() && (rank.device == member.device || !has_sibling);
     candidates.iter().copied().filter(is_free).max_by_key(ownership_hints)
@@ -255,8 +257,8 @@ fn new_rank(
     let chosen_backends = backends::choose(registry.policy);
     // `recording` says how much of each NCCL call the rank's journal keeps.
     let recording = process.recording(registry, &store);
-    // A `Plan` is the rank's progress through the policy. Its list of starting sequence numbers is empty, so that the
-    // policy applies to this rank at once.
+    // The new rank's `Plan` tracks its progress through the policy. It gets an empty list of sequence numbers from
+    // which to start, so the policy applies from the rank's first NCCL call.
     let plan = Plan::new(registry.policy, registry.request, chosen_backends, Vec::new(), recording);
     Some(Rank::new(process, slot, device, store, backends, plan.start(registry.selection_serial)))
 }

@@ -59,8 +59,8 @@ impl Pauses {
     /// Finds the ranks that have made no NCCL call since the last check. Writes in each such rank's journal how long it
     /// has made none, whether a thread is inside NCCL, and whether the rank's CUDA streams are busy.
     fn look_for_pauses(&mut self, process: &Process) {
-        // The previous check may have set a flag that the job's next kernel launch clears. `stop_awaiting_a_launch`
-        // returns false if the flag is already clear, so a kernel has been launched since.
+        // Find out whether the job has launched a kernel since the previous check. That check may have set a flag which
+        // any launch clears, and `stop_awaiting_a_launch` returns false if it has been cleared.
         if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
             self.launched = Some(Instant::now());
             self.launches_found = self.launches_found.wrapping_add(1);
@@ -69,8 +69,8 @@ impl Pauses {
         for rank in process.ranks().filter(|rank| rank.store.shared) {
             let journal = rank.journal();
             let activity = rank.journal().activity();
-            // `activity` is a count that grows with each NCCL call. If it has changed, the rank is not pausing, and its
-            // time without calls starts again from now.
+            // A rank's `activity` count grows with each NCCL call. If it has changed since the previous check, the rank
+            // is not pausing, so the clock that measures its time without calls is restarted.
             let Some(watched) = self.ranks[rank.slot].as_mut().filter(|it| it.activity == activity) else {
                 self.ranks[rank.slot] =
                     Some(WatchedRank { activity, since: Instant::now(), idle: None, was_held_long: false });
@@ -91,16 +91,16 @@ impl Pauses {
                 pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
                 watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
             }
-            // `was_held_long` says that the rank has made no NCCL call for a long time, while a thread was inside NCCL
-            // or a stream was busy. It stays set until the rank's next call, so that a hang still shows after an abort
-            // has made the streams idle.
+            // Remember if the rank has gone long without a new NCCL call while a thread was inside NCCL or a stream was
+            // busy. That sign of a hang is kept until the rank's next call, since an abort makes the streams idle and
+            // would hide it.
             watched.was_held_long |=
                 pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
             journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
             self.is_awaiting_a_launch = true;
         }
-        // A rank that makes no NCCL calls but goes on launching kernels is at work and not hung, even if its streams
-        // are busy. So the launch hooks are asked to note the next kernel launch.
+        // Some rank is making no NCCL calls. If it still launches kernels, it is computing and not hung, even with busy
+        // streams. So our launch hooks are asked to note the next kernel launch, for the next check to see.
         if self.is_awaiting_a_launch {
             switches::await_a_launch();
         }
@@ -123,8 +123,8 @@ fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
     let _nothing_ends = process.pause_lock.try_write()?;
     let mut streams = has_launched_all.then_some(Streams::Idle);
     for place in rank.streams.all() {
-        // The job's threads wait for us only for a limited time before they end a context, exit or begin a stream
-        // capture (`has_overtaken`). So each of these is checked before every query of a stream.
+        // A stream must not be queried while the job destroys a context, exits or captures a stream. The job's threads
+        // wait for our locks before those, but only for a limited time, so all three are checked before each query.
         if process.contexts_ending.load(SeqCst) != 0 || process.is_exiting.load(SeqCst) || capture::has_overtaken() {
             return None;
         }

@@ -25,8 +25,8 @@ pub fn replace_selection(process: &Process, select: Selection) -> bool {
     if registry.policy.mode.explains() {
         return false;
     }
-    // `selection_serial` tells these selectors from earlier ones in the ranks' journals and results. The present time
-    // serves as a new value.
+    // Ranks stamp their journals and results with `selection_serial`, to show which selectors were in force. Selectors
+    // that the job sets itself have no serial number, so the present time serves as one.
     registry.selection_serial = journal::now();
     let policy = Policy { select, ..registry.policy.clone() };
     install(process, registry, policy, &[], EarlyEnd::SelectionReplaced);
@@ -37,9 +37,10 @@ pub fn replace_selection(process: &Process, select: Selection) -> bool {
 /// matching calls only from the sequence number that is given there.
 pub fn adopt(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
     let mut registry = process.registry.lock();
-    // A policy that asks for any measurement counts as a new request of the user's, under which its results are filed.
+    // If the policy asks for any measurement, it gets the next request number. Results carry that number, so that those
+    // of successive policies are kept apart.
     registry.count_request(&policy);
-    // `selection_serial` tells this policy's selectors from earlier ones in the ranks' journals and results.
+    // Ranks stamp their journals and results with `selection_serial`, to show which policy's selectors were in force.
     registry.selection_serial = policy.serial;
     install(process, registry, policy, starts, EarlyEnd::PolicyReplaced);
 }
@@ -58,8 +59,8 @@ pub fn select_for_window(process: &Process, select: Selection) {
 pub fn end_explaining(process: &Process, request: Request) {
     let mut registry = process.registry.lock();
     if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {
-        // Once `is_explained` is set, ranks need to record less of each NCCL call. A rank works out how much to record
-        // only when a policy is installed, so the same policy is installed again.
+        // Once `explain` is done, ranks need no longer read the stack at each NCCL call. A rank decides that only when
+        // a policy is installed, so the same policy is installed again, with `is_explained` set.
         registry.is_explained = true;
         let policy = registry.policy.clone();
         install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
@@ -100,7 +101,8 @@ fn install(
             .unwrap_or_else(|| Plan::new(policy, registry.request, backends::choose(policy), own_starts, recording));
         ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }
-    // The hooks' switches are set again now that no rank follows the old policy, which may let the hooks do less.
+    // Now that no rank follows the old policy, our hooks may have less to do. So the global switches that tell them
+    // whether to do more than forward each call are recomputed.
     set_switches(process, &registry);
     // The cache of kernels that match no selector was filled under the old selectors.
     kernel_skip_cache::forget_all();
@@ -119,11 +121,11 @@ pub fn refresh_switches(process: &Process) {
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     let selects = !policy.select.is_empty();
     let needs = backends::needs(policy);
-    // The gate holds NCCL launches back while we wait for an idle GPU, as to start a profiler. A range or a CUPTI
-    // session that is left from an earlier policy may still need it.
+    // NCCL launches must pass through `sync::gate` if we may have to hold them back while we wait for an idle GPU. Such
+    // a wait may be needed to start a profiler, or to end a profiler range or a CUPTI session of an earlier policy.
     let needs_gate = needs.idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
-    // NCCL calls are observed if they must be journalled in a run directory, matched or held back, unless this
-    // library's code has panicked.
+    // Our NCCL hooks do more than forward each call if calls must be logged in a run directory, matched against
+    // selectors or held back for a profiler. After a panic in this library, they only forward.
     switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
     // Until we see a communicator being made, the job may have a statically linked NCCL, whose calls bypass our hooks.

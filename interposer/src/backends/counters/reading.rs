@@ -150,10 +150,9 @@ impl OwnReading {
     /// Adds a finished CUPTI pass to this measurement, unless the pass must be taken again. Marks the measurement as
     /// complete if it has all its metrics, or as failed if it cannot succeed.
     pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
-        // The kernel has spun for a late rank if it was launched before that rank had reached the collective, and then
-        // waited.
+        // An NCCL kernel that is launched before another rank has reached the collective spins until that rank arrives.
+        // `has_waited` checks that this wait was a notable part of the kernel's time.
         let has_spun = taken.was_too_early && taken.pass.has_waited();
-        // `fits` tells whether this CUPTI pass is usable, and covered the same work as the measurement's first pass.
         match self.fits(&taken) {
             // If a kernel spun while it waited for a late rank, its counts include the spinning. So such a pass is
             // discarded and taken again, up to a few times.
@@ -171,15 +170,15 @@ impl OwnReading {
         let reading = &mut self.reading;
         let configuration = &plan.configurations[self.configuration];
         reading.passes.push(pass);
-        // `partial` is what CUPTI has counted so far for the present set of metrics (`configuration`). It is whole once
-        // CUPTI needs no more passes for that set. A set that takes over twice its planned passes is given up.
+        // CUPTI may need several passes (runs of the measured work) to count one set of metrics. Until it has had them
+        // all, its counts so far are kept for the next pass. It gets at most twice the planned number.
         if !partial.is_whole {
             self.partial = Some(partial);
             let is_endless = reading.passes.len() > self.earlier_passes + 2 * configuration.passes as usize;
             return if is_endless { Err(Error::Other("CUPTI keeps asking for more passes".into())) } else { Ok(()) };
         }
-        // If the work varies in size, values from different passes are not comparable. So each value then carries the
-        // index of the pass that counted it.
+        // If message sizes vary, metrics that were counted in different CUPTI passes describe different amounts of
+        // work. So each metric then records the index of its pass.
         let pass = reading.series.varies.then_some(reading.passes.len() - 1);
         for (name, value) in configuration.metrics.iter().zip(partial.values(chip, configuration)?) {
             let unit = plan.metrics.iter().find(|(known, _)| known == name).map(|(_, unit)| unit.clone());
@@ -202,7 +201,8 @@ impl OwnReading {
     /// gives up the measurement: its first pass launched no kernel, or more than `MOST_MISFITS` passes were unusable.
     fn fits(&mut self, taken: &TakenPass) -> Result<bool, Failure> {
         let TakenPass { calls, recording, closing, .. } = taken;
-        // A pass is unsound if its launch failed, or if it ended too early or too late.
+        // The counts of a CUPTI pass cannot be trusted if a launch in it failed, or if counting stopped before or after
+        // the end of the selected work.
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
         let covered = PassContents {
             // A counter measurement that accepts varying message sizes compares its passes by a hash of the NCCL calls
@@ -210,8 +210,8 @@ impl OwnReading {
             calls: if self.pattern.varies { calls.shape } else { calls.sized },
             kernels: recording.fingerprint,
         };
-        // Until a CUPTI pass has been kept, any pass that ran without fault (`is_sound`) defines which calls and
-        // kernels the measurement covers.
+        // A CUPTI pass that neither failed nor ended early or late becomes the reference, if no pass has been kept yet.
+        // Later passes must cover the same NCCL calls or kernels as the reference.
         if self.reading.passes.is_empty() && is_sound {
             self.describe(taken);
             if recording.launches == 0 {
@@ -246,8 +246,8 @@ impl OwnReading {
 
     /// Fills in what this measurement covers (its calls, kernels and bytes) from its first CUPTI pass.
     fn describe(&mut self, TakenPass { range, calls, recording, closing, .. }: &TakenPass) {
-        // `SIBLINGS` says that the CUPTI pass also covered kernels of other ranks of this process. That is known only
-        // at the pass's end, so it is missing from `range`, the record that was made at its start.
+        // The `SIBLINGS` flag tells the user that the counts include kernels of other ranks of this process. That is
+        // known only when the CUPTI pass ends, so the flag is copied from `closing` into the saved record.
         let siblings = if closing.flags.has(Flags::SIBLINGS) { Flags::SIBLINGS } else { Flags::NONE };
         self.reading.bytes = calls.payload();
         self.reading.range = Range {

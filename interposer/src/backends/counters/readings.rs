@@ -53,6 +53,7 @@ pub struct Readings {
 }
 
 impl Readings {
+    /// Makes a rank's empty list of counter measurements for the policy of `plan`. Their files will go in `folder`.
     pub fn new(plan: &'static Plan, folder: PathBuf) -> Readings {
         let complete = vec![0; plan.cursors.len()];
         let each = plan.policy.mode.reads_each().then(EachProgress::new);
@@ -80,12 +81,12 @@ impl Readings {
             self.assign_by_selector(rank, opening, work)
         }?;
         let own = &mut self.all[at];
-        // `misses` and `unlike` count the selector matches in a row that this counter measurement could not use. It can
-        // use this one, so both are reset.
+        // This counter measurement accepts the selected work, so its two counts of consecutive selector matches that it
+        // had to reject start again from 0.
         own.misses = 0;
         own.reading.unlike = 0;
-        // A call with no elements launches no kernel, so it gets no CUPTI pass, even from a measurement that accepts
-        // varying sizes.
+        // A call with no elements launches no kernel, so there is nothing to count. It gets no CUPTI pass, even from a
+        // counter measurement that accepts varying message sizes.
         let is_empty = own.pattern.varies && work.batch.payload() == 0;
         (!is_empty).then_some(at)
     }
@@ -96,8 +97,8 @@ impl Readings {
     /// `MOST_UNLIKE` such matches in a row the measurement fails.
     fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
-        // If this selector's previous counter measurement has ended, it is dropped from the list, though its file
-        // stays. `cursor.index` identifies the selector.
+        // A selector (identified by `cursor.index`) has one counter measurement at a time. If its last one has ended,
+        // that is dropped from memory to make way for the next, and its result file stays.
         self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
         let Some(at) = self.all.iter().position(|own| own.cursor.index == cursor.index) else {
             return Some(self.begin(rank, opening, WorkPattern::new(*work, None)));
@@ -106,8 +107,8 @@ impl Readings {
         if fit == Fit::Same {
             return Some(at);
         }
-        // If the call has turned out to vary in size, the measurement and its file are deleted, and replaced by one
-        // that accepts varying sizes.
+        // If the measured NCCL call turns out to vary in size, its counter measurement might never see the first size
+        // again. So the measurement and its file are replaced by one that accepts varying sizes.
         if let Some(pattern) = self.as_varying(rank, at, fit).filter(|pattern| pattern.fit(work) == Fit::Same) {
             self.all.remove(at).withdraw();
             return Some(self.begin(rank, opening, pattern));
@@ -117,8 +118,8 @@ impl Readings {
         if reading.unlike >= MOST_UNLIKE {
             reading.state = State::Failed(Failure::other("the same call never came again"));
         }
-        // The measurement's file shows the user why it is stuck. To keep the cost low, the file is saved only after 8,
-        // 16, 32... selector matches in a row that the measurement could not use.
+        // A counter measurement that keeps rejecting the selected calls is saved, so that the user can see why it is
+        // stuck. To keep the cost low, that is done only after 8, 16, 32... rejections in a row.
         if reading.unlike >= 8 && reading.unlike.is_power_of_two() {
             self.record(rank, at);
         }
@@ -129,23 +130,26 @@ impl Readings {
     /// If none does, or that one's passes keep failing to begin, this also checks whether `--each` is done.
     fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
-        // `follow_step` updates the list of the training step's calls, which decides what may be measured.
+        // `--each` measures only those NCCL calls that recur in the training step, so the list of those is updated
+        // first.
         self.follow_step(rank);
         let wanted = self.find_or_begin(rank, opening, work);
-        // `unopened` counts a measurement's passes in a row that were accepted but never began, as when the GPU stayed
-        // busy. After the first, `is_passed_over` is saved in the measurement's file, for the user's report.
+        // Counters can fail to start at a selected call or kernel, as when the GPU stays busy. After the first such
+        // failure in a row (`unopened`), the result file is marked, so that the report can say so.
         if let Some(at) = wanted.filter(|at| self.all[*at].unopened == 1) {
             self.all[at].reading.series.is_passed_over = true;
             self.save(rank, at);
         }
-        // While a counter measurement still needs the selected work, `--each` does not end. A measurement whose passes
-        // keep failing to begin (`unopened`) does not count, or `--each` would never end.
+        // `--each` ends once no selected call or kernel has needed counters for a while, so work that needs them
+        // postpones the end. Work at which counters keep failing to start (`unopened`) does not, or `--each` would
+        // never end.
         if wanted.is_some_and(|at| self.all[at].unopened < MOST_UNOPENED) {
             self.each.as_mut()?.note_wanted(rank.journal().logged_calls());
         } else {
             self.end_if_over(rank);
         }
-        // If `--each` has just ended, all unfinished measurements have failed, so this one may no longer need a pass.
+        // Ending `--each` marks all unfinished counter measurements as failed. That may have just happened to the one
+        // that `work` belongs to, which then gets no CUPTI pass.
         wanted.filter(|at| self.all[*at].is_under_way())
     }
 
@@ -159,9 +163,9 @@ impl Readings {
         let Some(similar) = with_fit(Fit::OtherSizesInBatch) else {
             return self.begin_one_more(rank, opening, work, None);
         };
-        // The NCCL group in `work` has the same calls as the group that the measurement `similar` is for, but some call
-        // other than the selected one has another size. Either the training step has two such groups, and each needs
-        // its own measurement, or it has one group whose sizes vary.
+        // The selected NCCL group differs from one that already has a counter measurement (`similar`) only in the sizes
+        // of calls other than the selected call. Either the training step has two such groups, and each needs its own
+        // measurement, or it has one group whose sizes vary.
         let new_group_sizes = self.sizes_of(work);
         let measured_group_sizes = self.sizes_of(&self.all[similar].pattern.first);
         // The training step has two distinct NCCL groups if the new one has the same sizes in every step, or if it is
@@ -172,8 +176,8 @@ impl Readings {
         {
             return self.begin_one_more(rank, opening, work, new_group_sizes);
         }
-        // The two NCCL groups are taken for one whose sizes vary. Once the sizes have differed several times in a row,
-        // the measurement `similar` and its file are replaced by a measurement that accepts varying sizes.
+        // The selected NCCL group is taken to be the already measured one (`similar`), with sizes that vary. After
+        // several such mismatches in a row, that counter measurement is replaced by one that accepts varying sizes.
         let pattern = self.as_varying(rank, similar, Fit::OtherSizesInBatch)?;
         self.all.remove(similar).withdraw();
         Some(self.begin(rank, opening, pattern))
@@ -185,7 +189,8 @@ impl Readings {
         self.all[at].unopened = 0;
         self.all[at].reading.series.is_passed_over = false;
         if let Some(each) = &mut self.each {
-            // `--each` ends only some time after work last needed measuring, so a pass puts that end off.
+            // `--each` ends once no call or kernel has needed counters for a while. This one needs them, so that wait
+            // restarts.
             each.note_wanted(rank.journal().logged_calls());
         }
     }
@@ -196,8 +201,8 @@ impl Readings {
         let calls = rank.journal().logged_calls();
         let all_complete = !self.all.is_empty() && !self.any_under_way();
         let have_stopped = self.each.as_mut().is_some_and(|each| each.have_matches_stopped(calls, all_complete));
-        // Whether `--each` is over depends on the length of the training step, so the search for that is brought up to
-        // date first.
+        // If the training step is known, `--each` ends after two steps in which nothing needed counters. So the step's
+        // length is first updated from the rank's latest NCCL calls.
         if have_stopped && !self.plan.is_finished() {
             self.follow_step(rank);
             self.end_if_over(rank);
@@ -260,25 +265,25 @@ impl Readings {
     /// `None` if the measurement stays.
     fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
-        // `misses` counts the selector matches that differed from the measured work only in message sizes, since the
-        // last one that fitted. `Fit::Other` means different calls or kernels, which say nothing about sizes.
+        // Count the selected calls that this counter measurement has rejected only for their message sizes, as evidence
+        // that the sizes vary. `Fit::Other` is a different call or kernel, and so is no such evidence.
         own.misses += u64::from(fit != Fit::Other);
         if own.misses < FEWEST_MISSES || !own.is_under_way() {
             return None;
         }
-        // `band` is the range of sizes that the new measurement will accept for the selected call, or `None` for just
-        // one size. It is unchanged if only other calls of the NCCL group have differed in size.
+        // The replacing counter measurement accepts a range of sizes (`band`) for the selected call, or just one size
+        // if that is `None`. If only other calls of its NCCL group have varied, the range stays as it was.
         let band = match fit {
             Fit::OtherSizesInBatch => own.pattern.band.clone(),
-            // The selected call was expected to have one size, and has had another. It is taken to vary only if the
-            // rank's past calls (`catalog`) show a range of sizes for it, and it has differed `misses_needed` times.
+            // The selected call has another size than the one being measured. Its size is believed to vary only if the
+            // rank's past calls (`catalog`) show a range of sizes for it, and enough mismatches have come in a row.
             Fit::OtherSize if own.pattern.band.is_none() => {
                 self.catalog.catch_up(rank);
                 let entry = self.catalog.series_of(&own.pattern.first.call()?);
                 Some(entry.filter(|entry| own.misses >= entry.misses_needed)?.band.clone()?)
             }
-            // The measurement stays if the work is altogether different, or if the call's size is outside a range of
-            // sizes that the measurement already has.
+            // The counter measurement is not replaced if the selected work is another call or kernel altogether, or if
+            // the measurement already accepts a range of sizes and this size is outside it.
             _ => return None,
         };
         Some(WorkPattern { first: own.pattern.first, band, varies: true })
@@ -288,7 +293,7 @@ impl Readings {
     fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: WorkPattern) -> usize {
         let range = self.range_of(opening, &pattern.first, pattern.varies);
         let mut own = OwnReading::new(rank, &self.folder, &opening.start, range, pattern);
-        // Only `--each` records how many times a training step launches the work.
+        // Under `--each`, the result also says how many times the measured call occurs in one training step.
         own.reading.series.per_step = self.each.as_ref().and_then(|_| self.catalog.per_step(&own.pattern));
         self.all.push(own);
         self.all.len() - 1
@@ -300,8 +305,8 @@ impl Readings {
     pub fn range_of(&self, opening: &Opening, work: &MatchedWork, varies: bool) -> Range {
         let mut range = opening.record.clone();
         if self.each.is_some() {
-            // `work.lead` is the selected call or kernel, or the all-to-all that the selected send or receive is part
-            // of.
+            // The result is named after `work.lead`. For a send or a receive that is part of an all-to-all, that is the
+            // all-to-all; otherwise it is the selected call or kernel itself.
             (range.subject, range.sequence) = work.lead.subject();
         }
         if varies {

@@ -60,8 +60,8 @@ impl LatestBatch {
     fn meet(&mut self, meeting: Meeting) {
         if !self.is_replayed && self.meeting.is_none() {
             self.meeting = Some(meeting);
-            // `place` is the CUDA stream of the collective, which is the latest call. `arrival` keeps that stream until
-            // the other ranks have been told that this rank is launching the collective.
+            // The collective is the rank's latest NCCL call, so it runs on that call's CUDA stream (`place`). The
+            // stream is kept so that the other ranks can be told when the GPU reaches the collective.
             self.arrival = self.place;
         }
     }
@@ -110,8 +110,9 @@ impl PassRecorder {
         batch.is_replayed = seen.origin.is_replayed;
         batch.has_several_comms |= call.comm != batch.comm;
         batch.has_match |= may_be_measured;
-        // A `Meeting` is an operation in which all the communicator's ranks take part. `meet` remembers it, so that the
-        // other ranks can be told when this rank reaches it.
+        // A rank that collects counters for a collective (a `Meeting`) first waits for the other ranks to reach it, so
+        // as not to count its kernel's spinning. `meet` remembers the collective, so that this rank announces its
+        // arrival.
         if may_be_measured && let Some(meeting) = Meeting::of(seen.comm, call, seen.sequence) {
             batch.meet(meeting);
         }
@@ -124,8 +125,9 @@ impl PassRecorder {
         calls.sums.add_exchange(&call);
         let batch = &mut calls.batch;
         batch.exchange.get_or_insert((call, sequence));
-        // Other ranks must be told when this rank reaches the all-to-all, if one of them may be measuring it. That is
-        // possible if a selector which is past its `skip=` has matched the all-to-all or any call of its group.
+        // A rank that collects counters for this all-to-all waits for the others to reach it, so this rank must
+        // announce its arrival. Some rank may be collecting them if a selector, past the matches that its `skip=`
+        // leaves out, has matched the all-to-all or any call of its NCCL group.
         if let Some(meeting) = sequence.and_then(|sequence| Meeting::of(comm, &call, sequence))
             && (counted.is_past_a_skip || batch.has_match)
         {
@@ -144,8 +146,6 @@ impl PassRecorder {
     /// `event`. A pass at an NCCL call covers the rank's latest `batch`: all the calls that are launched with it, which
     /// `add_call` has seen by now. A pass at anything else covers no calls, and waits for no other rank.
     pub fn candidate(&self, event: Event) -> PassCandidate {
-        // `sums` are running totals (hashes and bytes) over all the rank's calls, and `sums_before` is their value
-        // before the work, so the difference describes the work's own calls.
         let CountedCalls { sums, batch } = &*self.calls.lock();
         // `meeting` is the collective at which to wait for the other ranks before counters start. A group with calls on
         // several communicators has no single set of ranks to wait for.
@@ -222,8 +222,8 @@ impl PassRecorder {
             recording.blocks.saturating_add(launch.grid.into_iter().map(u64::from).fold(1, u64::saturating_mul));
         let had_started = recording.launched.is_some();
         let launched = *recording.launched.get_or_insert_with(clock::now);
-        // `meeting` is the collective that is being measured. Its other ranks read our time of launch from the journal,
-        // to work out how long their own kernels waited.
+        // If a collective is being measured, this rank publishes its launch time in its journal (a file that other
+        // ranks map). From that, the other ranks work out how long their own kernels waited for it.
         if let Some(meeting) = recording.meeting {
             journal.set_launch(meeting.operation, PassLaunch::At(launched));
         }

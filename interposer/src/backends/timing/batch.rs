@@ -76,13 +76,13 @@ impl BatchCalls {
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
-        // The calls' senders and receivers (`transfers`) are kept only while all calls are sends and receives on one
-        // communicator.
+        // Reports pair each send with its receive by the peers and sequence numbers in `transfers`. Those are kept only
+        // for an NCCL group that has nothing but sends and receives on one communicator.
         let are_all_transfers =
             self.transfers[0].is_some() && next.transfers[0].is_some() && self.comm_id == next.comm_id;
         let mut transfers = self.transfers;
-        // `transfers` has an entry for each call so far, so `count` indexes its first free place. If the new call
-        // cannot be added, the list is emptied for good.
+        // Append the new send or receive to the group's list, which has one entry for each of the `count` calls so far.
+        // If the list is full or the call does not belong in it, the list is emptied, and stays empty.
         match transfers.get_mut(self.count as usize) {
             Some(free) if are_all_transfers => *free = next.transfers[0],
             _ => transfers.fill(None),
@@ -256,8 +256,8 @@ impl OpenBatch {
         let Call { op, nranks, .. } = self.calls.call;
         // NCCL needs no kernel for calls with no data, or for a collective on a communicator of one rank.
         let needs_kernel = self.calls.size != Some(0) && (nranks > 1 || op.is_point_to_point());
-        // With `is_ambiguous`, a kernel that was put down to these calls may really have been for earlier ones, so that
-        // their own may still come.
+        // These calls may still launch a kernel if they have had none. They also may if the kernel that was attributed
+        // to them could have belonged to earlier calls on the same stream (`is_ambiguous`).
         matches!(self.phase, BatchPhase::Returned { .. })
             && needs_kernel
             && (!self.has_kernel || self.is_ambiguous)

@@ -59,8 +59,8 @@ impl TimesFiles {
         lines: &[u8],
         describe: impl FnOnce() -> io::Result<NewFile>,
     ) -> io::Result<()> {
-        // Each of the user's timing requests has its own file, and a higher `ordinal` than those before it. Old files
-        // are deleted only to make room for a request that is newer than all that have files.
+        // Each of the user's requests to time calls gets its own file, and `ordinal` numbers the requests in order. Old
+        // files are deleted when a new request first saves times, and not when late times come for an earlier one.
         let is_latest_request = self.files.last_key_value().is_none_or(|(latest, _)| ordinal > *latest);
         if is_latest_request {
             self.make_room();

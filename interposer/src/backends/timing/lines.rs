@@ -48,8 +48,8 @@ impl RequestLines {
     pub fn add(&mut self, batch: &PendingBatch, start: i64, time: Option<u64>) {
         let PendingBatch { calls, traced, launched, .. } = batch;
         let mut sample = Sample { start, time: time.unwrap_or(0), ..self.sample_of(calls, Some(launched.work)) };
-        // `traced` is set while `explain` is tracing the job. The line then also gets the launch's thread and its times
-        // on the host, by which it is paired with the trace, and for a CUDA graph the NCCL calls inside (`parts`).
+        // While `explain` traces the job, a timed launch is saved with its thread and its host times, by which it is
+        // later matched to a kernel in the CUPTI trace. A CUDA graph's replay also lists its NCCL calls (`parts`).
         if let Some(traced) = traced {
             let extra = sample.extra.get_or_insert_default();
             extra.launch = Some(WindowLaunch {

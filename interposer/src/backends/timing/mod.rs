@@ -120,10 +120,10 @@ impl Timing {
     /// Creates CUDA events for a context that has run out of them, unless enough used ones have been read and freed
     /// since.
     fn make_events(&self, rank: &Rank) {
-        // A thread that ends a CUDA context takes this lock first, so holding it keeps the context alive meanwhile.
+        // A thread of the job that destroys a CUDA context first raises `contexts_ending`, and then waits for this
+        // lock. So once that count is seen to be 0, no context can end while the lock is held.
         let _reader = self.reader.lock();
-        // `contexts_ending` counts the job's calls under way that may end a context. Nothing is created during those,
-        // or during a stream capture.
+        // No CUDA event is created while the job is in a call that may destroy a context, or is capturing a stream.
         if rank.process.contexts_ending.load(SeqCst) != 0 || capture::any() {
             return;
         }
@@ -141,20 +141,22 @@ impl Timing {
     /// carries out. Returns `None` if it belongs to no batch of `rank`.
     fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
-            // An NCCL kernel is launched outside any NCCL call, so this is a non-blocking communicator's own thread.
-            // Only the CUDA stream then tells which batch the kernel is for. The `generation` rules out batches that
-            // returned under an earlier policy.
+            // Only a non-blocking communicator's own thread launches an NCCL kernel outside any NCCL call. That thread
+            // made none of the calls, so the kernel is matched to them by its CUDA stream. Calls that returned under an
+            // earlier policy (another `generation`) are left out.
             let at = queue.deferred_on(launch.stream, rank.plan().generation())?;
             return is_on_gpu_of(rank, launch).then_some(at);
         }
-        // Work that one of the job's own threads launches can only be for that thread's present NCCL call or group.
+        // A kernel or graph that one of the job's own threads launches can only belong to the NCCL call or group that
+        // the same thread is launching.
         let at = queue.position_of(thread)?;
         let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
         // Old NCCL versions launch a group on internal streams, which no call names. Only the device then tells whose
         // kernel it is, and only if no other rank of the process is on that device.
         let is_alone_on_gpu =
             || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
-        // On a stream that this rank's calls have named, the kernel is this rank's if it is on this rank's GPU.
+        // Of the ranks in this process, a kernel belongs to this one if it runs on this rank's GPU, and either its
+        // stream was passed to this rank's NCCL calls or no other rank uses that GPU.
         let is_this_ranks_kernel = || match queue.open[at].uses(launch.stream) {
             true => is_on_gpu_of(rank, launch),
             false => is_alone_on_gpu() && device_of(launch) == Some(rank.device),
@@ -169,10 +171,11 @@ impl Timing {
 fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
     rank.stop_timing(request);
     let plan = rank.plan();
-    // A failure to save times for an earlier request needs no warning, and does not affect the policy in force.
+    // The file that could not be written may belong to an earlier request of the user's to time calls. The present
+    // request is then unaffected, and the user is not warned.
     if plan.request == request {
-        // To find the training step, the rank may be reading each call's source line from the stack. That costly work
-        // stops with the timing, except under `explain`, which still needs the step for its trace.
+        // The rank may be reading the stack at each NCCL call, since calls' source lines help to find the training
+        // step. That is costly, and useless once timing has stopped, except to `explain`, which traces that step.
         if !plan.policy.mode.explains() {
             plan.stop_reading_sites();
         }
@@ -219,8 +222,8 @@ fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> O
     // event itself costs.
     let measures_overhead = Overhead::is_measured_at(queue.samples);
     queue.samples += 1;
-    // If no event is spare, one is created here, which is slow. So the background thread is asked, through
-    // `short_of_events`, to create a stock of them.
+    // `take` gets a CUDA event from the pool. If the pool is empty, one is created on the job's thread, which is slow,
+    // so the background thread is asked (through `short_of_events`) to refill the pool.
     let mut take = || {
         queue.take_spare(context).or_else(|| {
             if queue.short_of_events.replace(context).is_none() {
@@ -255,8 +258,8 @@ fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
         return seen.origin.stack;
     }
     let rank = seen.comm.rank;
-    // A send or a receive may be the first of a group that makes an all-to-all (an "exchange"). Whether that is to be
-    // timed is known only at the group's end, too late to read this call's stack.
+    // A send or a receive may begin an NCCL group that forms an all-to-all (an "exchange"). Whether a selector picks
+    // that for timing is known only at `ncclGroupEnd`, when this call's stack is gone. So the stack may be needed now.
     let may_begin_timed_exchange = rank.is_chosen() && seen.plan.follows_exchanges && seen.call.op.is_point_to_point();
     let may_be_timed = seen.counted.is_to_be_timed || may_begin_timed_exchange;
     if !may_be_timed || !seen.is_first_of_batch || seen.origin.is_replayed {
@@ -284,25 +287,25 @@ impl CallObserver for Timing {
             ..BatchCalls::one(call, comm.id, member, sequence, is_chosen)
         };
         let mut queue = self.queue.lock();
-        // At the first call that is to be timed, `short_of_events` asks the background thread to create CUDA events in
-        // this context. It has time for that if NCCL now has to connect to the other ranks.
+        // At the rank's first timed call, the background thread is asked to create a pool of CUDA events. NCCL often
+        // has to connect to the other ranks at a first call, which leaves time for that before the first kernel.
         if is_chosen && !queue.has_seen_a_call {
             queue.has_seen_a_call = true;
             queue.short_of_events =
                 Driver::get().and_then(|it| it.context_at(DeviceStream { stream, device: comm.device }));
             rank.process.wake_background_thread();
         }
-        // On a non-blocking communicator, a batch stays open after its calls have returned, since kernels may still
-        // come. NCCL accepts a new call only once it has launched the communicator's earlier ones, so those batches are
-        // complete.
+        // A non-blocking communicator may launch kernels after its calls have returned, so timing keeps such calls
+        // open. NCCL accepts a new call only once it has launched the earlier ones, so those can now be closed.
         queue.complete_returned(rank, |batch| batch.calls.comm_id == comm.id);
-        // `at` is the index of this thread's unlaunched batch, or else the index that a new one will get.
+        // The NCCL calls that one thread will launch together share an entry in `queue.open`. If this thread has no
+        // entry yet, `at` is the index at which one is about to be pushed.
         let at = queue.position_of(thread).unwrap_or(queue.open.len());
         match queue.open.get_mut(at) {
             Some(open) => open.add(calls, stream),
             None => {
-                // Under `explain`, a batch also keeps its first call's number in the rank's journal, and for a CUDA
-                // graph's replay the separate calls and groups inside (`parts`).
+                // `explain` needs more than the time of a launch: the number of its first NCCL call in the rank's
+                // journal of calls, and for a CUDA graph's replay the calls and groups that the graph holds (`parts`).
                 let traced = is_traced.then(|| TracedBatch { number: seen.number, parts: Vec::new() });
                 queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
             }
@@ -335,7 +338,7 @@ impl Timing {
     fn note_exchange(&self, thread: &Thread, counted: Counted, exchange: &Exchange, calls: usize) {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
-        // A selector may pick the all-to-all for timing although it picked none of the sends and receives.
+        // A selector may pick an all-to-all for timing although it picked none of the sends and receives that form it.
         open.calls.is_chosen |= counted.is_to_be_timed;
         // Under `explain`, a CUDA graph's replay also lists each NCCL group that was captured into the graph. The
         // all-to-all may be the latest of those groups, as well as the whole launch (`open.calls`).
@@ -362,8 +365,8 @@ impl Timing {
     fn before_batch(&self, thread: &Thread, batch: BatchRanks) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
-        // A non-blocking communicator may still launch an earlier call's kernel on one of these calls' streams. A
-        // kernel there could then be for either, so these calls will not be timed.
+        // A non-blocking communicator may have yet to launch an earlier call's kernel on a stream that the new calls
+        // use too. The next kernel there could belong to either, so the new calls will not be timed.
         let is_ambiguous = queue.open.iter().any(|earlier| earlier.may_launch_into(&queue.open[at]));
         let open = &mut queue.open[at];
         open.is_ambiguous = is_ambiguous;
@@ -380,21 +383,22 @@ impl Timing {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         let open = &mut queue.open[at];
-        // For calls that are to be timed, `before_batch` has made our hooks watch kernel launches. That ends here.
+        // Our hooks intercept kernel launches while a timed NCCL call launches, to record CUDA events around its
+        // kernels. `before_batch` switched that on, and this undoes it.
         if open.calls.is_chosen && matches!(open.phase, BatchPhase::Launching { .. }) {
             switches::unwatch_launches(WatchReason::Measuring);
         }
-        // If the job has a non-blocking communicator, more kernels may come for these calls, unless this thread itself
-        // launched the latest one. `is_deferred` says that NCCL's own thread did.
+        // A non-blocking communicator launches kernels from NCCL's own thread, even after the job's call has returned.
+        // So more may come if these calls have had no kernel yet, or had their latest from that thread.
         if nonblocking::is_expected() && (open.is_deferred || !open.has_kernel) {
-            // `generation` identifies the present policy, so that no kernel under a later policy is put down to these
-            // calls.
+            // The calls stay open for later kernels. They note which policy is in force (`generation`), so that a
+            // kernel that is launched under a later policy is not attributed to them.
             open.phase = BatchPhase::Returned { generation: rank.plan().generation() };
         } else {
             queue.complete(rank, at);
         }
-        // The background thread reads the events, and frees them for reuse. It is woken once for every `READ_EVERY`
-        // launches that wait.
+        // The background thread reads the CUDA events of timed launches, after which they can be reused. It is woken
+        // each time that another `READ_EVERY` launches are waiting to be read.
         let is_time_to_read = queue.pending.len() % READ_EVERY == READ_EVERY - 1;
         drop(queue);
         if is_time_to_read {
@@ -418,22 +422,22 @@ impl GpuMeter for Timing {
         // The kernel is "deferred" if it is not launched from inside the job's NCCL call, as with a non-blocking
         // communicator's own thread.
         open.is_deferred = !open.is_of(thread.id());
-        // These calls are being timed already, so a further kernel only moves their end event. An event cannot be
-        // recorded in another context than its own.
+        // This is a further kernel of an NCCL call or group that is being timed, so the same end event is recorded
+        // again after it. That is possible only in the CUDA context in which the event was created.
         if let Some(launched) = open.launched {
             return (launched.context == context).then_some(launched.end);
         }
-        // Timing begins only at the batch's first kernel, if a selector has chosen the batch, and if not too many
-        // earlier ones wait to be read (`has_room`). `is_ambiguous` says that this kernel could also be for an earlier
-        // batch on the same stream.
+        // An NCCL call or group is timed only from its first kernel, only if a selector picked it, and only while few
+        // enough earlier launches wait to be read. It is not timed if this kernel could belong to an earlier call on
+        // the same stream (`is_ambiguous`).
         if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
-        // If all streams share one hardware queue, a CUDA event with timing enabled can stall or hang the job. An event
-        // without timing is then used, which tells only whether the GPU has finished.
+        // With `CUDA_DEVICE_MAX_CONNECTIONS=1`, a CUDA event with timing enabled can stall or hang the job. An event
+        // with timing disabled is then used, which tells only whether the GPU has finished the kernel.
         let keeps_time = !must_not_keep_time(open);
-        // A CUDA event without timing is of use only under `explain` (`traced`), where CUPTI supplies the time. Under
-        // `--time` these calls stay untimed.
+        // A CUDA event with timing disabled is of use only to `explain` (`traced`), which gets the kernel's duration
+        // from CUPTI. Under `--time`, the calls get no event and stay untimed.
         if !keeps_time && open.traced.is_none() {
             return None;
         }
@@ -473,9 +477,9 @@ impl GpuMeter for Timing {
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;
-        // The launch's duration on the host (`host_launch`) is noted only for the first kernel, and only if CUDA events
-        // time the work. It is not noted for a graph, or if launches block: the GPU may then be at work long before the
-        // launch returns, so the launch's duration is not idle time.
+        // The duration of the launch call (`host_launch`) later serves to estimate how long the GPU idled between two
+        // timing events. So it is needed only for the first kernel after such an event. It is useless for a graph or
+        // under `CUDA_LAUNCH_BLOCKING`, where the GPU may be at work long before the call returns.
         if launched.host_launch.is_some()
             || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })
@@ -483,8 +487,8 @@ impl GpuMeter for Timing {
         {
             return;
         }
-        // Asking the driver is slow, so it is done at most once in `ASK_EVERY_NS`. `asked` is when that was last done;
-        // it and `returned` are times of day, in nanoseconds.
+        // The GPU was idle if it has passed the start event by the time that the launch returns. Querying the event is
+        // slow, so it is done at most once in `ASK_EVERY_NS`, and `was_idle` is otherwise `None`.
         let mut was_idle = None;
         if returned.abs_diff(*asked) >= ASK_EVERY_NS {
             *asked = returned;
@@ -496,8 +500,9 @@ impl GpuMeter for Timing {
     /// Does the periodic work of timing: stops expecting more kernels for old calls on non-blocking communicators,
     /// saves the times of the work that the GPU has finished, and creates spare CUDA events.
     fn tick(&self, rank: &Rank) {
-        // While a non-blocking communicator's thread is inside a kernel launch, that kernel's end event has yet to be
-        // recorded. So no calls are handed on for reading then, however old they are.
+        // Old calls on non-blocking communicators are assumed to have had all their kernels, and are queued to have
+        // their CUDA events read. That must wait while NCCL's thread is inside a kernel launch, since that kernel's end
+        // event has yet to be recorded.
         if !nonblocking::is_launching() {
             self.queue.lock().complete_old(rank);
         }
@@ -508,14 +513,14 @@ impl GpuMeter for Timing {
     /// Reads and saves the times that can still be had, before a context, the rank's last communicator or the process
     /// ends. CUDA events that have ended with their context are forgotten.
     fn release(&self, rank: &Rank, why: Release) {
-        // Calls that were kept open in case a non-blocking communicator launches more kernels for them are now queued
-        // for reading.
+        // Timed calls on a non-blocking communicator are kept open in case NCCL launches more kernels for them. This
+        // may be the last chance to read their CUDA events, so they are closed and queued for reading.
         if matches!(why, Release::LastCommunicatorEnded | Release::ContextWillEnd(_) | Release::Exit) {
             self.queue.lock().complete_returned(rank, |_| true);
         }
         match why {
-            // No CUDA events are read here. Before a context ends, `ContextWillEnd` is always followed by
-            // `ContextMayEnd`, which reads them.
+            // These two need no CUDA events read. A context that is about to be destroyed has its events read at
+            // `ContextMayEnd`, which always follows `ContextWillEnd`.
             Release::PolicyReplaced | Release::ContextWillEnd(_) => {}
             Release::LastCommunicatorEnded => self.read_and_save(rank),
             Release::ContextMayEnd(context) => self.read(rank, Some(context)),

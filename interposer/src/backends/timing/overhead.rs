@@ -82,8 +82,8 @@ impl Overhead {
         // The GPU pays the cost of an event twice: from the first event to the kernel, and from the kernel to the
         // second event.
         let events = 2 * self.between_events_ns.unwrap_or(0);
-        // An estimate of overhead that leaves the kernel no time at all must be too high, so the next smaller one is
-        // used.
+        // The overhead is subtracted from the measured time, so it must be less than that. If it is not, the estimate
+        // of the GPU's idling is left out, and if need be the cost of the CUDA events too.
         [idle + events, events].into_iter().find(|overhead| *overhead < elapsed_ns).unwrap_or(0)
     }
 
@@ -94,25 +94,25 @@ impl Overhead {
     /// idle GPU that is just the offset of the two clocks (`idle_lead`). Any excess (`queued_ns`) is time for which the
     /// event waited behind earlier work. So a launch of 4 µs, with a `lead` 3 µs above `idle_lead`, gives 1 µs.
     fn idle_ns(&mut self, recorded: u64, lead: i64, HostLaunch { took_ns, was_idle }: HostLaunch) -> u64 {
-        // `self.idle` has the offset between the GPU's and the host's clocks, from the last launch at which the driver
-        // said that the GPU was idle, and `when` that was. It is dropped once the two clocks may have drifted apart.
+        // The offset between the GPU's and the host's clocks (`self.idle`) is measured at launches that find the GPU
+        // idle. The clocks drift apart, so an offset older than `COMPARABLE_NS` is forgotten.
         self.idle.take_if(|(when, _)| when.abs_diff(recorded) > COMPARABLE_NS);
         if was_idle == Some(true) {
             self.idle = Some((recorded, lead));
         }
         self.launches_ns.truncate(LATEST - 1);
         self.launches_ns.push_front(took_ns);
-        // No idle time is assumed if the driver said that the GPU was busy. Nor is any for a rank's first launches,
-        // which load code, and so say nothing of how long a launch usually takes.
+        // The GPU did not wait for this launch if the driver said that it was busy. No wait is estimated for a rank's
+        // first launches either: they load code, and so say nothing of how long a launch usually takes.
         if self.launches_ns.len() <= FIRST_LAUNCHES || was_idle == Some(false) {
             return 0;
         }
         let Some((_, idle_lead)) = self.idle else { return 0 };
         let quickest_ns = self.launches_ns.iter().copied().min().unwrap_or(took_ns);
         let queued_ns = lead.saturating_sub(idle_lead).try_into().unwrap_or(0);
-        // The GPU idled for the launch's duration, less the time for which the start event was still queued. The
-        // duration is capped, because in an unusually long launch the host may have been held up after the GPU had the
-        // kernel.
+        // The GPU idled while the host launched the kernel, except for the time in which earlier work still ran ahead
+        // of the start event (`queued_ns`). An unusually long launch is capped, since the host may have been delayed
+        // after the GPU had the kernel.
         took_ns.min(quickest_ns + UNUSUAL_NS).min(LONGEST_LAUNCH_NS).saturating_sub(queued_ns)
     }
 }

@@ -57,7 +57,8 @@ impl BatchQueue {
             OpenBatch { request, calls, traced, launched: Some(launched), .. } => {
                 self.pending.push(PendingBatch { request, calls, traced, launched })
             }
-            // These calls were to be timed, but got no CUDA events. The rank's journal counts such cases.
+            // A selector picked these NCCL calls for timing, but no CUDA events were recorded around them. They are
+            // counted as untimed in the rank's journal.
             OpenBatch { calls, .. } if calls.is_chosen => rank.journal().count_untimed(),
             _ => {}
         }
@@ -84,8 +85,8 @@ impl BatchQueue {
     /// Gives up the CUDA events of the contexts that are `gone`, and counts the launches that those events were timing
     /// as untimed.
     pub fn forget(&mut self, rank: &Rank, gone: impl Fn(Context) -> bool) {
-        // Calls that were kept open for a non-blocking communicator's later kernels first move to `pending`, so that
-        // they are dropped and counted with the rest.
+        // Timed calls on a non-blocking communicator may still be open, awaiting more kernels. Those in a context that
+        // is gone are first moved to `pending`, so that the loop below counts them as untimed too.
         self.complete_returned(rank, |batch| batch.launched.is_some_and(|launched| gone(launched.context)));
         for _ in self.pending.extract_if(.., |it| gone(it.launched.context)) {
             rank.journal().count_untimed();

@@ -62,8 +62,8 @@ impl EventReader {
         } else {
             self.try_read_mark(driver, batch)
         };
-        // `traced` is set under `explain`, which learns from `latest_call` how far the GPU has got in the rank's
-        // numbered calls.
+        // `explain` needs to know how far the GPU has got through the rank's NCCL calls. So for a launch that it
+        // traces, the number of the finished call is kept.
         if is_finished && let Some(traced) = &batch.traced {
             self.latest_call = self.latest_call.max(traced.number);
         }
@@ -78,23 +78,24 @@ impl EventReader {
         if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
             return false;
         }
-        // `passed` is when the GPU passed `start`. `extend_chain` keeps that event, to measure the next launch's start
-        // from it, so only the other events become spare here.
+        // Find when the GPU reached this launch's start event. `extend_chain` keeps that event, to measure the next
+        // launch's start from it, so it must not be returned to the pool of spare events here.
         let passed = self.extend_chain(driver, batch);
         self.spare.push((context, end));
-        // A few launches have an extra event just before `start`. Nothing ran between the two, so their distance is an
-        // event's own cost.
+        // A few launches have an extra CUDA event just before the start event. Nothing ran between the two, so the time
+        // between them is the overhead of an event, which is subtracted from measured times.
         if let Some(before_start) = before_start {
             if let Some(elapsed) = driver.elapsed(before_start, start).and_then(|time| time.try_into().ok()) {
                 self.overhead.note_empty_pair(elapsed);
             }
             self.spare.push((context, before_start));
         }
-        // The GPU may have finished just after the first query for `elapsed`, so an empty answer is asked for again.
+        // The first query of the time between the two CUDA events fails if the GPU had not yet reached them. It has by
+        // now, so a failed query is repeated.
         match elapsed.or_else(|| driver.elapsed(start, end)).and_then(|time| time.try_into().ok()) {
             Some(time) => {
-                // `overhead` is the part of `time` in which no kernel ran: the events' own cost, and the GPU's wait for
-                // the launch. The kernel is taken to have started that much later.
+                // Part of the time between the two CUDA events is not the kernel's: the events' own cost, and the GPU's
+                // wait for the launch. That part is taken off the duration and added to the start time.
                 let overhead = self.overhead.of(time, enqueued, passed, host_launch);
                 self.times_of(batch).lines.add(batch, passed + overhead as i64, Some(time - overhead));
             }
@@ -116,9 +117,9 @@ impl EventReader {
         if let Some(replaced) = times.latest.replace(ChainLink { context, event: start, passed }) {
             self.spare.push((replaced.context, replaced.event));
         }
-        // `overhead` remembers the offset between the host's clock and the GPU times in one file of times. That offset
-        // no longer holds if this start time was not measured from the previous launch's event, or belongs to another
-        // file than the last one did. Each request of the user's, known by its `ordinal`, has its own file.
+        // To estimate the GPU's idle time, `overhead` keeps the offset between host times and GPU start times. That
+        // offset is void once the start times count from a new origin: if this one could not be measured from the
+        // previous launch's event, or is for another timing request (`ordinal`) than the last.
         if chained.is_none() || self.latest_ordinal != batch.request.ordinal {
             self.overhead.forget_clock();
         }
@@ -152,8 +153,8 @@ impl EventReader {
         while self.requests.len() > MOST_FILES
             && let Some((_, oldest)) = self.requests.pop_first()
         {
-            // `latest` holds the start event of the request's last timed launch, which was kept to measure the next
-            // start from. It can now be reused.
+            // A timing request keeps its last launch's start event, to measure the next launch's start from it. This
+            // request is being forgotten, so that CUDA event returns to the pool.
             self.spare.extend(oldest.latest.map(|link| (link.context, link.event)));
         }
         self.requests.values_mut().filter_map(|times| times.lines.take_unwritten()).collect()

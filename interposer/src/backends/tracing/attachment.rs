@@ -67,6 +67,9 @@ fn time_left_to_give_way() -> Option<Duration> {
     Some(GIVING_WAY.saturating_sub(Duration::from_nanos(clock::uptime().saturating_sub(first_use))))
 }
 
+/// Makes the schedule of tries to find the GPU idle, for attaching or detaching CUPTI. `step` is about how long a
+/// training step takes. The long first try is skipped if a kernel may be waiting for a launch that the try holds back,
+/// as in a process with several ranks, or with sends and receives.
 pub fn new_search(process: &Process, step: Duration) -> StandstillSearch {
     let may_wait_for_a_later_launch =
         process.has_several_ranks() || comm::alive().any(|(comm, _)| comm.has_transfers());
@@ -94,7 +97,8 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSe
     let outcome = match try_for_standstill(process, search) {
         Ok(standstill) => Some(as_our_own(|| attach(&mut slot, &standstill, api, lease, search.step()))),
         Err(NoStandstill::OldDriver) => Some(Err(Untraced::OldDriver)),
-        // The GPU was not found idle. Attaching CUPTI is given up only after a whole round of 64 such tries.
+        // This try found no moment with the GPU idle, which attaching CUPTI requires. The caller tries again later, and
+        // the trace is given up only after 64 failed tries.
         Err(_) => search.has_failed_a_round().then_some(Err(Untraced::NoStandstill)),
     };
     // CUPTI is not attached, so the hooks can stop tracking launches.
@@ -113,16 +117,16 @@ fn attach(
     lease: TracingLease,
     step: Duration,
 ) -> Result<(), Untraced> {
-    // This function sets `ATTACHED_TO` and then reads `FIRST_USE_BY_JOB`, and `give_way` does the reverse. So if they
-    // race, at least one sees what the other has written.
+    // The job may begin to use CUPTI while we attach. We set `ATTACHED_TO` and then read `FIRST_USE_BY_JOB`, and the
+    // job's thread does the reverse in `give_way`, so at least one of the two notices the other.
     ATTACHED_TO.store(std::process::id(), SeqCst);
     if is_used_by_job() {
         return Err(Untraced::JobUsesCupti);
     }
     let tracer = Tracer::attach(api)?;
     let started = tracer.start();
-    // CUPTI is attached even if its activity records did not start. `is_left_over` then makes the background thread
-    // detach it later. `step`, the duration of a training step, sets how long a try to detach may wait for an idle GPU.
+    // The attachment is stored even if CUPTI's activity records failed to start, since CUPTI must still be detached.
+    // `is_left_over` makes the background thread do that.
     *slot = Some(Attachment { tracer, step, search: None, is_left_over: started.is_err(), _lease: lease });
     // Our own log of the job's launches begins too, with the time of day that is the trace's time 0.
     launches::begin(api, started?);
@@ -141,9 +145,8 @@ pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
     if let Some(trace) = detach_if_due(process, &mut slot) {
         return Some(Ok(trace));
     }
-    // CUPTI is still attached, since detaching needs an idle GPU. The caller is told to call again until a whole round
-    // of 64 tries has failed. After that the trace is given up, and `detach_if_unwanted` goes on trying to detach
-    // CUPTI.
+    // Detaching CUPTI needs an idle GPU, and has not succeeded yet. `None` makes the caller try again, until 64 tries
+    // have failed. The trace is then given up, and `detach_if_unwanted` goes on trying to detach.
     let attachment = slot.as_mut().filter(|it| it.search.as_ref().is_some_and(StandstillSearch::has_failed_a_round))?;
     attachment.is_left_over = true;
     attachment.tracer.discard_records();
@@ -156,7 +159,8 @@ pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
 
 /// Ends the trace of a process that is exiting, with a single try.
 pub fn detach_at_exit(process: &Process) -> Result<Trace, Untraced> {
-    // If our attachment to CUPTI is gone or stays locked, it is taken to have been given up for the job's own profiler.
+    // If we are no longer attached to CUPTI, or cannot get the lock in time, we assume that the job's own profiler has
+    // taken CUPTI over. There is then no trace.
     let mut slot = ATTACHMENT.try_lock_for(EXIT_TIMEOUT).filter(|slot| slot.is_some()).ok_or(Untraced::JobUsesCupti)?;
     let began = Instant::now();
     // CUPTI can be detached only at a standstill: with the job's launches held back and the GPU idle. The wait is
@@ -191,8 +195,8 @@ fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Tra
     }
     let standstill = try_for_standstill(process, search).ok()?;
     let trace = detach(slot, &standstill);
-    // If `slot` still has our attachment to CUPTI, detaching has failed. `search`, the schedule of tries, then sets the
-    // time of the next try.
+    // If we are still attached to CUPTI, detaching has failed although the GPU was idle. That counts as a failed try,
+    // which sets the time of the next.
     if let Some(Attachment { search: Some(search), .. }) = slot {
         search.failed(began, Instant::now());
     }
@@ -202,17 +206,19 @@ fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Tra
 /// Detaches CUPTI and returns the trace. Returns `None` if a copy is still under way on the GPU.
 fn detach(slot: &mut Option<Attachment>, standstill: &Standstill) -> Option<Trace> {
     as_our_own(|| {
-        // The `standstill` holds back kernel launches, but not copies and memsets. Flushing CUPTI's records during one
-        // of those can crash the job. So they are now held too, and those under way must return from the driver and
-        // finish on the GPU.
+        // Flushing CUPTI's records while a thread submits a copy or a memset can crash the job, and the `standstill`
+        // holds back only kernel launches. So copies and memsets are now held back too, and those under way are waited
+        // for, in the driver and on the GPU.
         let held = slot.as_ref()?.tracer.hold_submissions();
         let began = Instant::now();
         if !held.await_returns(COPY_TIMEOUT) || standstill.await_gpu(|| began.elapsed() < COPY_TIMEOUT).is_err() {
             return None;
         }
-        // `_lease` is a guard that keeps our collection of counters away from CUPTI until the detaching is over.
+        // `_lease` keeps this process's ranks from using CUPTI to collect counters. It is bound to a name so that it is
+        // dropped only after CUPTI has been detached.
         let Attachment { tracer, _lease, .. } = slot.take()?;
-        // CUPTI is detached from the exit callback of a driver call, so the closure makes a harmless one.
+        // `cuptiFinalize` is called from CUPTI's callback at the exit of a driver call. The closure makes a harmless
+        // driver call, only to trigger that callback.
         let (mut trace, outcome) = tracer.detach(held, || _ = Driver::get().map(Driver::current_device));
         if let Err(error) = outcome {
             warn_once!("CUPTI could not be detached, and may go on slowing launches: {error}");
@@ -236,8 +242,8 @@ fn note_detached() {
 /// Holds the job's threads and waits for the GPU to be idle. The wait lasts as long as `search` allows, and is extended
 /// for as long as the GPU goes on finishing timed calls.
 fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Result<Standstill, NoStandstill> {
-    // `poll` reads the CUDA events of each rank's timed NCCL calls, and `backlog` then tells which call the GPU has
-    // finished last. So a change in this list shows that the GPU is getting on.
+    // `progress` reads the CUDA events anew, and lists for each rank the last timed NCCL call that its GPU has
+    // finished. If two such lists differ, the GPU is still working, and so is worth waiting for.
     let progress = || {
         for rank in process.ranks() {
             as_our_own(|| rank.backends.gpu_progress.poll(rank));
@@ -255,8 +261,8 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
             }
             deadline = Instant::now() + search.patience();
         }
-        // We stop holding the job's threads if the process is exiting, or if the job's own profiler has given up
-        // waiting for us to detach CUPTI.
+        // The wait for an idle GPU, which holds back the job's launches, is given up if the process is exiting, or if
+        // the job's own profiler has stopped waiting for us to detach CUPTI.
         !process.is_exiting.load(SeqCst) && time_left_to_give_way().is_none_or(|left| !left.is_zero())
     };
     let outcome = as_our_own(|| Standstill::reach(process, is_worth_waiting));
@@ -285,8 +291,8 @@ pub fn give_way() -> bool {
     if wait::until(time_left, || ATTACHED_TO.load(SeqCst) != std::process::id()) {
         return true;
     }
-    // The time is up, so the trace is dropped, and CUPTI is handed to the job while still attached. The background
-    // thread holds this lock across its calls to CUPTI, so failing to get it means that it is stuck there.
+    // The background thread has not detached CUPTI in time, so our trace is dropped, and the job gets CUPTI still
+    // attached. That thread holds this lock across its calls to CUPTI, so a timeout here means that it is stuck in one.
     let Some(mut slot) = ATTACHMENT.try_lock_for(GIVING_WAY / 2) else { return false };
     if let Some(Attachment { tracer, .. }) = slot.take() {
         launches::end();

@@ -78,8 +78,8 @@ fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     if capture::records(stream) {
         return None;
     }
-    // A launch's place is its device and stream. That is needed for NCCL's launches, to pair them with CUPTI's records.
-    // For any `Other` launch, it is needed only to tell which of several ranks the launch belongs to.
+    // Looking up a launch's device and stream (its `place`) is skipped where possible. NCCL's launches need it, to be
+    // paired with CUPTI's kernel records. Other launches need it only to be assigned to one of several ranks.
     let needs_place = launched != Launched::Other || Process::existing()?.has_several_ranks();
     let place = needs_place.then(|| place_of(stream)).flatten();
     let mut log = LOG.lock();
@@ -104,7 +104,8 @@ fn place_of(stream: Stream) -> Option<(u32, u32)> {
         Some(context) => StreamKey::Default { handle: stream.0, context: context.0, thread: Thread::short_id() },
         None => StreamKey::Created { handle: stream.0 },
     };
-    // The log's lock is released before CUPTI and the driver are asked.
+    // A stream's device and CUPTI number are returned from the cache if they are there. Otherwise the driver and CUPTI
+    // must be asked, and this block releases the lock on `LOG` before that.
     let api = {
         let log = LOG.lock();
         let log = log.as_ref()?;

@@ -64,8 +64,9 @@ impl StandstillSearch {
     /// of the next try.
     pub fn failed(&mut self, began: Instant, now: Instant) {
         self.try_number += 1;
-        // Once a whole round of tries has failed, the rest between tries becomes a large multiple of the time for which
-        // the job was held. The multiple grows with the number of ranks, since each held rank holds up all the others.
+        // After 64 failed tries to find the GPU idle, the job runs undisturbed between tries for a large multiple of
+        // the time that the last try blocked it. The multiple grows with the job's size, since one blocked rank stalls
+        // all others.
         let times_held = if self.has_failed_a_round() { REST_FOR_EACH_HOLD.saturating_mul(self.ranks) } else { 0 };
         let rest = (now - began) * times_held;
         self.next_try = now + rest.max(SHORTEST_REST);

@@ -98,9 +98,13 @@ impl Leader {
     /// Begins a period of tracing (a window) if rank 0's calls in `history` show a training step that is certain, or a
     /// new repeating pattern that may be traced early. Marks the window as the last if the limit on time or on windows
     /// has been reached. Returns whether `window` has changed.
+    ///
+    /// A job may end before its training step is certain (`is_settled`). So each new pattern is also traced at once, up
+    /// to `MOST_EARLY_WINDOWS` times, and `tried` keeps the lengths of those patterns. A job that was already running
+    /// when `explain` began has no `tried`, and is traced only once its step is certain.
     pub fn seek(&mut self, history: &History, now: Instant) -> bool {
-        // Tracing can begin only from the state `Closed`. Otherwise a period of tracing is under way already, or the
-        // final one has ended.
+        // A new period of tracing can begin only if none is under way (`Open`), and the final one has not ended
+        // (`Last`).
         if self.window.state != State::Closed {
             return false;
         }
@@ -110,10 +114,8 @@ impl Leader {
         }
         let Some(Repeats { length, time_ns, calls }) = &history.current else { return false };
         let Some(latest) = calls.last() else { return false };
-        // The pattern of calls that rank 0 is repeating is traced if it is certain to be the training step
-        // (`is_settled`). Since the job might end before that, each new pattern is also traced at once, up to a limit.
-        // `tried` has the lengths of the patterns traced in that way. It is `None` if the job was already running when
-        // `explain` began, and such a job is traced only once its step is certain.
+        // Rank 0's repeating pattern of NCCL calls is traced if no pattern of its length has been `tried` yet and early
+        // tracing is still allowed, or if it is certain to be the training step (`is_settled`).
         match &mut self.tried {
             Some(tried) if tried.len() < MOST_EARLY_WINDOWS && !tried.contains(length) => tried.push(*length),
             _ if history.is_settled => {}
@@ -152,22 +154,22 @@ impl Leader {
         is_any_behind: impl Fn(&Window) -> bool,
         now: Instant,
     ) -> bool {
-        // Tracing does not end before `ready_at`, by which the other processes should have begun to trace.
+        // A period of tracing cannot end before the other processes have had time to attach CUPTI (`ready_at`).
         let Some(open) = self.open.as_mut().filter(|open| now >= open.ready_at) else { return false };
-        // `ready_after` is the number of rank 0's call after which traced steps count. It is set once no process's GPU
-        // is still busy with untraced work, or else after half the time that tracing may last. It is never before the
-        // start of tracing (`opened_after`).
+        // Training steps count as traced only once every process's GPU has finished the work that was launched before
+        // tracing began. When that is so, or half the time allowed for tracing has passed, `ready_after` notes the NCCL
+        // call of rank 0 after which they count.
         if open.ready_after.is_none()
             && (now - open.ready_at > longest(&self.window) / 2 || !is_any_behind(&self.window))
         {
             open.ready_after = Some(finished.max(open.opened_after));
         }
         let latest_repeat = history.current.as_ref().and_then(|repeats| repeats.calls.last());
-        // If tracing began on a short pattern in the job's first few calls, the real training step may show only later.
-        // So the longest pattern seen counts as the step.
+        // Tracing may have begun on a short repeating pattern of NCCL calls, such as one layer's, before the whole
+        // training step showed. So the length of a step is taken from the longest pattern seen since.
         open.calls_in_a_step = open.calls_in_a_step.max(latest_repeat.map_or(0, |step| step.end - step.start));
-        // The `SPARE_STEPS` allow for a step that is already under way, for ranks that are a step apart, and for a slow
-        // step.
+        // Tracing lasts for this many of rank 0's NCCL calls: those of the training steps that the user asked for, and
+        // of `SPARE_STEPS` more, for a step already under way, for ranks that are a step apart, and for a slow step.
         let needed = (u64::from(self.window.wanted) + SPARE_STEPS) * open.calls_in_a_step;
         let is_due = open.ready_after.is_some_and(|ready| finished >= ready + needed) || now > open.ends_at;
         open.due_after = is_due.then_some(finished);
@@ -200,9 +202,9 @@ impl Leader {
         // listed. The report then works out which of them all ranks have in their traces.
         self.window.steps =
             traced_by_all.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
-        // `tried` has the lengths of the repeating patterns of calls that are not to be traced again until the training
-        // step is certain. The pattern may have changed while tracing was under way, so the one that was in fact traced
-        // is added.
+        // Until the training step is certain, each repeating pattern of NCCL calls is traced only once, and `tried`
+        // lists them by length. The pattern may have changed during this trace, so the one that was in fact traced is
+        // listed too.
         if traced_by_all.is_some()
             && let Some(tried) = &mut self.tried
             && let Some(repeats) = &history.current

@@ -54,9 +54,9 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
     }
     // CUPTI stays attached after a trace if the GPU has not been idle since. Each call then tries again to detach it.
     let is_attached = tracing::detach_if_unwanted(process);
-    // If the user's request to explain the job has been replaced, its `Explainer` is told to end. It is dropped only
-    // once its trace (`part`) has been saved, which may take several calls of this function. No new one begins until
-    // then.
+    // If a new policy has replaced the user's request to explain the job, the old request's tracing is ended. Its
+    // `Explainer` is dropped only once its trace (`part`) is saved, which may take several calls of this function, and
+    // a new one cannot begin before that.
     if let Some(old) = explainer.as_mut().filter(|it| it.request != process.request() || !policy.mode.explains()) {
         old.end();
         old.look();
@@ -89,9 +89,10 @@ extern "C" fn at_exit() {
     guard::contain(|| {
         let Some(mut explainer) = explainer.try_lock_for(Duration::from_secs(10)) else { return };
         let Some(explainer) = explainer.as_mut() else { return };
-        // `end` closes the period of tracing, and if this process has rank 0, announces that none follows. `part` is
-        // this process's share of that period, and `finish` detaches CUPTI and writes the trace.
+        // End any tracing that is under way. If this process has rank 0, that also tells the other processes that no
+        // more follows.
         explainer.end();
+        // If this process has an unsaved trace, `finish` detaches CUPTI and writes the trace's file.
         if let Some(part) = explainer.part.take() {
             part.finish(explainer.process);
         }
@@ -148,9 +149,9 @@ impl Leadership {
             self.history.extend(journal.snapshot_after(seen));
         }
         if now >= self.next_judgement {
-            // `judge` searches the calls for the training step. The next search waits a multiple of the time that this
-            // one took, which bounds the searches' share of the thread's time.
             self.history.judge(Patience::USUAL, now);
+            // The next search for the training step waits a multiple of the time that this one took, which bounds the
+            // searches' share of the background thread's time.
             self.next_judgement = now + JUDGING_PART * now.elapsed();
         }
     }
@@ -204,8 +205,8 @@ impl Explainer {
         let interval = pace::poll_interval(self.process.world_size()).max(LOOK_EVERY);
         self.catch_up();
         if !self.has_ended {
-            // Shared files are read only once in each `interval`, which grows with the job's size to spare a file
-            // server.
+            // Processes coordinate their tracing through files in the run directory. Those are polled only once in each
+            // `interval`, which grows with the job's size to spare a file server.
             let may_poll = Instant::now() >= self.next_look;
             if may_poll {
                 self.next_look = Instant::now() + interval;
@@ -217,18 +218,18 @@ impl Explainer {
         // A job that has destroyed all its communicators, and whose GPU has finished all timed NCCL calls, may be about
         // to end. If it ends without running exit handlers, an unsaved trace is lost.
         let may_exit_soon = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
-        // This process ends its tracing without word from rank 0 if the job may be about to leave, or if rank 0 should
-        // have ended the tracing long ago.
+        // Rank 0 normally announces when tracing ends. This process stops by itself if the job may be about to exit, or
+        // if that announcement is long overdue.
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || may_exit_soon(part)) {
             self.close_window(AfterWindow::MayGoOn);
         }
-        // A trace is saved once its period has ended, the GPU has finished that period's calls or is stuck
-        // (`has_drained`), and the tries to detach CUPTI are over.
+        // This process saves its trace once tracing has been ended, its GPU has finished the traced NCCL calls or is
+        // stuck (`has_drained`), and CUPTI has been detached or that has been given up (`try_to_end`).
         if let Some(part) = self.part.take_if(|part| part.has_drained(self.process) && part.try_to_end(self.process)) {
             part.finish(self.process);
         }
-        // Rank 0 gives up looking for the training step after `LIMIT`, and announces that. If this process is not
-        // tracing and `explain` has still not ended by twice that time, it gives up by itself.
+        // Rank 0 announces that `explain` is over if it is not certain of the training step after `LIMIT`. In case that
+        // announcement never comes, a process that is not tracing gives up by itself after twice that time.
         self.has_ended |= self.part.is_none() && self.began.elapsed() > 2 * leader::LIMIT;
         if self.has_ended && self.part.is_none() {
             policy::end_explaining(self.process, self.request);
@@ -257,14 +258,14 @@ impl Explainer {
             self.current = window.ok();
         }
         let Some(window) = self.current.clone() else { return };
-        // An announcement is ignored if it is for another request of the user's, or was left by an earlier start of the
-        // job (`stale`).
+        // Rank 0's announcement of tracing is ignored if it answers another `explain` request than the one that this
+        // process is serving, or was left in the run directory by an earlier start of the job (`stale`).
         if window.request != self.request.serial || self.stale.as_ref() == Some(&window) {
             return;
         }
-        // Several processes can have a rank 0, as with two models in one job, but only one may decide when the job is
-        // traced. If another process wrote this announcement, this one gives up that role (`lead`). `is_second` keeps
-        // it from taking the role again until the writer resigns.
+        // Several processes can have a rank 0, as with two models in one job, but only one may schedule tracing. A
+        // process that reads another's announcement gives up scheduling (`lead`), and `is_second` keeps it from
+        // starting again until the other resigns.
         if window.has_resigned {
             self.is_second = false;
         } else if self.lead.take_if(|lead| lead.leader.window.leader != window.leader).is_some() {
@@ -277,8 +278,8 @@ impl Explainer {
     /// that is still rank 0 may have left that role to this one, so it is told that the role is free.
     fn resign_if_renumbered(&mut self) {
         let Some(lead) = self.lead.as_mut().filter(|lead| lead.rank.identity().rank != 0) else { return };
-        // A `number` of 0 means that this process has announced no period of tracing. No other process can then have
-        // left the role of rank 0 to it, so there is no need to announce that it resigns.
+        // Another process with a rank 0 stops scheduling tracing only when it reads an announcement from this one. So
+        // if this one has announced nothing (`number` is 0), it need not announce that it resigns.
         if lead.leader.window.number != 0 && !self.has_ended {
             lead.leader.resign();
             self.announce();
@@ -290,9 +291,9 @@ impl Explainer {
     /// that this process is tracing is no longer the open one.
     fn follow(&mut self, window: &Window) {
         let is_open = window.state == State::Open;
-        // `part` is this process's share of a period of tracing, and stays until its trace is saved. `stem` is a
-        // period's unique name, and `taken` the name of the last one that this process joined, so that none is joined
-        // twice.
+        // This process starts a trace (`part`) for each period of tracing that rank 0 opens, and stops it when that
+        // period is no longer the open one. `taken` has the name (`stem`) of the last period that it traced, so that
+        // none is traced twice.
         match &mut self.part {
             Some(part) if is_open && part.window.stem() == window.stem() => {}
             Some(part) => part.close(self.process),
@@ -312,30 +313,32 @@ impl Explainer {
     /// If this process has rank 0, begins and ends the job's periods of tracing as that rank's calls show the training
     /// step. `self.lead` is the state for that role, and `interval` is how often processes read the announcements.
     fn lead(&mut self, interval: Duration, may_poll: bool) {
-        // A process with a rank 0 takes on deciding when the job is traced, unless another such process was first
-        // (`is_second`).
+        // A process that has a rank 0 schedules tracing for the whole job, unless another process with a rank 0 has
+        // begun to do so first (`is_second`).
         if self.lead.is_none() && !self.is_second {
             self.lead = self.take_the_lead();
         }
         let Some(lead) = &mut self.lead else { return };
-        // `finished` is the number of the last call that rank 0's GPU has finished. `backlog` is `None` if the GPU has
-        // no timed work left, and all calls then count as finished.
+        // Get the number of the last NCCL call that rank 0's GPU has finished. `backlog` gives `None` if no timed call
+        // is outstanding, and every call made so far then counts as finished.
         let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
         lead.catch_up();
-        // Traced steps count only once no process's GPU is still busy with work from before tracing began. Finding out
-        // means listing a folder, which loads a file server. So between polls, some GPU is assumed to be busy still.
+        // A process whose GPU is still busy with work from before tracing began says so with a marker file. Listing
+        // those files loads the file server, so it is done only when a poll is due. In between, some GPU is assumed to
+        // be busy.
         let is_any_behind = |window: &Window| !may_poll || peers::is_any_behind(window, &self.folder);
-        // The present period of tracing ends when it is due to. A new one begins only once this process has saved its
-        // previous trace (`part`).
+        // End the period of tracing that is under way if it has covered enough training steps or run out of time.
+        // Otherwise consider beginning one, but only once this process has saved its previous trace (`part`).
         if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
             self.close_window(AfterWindow::MayGoOn);
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
-            // `seek` has begun a new period of tracing, or has decided that none will follow. Announcing a new period
-            // also makes this process try to attach CUPTI, so the time that the announcement takes is measured.
+            // Rank 0 has decided to begin a period of tracing, or that none will follow. Announcing a beginning also
+            // makes this process try to attach CUPTI. That is timed, as an estimate of how long the other processes
+            // will need.
             let began = Instant::now();
             self.announce();
-            // The other processes need as long as this one did to attach CUPTI, once they have read that tracing is to
-            // begin.
+            // Estimate when all other processes will be tracing: they need a few polling intervals to read the
+            // announcement, and then as long as this process took to attach CUPTI.
             let ready = Instant::now() + began.elapsed() + 3 * interval;
             if let Some(lead) = &mut self.lead {
                 lead.leader.allow_until(ready);
@@ -349,8 +352,8 @@ impl Explainer {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
         let journal::Origin { host, pid, started, .. } = origin::now();
         let now = Instant::now();
-        // This is the template for the announcements of tracing. `leader` is the present time, which serves as this
-        // process's id among several that may have a rank 0.
+        // Every announcement of tracing that this process makes is a copy of this. Its `leader` field is the present
+        // time, which serves as an id to tell this process from any other that has a rank 0.
         let window = Window {
             format: trace::FORMAT,
             request: self.request.serial,

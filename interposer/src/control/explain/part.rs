@@ -54,8 +54,8 @@ impl WindowPart {
             is_behind: false,
             closed: None,
         };
-        // The GPU may still be busy with earlier, untraced work. A file tells rank 0 so, and keeps it from counting
-        // traced steps until this process has caught up.
+        // This process's GPU may still be busy with work from before tracing began. This creates a marker file that
+        // keeps rank 0 from counting training steps as traced until the GPU has finished that work.
         part.set_behind(true);
         policy::select_for_window(process, Selection::every_call());
         part
@@ -66,11 +66,12 @@ impl WindowPart {
     /// process.
     pub fn catch_up(&mut self, process: &Process) {
         if self.recording_after.is_none() && self.closed.is_none() && self.recording.try_to_begin(process) {
-            // Each rank's number of NCCL calls so far is kept, since only later calls are traced.
+            // Only NCCL calls from now on are in the trace, so each rank's present count of calls marks where it
+            // begins.
             self.recording_after = Some(calls_made(process));
         }
-        // `tick_backends` reads the CUDA events of the timed calls. A rank's `backlog` is then the number of the last
-        // call that its GPU has finished, or `None` if the GPU has no timed work left.
+        // Read the CUDA events of the timed NCCL calls, to learn which call each rank's GPU has finished last (its
+        // `backlog`).
         process.tick_backends();
         let backlogs = Vec::from_iter(process.ranks().map(Rank::backlog));
         if backlogs != self.backlogs {
@@ -128,11 +129,13 @@ impl WindowPart {
     /// Stops timing NCCL calls, and saves the CUPTI trace. The trace is written last, so a reader that finds its file
     /// knows that the calls' times are written too.
     pub fn finish(mut self, process: &Process) {
-        // Rank 0 need no longer wait for this process's GPU, so the file that asks it to is removed.
+        // Remove the marker file, if it is still there, that makes rank 0 wait for this process's GPU to reach traced
+        // work.
         self.set_behind(false);
         let file = self.file;
         let trace = self.recording.finish(process);
-        // An empty selection stops the timing, and `tick_backends` writes the times that are still unsaved.
+        // Selecting no calls stops the timing of NCCL calls. `tick_backends` then writes the times that are still
+        // unsaved.
         policy::select_for_window(process, Selection::default());
         process.tick_backends();
         if let Err(error) = files::write_json(&file, &trace, size_limit::largest_file()) {
