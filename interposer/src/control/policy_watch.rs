@@ -52,8 +52,8 @@ impl PolicyWatcher<'_> {
 
     /// Notes how fast each communicator makes collectives, and adopts the policy in the file if that has changed.
     pub fn look(&mut self, process: &'static Process) {
-        // `paces` keeps each communicator's count of collectives at the latest polls, from which a new policy's
-        // starting point is chosen. The map is rebuilt, so that communicators that have ended drop out.
+        // Add each live communicator's count of collectives to its history in `paces`. That shows how fast it runs, and
+        // so how far ahead a new policy must start. The map is rebuilt, so that ended communicators drop out.
         let mut before = std::mem::take(&mut self.paces);
         for (comm, _) in comm::alive() {
             let mut counts = before.remove(&(comm.rank.slot, comm.index)).unwrap_or_else(|| [0].into());
@@ -61,8 +61,8 @@ impl PolicyWatcher<'_> {
             counts.drain(..counts.len().saturating_sub(MEMORY));
             self.paces.insert((comm.rank.slot, comm.index), counts);
         }
-        // A policy that was adopted earlier may still be waiting for a starting collective that the job will never
-        // reach.
+        // Ranks agree to start a new policy at a future collective. If the job has stopped making collectives before it
+        // got there, start the policy now.
         self.begin_if_overdue(process);
         if std::mem::take(&mut self.is_first_look) {
             self.warn_if_missing(process);
@@ -104,9 +104,9 @@ impl PolicyWatcher<'_> {
         for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
             let plan = rank.plan();
             let mut own_paces = self.paces.iter().filter(|((slot, _), _)| *slot == rank.slot);
-            // Every rank has noticed the new policy after `WINDOW` polls of the policy file. If none of this rank's
-            // communicators is making collectives by then, the rank stops waiting for the agreed sequence numbers, and
-            // applies the policy from now on.
+            // Ranks agree to start a new policy at a future collective, which a paused job may never reach. After
+            // `WINDOW` polls of the policy file, every rank has noticed the policy. If all of this rank's communicators
+            // have stopped making collectives, the rank then gives up the agreed start and applies the policy at once.
             if self.looks_since_change >= WINDOW && own_paces.all(|(_, counts)| has_stopped(counts)) {
                 plan.agreed_start.waive();
             }
@@ -123,14 +123,15 @@ impl PolicyWatcher<'_> {
         // `alone` says that the policy selects exactly one rank of the job, which has no other rank to keep in step
         // with.
         let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
-        // Even if only one rank is selected, ranks that share a process must agree on where the policy starts: their
-        // threads wait for each other by how many calls have matched a selector.
+        // Ranks must agree at which collective the policy starts if it may profile several of them, so that all pick
+        // the same calls. They must also agree if they share a process, even if only one is profiled: their threads
+        // wait for each other by comparing counts of selector matches.
         let must_agree =
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
         // Each communicator that has made a collective needs a sequence number at which the new policy starts.
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
-        // `agree` returns the sequence number that the first of the communicator's ranks has published in the run
-        // directory.
+        // For each communicator, get the sequence number of the collective at which the new policy starts. Every rank
+        // proposes one, and all use the first proposal that was written to the run directory.
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
         policy::adopt(process, policy.clone(), &starts);
         for (comm, _) in starts.iter().filter(|(comm, start)| comm.collectives() > *start) {
@@ -138,8 +139,8 @@ impl PolicyWatcher<'_> {
             comm.rank
                 .warn(format!("rank {rank} noticed a new policy late, and may pick other collectives than the rest"));
         }
-        // On a network file system, the run directory has only periodic copies of the ranks' journals. They are copied
-        // now, since a report would be of the previous policy until they name the new one.
+        // If the run directory is on a network file system, it has only periodic copies of the ranks' journals. Copy
+        // them now, or a report made before the next copy would still describe the previous policy.
         if policy.asks_anything() {
             process.ranks().for_each(|rank| rank.store.publish());
         }
@@ -170,8 +171,8 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
     let mut gaps = Vec::from_iter(counts.chunk_by(u64::eq).map(|unchanged| unchanged.len() - 1));
     let present_gap = gaps.pop().unwrap_or(0);
     gaps.sort_unstable();
-    // `gaps` has the lengths of the communicator's earlier pauses between collectives, sorted. The second longest is
-    // the greatest length that has been reached twice.
+    // `gaps` has the lengths of the communicator's earlier pauses between collectives, sorted. Take the second longest
+    // as its usual pause, so that one exceptional pause is ignored.
     let usual_gap = gaps.iter().nth_back(1).copied().unwrap_or(0);
     present_gap >= usual_gap + WINDOW
 }
@@ -184,13 +185,13 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
 /// and from the present rate. The result is the greater estimate plus a margin.
 fn lead(counts: &[u64]) -> u64 {
     const MARGIN: u64 = 2;
-    // `window_ends` has the count of collectives at every `WINDOW`th poll of the policy file, newest first. So two
-    // neighbours differ by the number of collectives that were made in `WINDOW` polls.
+    // Sample the communicator's running count of collectives at every `WINDOW`th poll of the policy file, newest first.
+    // Neighbouring samples then differ by the number of collectives made in `WINDOW` polls.
     let window_ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
     let mut gains_per_window: Vec<_> = window_ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
     gains_per_window.sort_unstable_by(|one, other| other.cmp(one));
-    // Of the numbers of collectives made in each `WINDOW` polls, the third greatest is taken, which leaves out bursts
-    // that came only once or twice.
+    // Estimate how many collectives can come in `WINDOW` polls of the policy file as the third greatest number seen in
+    // such a period. That ignores bursts that came only once or twice.
     let recurring_gain = gains_per_window.get(2).copied().unwrap_or(0);
     // The present rate, in collectives for each poll of the policy file, is the smaller of the last two polls'
     // increases, so that a single burst does not set it.

@@ -41,11 +41,11 @@ pub fn process_if_selecting() -> Option<&'static Process> {
     if !Policy::from_environment().is_ok_and(|policy| policy.select.is_empty()) {
         return Some(process());
     }
-    // The switch that makes our hooks examine each kernel launch starts out on, so that the first launch gets here.
-    // With no selectors it is turned off.
+    // Our hooks start out examining every kernel launch, so that the job's first launch comes here to read the
+    // environment. No selectors are set, so later launches need not be examined.
     switches::set_watching_names(false);
-    // Another thread may have started the library meanwhile, with a policy that needs kernel names to be watched. The
-    // line above would have turned that off, so the hooks' switches are set again.
+    // Another thread may have just started the library, with a policy that needs our hooks to examine each kernel
+    // launch. We may have turned that off again by mistake, so recompute from the policy which hooks are active.
     if let Some(process) = Process::existing() {
         policy::refresh_switches(process);
     }
@@ -110,8 +110,9 @@ fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPo
         Ok(policy) => (policy, first.clone().err()),
         Err(error) => (Policy::default(), Some(error)),
     };
-    // The file is watched for later policies only if there is a run directory, through which ranks agree when to start
-    // on one, and if the variables that override each policy are valid.
+    // The policy file is watched for changes only if two things hold. There must be a run directory, where ranks agree
+    // at which collective a new policy starts. And the environment variables, which override every policy read from the
+    // file, must be valid.
     let policy_file = match (file, directory, variables) {
         (Some(file), Some(directory), Ok(variables)) => {
             Some(PolicyFile { file, directory: directory.into(), first, variables })
@@ -157,6 +158,7 @@ fn warn_of_settings(process: &Process, error: Option<String>) {
     }
 }
 
+/// Ends every rank's profiler range early, after this library's own code has panicked.
 fn close_ranges_after_fault() {
     for rank in process::all_ranks() {
         Thread::with(|thread| ranges::cut_short(rank, thread, EarlyEnd::Fault));
@@ -166,8 +168,8 @@ fn close_ranges_after_fault() {
 /// Makes a forked child forget its parent's state. It only stores to atomics, as is safe in the child of a threaded
 /// process.
 fn reset_after_fork() {
-    // `abandon` forgets the parent's `Process`, whose locks the child could find held for good. It returns false if the
-    // library had not started, so that there is nothing to reset.
+    // Drop the pointer to the parent's `Process` (this library's state), since the parent's other threads may have held
+    // its locks at the fork. `abandon` returns false if the parent had none, and nothing else then needs a reset.
     if Process::abandon() {
         switches::reset_after_fork();
         comm::reset_after_fork();
@@ -180,8 +182,8 @@ fn reset_after_fork() {
 
 /// Runs when the job calls `exit`: has each rank's back ends save their results, and closes each rank's journal.
 extern "C" fn at_exit() {
-    // The CUDA driver's exit handlers may free what a query of a stream uses. So this first waits for the background
-    // thread to finish any such query, during which it holds `pause_lock`.
+    // Our background thread may be querying a CUDA stream, and the driver's exit handlers may free what such a query
+    // uses. The thread holds `pause_lock` during a query, so wait up to a second for that lock.
     if let Some(process) = Process::existing() {
         process.is_exiting.store(true, SeqCst);
         drop(process.pause_lock.try_read_recursive_for(Duration::from_secs(1)));

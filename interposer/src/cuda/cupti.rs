@@ -21,7 +21,8 @@ pub fn load(given: Option<&Path>, search: &SearchPath) -> Result<&'static Cupti,
     let site_packages =
         loaded.iter().filter_map(|path| path.ancestors().find(|folder| folder.ends_with("nvidia"))?.parent());
     let installed = site_packages.collect::<BTreeSet<_>>().into_iter().flat_map(rangeshim_cupti::in_wheels);
-    // `once_with` puts off the search of the toolkits until all earlier candidates have been refused.
+    // `once_with` makes the search of CUDA toolkits for CUPTI lazy: it runs only if no copy that the job has loaded or
+    // installed is usable.
     let in_toolkits = std::iter::once_with(|| search.copies()).flatten();
     let usual = loaded.iter().filter(is_cupti).cloned().chain(installed).chain(in_toolkits);
     let found = Cupti::find(given, usual);

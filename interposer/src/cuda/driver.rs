@@ -179,6 +179,7 @@ impl Driver {
         self.profiler_stop()
     }
 
+    /// Returns the GPU of this thread's current CUDA context, or `None` if no context is current.
     pub fn current_device(&self) -> Option<c_int> {
         let mut device = 0;
         self.current_context()?;
@@ -345,6 +346,7 @@ impl Driver {
     /// Has a thread of the driver run `work` once the work now on `stream` has ended, and returns whether the driver
     /// accepted that. `work` must not call CUDA, and must end soon.
     pub fn run_on_host<Work: FnOnce() + Send + 'static>(&self, stream: Stream, work: Work) -> bool {
+        /// The host function that the driver calls. It runs and frees the boxed closure `work`.
         unsafe extern "C" fn run<Work: FnOnce()>(work: *mut c_void) {
             // `guard::contain` calls the boxed closure, and keeps a panic from unwinding into the driver.
             // SAFETY: `work` is the box that `run_on_host` has passed to the driver, which calls a host function at

@@ -76,8 +76,8 @@ impl CacheEntry {
     /// forwarded to the driver. Does nothing if the kernel is cached already. If its cache set is full, another kernel
     /// is evicted.
     pub fn mark_skippable(&self) {
-        // Unless the kernel is in its cache set already, store it in a free entry, which holds 0. If the set has none,
-        // a global round-robin count picks the entry to overwrite.
+        // Unless the kernel is cached already, store it in a free entry (one that holds 0) of its cache set. If the set
+        // is full, overwrite an entry, chosen round robin.
         if self.matching_ways().next().is_none() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
             let way = free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]);

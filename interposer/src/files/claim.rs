@@ -35,7 +35,8 @@ impl Claim {
             ),
             false => (format!("rank {}", identity.rank), format!("rank-{}", identity.rank)),
         };
-        // `identity.source` says where the rank number came from, such as a launcher's environment variable.
+        // Describe this process, for the lock file and for error messages. `identity.source` says where its rank number
+        // came from, such as a launcher's environment variable.
         let me = format!("{} (pid {} on {}, by {})", origin.program, origin.pid, origin.host, identity.source);
         match lock(&directory.join(format!(".{name}.claim")), &me) {
             Ok(LockAttempt::Taken(file)) => Ok(Claim(Some(file))),
@@ -44,7 +45,8 @@ impl Claim {
                 holder(file),
                 vars::RANK
             )),
-            // If the file cannot be locked at all, as on a file system without locks, the rank goes on unprotected.
+            // The lock file could not be opened or locked, as on a file system without locks. Profile the rank anyway,
+            // although a second process could then act as the same rank.
             Err(error) => {
                 log::info(format_args!("{rank} could not be claimed: {error}"));
                 Ok(Claim(None))
@@ -67,22 +69,22 @@ impl GpuClaim {
     /// Reserves the counters of the GPU with this `uuid`, through a lock file in `directory`. Returns `None` if another
     /// rank that uses the same directory has them.
     pub fn take(directory: &Path, uuid: Option<u128>) -> Option<GpuClaim> {
-        // A POSIX record lock belongs to the whole process, so the list `CLAIMED_GPUS` keeps this process's own ranks
-        // apart, and the lock file keeps other processes off.
+        // Reserve the GPU in `CLAIMED_GPUS` first, to exclude this process's other ranks. The lock file that is taken
+        // afterwards excludes only other processes, because a POSIX record lock belongs to the whole process.
         let mut claimed = CLAIMED_GPUS.lock();
         if claimed.contains(&uuid) {
             return None;
         }
         claimed.push(uuid);
         drop(claimed);
-        // The claim is made before the file is locked, so that an early return drops it, which takes the GPU off the
-        // list again.
+        // Build the `GpuClaim` before trying the lock file. If another process has the lock, returning drops the claim,
+        // and its `Drop` removes the GPU from `CLAIMED_GPUS` again.
         let mut claim = GpuClaim { uuid, file: None };
         match uuid.map(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "")) {
             Some(Ok(LockAttempt::Taken(file))) => claim.file = Some(file),
             Some(Ok(LockAttempt::HeldByAnother(_))) => return None,
-            // Without a UUID, or on a file system without locks, there is no lock file. `CLAIMED_GPUS` then still keeps
-            // this process's other ranks off the counters, but nothing keeps other processes off.
+            // The GPU has no UUID, or its lock file cannot be opened or locked. The rank gets the GPU's counters
+            // anyway. `CLAIMED_GPUS` still excludes this process's other ranks, but nothing excludes other processes.
             Some(Err(_)) | None => {}
         }
         Some(claim)
@@ -112,8 +114,8 @@ fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
     let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
     // SAFETY: the descriptor is open, and `F_SETLK` takes a pointer to a `flock`.
     if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &whole) } == 0 {
-        // An earlier holder's text is replaced. `check_length` skips a write past `RLIMIT_FSIZE`, whose `SIGXFSZ` would
-        // kill the job. The lock holds even if the write fails.
+        // Write this process's description into the lock file, in place of an earlier holder's. `check_length` skips a
+        // write past `RLIMIT_FSIZE`, whose `SIGXFSZ` would kill the job. The lock holds even if the write fails.
         _ = file.set_len(0).and(size_limit::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
         return Ok(LockAttempt::Taken(file));
     }

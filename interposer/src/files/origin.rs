@@ -14,8 +14,8 @@ pub fn now() -> Origin {
         pid: std::process::id(),
         program: line("/proc/self/comm"),
         started: journal::now(),
-        // If the run directory gets only copies of the file, the caller sets this to the path of the node-local
-        // original.
+        // `original` is the path of the node-local file from which a file on a network file system is copied. The
+        // caller sets it if that applies.
         original: None,
     }
 }

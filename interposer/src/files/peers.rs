@@ -134,8 +134,8 @@ impl WindowNotice {
         if window.state != State::Open {
             files::write_json(&window.file_in(&self.traces), window, size_limit::largest_file())?;
         }
-        // Announce the steps to trace in the file that all processes poll. The last argument keeps the write within
-        // `RLIMIT_FSIZE`.
+        // Announce the training steps to trace in the file `traces/current`, which all processes poll. The last
+        // argument keeps the write within `RLIMIT_FSIZE`.
         files::write_json(&self.traces.join(trace::CURRENT), window, size_limit::largest_file())
     }
 }

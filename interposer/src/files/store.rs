@@ -63,8 +63,8 @@ impl Store {
                 Err(error) => warn_once!("no journal can be kept in {}: {error}", directory.display()),
             }
         }
-        // A journal that is only in memory keeps counts of NCCL calls, and has room for 0 records of single calls.
-        // Other processes cannot read it, and it is never copied to the run directory.
+        // Fall back to a journal in this process's memory, which no other process can read. It only keeps counts of
+        // NCCL calls, so it gets room for 0 records of individual calls.
         let journal = Box::leak(Journal::in_memory(0)?);
         Some(Store { journal, shared: false, file: None, mirror: Mutex::default(), copies_all_calls: false.into() })
     }
@@ -80,7 +80,7 @@ impl Store {
         let path = directory.join(&name);
         if !is_local(directory) {
             let mut folders = [PathBuf::from("/dev/shm"), std::env::temp_dir()];
-            // A journal with more than the default room prefers the temporary folder to `/dev/shm`, since a container
+            // If the journal file is larger than the default, try the temporary folder before `/dev/shm`. A container
             // may have only 64 MiB of `/dev/shm`, which NCCL needs.
             if calls > Journal::DEFAULT_CALLS {
                 folders.reverse();
@@ -89,8 +89,8 @@ impl Store {
             let scratch = scratch.ok_or_else(|| io::Error::other("this node has no local folder to map it in"))?;
             origin.original = Some(scratch.join(format!("rangeshim-{name}")));
         }
-        // Map the file in the local scratch folder if there is one, and otherwise the file in the run directory. There
-        // is a scratch file only if the run directory is not local, and it is then copied there now and then.
+        // Choose the journal file to map. `origin.original` is a node-local path, set only if the run directory is on a
+        // network file system. Otherwise the file in the run directory itself is mapped.
         let file = origin.original.as_ref().unwrap_or(&path).clone();
         let journal = create(&file, &origin, calls)?;
         let mirror = origin.original.map(|original| Mirror::new(original, path)).transpose()?;
@@ -122,10 +122,11 @@ impl Store {
 
     /// Copies the rank's node-local journal file to the run directory, if that directory is on a network file system.
     pub fn publish(&self) {
-        // Copy either every NCCL call that the journal still holds, or only the latest ones, as many as a journal holds
-        // by default.
+        // Choose which NCCL calls the journal's copy will hold: all that are still in its ring buffer, or only the
+        // latest `Journal::DEFAULT_CALLS`.
         let calls = if self.copies_all_calls.load(Relaxed) { Calls::After(0) } else { Calls::Latest };
-        // There is a `mirror` only if the run directory is on a network file system.
+        // `self.mirror`, which makes the copies of the node-local journal file, is set only if the run directory is on
+        // a network file system.
         if let Some(mirror) = self.mirror.lock().as_mut()
             && let Err(error) = mirror.publish(calls)
         {
@@ -156,9 +157,9 @@ impl Store {
     /// file is copied there a last time, and then removed.
     pub fn finish(&self) {
         self.journal.set_exited();
-        // If the run directory gets only copies of the journal, write a last one with every call that the journal still
-        // holds. Taking the `mirror` ends all later copying. If the copy fails, the node-local file is kept, since it
-        // alone is complete.
+        // If the run directory is on a network file system, copy the node-local journal file there a last time, with
+        // every call that it still holds. `take` empties `self.mirror`, so no later copy is made. If the copy fails,
+        // the node-local file is kept, since it alone is complete.
         if let Some(mut mirror) = self.mirror.lock().take()
             && mirror.publish(Calls::After(0)).is_ok()
         {
@@ -208,8 +209,8 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
     let partial = path.with_extension("partial");
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
     let made = map(&file, Journal::bytes_for(calls)).and_then(|journal| {
-        // Write the journal's header, and then its first heartbeat, by which readers tell that the process is alive.
-        // How often the job has been restarted is written with the heartbeat.
+        // Write the journal's header, and then a first heartbeat: a timestamp that the process keeps renewing, so that
+        // readers can tell that it is alive. The job's restart count is stored beside the heartbeat.
         journal.begin(origin);
         journal.begin_pulse(Machine::this().id, restarts(), clock::uptime());
         fs::rename(&partial, path).map(|()| journal)

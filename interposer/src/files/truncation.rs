@@ -71,13 +71,13 @@ fn our_handler() -> usize {
 /// Protects the mapping at `start` against truncation of its file: on a `SIGBUS` there, our handler replaces it with
 /// zeroed memory. So the mapping must never be unmapped, and all zeros must be valid contents for it.
 pub fn guard(start: usize, length: usize) {
-    // The mapping takes the next free entry of `MAPPINGS`, the fixed table that the handler searches. If the table is
-    // full, the mapping stays unprotected.
+    // Record the mapping in the next free entry of `MAPPINGS`, the fixed table in which our `SIGBUS` handler looks up a
+    // fault's address. If the table is full, the mapping is not protected against truncation.
     let Some([its_start, its_length]) = MAPPINGS.get(MAPPED.fetch_add(1, SeqCst)) else { return };
     its_start.store(start, SeqCst);
     its_length.store(length, SeqCst);
-    // At this process's first mapping, `stay_in_front` installs our `SIGBUS` handler. A pid is kept and not a flag, so
-    // that a forked child does not count as its parent.
+    // Install our `SIGBUS` handler if this is the first journal file that this process maps. `GUARDED_PROCESS` holds a
+    // pid and not a flag, so that this is done again in a forked child that maps a journal of its own.
     if GUARDED_PROCESS.swap(std::process::id(), SeqCst) != std::process::id() {
         stay_in_front();
     }
@@ -105,8 +105,8 @@ pub fn is_in_front() -> bool {
 /// Installs our `SIGBUS` handler, and saves the action that it replaces so that other signals can be passed on to that.
 /// Does nothing unless this process has mapped a journal file.
 pub fn stay_in_front() {
-    // The pid is compared because a child of `vfork` shares this memory, and must not overwrite the action that its
-    // parent has saved.
+    // Only the process that mapped the journal files may install our `SIGBUS` handler. A child of `vfork` shares this
+    // memory, and would overwrite the parent's saved copy of the job's `SIGBUS` action.
     if GUARDED_PROCESS.load(SeqCst) != std::process::id() {
         return;
     }
@@ -186,7 +186,8 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_
                 }
             }
             handler => {
-                // If the job asked for `SA_RESETHAND`, its saved action goes back to the default, as under Linux.
+                // Linux resets a handler that has `SA_RESETHAND` to `SIG_DFL` before it runs. Do the same to our saved
+                // copy of the job's `SIGBUS` action.
                 if jobs.is_for_one_use {
                     JOBS_ACTION.store(libc::SIG_DFL, SeqCst);
                 }

@@ -46,14 +46,16 @@ impl WatchedFile {
             changed_nanoseconds: file.ctime_nsec(),
         });
         let has_changed = std::mem::replace(&mut self.attributes, now) != now;
-        // The attributes can miss a change, as when NFS shows stale ones, so this countdown forces a read at 0.
+        // Count down the polls until the file is read even if `stat` shows no change, since `stat` can miss one, as
+        // when NFS shows stale attributes.
         self.looks_until_read = self.looks_until_read.saturating_sub(1);
         if !has_changed && self.looks_until_read != 0 {
             return None;
         }
         let outcome = read(&self.path);
         let has_content = now.is_some_and(|file| file.length != 0);
-        // A countdown of 0 makes the next poll read the file again.
+        // If a file with content could not be read, retry at the next poll. Otherwise restart the countdown to the next
+        // read that is made even if `stat` shows no change.
         self.looks_until_read = if outcome.is_err() && has_content { 0 } else { self.looks_for_each_read };
         Some(outcome)
     }

@@ -60,6 +60,8 @@ macro_rules! define_hooks {
             mod $function {
                 use super::*;
 
+                /// Gathers the C arguments of this NCCL function into a `CallArguments`, which has the same form for
+                /// every operation.
                 #[inline(always)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 fn request($($argument: $type),*) -> CallArguments {
@@ -75,8 +77,9 @@ macro_rules! define_hooks {
                         thunk_for(hook, EntryPoint::$function, handle).map_or(linked::NCCL_MISSING, call)
                     })
                     |_, _forward| {
-                        // SAFETY: only the hook's entry point (thunk) number `INDEX` leads here, so that thunk is bound
-                        // to a real NCCL function. The arguments are the job's own.
+                        // SAFETY: each of these paths needs `HOOK.real(INDEX)` to be the address of a real NCCL
+                        // function. It is, because this code is reached only through the hook's entry point number
+                        // `INDEX`, which is handed out after that address is stored. The arguments are the job's own.
                         unsafe {
                             // Try a fast path first. `INDEX` says which loaded copy of NCCL gets the call, and only the
                             // first two copies get fast paths. More are seldom loaded, and fast paths for them would
@@ -99,13 +102,15 @@ macro_rules! define_hooks {
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn fast_path<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> NcclResult {
-                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
+                    // SAFETY: this function's caller guarantees that `HOOK.real(INDEX)` is the address of the real NCCL
+                    // function, and that the arguments are valid for it.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let request = request($($argument),*);
-                    // Either function returns `None`, without calling `forward`, if the call is not one that it can
-                    // handle.
+                    // Try a fast path, which records the call in full or only counts it, and forwards it to NCCL. The
+                    // result is `None`, and NCCL has not been called, if the call needs more than that.
                     let result = if DETAILED { calls::forward_journaled(request, forward) } else { calls::forward_counting_op(request, forward) };
-                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
+                    // SAFETY: this function's caller guarantees that `HOOK.real(INDEX)` is the address of the real NCCL
+                    // function, and that the arguments are valid for it.
                     result.unwrap_or_else(|| unsafe { grouped_fast_path::<INDEX>($($argument),*) })
                 }
 
@@ -114,12 +119,14 @@ macro_rules! define_hooks {
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn grouped_fast_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
-                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
+                    // SAFETY: this function's caller guarantees that `HOOK.real(INDEX)` is the address of the real NCCL
+                    // function, and that the arguments are valid for it.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
-                    // Record the grouped call and forward it to NCCL. The result is `None`, and neither is done, if the
-                    // call needs the general path.
+                    // `forward_grouped` records a call that is inside an NCCL group, and forwards it to NCCL. It does
+                    // neither and returns `None` for any call that needs more, such as one that a selector may match.
                     let result = calls::forward_grouped(request($($argument),*), forward);
-                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
+                    // SAFETY: this function's caller guarantees that `HOOK.real(INDEX)` is the address of the real NCCL
+                    // function, and that the arguments are valid for it.
                     result.unwrap_or_else(|| unsafe { general_path::<INDEX>($($argument),*) })
                 }
 
@@ -128,7 +135,8 @@ macro_rules! define_hooks {
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn general_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
                     let real = HOOK.real(INDEX);
-                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
+                    // SAFETY: this function's caller guarantees that `HOOK.real(INDEX)` is the address of the real NCCL
+                    // function, and that the arguments are valid for it.
                     calls::enqueue(request($($argument),*), real, &mut || unsafe { call(real, $($argument),*) })
                 }
             }
@@ -157,12 +165,12 @@ mod async_error {
         let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, linked::Shortcut::Never) };
         // `comm.copy` is the address range of the libnccl that made the communicator.
         let is_called_by_nccl = comm.copy.contains(&caller);
-        // Make NCCL's own later calls of `ncclCommGetAsyncError` jump straight to the real function. This is not done
-        // if the job has a non-blocking communicator, or if the export already has such a jump, since it has room for
-        // only one calling library.
+        // For speed, make NCCL's own later calls of `ncclCommGetAsyncError` bypass our hook. That is not done if the
+        // job has a non-blocking communicator, whose polls we must see. Nor is it done if our exported function already
+        // has a cached jump for some calling library, since it has room for only one.
         if is_called_by_nccl && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
-            // The direct jump to NCCL is valid only while the communicator lives and the job has no non-blocking one.
-            // This is checked after the jump is stored, in case another thread has just changed either.
+            // NCCL's own polls may bypass our hook only while this communicator lives and the job has no non-blocking
+            // one. `open_for` checks this after caching the bypass, in case another thread has just changed either.
             let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
             if let Some(real) = linked::real(&HOOK, comm.nccl_address) {
                 guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds));
@@ -179,10 +187,11 @@ mod async_error {
 /// of NCCL that made the communicator `handle`. If the process has only one copy, later calls to the export are set to
 /// jump straight to that thunk.
 fn thunk_for(hook: &'static Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
-    // A communicator that we do not know goes to the NCCL that the dynamic linker would have chosen.
+    // If we have no record of the communicator, we cannot tell which copy of NCCL made it. Forward the call to the copy
+    // that the dynamic linker would have chosen.
     let Some(comm) = comm::find(handle) else { return linked::thunk(hook, linked::UNKNOWN_CALLER) };
-    // The communicator caches our hook's entry point for each NCCL function, so the lookup in the closure runs only at
-    // the function's first call.
+    // Get our hook's entry point that forwards to this communicator's copy of NCCL. The communicator caches one for
+    // each NCCL function, so the search in the closure runs only at that function's first call.
     let thunk = comm.target(entry_point, || linked::thunk(hook, comm.nccl_address))?;
     comm.rank.process.nccl_copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
     Some(thunk)

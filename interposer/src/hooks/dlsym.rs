@@ -18,8 +18,8 @@ trampoline!(dlsym, route);
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
     // SAFETY: `dlsym`'s caller passes a C string.
     let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
-    // We export no plugin symbol, since that would hide a plugin of the job's. Instead we answer here when NCCL looks
-    // for the symbol in this library's own `handle`, after we have offered the library as its plugin.
+    // NCCL has opened this library as its profiler plugin, and is looking up the plugin's symbol in it. We answer here
+    // and do not export that symbol, since an export would hide a plugin that is linked into the job.
     if let Some(plugin) = plugin::by_symbol(name)
         && plugin_slot::is_offered_as(handle)
     {

@@ -139,8 +139,8 @@ define_hooks! {
         graphs::edit(forward, |graphs| graphs.embed(graph, child))
     };
 
-    // We drop our record of a graph before the driver destroys the graph. As soon as it is destroyed, another thread
-    // may get a new graph with the same handle.
+    // Drop our record of the NCCL calls and kernels in a CUDA graph before the driver destroys the graph. As soon as it
+    // is destroyed, another thread may get a new graph with the same handle.
     [cuGraphDestroy, cuGraphExecDestroy](graph: Ptr) |_, forward| {
         guard::contain(|| graphs::forget(graph));
         forward()
@@ -246,8 +246,8 @@ unsafe fn wrap_answer(
     let answer = unsafe { &mut *out };
     guard::contain(|| {
         let Some(hook) = hook_for_request(name.to_bytes(), version, flags) else { return };
-        // A newer CUDA may give this function a new signature, which our hook would not fit. So we hook it only if the
-        // driver returns the same pointer when asked for `CHECKED_VERSION`, whose signatures we know.
+        // The job is asking `cuGetProcAddress` for a CUDA version newer than any whose signatures we have checked, so
+        // the function may not fit our hook. Hook it only if the driver returns the same pointer for `CHECKED_VERSION`.
         if version > CHECKED_VERSION {
             type Resolver = unsafe extern "C" fn(*const c_char, *mut usize, c_int, u64, Ptr) -> c_int;
             let mut checked = 0;

@@ -73,9 +73,9 @@ thread_local! {
 /// The thunk is cached for all calls from the caller's library, but only until any communicator ends, because NCCL may
 /// be unloaded after that. `shortcut` says whether later calls may even skip this function.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
-    // This number changes whenever a communicator ends, after which NCCL may be unloaded, so a cached jump is valid
-    // only while the number stays the same. It is `None` while no communicator is alive. NCCL may then be unloaded at
-    // any time, so nothing is cached.
+    // Cached addresses of NCCL's functions go stale if NCCL is unloaded, which can happen once a communicator has
+    // ended. So each is valid only for one `generation`, a count of ended communicators. That is `None` while no
+    // communicator is alive: NCCL may then be unloaded at any time, so nothing is cached.
     let generation = comm::generation();
     let fits = |known: &CachedRoute| {
         std::ptr::eq(known.hook, hook)
@@ -89,12 +89,13 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
     let thunk = guard::contain(|| {
         let thunk = hook.wrap(real);
         let callers_object = scope::object_extent(caller);
-        // `callers` are the return addresses for which `thunk` is right: all of the caller's library, or for code that
-        // was generated at run time and is in no library, this one address.
+        // Every call from the same library goes to the same copy of NCCL, so the result is cached for all return
+        // addresses in the caller's library. Code that was generated at run time is in no library, and gets a range of
+        // just its one address.
         let callers = if callers_object.is_empty() { caller..caller + 1 } else { callers_object };
-        // Make the exported function jump straight to `thunk` for later calls from this library, unless a communicator
-        // has ended meanwhile. An export can do that for only one library, the first to ask. Calls from other libraries
-        // are served by the thread-local `CACHED_ROUTES`.
+        // Make our exported function jump straight to `thunk` (our hook's entry point) for later calls from the calling
+        // library, until any communicator ends. An export caches such a jump for only one library, the first to call
+        // it. Other libraries' calls come here, and are answered from the thread-local `CACHED_ROUTES`.
         if shortcut == Shortcut::ForFirstCaller && generation.is_some() {
             hook.shortcuts.open_for(callers.clone(), thunk, || comm::generation() == generation);
         }
@@ -107,7 +108,8 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
         }));
         thunk
     });
-    // `thunk` is `None` only if our code has panicked, and the call then goes straight to NCCL.
+    // `thunk`, our hook's entry point, is `None` only if our code has panicked. The call then skips the hook and goes
+    // straight to NCCL.
     Route::jump(thunk.unwrap_or(real))
 }
 
@@ -116,7 +118,6 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
 fn cache_route(route: Option<CachedRoute>) {
     let mut newer = route;
     CACHED_ROUTES.with(|routes| {
-        // Each cell takes the value of the cell before it, so all entries move back by one.
         for cell in routes {
             newer = cell.replace(newer);
         }

@@ -57,8 +57,8 @@ fn after_signal(number: c_int, old: usize) -> usize {
     if number != libc::SIGBUS || !truncation::is_our_handler(old) {
         return old;
     }
-    // Read the job's previous `SIGBUS` handler from our saved copy now. Reinstalling our own handler overwrites that
-    // copy with the job's new handler.
+    // The job's `signal` call must return the job's previous `SIGBUS` handler, which we have saved. Read it before
+    // reinstalling our own handler, since that saves the job's new handler in its place.
     let old = truncation::jobs_handler();
     truncation::stay_in_front();
     old

@@ -18,26 +18,27 @@ const NOT_FOUND: usize = 0;
 /// `handle` must be valid for `dlsym`.
 pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
     if handle == libc::RTLD_NEXT {
-        // Leave an `RTLD_NEXT` lookup to the real `dlsym`, unless that would find our export and no library after ours
-        // has the real function. Without us such a lookup would fail, so it must fail now. `after_us` sets `dlerror`
-        // when it finds nothing.
+        // An `RTLD_NEXT` lookup is left to the real `dlsym`, with one exception: it would find our export, and no later
+        // library has the function. Without this library that lookup would fail, so we make it fail. The failed search
+        // in `after_us` leaves the `dlerror` message that the caller expects.
         let only_we_have_it = scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none();
         return only_we_have_it.then_some(NOT_FOUND);
     }
     // SAFETY: this function's caller vouches for the handle.
     let found = unsafe { lookup(handle, hook.name) };
-    // If the lookup has found a real function, answer with an entry point that runs our hook and then that function. If
-    // it has found nothing, the answer stays 0.
+    // The real `dlsym` has found another library's function, or nothing (0). `wrap` turns a function into an entry
+    // point that runs our hook and forwards to that function, and leaves 0 unchanged.
     if !scope::is_ours(found) {
         return Some(hook.wrap(found));
     }
-    // The lookup has found our own export, but may succeed only if it would have without us. If the global scope has a
-    // real function, the export can forward to it and is a good answer.
+    // The job's `dlsym` has found our own export. The lookup must succeed only if it would have without this library.
+    // That is so if a later library in the global scope has the function, to which our export can then forward.
     if after_us(hook.name).is_some() {
         return Some(found);
     }
-    // `RTLD_DEFAULT` also searches the libraries that were loaded with the caller. If one of them has the function, the
-    // lookup succeeds, so the `dlerror` message from our failed search of the global scope must be cleared.
+    // No other library in the global scope has the function, but `RTLD_DEFAULT` also searches those that were loaded
+    // together with the caller. If one of them has it, the job's `dlsym` must succeed, so clear the `dlerror` message
+    // that our failed search of the global scope has left.
     if handle == libc::RTLD_DEFAULT
         && let Some(real) = scope::in_local_scope(hook.name, caller)
     {

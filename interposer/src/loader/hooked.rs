@@ -68,9 +68,9 @@ impl Hook {
         if real == 0 || scope::is_ours(real) {
             return real;
         }
-        // Each thunk forwards for good to the address in its slot of `reals`, where 0 means unused. The loop takes the
-        // first slot that is unused or already holds `real`. There are several because a process may have several
-        // functions of one name, as with two copies of NCCL.
+        // Find an entry point (thunk) that already forwards to `real`, or else bind the first unused one to it,
+        // permanently. `reals` has each thunk's target, or 0 if the thunk is unused. A hook has several thunks because
+        // a process may have several functions of one name, as with two copies of NCCL.
         for (slot, thunk) in self.reals.iter().zip((self.thunks)()) {
             let forwards_to_real = match slot.compare_exchange(0, real, AcqRel, Acquire) {
                 Ok(_) => true,

@@ -38,8 +38,8 @@ pub fn for_each(mut visit: impl FnMut(&LoadedObject)) {
     type Visit<'a> = &'a mut dyn FnMut(&LoadedObject);
     /// Passes one loaded object to the closure `visit`. Returning 0 tells `dl_iterate_phdr` to go on.
     unsafe extern "C" fn callback(info: *mut dl_phdr_info, _size: usize, visit: *mut c_void) -> c_int {
-        // SAFETY: the dynamic loader passes a valid `info`, and `visit` points to the closure that `for_each` has given
-        // to `dl_iterate_phdr`.
+        // SAFETY: the dynamic loader passes a valid `info`. `visit` is the data pointer that `for_each` gave to
+        // `dl_iterate_phdr`, and points to `for_each`'s closure.
         unsafe { (*visit.cast::<Visit>())(&LoadedObject(&*info)) };
         0
     }

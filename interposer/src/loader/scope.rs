@@ -24,10 +24,12 @@ pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
         past_us |= object.addresses().contains(&our_address());
     });
     match found[..] {
-        // A single candidate needs no `dlsym`, which would discard the job's pending `dlerror` message.
+        // If only one library has the function, use it without asking `dlsym`, which would discard any message that the
+        // job has yet to fetch from `dlerror`.
         [only] => Some(only),
         _ => {
-            // `after_us` is `dlsym(RTLD_NEXT, name)`. The job must not find our miss in `dlerror`.
+            // Search the global scope with `dlsym(RTLD_NEXT, name)`. A miss sets `dlerror`, which is cleared so that
+            // the job does not see it.
             let global = dlsym::after_us(name);
             dlsym::clear_error();
             global.or_else(|| in_local_scope(name, caller)).or(found.first().copied())
@@ -73,9 +75,8 @@ pub fn library_ahead_with(name: &CStr) -> Option<PathBuf> {
 /// Converts `address` to the address that the program's ELF file uses for the same place. Returns `None` for an address
 /// outside the program, as in a library.
 pub fn offset_in_program(address: usize) -> Option<usize> {
-    // The bias is the offset that the loader has added to the addresses in the file.
     let mut program = None;
-    // The first object to be visited is the program.
+    // Keep the address range and load offset of the first loaded object, which is always the program.
     objects::for_each(|object| _ = program.get_or_insert_with(|| (object.addresses(), object.bias())));
     let (addresses, bias) = program?;
     addresses.contains(&address).then(|| address - bias)
@@ -130,8 +131,7 @@ pub fn in_local_scope(name: &CStr, caller: usize) -> Option<usize> {
         linked.push(LinkedObject { names: object.names(), needed: object.needed(), function });
     });
     let callers_index = callers_index?;
-    // `from` and `to` are indices in `linked`. One object needs another if it has a `DT_NEEDED` entry with any of the
-    // other's names.
+    // Whether the loaded object `linked[from]` depends directly on `linked[to]`, by naming it in a `DT_NEEDED` entry.
     let needs = |from: usize, to: usize| linked[from].needed.iter().any(|name| linked[to].names.contains(name));
     let find_in_dependencies = |roots: Vec<usize>| {
         let dependencies = breadth_first(roots, linked.len(), &needs);
@@ -159,7 +159,8 @@ fn breadth_first(roots: Vec<usize>, node_count: usize, has_edge: &dyn Fn(usize, 
 
 /// Whether the first definition that `dlsym(RTLD_NEXT, name)` would find for the code at `caller` is our own export.
 pub fn next_is_ours(name: &CStr, caller: usize) -> bool {
-    // Objects are visited in load order. The first one after the caller's that exports `name` decides.
+    // Imitate `RTLD_NEXT`: go through the objects in load order, and find the first one after the caller's that exports
+    // `name`.
     let mut past_caller = false;
     let mut first_is_ours = None;
     objects::for_each(|object| {

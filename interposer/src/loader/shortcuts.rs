@@ -59,14 +59,15 @@ impl Shortcuts {
     /// range is cached, so this does nothing if there is one already. `holds` says whether `target` is still valid;
     /// code that makes it false must call [`close_shortcuts`] afterwards.
     pub fn open_for(&'static self, callers: Range<usize>, target: usize, holds: impl FnOnce() -> bool) {
-        // Cache the jump only if this export has none for a calling library yet, and can be added to the list that
-        // `close_shortcuts` clears. Otherwise the jump could never be cleared.
+        // An exported function has room for one calling library's cached jump, so do nothing if it has one. Also do
+        // nothing if the list that `close_shortcuts` clears is full, since a stale jump could then never be removed.
         if !self.has_caller() && self.make_closable() {
             // The box is never freed, because the export's assembly may be reading it on another thread.
             let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
             self.by_caller.store(new, SeqCst);
-            // Check that the jump is still valid only now that it is stored. Another thread may have made it invalid
-            // and cleared all cached jumps just before the store.
+            // `holds` says whether `target` is still valid, and must be asked after the jump to `target` is cached. If
+            // it were asked before, another thread could invalidate `target` and clear all cached jumps just ahead of
+            // our store, which would leave a stale jump.
             if !holds() {
                 self.close();
             }
@@ -76,8 +77,8 @@ impl Shortcuts {
     /// Adds this export's cached jump targets to the list that [`close_shortcuts`] clears. Returns false if the list is
     /// full.
     fn make_closable(&'static self) -> bool {
-        // The list fills from the front. `get_or_init` puts `self` in the first empty entry, unless an earlier entry
-        // holds it already.
+        // Find `self` in `CLOSABLE`, or append it, without a lock. The array fills from the front, and `get_or_init`
+        // stores `self` only in an empty entry.
         for entry in &CLOSABLE {
             if std::ptr::eq(entry.get_or_init(|| self), self) {
                 return true;

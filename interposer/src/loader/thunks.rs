@@ -52,10 +52,10 @@ macro_rules! hook {
         /// Runs the hook's body. The entry point `thunk::<INDEX>` jumps here unless the hook's `busy` word is 0.
         unsafe extern "C-unwind" fn attend<const INDEX: usize>($($argument: $type),*) -> $result {
             let real = HOOK.real(INDEX);
-            // The macro's user writes the body as `|real, forward| ...`. These lines bind those two names: `forward`
+            // Bind the two names that the user of `hook!` chose in `|real, forward| ...`, for use in `$body`. `forward`
             // calls the real function with the job's arguments, and `real` is that function's address.
-            // SAFETY: only `thunk::<INDEX>` leads here, and it is handed out only once `real` is a real function with
-            // the hooked name. The arguments are the job's own.
+            // SAFETY: this function is reached only through the entry point `thunk::<INDEX>`, which is handed out only
+            // once `real` is the address of a real function with the hooked name. The arguments are the job's own.
             let $forward = move || unsafe { call(real, $($argument),*) };
             let $real = real;
             $body
@@ -74,11 +74,11 @@ macro_rules! hook {
         /// Handles a call to the exported symbol while it has no cached jump target: finds the hook's entry point
         /// (thunk) that forwards to the real function, and calls that thunk.
         unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
-            // The macro's user writes `exported(|hook, call| ...)`. These lines bind those two names, and `$find` is
-            // that closure's body, which finds the thunk and passes it to `call`.
+            // Bind the two names that the user of `hook!` chose in `exported(|hook, call| ...)`, for use in `$find`,
+            // which is that closure's body.
             let $hook = &HOOK;
-            // SAFETY: `thunk` is always a result of `HOOK.wrap`, and so has the hooked function's signature. The
-            // arguments are the job's own.
+            // SAFETY: `$find` passes only an address from `HOOK.wrap`, which is one of the hook's entry points or the
+            // real function, and so has the hooked function's signature. The arguments are the job's own.
             let $call = move |thunk| unsafe { call(thunk, $($argument),*) };
             $find
         }

@@ -41,8 +41,9 @@ macro_rules! trampoline {
             std::arch::naked_asm!(
                 ".cfi_startproc",
                 "endbr64",
-                // The first word of `$hook` points to a cached jump: `start`, `length` and `target`. If the return
-                // address lies in `start..start + length`, the call goes straight to `target`.
+                // Fast path: the first word of `$hook` points to a `CallerShortcut` (`start`, `length`, `target`),
+                // which caches where one library's calls go. If the return address lies in `start..start + length`,
+                // jump straight to `target`.
                 $(concat!("/* ", stringify!($hook), " */ mov rax, [rip + {hook}]"),
                 "mov r11, [rsp]", "sub r11, [rax]", "cmp r11, [rax + 8]", "jae 3f", "jmp [rax + 16]", "3:",)?
                 // Room for the six argument registers, and one word of padding that aligns the stack for the call.
@@ -50,18 +51,20 @@ macro_rules! trampoline {
                 ".cfi_adjust_cfa_offset 56",
                 "mov [rsp], rdi", "mov [rsp + 8], rsi", "mov [rsp + 16], rdx",
                 "mov [rsp + 24], rcx", "mov [rsp + 32], r8", "mov [rsp + 40], r9",
-                // The router gets the call's first two arguments, and the return address as its third.
+                // Call `$router`, the Rust function that decides where the call goes. Its first two arguments are the
+                // caller's, still in rdi and rsi. Its third is the caller's return address, loaded here.
                 "mov rdx, [rsp + 56]",
                 "call {router}",
-                // The router returns the target in rax and the result in rdx. They move to r11 and rax, which survive
-                // the restoring of the arguments.
+                // `$router` returns a `Route`: the address to jump to in rax, and the value to return instead in rdx.
+                // Move them to r11 and rax, which restoring the argument registers does not overwrite.
                 "mov r11, rax",
                 "mov rax, rdx",
                 "mov rdi, [rsp]", "mov rsi, [rsp + 8]", "mov rdx, [rsp + 16]",
                 "mov rcx, [rsp + 24]", "mov r8, [rsp + 32]", "mov r9, [rsp + 40]",
                 "add rsp, 56",
                 ".cfi_adjust_cfa_offset -56",
-                // A target of 0 means that the result in rax is returned.
+                // r11 holds the address that `$router` chose to jump to. If it is 0, return the router's result, in
+                // rax, to the caller instead.
                 "test r11, r11",
                 "jz 2f",
                 "jmp r11",
@@ -83,8 +86,9 @@ macro_rules! trampoline {
                 ".cfi_startproc",
                 // `hint #34` is the branch target marker `bti c`, spelt so that every assembler takes it.
                 "hint #34",
-                // The first word of `$hook` points to a cached jump: `start`, `length` and `target`. If the return
-                // address in x30 lies in `start..start + length`, the call goes straight to `target`.
+                // Fast path: the first word of `$hook` points to a `CallerShortcut` (`start`, `length`, `target`),
+                // which caches where one library's calls go. If the return address in x30 lies in
+                // `start..start + length`, jump straight to `target`.
                 $(concat!("/* ", stringify!($hook), " */ adrp x9, {hook}"), "ldr x9, [x9, :lo12:{hook}]",
                 "ldp x10, x11, [x9]", "sub x10, x30, x10", "cmp x10, x11", "b.hs 3f", "ldr x16, [x9, #16]", "br x16", "3:",)?
                 // The frame holds x29, x30 and the eight argument registers.
@@ -92,8 +96,9 @@ macro_rules! trampoline {
                 ".cfi_def_cfa_offset 80", ".cfi_offset x29, -80", ".cfi_offset x30, -72",
                 "mov x29, sp",
                 "stp x0, x1, [sp, #16]", "stp x2, x3, [sp, #32]", "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]",
-                // The router gets the call's first two arguments, and the return address as its third. It returns the
-                // target in x0 and the result in x1.
+                // Call `$router`, the Rust function that decides where the call goes, with the caller's first two
+                // arguments and return address. It returns the address to jump to in x0, or 0 there and the value to
+                // return in x1.
                 "mov x2, x30",
                 "bl {router}",
                 // The target goes in x16, since under BTI only a `br` through x16 or x17 may land on a function's
@@ -103,7 +108,8 @@ macro_rules! trampoline {
                 "ldp x0, x1, [sp, #16]", "ldp x2, x3, [sp, #32]", "ldp x4, x5, [sp, #48]", "ldp x6, x7, [sp, #64]",
                 "ldp x29, x30, [sp], #80",
                 ".cfi_def_cfa_offset 0", ".cfi_restore x29", ".cfi_restore x30",
-                // A target of 0 means that the result, kept in x17, is returned.
+                // x16 holds the address that `$router` chose to jump to. If it is 0, return the router's result, in
+                // x17, to the caller instead.
                 "cbz x16, 2f",
                 "br x16",
                 "2: mov x0, x17",

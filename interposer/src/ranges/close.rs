@@ -56,6 +56,8 @@ pub fn report_early_end(rank: &Rank) {
     }
 }
 
+/// Closes the rank's profiler range if it is still open although it should have ended. `timeout` is how long to wait
+/// for running NCCL work, unless that is known to be slow and not stuck.
 pub fn close_if_due(rank: &Rank, thread: &Thread, timeout: Duration) {
     if let Some(range) = rank.range.active().filter(ActiveRange::is_due) {
         close(rank, thread, &range, timeout);
@@ -89,13 +91,13 @@ fn await_safe_moment(
         backend.may_close(plan, thread)?;
     }
     let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
-    // Inside an open NCCL group, this thread may have calls that are in the rank's journal but not launched yet. The
-    // wait must not take those for running work.
+    // Count the calls that this thread has made for the rank in an NCCL group that is still open. They are in the
+    // rank's journal but not yet launched, so the wait for an idle GPU must not mistake them for running work.
     let unlaunched = if thread.waiting_ranks().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
     let gate = await_idle_gpu(rank, plan, timeout, unlaunched).map_err(|TimedOut| Delay::GpuIsBusy)?;
-    // `gate` is `None` if the profiler needs no idle GPU, so that nothing has been waited for. The range must still
-    // stay open until any non-blocking communicator has launched its kernels, which it does after the call has
-    // returned.
+    // `gate` is `None` if the profiler needs no idle GPU, so that we have not waited for one. We must then still wait
+    // for non-blocking communicators: they launch their kernels after the NCCL call has returned, and those kernels
+    // belong inside the profiler range.
     if gate.is_none() && !nonblocking::await_launches(rank.process, timeout) {
         return Err(Delay::NotLaunched);
     }
@@ -113,14 +115,15 @@ enum RangeContext {
 /// the counters, and writes the rank's journal. The caller has found a safe moment for that.
 fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) {
     let context_lives = its_context == RangeContext::Alive;
-    // If the range is ending before its last selected call, the user is warned now, while its state still says so.
+    // If the profiler range is ending before its last selected call, warn the user first. `report_early_end` warns only
+    // of an open range, so it would do nothing once closing has begun.
     report_early_end(rank);
     let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
-    // However this function ends, the rank is then free for its next range, and other ranks of the process that wait
-    // for this one to close go on.
+    // On every return path, mark the profiler range as closed. That lets the rank open its next range, and releases any
+    // other ranks of this process that are waiting for this range to close.
     scopeguard::defer!(rank.range.with(RangeSlot::closed));
-    // These undo what opening the range set up: the hooks' watch on kernel launches, and the barrier that makes a
-    // collective's kernels from ranks on one GPU start together.
+    // Undo two things that opening the profiler range set up: our hooks' recording of each kernel launch, and the CUDA
+    // event that makes a collective's kernels start together if their ranks share a GPU.
     switches::unwatch_launches(WatchReason::Measuring);
     common_start::end(rank, context_lives);
     let Some(placement) = range.placement() else { return };
@@ -130,8 +133,8 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) 
     let ActiveRange { flags, calls, choice, skew_ns, .. } = range;
     let closing = Closing { plan, flags, calls, choice, skew_ns, driver, context, thread };
 
-    // The back end chooses when the range's end is written to the journal, because a profiler may end the process as it
-    // stops.
+    // This closure records in the rank's journal that the profiler range has closed. `backend.close` decides when to
+    // call it, because it must run before a profiler's stop, in which Nsight Compute may end the process.
     let write_journal = || {
         // `close_range` returns the number of kernels that were launched in the profiler range.
         if rank.journal().close_range(placement.journal_index) == Some(0) {

@@ -21,27 +21,29 @@ use crate::state::rank::Rank;
 #[inline]
 pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Event, stream: DeviceStream) -> Counted {
     let plan = matches.plan();
-    // A policy that comes while the job runs applies only from a sequence number on which the ranks have agreed
-    // (`agreed_start`), so that all pick the same collectives.
+    // Ranks notice a changed policy at different moments. So that all pick the same collectives, its selectors apply
+    // only from a collective sequence number on which the ranks have agreed (`agreed_start`).
     let has_begun = match &event {
         Event::Call { call, sequence, .. } if call.op != Op::AllToAllV => {
             plan.agreed_start.admits(call, *sequence, !matches.is_empty())
         }
-        // `AllToAllV`, an all-to-all made of sends and receives, is not numbered with its communicator's collectives.
-        // So, like a kernel, it has no number to compare, and counts if the policy has already begun on this rank.
+        // Kernels, the job's profiler starts and `AllToAllV` (an all-to-all made of sends and receives) have no
+        // collective sequence number. They count as matches once the policy has taken effect on this rank.
         _ => plan.agreed_start.has_begun(),
     };
     let mut counted = Counted::default();
     if !has_begun {
         return counted;
     }
-    // A cursor counts one selector's matches on this rank.
+    // There is one cursor for each selector that matches the event. It holds this rank's count of that selector's
+    // matches.
     for cursor in matches.cursors() {
         counted.is_past_a_skip |= cursor.is_past_its_skip();
         if plan.range_backend.is_some() {
             rank.journal().count_match(cursor.index);
-            // `count` returns the match's number only if a profiler range starts or ends there. A rank that the user
-            // has not chosen for profiling makes no range. It still counts, to know when a chosen rank is measuring.
+            // Count the match. `count` returns its number only if a profiler range should start or end at it. Only
+            // ranks that the user has chosen for profiling make ranges. The others count too, to know at which calls a
+            // chosen rank is measuring.
             if let Some(occurrence) = cursor.count()
                 && rank.is_chosen()
             {
@@ -57,16 +59,17 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
 /// Counts a selector match in a mode that times calls and opens no profiler range. Returns whether the matched call is
 /// to be timed.
 fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
-    // Timing stops for a request of the user's once its file of times cannot be written.
+    // `may_time` is false once this rank has failed to write the file of call times for the user's present request for
+    // measurements. No more calls are then timed for that request.
     let may_time = rank.may_time_for(plan.request);
-    // `explain` uses a selector of its own, whose matches are not counted, so that the rank's journal keeps the counts
-    // of the user's selectors.
+    // `rangeshim explain` times calls through a built-in selector. Its matches are not counted, because the counts in
+    // the rank's journal must remain those of the user's own selectors.
     if plan.policy.mode.explains() {
         return may_time;
     }
     rank.journal().count_match(cursor.index);
-    // `count_and_pick` applies the selector's `skip=`, `every=` and `count=`. It comes first, so that every match is
-    // counted.
+    // `count_and_pick` counts the match, and says whether the selector's `skip=`, `every=` and `count=` pick it. It
+    // must come first in the `&&` chain, so that matches are counted even on a rank that times nothing.
     let is_to_be_timed = cursor.count_and_pick() && may_time && rank.is_chosen();
     if is_to_be_timed {
         rank.journal().count_timed(cursor.index);

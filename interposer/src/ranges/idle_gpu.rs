@@ -35,12 +35,13 @@ pub fn await_idle_gpu(
         return Ok(None);
     }
     let unlaunched = Unlaunched::latest(rank, unlaunched);
-    // The gate is a flag that keeps threads from launching NCCL work. `close_when_idle` closes it at a moment when all
-    // NCCL streams are idle.
+    // Wait up to `timeout` for a moment when all NCCL streams are idle, and from then on block new NCCL launches (close
+    // the gate) until `closed` is dropped. `None` means that no such moment came.
     let mut closed = gate::close_when_idle(rank.process, timeout);
     if closed.is_none() && !timeout.is_zero() {
-        // The wait goes on past `timeout` for as long as the ranks' journals show that the running work is slow and not
-        // stuck. Waits that still fail are counted, and after a few the rank stops waiting at all.
+        // NCCL work is still running after `timeout`. Keep waiting while all ranks' journals show that it can end by
+        // itself, and so is slow and not stuck. If this wait fails too, it is counted: after `MOST_VAIN_WAITS`
+        // failures, the rank no longer waits for an idle GPU.
         closed = slow_work::keep_waiting(rank, unlaunched, timeout);
         rank.vain_waits.fetch_add(closed.is_none().into(), Relaxed);
     }

@@ -45,15 +45,14 @@ pub fn around_batch<R: LaunchResult>(
     flags: Flags,
     forward: impl FnOnce() -> R,
 ) -> R {
-    // A rank is engaged if it has a range that is open, or is about to open or close. `guard::contain` keeps a panic of
-    // ours from reaching the job.
+    // Only ranks with a profiler range that is open, or about to open or close, need any work around this launch.
     let engaged = || process::ranks_in(batch).filter(|rank| rank.range.is_engaged());
     for rank in engaged() {
         guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank.slot, thread)));
     }
-    // If another rank of this process, on another thread, starts or stops a profiler at this collective, this thread
-    // waits for that: for a start here, and for a stop after the launch. The profiler waits for the whole GPU, so
-    // launching too soon would deadlock.
+    // Another thread of this process may have to start a profiler for its own rank at this collective. Wait for that
+    // before launching. Starting a profiler waits for the whole GPU, so it would deadlock on our kernel, which waits
+    // for that rank. `hold_after` does the same for a profiler's stop.
     siblings::hold_before(batch);
     // The work after the launch is in a drop guard, so that it also runs if a C++ exception unwinds through `forward`.
     let mut has_launched = scopeguard::guard(false, |has_launched| {
@@ -62,8 +61,9 @@ pub fn around_batch<R: LaunchResult>(
         }
         siblings::hold_after(batch);
     });
-    // `gate::pass` waits while any thread is starting or stopping a profiler, and keeps that from beginning during the
-    // launch. `tell_observers` tells the back ends that follow NCCL calls of the launch.
+    // Launch the work. `gate::pass` first waits for any thread that is starting or stopping a profiler, and holds off
+    // such a start or stop until the launch returns. `tell_observers` notifies our code that tracks NCCL calls, as to
+    // time them, before and after the launch.
     let result = gate::pass(thread, || tell_observers(thread, batch, forward));
     *has_launched = result.has_launched();
     result
@@ -73,8 +73,8 @@ pub fn around_batch<R: LaunchResult>(
 /// adds the launch's number of NCCL `calls` to the open range.
 #[cold]
 fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
-    // After the launch the GPU is busy again, so now is the better chance to close a profiler range that is already
-    // past its end.
+    // If an earlier profiler range is overdue to close, try that now, without waiting. Closing may need an idle GPU,
+    // and the coming launch will make the GPU busy again.
     close_if_due(rank, thread, Duration::ZERO);
     open_if_picked(rank, thread, flags, calls);
     add_calls(rank, calls);
@@ -93,10 +93,11 @@ pub fn add_calls(rank: &Rank, calls: u64) {
 /// if that launch failed.
 #[cold]
 fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
-    // If this launch held the last selected call of a profiler range that another thread has yet to open, `launched`
-    // marks that range as cut short.
+    // If this launch held the last selected call of a profiler range that another thread has yet to open, the range has
+    // missed that call. `launched` then flags the range as cut short.
     rank.range.with(|slot| slot.launched(thread.as_caller()));
-    // A profiler range has a `placement` only while it is open.
+    // Returns the rank's profiler range only if that is open: `placement` is `None` while a range is still opening, or
+    // already closing.
     let open_range = || rank.range.active().filter(|range| range.placement().is_some());
     let Some(range) = open_range() else { return };
     if !has_launched {
@@ -105,8 +106,9 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     if range.ends_after(thread.as_caller()) {
         close(rank, thread, &range, wait_limit(rank));
     }
-    // If the range is still open, its back end is told so. The one for profilers may then pop the range's NVTX labels,
-    // which only this thread can do.
+    // If the profiler range stays open after this launch, tell the back end that measures it. The back end for external
+    // profilers may pop the range's NVTX labels now, since only the thread that pushed them can, and the range may
+    // close on another.
     if let Some(range) = open_range()
         && let Some(backend) = rank.backends.ranges_for(range.start.plan)
     {
@@ -118,8 +120,8 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
 /// were made, every `CallObserver` of those ranks is told before the launch and after it.
 #[inline]
 fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() -> R) -> R {
-    // A graph or a kernel can be launched inside an open NCCL group. That does not launch the group's calls, so the
-    // back ends are not told.
+    // Notify nobody unless this is the launch of NCCL calls that some of our code is tracking. A graph or a kernel that
+    // is launched while an NCCL group is still open, or from inside an NCCL call, is not that launch.
     if !thread.has_followed_calls.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
         return forward();
     }
@@ -147,12 +149,13 @@ pub fn around_kernel(
     work: Option<NcclWork>,
     forward: impl FnOnce() -> CudaResult,
 ) -> CudaResult {
-    // NCCL's `work` that is launched outside any NCCL call may come from a non-blocking communicator's own thread. Such
-    // launches are counted, so that the background thread does not read an end event that has yet to be recorded.
+    // An NCCL kernel or graph that is launched outside any NCCL call may come from a non-blocking communicator's own
+    // thread. Mark such a launch as under way until this function returns, so that our background thread does not read
+    // the kernel's time before the CUDA event at its end has been recorded.
     let _launching = (work.is_some() && !thread.in_nccl.is_set()).then(nonblocking::count_launch);
     let timed = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
-    // The end event is recorded after `forward`, even if an exception unwinds through that. `meter` is the back end
-    // that is timing the kernel.
+    // If the kernel is being timed, record the CUDA event that marks its end once `forward` has launched it. A drop
+    // guard does so, because a C++ exception may unwind through `forward`.
     scopeguard::defer! {
         if let Some(TimedKernel { driver, meter, end }) = timed {
             guard::contain(|| {
@@ -176,8 +179,8 @@ struct TimedKernel {
 /// same collective's kernels of other ranks on this GPU. Then each back end that records CUDA events is asked, and the
 /// first that wants to time the kernel is returned.
 fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
-    // A non-blocking communicator launches on a thread of its own, perhaps after the call that is being measured has
-    // returned.
+    // Even if no measurement is under way, NCCL work may have to be timed if the job has a non-blocking communicator.
+    // That launches on a thread of its own, perhaps after the measured NCCL call has returned.
     let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
     if !may_be_measured || capture::records(stream) {
         return None;
@@ -218,8 +221,9 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
         // `is_siblings` says that this NCCL kernel is not of `rank`, but of a sibling: another rank of this process on
         // the same GPU.
         let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
-        // A collective's kernels from ranks on one GPU may be held back until the last is launched. This counts the
-        // present launch, and is true if that has just released them all.
+        // While GPU counters are collected, a collective's kernels from ranks that share a GPU are held back until all
+        // have been launched. Count this launch. The result is true if it was the last, and so has released those
+        // kernels to start together.
         let start_together =
             is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
         rank.update_range(|slot| {
@@ -233,10 +237,11 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                     backend.kernel_in_range(name);
                 }
             }
-            // `skew_ns` is how far apart the profiler range's kernels started.
+            // The skew is the time from the profiler range's first kernel launch to this one, or 0 if the kernels were
+            // made to start together.
             let skew_ns = slot.note_kernel(now, start_together);
-            // The kernels' skew is recorded only for a range that holds a kernel of another rank of this process, from
-            // this launch or an earlier one. `SIBLINGS` marks such a range.
+            // Write the skew (the delay between the kernels' starts) in the journal only if the profiler range holds an
+            // NCCL kernel of another rank of this process. The flag `SIBLINGS` remembers that for later launches.
             if is_siblings || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);
                 rank.journal().set_range_skew(placement.journal_index, skew_ns);

@@ -22,10 +22,11 @@ use crate::sync::{capture, common_start};
 /// the rank the launch holds.
 pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) -> bool {
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
-    // `in_driver` tells our hooks that the driver calls which open the range are not the job's.
+    // Opening a profiler range calls CUDA driver functions that we hook. The `in_driver` flag tells those hooks that
+    // the calls are ours and not the job's.
     match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
-        // Another thread may have cut the profiler range short while it was opening, as by replacing the policy. The
-        // user is warned of that only now that the range is open.
+        // While the profiler range was opening, another thread may have marked it to end early, as by replacing the
+        // policy. That thread could not warn the user, since only an open range is warned of, so do it now.
         Ok(()) => report_early_end(rank),
         Err(refusal) => refuse(rank, &range, refusal),
     }
@@ -65,31 +66,36 @@ fn open(
     let backend = rank.backends.ranges_for(start.plan).ok_or(Refusal::Declined)?;
     let record = describe(&start, flags);
     let opening = Opening { start, record: &record, driver, context, thread };
-    // The back end can decline before anything is waited for, as when no counter measurement needs this call.
+    // The back end (the code that drives the profiler or the GPU counters) may refuse the range, as when no counter
+    // measurement needs this call. Ask it first, so that a refusal costs no wait for the GPU.
     backend.admit(rank, &opening)?;
 
     let _no_capture = capture::exclude().ok_or(Refusal::Capturing)?;
     if driver.is_capturing(start.stream.stream) {
         return Err(Refusal::Capturing);
     }
-    // While `_gate` lives, no thread launches NCCL work.
+    // If the profiler needs an idle GPU to start, wait for running NCCL work to end. `_gate` then keeps all threads
+    // from launching more until this function returns.
     let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)
         .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
 
-    // The back end calls the closure below once, when the rank's journal is to show the profiler range as open.
-    // `journal_index` then gets the index of the range's record there.
+    // This will be the index of the profiler range's record in the rank's journal. `backend.open`, which starts the
+    // profiler or the counters, sets it by calling our closure once, when the range is to be recorded as open.
     let mut journal_index = usize::MAX;
     let flags = backend.open(rank, &opening, &mut || {
         log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
-        // The lock on `rank.range` is taken only to keep out other threads that write to the journal.
+        // Threads must write the journal's range records one at a time. `rank.range.with` is used here only for its
+        // lock, which ensures that.
         journal_index = rank.range.with(|_| rank.journal().open_range(&record));
     })?;
-    // If counters are collected and several of the collective's ranks share this GPU, their kernels will be made to
-    // start together. That cannot be done for kernels inside a CUDA graph.
+    // If GPU counters are collected and several of the collective's ranks share this GPU, arrange for their kernels to
+    // start together, so that the counters do not show one spinning for the others. That cannot be done for kernels
+    // inside a CUDA graph.
     if !record.flags.has(Flags::GRAPH) {
         common_start::expect(rank, &start, context);
     }
-    // From now on, our hooks note each kernel that is launched in the range.
+    // Turn on our hooks of kernel launches, so that each kernel that is launched inside the profiler range is added to
+    // the range's record.
     switches::watch_launches(WatchReason::Measuring);
     rank.update_range(|slot| {
         slot.opened(Placement { journal_index, context });
@@ -101,7 +107,8 @@ fn open(
 /// Returns the record, for the rank's journal, of a profiler range that begins at the selector match `start`.
 fn describe(start: &Match, mut flags: Flags) -> Range {
     if start.plan.needs.passes {
-        // The range is one of the passes in which this library collects GPU counters.
+        // A GPU can count only some metrics at once, so this library collects counters in several passes, one for each
+        // range. Flag the range as such a pass.
         flags = flags.with(Flags::PASS);
     }
     if matches!(start.event, Event::Call { first_use: true, .. }) {

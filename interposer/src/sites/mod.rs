@@ -49,8 +49,8 @@ impl Stacks {
             Interpreter::Known(python) => {
                 let running = python.running_frames()?;
                 if !running.is_empty() {
-                    // `remember` caches stacks by a hash of their raw addresses, and runs the closure, which looks up
-                    // names, only for a new stack.
+                    // Python stacks are cached by a hash of their frames' raw addresses, so that file and function
+                    // names are resolved only the first time that a stack is seen.
                     return self.remember(fingerprint(&running), || python.resolve_frames(&running));
                 }
             }
@@ -64,15 +64,17 @@ impl Stacks {
     /// Returns the calling thread's stack, or `None` if reading stacks has lately cost the thread too much time. `now`
     /// is the present time, in nanoseconds since the Unix epoch.
     pub fn sample(&self, thread: &Thread, now: u64) -> Option<&'static Stack> {
-        // A thread's first `FREE_SAMPLES` reads are not limited. After those, each read is followed by a pause of
-        // `PAUSE_FACTOR` times its own duration, which bounds the share of the thread's time that reading takes.
+        // A thread's first `FREE_SAMPLES` reads of its stack are not limited. After those, no read is made until
+        // `PAUSE_FACTOR` times the last one's duration has passed, which bounds the share of the thread's time that
+        // goes to reading stacks.
         let taken = thread.stacks_sampled.get();
         if taken >= FREE_SAMPLES && now < thread.next_stack_sample.get() {
             return None;
         }
         let stack = self.current();
         thread.stacks_sampled.set(taken.saturating_add(1));
-        // The duration is capped, so that one slow read cannot stop sampling for long.
+        // The time that this read of the stack took sets the pause before the next read. It is capped, so that one slow
+        // read cannot stop sampling for long.
         let reading_ns = clock::now().saturating_sub(now).min(LONGEST_READING_NS);
         thread.next_stack_sample.set(now + PAUSE_FACTOR * reading_ns);
         stack
@@ -86,7 +88,8 @@ impl Stacks {
             known if known.len() >= MOST_STACKS => return None,
             _ => {}
         }
-        // `Site::of` picks the call site by which reports name the stack. A failure is cached too, as `None`.
+        // Resolve the frames' names, and pick the call site by which reports will name this stack. If either fails,
+        // `None` is cached, so that the work is not repeated for the same stack.
         let stack = frames().and_then(|frames| Some(Stack { site: Site::of(&frames)?, frames }));
         // If another thread has added the same key meanwhile, its entry is kept.
         *self.0.lock().entry(key).or_insert_with(|| stack.map(|stack| &*Box::leak(Box::new(stack))))
