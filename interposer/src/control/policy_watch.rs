@@ -120,14 +120,14 @@ impl PolicyWatcher<'_> {
     /// the sequence number from which the policy applies.
     fn adopt(&self, process: &'static Process, policy: Policy) {
         let is_chosen = |rank: &Rank| policy.ranks.contains(rank.identity().rank, rank.identity().local_rank);
-        // `alone` says that the policy selects exactly one rank of the job, which has no other rank to keep in step
-        // with.
-        let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
+        let profiles_one_rank =
+            matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
         // Ranks must agree at which collective the policy starts if it may profile several of them, so that all pick
         // the same calls. They must also agree if they share a process, even if only one is profiled: their threads
         // wait for each other by comparing counts of selector matches.
-        let must_agree =
-            !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
+        let must_agree = !policy.select.is_empty()
+            && process.ranks().any(is_chosen)
+            && (!profiles_one_rank || process.has_several_ranks());
         // Each communicator that has made a collective needs a sequence number at which the new policy starts.
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
         // For each communicator, get the sequence number of the collective at which the new policy starts. Every rank

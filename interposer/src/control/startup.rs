@@ -100,13 +100,13 @@ fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPo
     // While the policy file is missing or empty, the environment variables alone make the policy.
     let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
     let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
-    // A missing or empty policy file needs no warning here in two cases. Either it exists but is empty, or there is a
-    // run directory, so that the file is watched and `PolicyWatcher` warns once for the whole job.
-    let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
-    // The environment variables override the file's policy. A missing policy file is reported only if the variables ask
-    // for no measurement, and `is_expected` does not excuse it.
+    // An empty policy file needs no warning. Nor does a missing one if there is a run directory: the file is then
+    // watched, and `PolicyWatcher` warns of it once for the whole job.
+    let file_needs_no_warning = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
+    // Apply the environment variables on top of the file's policy. If the file is missing but the variables ask for a
+    // measurement by themselves, the user is not warned of the file.
     let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
-        Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
+        Ok(policy) if policy.asks_anything() || file_needs_no_warning => (policy, None),
         Ok(policy) => (policy, first.clone().err()),
         Err(error) => (Policy::default(), Some(error)),
     };

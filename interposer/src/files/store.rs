@@ -141,12 +141,11 @@ impl Store {
     /// default one is meant for the latest calls only, and copying it that often could slow a file server.
     pub fn publish_if_filling(&self) {
         let capacity = self.journal.capacity();
-        let logged = self.journal.logged_calls();
+        let calls_so_far = self.journal.logged_calls();
         // Copying as soon as an eighth of the ring buffer holds uncopied calls leaves a wide margin for a burst of
         // calls.
         let most_uncopied = capacity as u64 / 8;
-        // `logged` counts all calls so far, and `mirror.logged` is what that count was at the last copy.
-        let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= most_uncopied;
+        let is_filling = |mirror: &Mirror| calls_so_far.saturating_sub(mirror.logged) >= most_uncopied;
         let is_read_whole = capacity > Journal::DEFAULT_CALLS && self.copies_all_calls.load(Relaxed);
         if is_read_whole && self.mirror.lock().as_ref().is_some_and(is_filling) {
             self.publish();

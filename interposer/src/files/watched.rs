@@ -38,14 +38,13 @@ impl WatchedFile {
         if let Some(folder) = self.path.parent() {
             _ = fs::read_dir(folder);
         }
-        // `now` is the file's present attributes, or `None` if it is missing.
-        let now = self.path.metadata().ok().map(|file| FileAttributes {
+        let present_attributes = self.path.metadata().ok().map(|file| FileAttributes {
             inode: file.ino(),
             length: file.len(),
             changed_seconds: file.ctime(),
             changed_nanoseconds: file.ctime_nsec(),
         });
-        let has_changed = std::mem::replace(&mut self.attributes, now) != now;
+        let has_changed = std::mem::replace(&mut self.attributes, present_attributes) != present_attributes;
         // Count down the polls until the file is read even if `stat` shows no change, since `stat` can miss one, as
         // when NFS shows stale attributes.
         self.looks_until_read = self.looks_until_read.saturating_sub(1);
@@ -53,7 +52,7 @@ impl WatchedFile {
             return None;
         }
         let outcome = read(&self.path);
-        let has_content = now.is_some_and(|file| file.length != 0);
+        let has_content = present_attributes.is_some_and(|file| file.length != 0);
         // If a file with content could not be read, retry at the next poll. Otherwise restart the countdown to the next
         // read that is made even if `stat` shows no change.
         self.looks_until_read = if outcome.is_err() && has_content { 0 } else { self.looks_for_each_read };

@@ -218,9 +218,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
         let now = journal::now();
         let context = context_of(driver, stream);
         let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
-        // `is_siblings` says that this NCCL kernel is not of `rank`, but of a sibling: another rank of this process on
-        // the same GPU.
-        let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
+        let is_kernel_of_sibling = is_nccl && is_stream_of_sibling(rank, stream);
         // While GPU counters are collected, a collective's kernels from ranks that share a GPU are held back until all
         // have been launched. Count this launch. The result is true if it was the last, and so has released those
         // kernels to start together.
@@ -242,7 +240,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
             let skew_ns = slot.note_kernel(now, start_together);
             // Write the skew (the delay between the kernels' starts) in the journal only if the profiler range holds an
             // NCCL kernel of another rank of this process. The flag `SIBLINGS` remembers that for later launches.
-            if is_siblings || range.flags.has(Flags::SIBLINGS) {
+            if is_kernel_of_sibling || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);
                 rank.journal().set_range_skew(placement.journal_index, skew_ns);
             }
@@ -253,15 +251,15 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
 /// Writes the algorithm that NCCL chose for `call` into the record of the profiler range that this call opened, if it
 /// opened one.
 pub fn record_choice(rank: &Rank, call: &Call, sequence: u64, choice: &'static Choice) {
-    // The rank's journal stores each distinct choice once, and `text` is its id there. There is none if the journal is
-    // full.
-    let Some(text) = rank.text_id(choice) else { return };
+    // The rank's journal stores each distinct choice of algorithm once, and range records refer to it by id. If the
+    // journal has no room for a new one, nothing is recorded.
+    let Some(choice_id) = rank.text_id(choice) else { return };
     if !rank.range.is_engaged() {
         return;
     }
     rank.range.with(|slot| {
         if let Some(placement) = slot.note_choice(call, sequence, choice) {
-            rank.journal().set_range_choice(placement.journal_index, text);
+            rank.journal().set_range_choice(placement.journal_index, choice_id);
         }
     });
 }

@@ -67,12 +67,12 @@ impl Stacks {
         // A thread's first `FREE_SAMPLES` reads of its stack are not limited. After those, no read is made until
         // `PAUSE_FACTOR` times the last one's duration has passed, which bounds the share of the thread's time that
         // goes to reading stacks.
-        let taken = thread.stacks_sampled.get();
-        if taken >= FREE_SAMPLES && now < thread.next_stack_sample.get() {
+        let reads_so_far = thread.stacks_sampled.get();
+        if reads_so_far >= FREE_SAMPLES && now < thread.next_stack_sample.get() {
             return None;
         }
         let stack = self.current();
-        thread.stacks_sampled.set(taken.saturating_add(1));
+        thread.stacks_sampled.set(reads_so_far.saturating_add(1));
         // The time that this read of the stack took sets the pause before the next read. It is capped, so that one slow
         // read cannot stop sampling for long.
         let reading_ns = clock::now().saturating_sub(now).min(LONGEST_READING_NS);
