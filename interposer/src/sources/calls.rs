@@ -265,9 +265,9 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
         // This op has no cached counter yet. Count the call with its details removed, so that all calls of the op on
         // this communicator share one counter, and cache that counter in `by_op`.
         let journal = comm.rank.journal();
-        let brief = Call { size: None, dtype: None, peer: None, ..*call };
-        journal.tally(&brief);
-        if let Some(tally) = journal.tally_of(&brief) {
+        let without_details = Call { size: None, dtype: None, peer: None, ..*call };
+        journal.tally(&without_details);
+        if let Some(tally) = journal.tally_of(&without_details) {
             _ = comm.by_op[call.op as usize].set(tally);
         }
     }
@@ -349,21 +349,22 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     // If a group is ending, its sends and receives can now be recognised as all-to-alls and tried on the selectors.
     guard::contain(|| exchanges::end_group(thread));
-    // `batch` is the set of this process's ranks that have operations in this launch.
-    let batch = thread.take_batch();
+    let launching_ranks = thread.take_batch();
     // If an NCCL group is ending and some of our code is tracking its calls, tell the back end that observes calls that
     // the group is complete.
     if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
-        guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded)));
+        guard::contain(|| {
+            process::ranks_in(launching_ranks).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded))
+        });
     }
     // During the launch, NCCL reports each collective's algorithm to our profiler plugin. Before that, stop waiting for
     // any report that could not be told from another call's.
-    guard::contain(|| choices::launching(thread, batch));
-    ranges::around_batch(thread, batch, flags, || {
+    guard::contain(|| choices::launching(thread, launching_ranks));
+    ranges::around_batch(thread, launching_ranks, flags, || {
         // Our hooks of kernel launches run inside this NCCL call. Tell them which ranks' work is being launched, and
         // that no kernel has been launched yet: a profiler range around one of NCCL's kernels may open only at the
         // first.
-        thread.launching.set(batch);
+        thread.launching.set(launching_ranks);
         thread.before_first_launch.set(true);
         scopeguard::defer! {
             thread.before_first_launch.set(false);

@@ -225,9 +225,9 @@ fn new_comm(
 /// Adds `comm` to the process's table of communicators under its `handle`, so that hooks can find it.
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
     // Only one thread at a time may add to the table, and the lock of `pending_comms` also serves for that.
-    let turn = process.pending_comms.lock();
+    let sole_writer = process.pending_comms.lock();
     let has_room = comm::register(comm, handle);
-    drop(turn);
+    drop(sole_writer);
     if !has_room {
         warn_once!("too many communicators are alive; calls on the newest are not seen");
     }

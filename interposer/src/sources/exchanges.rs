@@ -26,9 +26,11 @@ pub fn end_group(thread: &Thread) {
         for rank in process::ranks_in(thread.waiting_ranks()) {
             // The rank's list holds the sends and receives of all its threads' open groups. Take out this thread's, and
             // examine each communicator's apart.
-            let mut own: Vec<_> = rank.transfers.lock().extract_if(.., |it| it.thread == thread.id()).collect();
-            own.sort_by_key(|transfer| transfer.comm.index);
-            own.chunk_by(|one, next| one.comm.index == next.comm.index).for_each(|transfers| count(thread, transfers));
+            let mut of_thread: Vec<_> = rank.transfers.lock().extract_if(.., |it| it.thread == thread.id()).collect();
+            of_thread.sort_by_key(|transfer| transfer.comm.index);
+            of_thread
+                .chunk_by(|one, next| one.comm.index == next.comm.index)
+                .for_each(|transfers| count(thread, transfers));
         }
     }
 }

@@ -84,14 +84,13 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             }
             result
         };
-        // `is_first` says that this is the first kernel that the enclosing NCCL call launches.
-        let is_first = thread.before_first_launch.replace(false);
+        let is_first_kernel_of_nccl_call = thread.before_first_launch.replace(false);
         // If a `kernel=` selector matches the kernel, `matched` is the rank that launches it, and a profiler range may
         // open and close around this one launch. Inside an NCCL call the range may open here, but does not close before
         // that call returns.
         match matched {
             Some(rank) if thread.in_nccl.is_set() => {
-                open_inside_nccl(rank, thread, is_first);
+                open_inside_nccl(rank, thread, is_first_kernel_of_nccl_call);
                 launch()
             }
             Some(rank) => ranges::around_batch(thread, BatchRanks::kernel_of(rank.slot), Flags::NONE, launch),
@@ -145,8 +144,7 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     let driver = Driver::get()?;
     let cache_entry = kernel_skip_cache::CacheEntry::of(function);
     // Each thread caches the names of the NCCL kernels that it launches; for any other kernel the driver is asked.
-    // `is_new` says that the process has not seen the name before.
-    let (name, is_new) = match cache_entry.nccl_name() {
+    let (name, is_name_new_to_process) = match cache_entry.nccl_name() {
         Some(name) => (name, false),
         None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),
     };
@@ -168,7 +166,7 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
         // Record a new kernel's name, to suggest it to the user if a `kernel=` selector matches nothing. Every rank of
         // the process records it now. A kernel that matches no selector is skipped from here on, on all GPUs, so the
         // other ranks would never see it.
-        if is_new {
+        if is_name_new_to_process {
             process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
         // A kernel that is being captured does not run now. It is counted at each launch of its graph instead.

@@ -63,16 +63,16 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
 fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
     // Find the rank to which the graph's kernels are attributed. The result is `None` if there is no `kernel=`
     // selector, and kernels are then ignored.
-    let for_kernels = rank_for_kernels(stream, thread);
+    let owner_of_kernels = rank_for_kernels(stream, thread);
     // This holds the number that the previous call's NCCL group had at capture, or 0 for no group. Our record of the
     // graph does not mark where a group ends, so a change of this number is taken as the end. There we look for
     // all-to-alls among the group's sends and receives, and begin a new group.
-    let mut open_group = 0;
+    let mut group_of_previous_call = 0;
     for node in nodes {
-        match (*node, for_kernels) {
+        match (*node, owner_of_kernels) {
             (GraphNode::Call(comm, call, origin), _) => {
-                if origin.group != open_group {
-                    open_group = origin.group;
+                if origin.group != group_of_previous_call {
+                    group_of_previous_call = origin.group;
                     end_group(thread);
                 }
                 // Each replay of a group gets a new number, so that the journal does not show two replays as one group.

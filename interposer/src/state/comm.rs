@@ -146,13 +146,11 @@ impl Comm {
     /// excluded ranks, and how many earlier shrinks left out the same ranks.
     pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
         let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
-        // Hash the parent's id with the excluded ranks. Shrinks that leave out the same ranks get the same hash, and
-        // are then told apart by counting them.
-        let first = stable_id(b"shrink", [self.id].into_iter().chain(ranks));
+        let parent_and_excluded = stable_id(b"shrink", [self.id].into_iter().chain(ranks));
         let mut shrunk = self.shrunk.lock();
-        let earlier = shrunk.iter().filter(|known| **known == first).count();
-        shrunk.push(first);
-        stable_id(b"", [first, earlier as u64])
+        let equal_shrinks_before = shrunk.iter().filter(|known| **known == parent_and_excluded).count();
+        shrunk.push(parent_and_excluded);
+        stable_id(b"", [parent_and_excluded, equal_shrinks_before as u64])
     }
 
     /// Whether [`Comm::next_sequence`] can number a call of `op` without allocating.

@@ -132,15 +132,15 @@ impl Plan {
     fn for_group(&'static self, comm: &Comm) -> Matches {
         // The communicator caches which selectors apply to it in one word. The low bits have one bit for each selector,
         // and the high bits tell for which `Plan` those were computed.
-        let known = comm.group_matches.load(Relaxed);
+        let cached = comm.group_matches.load(Relaxed);
         // `generation` is a new number each time a `Plan` is put into force. Adding 1 keeps the stamp from being 0,
         // which is the value of an empty cache.
-        let stamp = self.generation() + 1;
-        if known >> u16::BITS == stamp {
-            return Matches { plan: self, bits: known as u16 };
+        let plan_stamp = self.generation() + 1;
+        if cached >> u16::BITS == plan_stamp {
+            return Matches { plan: self, bits: cached as u16 };
         }
         let matches = self.selectors_where(|selector| selector.matches_group(comm.name.as_deref()));
-        comm.group_matches.store(stamp << u16::BITS | u64::from(matches.bits), Relaxed);
+        comm.group_matches.store(plan_stamp << u16::BITS | u64::from(matches.bits), Relaxed);
         matches
     }
 }

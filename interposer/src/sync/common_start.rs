@@ -38,13 +38,12 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
     if !start.plan.needs.common_start || !call.op.waits_for_all() {
         return;
     }
-    // `own` is the communicator of the call. `slot` identifies a rank in this process, and `index` a communicator of
-    // that rank.
-    let own = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
-    let Some((own, _)) = own else { return };
+    let comm_of_call = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
+    let Some((comm_of_call, _)) = comm_of_call else { return };
     // All members of a communicator share its `id`. `missing` counts this process's members on this GPU, each of which
     // has yet to launch its kernel.
-    let missing = comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (own.id, own.device)).count();
+    let missing =
+        comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (comm_of_call.id, comm_of_call.device)).count();
     if missing > 1 {
         *rank.common_start.lock() = Some(CommonStart { context, missing, barrier: None, outcome: Arc::default() });
     }

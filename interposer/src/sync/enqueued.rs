@@ -111,14 +111,13 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
 /// it can finish too, so the search spreads from rank to rank. The answer is false as soon as a rank has not launched
 /// its part, or the journals cannot tell, as when a rank's journal is missing.
 pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
-    // Maps a communicator's id and a rank number in it to that rank's index in `members`.
-    let mut places = HashMap::new();
+    let mut index_by_comm_and_rank = HashMap::new();
     for (at, member) in members.iter().enumerate() {
         for comm in member.journal.comms.iter().filter(|comm| comm.nranks != 0) {
-            places.insert((comm.id, comm.rank), at);
+            index_by_comm_and_rank.insert((comm.id, comm.rank), at);
         }
     }
-    let launched: Vec<_> = members.iter().map(|member| member.counts(member.last_launched())).collect();
+    let launched_counts: Vec<_> = members.iter().map(|member| member.counts(member.last_launched())).collect();
     // For each rank in `members`, the number of the last of its NCCL calls that the search has checked. `None`, for a
     // rank not yet visited, compares below any number.
     let mut checked = vec![None; members.len()];
@@ -143,8 +142,8 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
             // that has launched it has launched the earlier ones too.
             let latest = OperationKey { numbering, sequence: count - 1 };
             for rank in counterparts(numbering, comm) {
-                let Some(&other) = places.get(&(comm.id, rank)) else { return false };
-                if launched[other].get(&numbering).is_none_or(|theirs| *theirs < count) {
+                let Some(&other) = index_by_comm_and_rank.get(&(comm.id, rank)) else { return false };
+                if launched_counts[other].get(&numbering).is_none_or(|theirs| *theirs < count) {
                     return false;
                 }
                 // The rank `other` has launched its part of the operation, but that part runs only after the rank's

@@ -76,12 +76,12 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     if !rank.store.shared {
         return false;
     }
-    let own: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
+    let of_this_process: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
     let others = peers::journals_of_running_processes(directory);
     let mut members: Vec<_> =
-        own.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
+        of_this_process.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
     // This process's ranks come first in `members`, so `rank.slot`, the rank's index in the process, is its index here.
     members[rank.slot].unlaunched = unlaunched;
     // Only the work of this process's own ranks is waited for.
-    enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
+    enqueued::can_end(&members, &Vec::from_iter(0..of_this_process.len()))
 }

@@ -223,9 +223,9 @@ impl RangeSlot {
     /// thread B, the `caller`, has made the range's last call and launched it. The range has missed that work, so it is
     /// flagged as cut short, and ends after A's launch instead of B's.
     pub fn launched(&mut self, caller: Caller) {
-        // The race matters only for a profiler range that has been set up and is not open yet.
-        let is_early = |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
-        if let Some(range) = self.active.as_mut().filter(is_early)
+        let is_not_open_yet =
+            |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
+        if let Some(range) = self.active.as_mut().filter(is_not_open_yet)
             && range.ending == Ending::AfterLaunchOf(caller.thread)
             && range.start.thread != caller.thread
             && range.is_launched_by(caller)
