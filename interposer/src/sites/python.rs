@@ -16,8 +16,8 @@ use crate::loader::scope;
 const MOST_FRAMES: usize = 256;
 const LONGEST_NAME: usize = 4096;
 
-/// The byte offsets of the fields that we read in one CPython version's structures, taken from its headers. They are the
-/// same on x86_64 and aarch64.
+/// The byte offsets of the fields that we read in one CPython version's structures, taken from its headers. They are
+/// the same on x86_64 and aarch64.
 struct Layout {
     version: &'static str,
     /// The offsets of the chain of pointers that leads from a `PyThreadState` to its innermost frame.
@@ -132,7 +132,8 @@ impl Python {
         if is_free_threaded {
             return None;
         }
-        // SAFETY: these are functions of Python's public interface, with its signatures. The version is a static C string.
+        // SAFETY: these are functions of Python's public interface, with its signatures. The version is a static C
+        // string.
         unsafe {
             let version = CStr::from_ptr(transmute::<usize, GetVersion>(get_version)());
             Some(Python {
@@ -188,7 +189,8 @@ impl Python {
         }
         // SAFETY: `pthread_self` has no preconditions.
         let this_thread = unsafe { libc::pthread_self() } as usize;
-        // Finding this thread's own id at the expected offset confirms the layout.
+        // Check that this Python's structures are laid out as we expect: the thread state must hold this thread's
+        // `pthread_t` at the expected offset.
         if memory::read_word(state + self.layout.thread_id)? != this_thread {
             return None;
         }
@@ -201,17 +203,16 @@ impl Python {
     /// function. Returns `None` if the code object cannot be read.
     fn decode_frame(&self, frame_bytes: &[u8]) -> Option<RunningFrame> {
         let layout = self.layout;
-        // `layout` has the byte offsets of fields in this version of Python. From 3.14 on, the low bits of the pointer
-        // to the code object are tags.
+        // Read the frame's pointer to its code object. From Python 3.14 on, the pointer's low bits are tags, so they
+        // are masked off.
         let code = word_at(frame_bytes, layout.code) & !POINTER_FLAGS;
         // In a code object, the pointer to the file's name is followed by the pointer to the function's name.
         let mut name_pointers = [0; 2 * WORD];
         if !memory::read(code.wrapping_add(layout.file), &mut name_pointers) {
             return None;
         }
-        // `instruction` becomes a byte offset in the bytecode. From Python 3.11 on, the frame has a pointer into the
-        // bytecode, which begins `bytecode_offset` bytes into the code object. In 3.10, where `layout.instructions` is
-        // `None`, the frame has a 32-bit index of an instruction.
+        // Read the frame's current instruction, to turn it into a byte offset in the bytecode. From Python 3.11 on, a
+        // frame holds a pointer into the bytecode, which lies inside the code object. In 3.10 it holds a 32-bit index.
         let pointer_or_index = word_at(frame_bytes, layout.instruction);
         let instruction = match layout.instructions {
             Some(bytecode_offset) => pointer_or_index.wrapping_sub(code).wrapping_sub(bytecode_offset),

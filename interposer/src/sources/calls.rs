@@ -65,18 +65,18 @@ pub const fn busy_switch(op: Op) -> &'static AtomicUsize {
 }
 
 /// Returns the call's communicator if the call may take a fast path: it is a collective, on a communicator and a CUDA
-/// stream that we know, outside any NCCL group, while no stream capture runs and its rank has no profiler range.
+/// stream that we know, outside any NCCL group and any other NCCL call, while no stream capture runs and its rank has
+/// no profiler range.
 #[inline(always)]
 fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
-    // `in_nccl` is set if the call comes from inside another NCCL call.
     if !arguments.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
         return None;
     }
     let comm = comm::find(arguments.handle)?;
     let place = DeviceStream { stream: arguments.stream, device: comm.device };
-    // The fast path needs a rank with no profiler range, not even one that is about to open or is closing, and a stream
-    // that we know. For speed only the first hash table of known streams is searched, so a stream that overflowed it
-    // counts as unknown.
+    // A call takes the fast path only if its rank has no profiler range, not even one that is about to open or is
+    // closing, and if its CUDA stream is already in the rank's set of streams. That set is a chain of hash tables, and
+    // for speed only the first is searched.
     (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
@@ -87,8 +87,8 @@ fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
 pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
         let comm = usual(&arguments, thread).filter(|comm| !comm.rank.plan().needs_full_record(arguments.op))?;
-        // The journal's counter for this op is cached by the op's first call on the communicator, which `enqueue`
-        // handles.
+        // Get the journal's counter of this op's calls on this communicator. It is missing at the first such call,
+        // which therefore falls back to the slow path, where the counter is made and cached.
         let tally = comm.by_op[arguments.op as usize].get()?;
         // Count this thread as launching, so that no profiler starts or stops meanwhile. This step fails if a start or
         // stop is already under way.
@@ -142,17 +142,19 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
             let plan = comm.rank.plan();
             let is_known =
                 comm.rank.streams.has_in_first_table(DeviceStream { stream: arguments.stream, device: comm.device });
-            // Leave the call to the slow path if its stream is new and must be recorded, if a back end must see it, or
-            // if a selector may match it. Do so too for a communicator's first send or receive, for which the counters
-            // of sequence numbers must be allocated.
+            // Leave the call to the slow path if its CUDA stream is new and must be recorded, if a measuring back end
+            // must see every call, or if a selector may match it. So too for a communicator's first send or receive,
+            // which must allocate the counters that give sends and receives their sequence numbers.
             if !is_known || plan.observer.is_some() || plan.may_match(&call) || !comm.can_number(call.op) {
                 return None;
             }
             if plan.needs_full_record(call.op) {
                 journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group_number()));
             } else {
-                // Only count the call by its op, and use up its sequence number.
+                // No full record of this call is needed, so only add it to the journal's count of its op on this
+                // communicator.
                 comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
+                // Use up the call's sequence number, so that later calls have the same numbers as on the other ranks.
                 comm.next_sequence(&call);
             }
             // Remember that the rank has one more call for `ncclGroupEnd` to launch.
@@ -245,11 +247,11 @@ fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -
     let time = if rank.store.shared { clock::now() } else { 0 };
     let journal = rank.journal();
     let sequence = comm.next_sequence(call);
-    // `tally` counts the call, and returns whether the rank has made no equal call before.
+    // Add the call to the journal's count of equal calls, which also tells whether it is the rank's first such call.
     let mut journaled = Journaled { sequence, first_use: journal.tally(call), number: 0, time };
     if rank.store.shared {
-        // `lane` is a small number that tells the rank's live communicators apart, and `slot` locates this
-        // communicator's record in the journal.
+        // `lane` is a small, reused number that tells the rank's live communicators apart. A communicator that the job
+        // makes anew in each training step gets the same one each time.
         let details = Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site };
         journaled.number = journal.log_call(comm.slot, call, sequence, &details);
     }
@@ -262,8 +264,9 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
     } else {
-        // This op has no cached counter yet. Count the call with its details removed, so that all calls of the op on
-        // this communicator share one counter, and cache that counter in `by_op`.
+        // This is the first call of its op on this communicator, or the journal had no room to count the earlier ones.
+        // Count it in the rank's journal without its size, type and peer, so that all such calls share one counter. The
+        // communicator caches that counter in `by_op` for later calls.
         let journal = comm.rank.journal();
         let without_details = Call { size: None, dtype: None, peer: None, ..*call };
         journal.tally(&without_details);
@@ -285,14 +288,12 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     let rank = comm.rank;
     let place = DeviceStream { stream, device: comm.device };
     let plan = rank.plan();
-    // Count the call among those that this thread will launch together for the rank, as one ungrouped call, one group
-    // or one graph replay.
+    // Add this call to the thread's count of the rank's NCCL calls that await their launch. Those are launched together
+    // as one batch: an ungrouped call, an NCCL group or a graph's replay.
     let is_first_of_batch = thread.add_calls(rank.slot, 1);
     let (matches, stack) = plan.matches(comm, &call, &origin);
     let origin = CallOrigin { stack, ..origin };
-    // Record the call in the rank's journal, in full or only by its op. Either way it gets its `sequence` number on its
-    // communicator. A full record also gives its `number` among all the rank's logged calls, and `first_use`, which
-    // says that the rank has made no equal call before.
+    // Record the call in the rank's journal, in full or only by its op.
     let Journaled { sequence, first_use, number, time } = if plan.needs_full_record(call.op) {
         journal_call(comm, &call, stream, &origin)
     } else {
@@ -303,17 +304,17 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
         exchanges::add(thread, GroupedTransfer { thread: thread.id(), comm, call, sequence, stream, origin });
     }
-    // Ask first whether a profiler range starts or ends at this call: after `count_matches`, the answer would be about
-    // the next call.
+    // Ask now whether a profiler range starts or ends at this call. Once the call has been counted as a selector match,
+    // the answer would be about the next match.
     let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
     if let Some(observer) = rank.backends.observer_for(plan) {
-        // Keep this thread's next `ncclGroupEnd` off the fast path, which would not tell the back end that the call is
-        // being launched.
+        // The measuring back end must be told when this call is launched. For a grouped call that happens in
+        // `ncclGroupEnd`, whose fast path tells it nothing, so this flag turns that fast path off.
         thread.has_followed_calls.set(true);
-        // Switch on our hooks of kernel launches if a non-blocking communicator's kernels must be timed, since those
-        // are launched after the NCCL call has returned. The hooks may still be off, because a communicator that was
-        // made in a group can turn out to be non-blocking after we last decided which hooks are needed.
+        // A non-blocking communicator launches its kernels after the NCCL call has returned, so to time them our hooks
+        // of kernel launches must recognise them by name. Switch that on if it is still off, as it can be when a
+        // communicator that was created in an NCCL group has only later proved to be non-blocking.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
             policy::refresh_switches(rank.process);
         }
@@ -350,21 +351,23 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
     // If a group is ending, its sends and receives can now be recognised as all-to-alls and tried on the selectors.
     guard::contain(|| exchanges::end_group(thread));
     let launching_ranks = thread.take_batch();
-    // If an NCCL group is ending and some of our code is tracking its calls, tell the back end that observes calls that
-    // the group is complete.
+    // If this is the end of an NCCL group whose calls we are tracking, tell the measuring back end that the group is
+    // complete. It must hear that before any profiler range opens for the group.
     if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
         guard::contain(|| {
             process::ranks_in(launching_ranks).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded))
         });
     }
-    // During the launch, NCCL reports each collective's algorithm to our profiler plugin. Before that, stop waiting for
-    // any report that could not be told from another call's.
+    // While it launches, NCCL reports each collective's algorithm to our profiler plugin, without saying which call it
+    // means. If we want the algorithms of only some of a rank's calls in this launch, give up on them now, since
+    // another call's report could be mistaken for theirs.
     guard::contain(|| choices::launching(thread, launching_ranks));
     ranges::around_batch(thread, launching_ranks, flags, || {
-        // Our hooks of kernel launches run inside this NCCL call. Tell them which ranks' work is being launched, and
-        // that no kernel has been launched yet: a profiler range around one of NCCL's kernels may open only at the
-        // first.
+        // NCCL is about to launch its kernels, through our hooks on the driver. Tell those hooks which of this
+        // process's ranks the kernels belong to.
         thread.launching.set(launching_ranks);
+        // A profiler range around one of NCCL's kernels may open only at the NCCL call's first kernel launch. Our hook
+        // of that launch clears this flag.
         thread.before_first_launch.set(true);
         scopeguard::defer! {
             thread.before_first_launch.set(false);
@@ -383,7 +386,6 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
-    // Only the process's first rank need be checked, since `is_plain` is false if the process has a second.
     !thread.has_followed_calls.get()
         && !switches::watching_names()
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
@@ -426,9 +428,11 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
         if depth != 1 {
             return thread.in_nccl.during(forward);
         }
-        // The thread's next group gets another number in the journal.
+        // The rank's journal marks the calls of one NCCL group with a common number. Advance it for this thread's next
+        // group.
         thread.next_group();
-        // `ncclGroupSimulateEnd` launches nothing, so a profiler range that was to open here goes to a later match.
+        // `ncclGroupSimulateEnd` launches nothing. So a profiler range that was to open at this group is cancelled, and
+        // a later call that matches its selector gets the range instead.
         if end == GroupEnd::Simulate {
             let simulated = |rank| ranges::pass_over(rank, thread, Refusal::Simulated);
             guard::contain(|| {
@@ -436,19 +440,20 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
                 process::ranks_in(thread.waiting_ranks()).for_each(simulated);
             });
         }
-        // End the group in one of three ways. If nothing is being recorded, and we have counted no calls in the group,
-        // it is only forwarded. If nothing measures the group, and no profiler is starting or stopping, it takes the
-        // fast path. Otherwise `launch` opens and closes profiler ranges around it. Each way notes a result of
-        // `ncclInProgress`, which shows that the job has a non-blocking communicator.
+        // If we are recording nothing, and this group has no call that we have recorded, just forward its end. `note`
+        // watches for the result `ncclInProgress`, which shows that the job has a non-blocking communicator.
         let result = if !switches::observing() && thread.waiting_ranks().is_empty() {
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else if is_plain_batch(thread)
             && let Some(_inside) = gate::try_enter()
         {
-            // Empty the thread's record of the calls that await their launch.
+            // The group's calls are about to be launched, so clear this thread's count of NCCL calls that await their
+            // launch.
             thread.take_batch();
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else {
+            // The slow path opens and closes profiler ranges around the group's launch. It is taken if the group may be
+            // measured, if the process has several ranks, or if another thread is starting or stopping a profiler.
             launch(thread, Flags::GROUPED, &mut forward)
         };
         // NCCL may write the handle of a communicator that was created inside the group only at the group's end.

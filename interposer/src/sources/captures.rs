@@ -16,7 +16,8 @@ const ENDED: [CudaResult; 3] = [CudaResult::SUCCESS, CudaResult(901), CudaResult
 /// Forwards a call that begins a stream capture, and runs `begun` if the capture has begun.
 pub fn begin(forward: impl FnOnce() -> CudaResult, begun: impl FnOnce()) -> CudaResult {
     Thread::with(|thread| {
-        // A call from inside another driver call, or from our own code, is not counted.
+        // Only the job's own stream captures are tracked. A call from inside another driver call, or from our own code,
+        // is just forwarded.
         if thread.in_driver.is_set() {
             return forward();
         }
@@ -38,8 +39,9 @@ pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();
         let result = thread.in_driver.during(forward);
-        // The stream capture is over if `cuStreamEndCapture` has succeeded, or has found it invalidated or unjoined. A
-        // call from inside another driver call is not counted.
+        // Lower our count of running stream captures if `cuStreamEndCapture` has succeeded, or has found the capture
+        // invalidated or unjoined. If this call is `nested` in another driver call or in our own code, its capture was
+        // never counted.
         if !nested && ENDED.contains(&result) {
             ended(thread);
         }

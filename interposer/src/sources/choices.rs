@@ -27,9 +27,9 @@ pub struct LaunchedCollective {
 /// Notes that `call` is about to be enqueued, and that we want to hear which algorithm NCCL chooses for it.
 pub fn expect(call: AwaitedChoice) {
     call.comm.rank.process.choices.with_awaited(|awaited| {
-        // Stop waiting for NCCL to report the algorithms of this communicator's earlier calls, if the NCCL function
-        // that launched them has returned (their `thread` is then `None`). NCCL accepts a new call only once it has
-        // launched the earlier ones, so no more reports on those will come.
+        // Give up on the algorithms that NCCL has not reported for this communicator's earlier calls, if the NCCL
+        // function that launched those calls has returned (their `thread` is then `None`). NCCL accepts a new call only
+        // once it has launched the earlier ones, so those reports will never come.
         awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
         awaited.push(call);
     });
@@ -44,8 +44,8 @@ pub fn launching(thread: &Thread, batch: BatchRanks) {
     process.choices.with_awaited(|awaited| {
         for slot in batch.slots() {
             let is_own = |call: &AwaitedChoice| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
-            // If some of this rank's calls in the launch are not waiting for NCCL to report their algorithm, a report
-            // could be given to the wrong call, so none may wait.
+            // NCCL's report of a collective's algorithm does not name its call. So unless we await a report for every
+            // call of this rank in the launch, one could be attached to the wrong call, and we await none.
             if awaited.iter().filter(|call| is_own(call)).count() as u64 != thread.calls_of(slot) {
                 awaited.retain(|call| !is_own(call));
             }
@@ -63,8 +63,8 @@ pub fn launched(thread: &Thread) {
         if !nonblocking::is_expected() {
             awaited.retain(|call| call.thread != Some(thread.id()));
         }
-        // This thread's remaining calls go on waiting for NCCL to report their algorithm. Clearing their `thread` marks
-        // that the NCCL function which launches them has returned.
+        // Any of this thread's calls that still await NCCL's report of their algorithm can now get it only from the
+        // thread that NCCL runs for a non-blocking communicator. Clearing their `thread` marks that.
         for call in awaited.iter_mut().filter(|call| call.thread == Some(thread.id())) {
             call.thread = None;
         }

@@ -87,8 +87,9 @@ pub fn create(
     origin: CommOrigin,
     config: Option<CommConfig>,
 ) -> NcclResult {
-    // Make our record of the rank before NCCL runs, because another thread's creation of a communicator may return
-    // first, and that thread must know that this rank exists.
+    // Make our record of this thread's rank before calling NCCL. Another thread of the process may be creating its own
+    // member of the same communicator. Its call may return first, and it must then know that the process has this rank
+    // too.
     let joining = guard::contain(|| who_joins(&origin));
     // While NCCL runs, the rank's journal shows which communicator the rank is joining, so that a hang there can be
     // explained.
@@ -161,7 +162,7 @@ pub fn create_all(
         for rank in 0..count {
             let shape = Shape::new(count, rank);
             let out = out.nth(rank as usize);
-            // `owner` is our record of the rank to which this GPU's communicator belongs. It is made if there is none.
+            // Find or make our record of the rank that owns this GPU's communicator.
             if let Some(owner) = membership::rank_for(process, device(rank as usize), id, shape) {
                 register(process, Comm::new(owner, device(rank as usize), id, shape, None, nccl_address), out.read());
             }
@@ -195,8 +196,8 @@ fn new_comm(
         CommOrigin::Shrunk { parent, excluded } => {
             let parent = find_or_adopt(parent, nccl_address)?;
             let id = parent.next_shrink_id(excluded);
-            // Remember that the shrunk communicator descends from `parent`. If the rank's number in the job came from
-            // `parent`, a communicator that is later grown from the shrunk one will renumber the rank.
+            // Remember that the shrunk communicator descends from `parent`. If we took this rank's number in the job
+            // from its rank in `parent`, we must renumber it when the shrunk communicator is later grown.
             parent.rank.join_shrunk(parent.id, id);
             (id, None, Some(parent))
         }
@@ -207,24 +208,27 @@ fn new_comm(
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
             let shape = Shape::new(nranks, rank);
             if let Some((parent, shape)) = parent.zip(shape) {
-                // This may change an old member's number in the job to its number in the grown communicator.
+                // A rank that was in the parent may now be renumbered: the rank number by which we know it in the job
+                // can become its rank in the grown communicator.
                 membership::grow(parent, shape);
             }
             (membership::grown_id(nranks), shape, parent)
         }
     };
-    // A communicator that is made from a parent has the parent's GPU, and belongs to the same rank. It also has the
-    // parent's name, unless the job passed a configuration.
+    // A communicator that is split, shrunk or grown from a parent is on the parent's GPU. Any other is on the calling
+    // thread's current CUDA device.
     let device =
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| membership::rank_for(process, device, id, shape))?;
+    // A communicator inherits its parent's name, unless the job passed an `ncclConfig_t`.
     let name = config.map_or_else(|| parent?.name.clone(), |config| config.name);
     Some(Comm::new(rank, device, id, shape, name, nccl_address))
 }
 
 /// Adds `comm` to the process's table of communicators under its `handle`, so that hooks can find it.
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
-    // Only one thread at a time may add to the table, and the lock of `pending_comms` also serves for that.
+    // Only one thread at a time may add to the table of communicators. That table has no lock of its own, so the lock
+    // of `pending_comms` is used.
     let sole_writer = process.pending_comms.lock();
     let has_room = comm::register(comm, handle);
     drop(sole_writer);
@@ -242,9 +246,11 @@ pub fn register_pending() {
     let Some(process) = Process::existing() else { return };
     let mut waiting = process.pending_comms.lock();
     for pending in std::mem::take(&mut *waiting) {
-        // `peek` reads the job's handle variable, and gives 0 if that memory can no longer be read.
+        // Read the job's `ncclComm_t` variable, which NCCL may have filled in by now. This gives 0 if that memory can
+        // no longer be read.
         let handle = pending.out.peek();
-        // If the handle is known already, it is the old value of the job's variable, which NCCL has yet to overwrite.
+        // A handle that is already in our table of communicators is not the new one. It is the old value of the job's
+        // `ncclComm_t` variable, which NCCL has yet to overwrite.
         let is_new = handle != 0 && comm::find(handle).is_none();
         if !(is_new && comm::register(pending.comm, handle)) {
             waiting.push(pending);
@@ -291,7 +297,8 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
         pending.iter().position(|pending| fits(pending.comm)).map(|at| pending.remove(at).comm)
     };
     let comm = oldest.or_else(|| {
-        // Without the `ncclUniqueId` we cannot know the id that the other members have, so one is made up.
+        // We did not see this communicator being created, and so lack the `ncclUniqueId` from which its members derive
+        // a common id. It gets an id that no other process has.
         let id = private_id();
         Some(Comm::new(
             membership::rank_for(process, device, id, Some(shape))?,
@@ -316,8 +323,8 @@ pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
         // The handle is removed from our table before NCCL's call, because another thread's new communicator may get
         // the same address as soon as NCCL frees this one.
         let comm = guard::contain(|| {
-            // The communicator may not be in the table yet, if NCCL wrote its handle after the creating call had
-            // returned.
+            // First add to our table any communicator whose handle NCCL wrote only after the creating call had
+            // returned. The one that is being destroyed may be among them.
             register_pending();
             // Wait until no other thread is asking NCCL about the communicators in the table on our behalf.
             let _no_query = Process::existing().map(|process| process.query_lock.read_recursive());
@@ -328,9 +335,10 @@ pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
             guard::contain(|| {
                 ranges::cut_short(rank, thread, EarlyEnd::LastCommunicatorEnded);
                 rank.streams.clear();
-                // The back ends save what they have measured. `explain_silence` then warns of each selector that got
-                // fewer profiler ranges than it asked for.
+                // The rank has no communicator left, so have the measuring back ends save their timings, and give up
+                // any unfinished collection of GPU counters.
                 rank.release_backends(thread, Release::LastCommunicatorEnded);
+                // Warn of each selector that got fewer profiler ranges than it asked for.
                 rank.explain_silence();
             });
         }

@@ -41,19 +41,20 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         if !matches!(call, ContextCall::ReleasePrimary { .. }) {
             guard::contain(|| process.ranks().for_each(|rank| close_while_it_lives(rank, thread, context)));
         }
-        // Our other threads must use no stream or CUDA event until we have dropped our handles to those of the ending
-        // context. Counting this thread as launching NCCL work keeps them from querying the streams to start or stop a
-        // profiler.
+        // A thread that wants to start or stop a profiler first queries the job's CUDA streams, and the ending context
+        // may destroy some of them. No such query is made while any thread is counted as launching NCCL work, so count
+        // this thread until we have dropped our handles to the context's streams.
         let _inside = gate::enter();
         // While this count is raised, our background thread begins no query of a stream or a CUDA event, either of
         // which the ending context may destroy.
         process.contexts_ending.fetch_add(1, SeqCst);
         scopeguard::defer!(process.contexts_ending.fetch_sub(1, SeqCst););
-        // Wait for any query of the job's streams that another thread has already begun for us, by taking the locks
-        // that such a query holds. The locks can be dropped at once, because no new query can begin now.
+        // Another thread may be querying the job's CUDA streams for us. Wait for that to finish, by taking the locks
+        // that such a query holds. They can be dropped at once, because no query begins while a context is ending.
         drop(process.pause_questions());
-        // The back end that times calls now reads the context's finished CUDA events, perhaps for the last time. That
-        // takes the lock under which the background thread reads events, and so also waits for a read in progress.
+        // Have the back end that times NCCL calls read its finished CUDA events in this context, which may be about to
+        // destroy them. This also waits for any read of events that our background thread has begun, since both take
+        // the same lock.
         guard::contain(|| {
             process.ranks().for_each(|rank| rank.release_backends(thread, Release::ContextMayEnd(context)))
         });

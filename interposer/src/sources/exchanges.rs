@@ -24,8 +24,8 @@ pub fn add(thread: &Thread, transfer: GroupedTransfer) {
 pub fn end_group(thread: &Thread) {
     if thread.has_transfers.take() {
         for rank in process::ranks_in(thread.waiting_ranks()) {
-            // The rank's list holds the sends and receives of all its threads' open groups. Take out this thread's, and
-            // examine each communicator's apart.
+            // `rank.transfers` holds the sends and receives of every thread's open NCCL group. Remove this thread's
+            // from it, and look for an all-to-all among those of each communicator.
             let mut of_thread: Vec<_> = rank.transfers.lock().extract_if(.., |it| it.thread == thread.id()).collect();
             of_thread.sort_by_key(|transfer| transfer.comm.index);
             of_thread
@@ -45,8 +45,9 @@ fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
     let rank = comm.rank;
     let plan = comm.rank.plan();
     let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
-    // The all-to-all's sequence number counts its communicator's all-to-alls, from 0. If other sends and receives have
-    // made that count unknown, the sequence number of its first send or receive is used instead.
+    // Number this all-to-all by how many came before it on its communicator. That is worked out from the sequence
+    // numbers of its sends and receives, and is unknown if the job has made unrelated ones. Then the sequence number of
+    // its first send or receive is used instead.
     let sequence = exchange.sequence.unwrap_or(sequence);
     let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
     let counted = ranges::count_matches(rank, thread, matches, event, DeviceStream { stream, device: comm.device });

@@ -31,6 +31,7 @@ pub fn begin(stream: Stream) {
     }
 }
 
+/// Drops our record of the NCCL calls and kernels in the CUDA graph or executable graph with this handle.
 pub fn forget(graph: usize) {
     if let Some(graphs) = table() {
         graphs.forget(graph);

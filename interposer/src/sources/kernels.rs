@@ -42,8 +42,8 @@ pub fn launch(
     mut forward: impl FnMut() -> CudaResult,
 ) -> CudaResult {
     if switches::watching_names_only() && kernel_skip_cache::contains(function) {
-        // If this kernel is launched inside an NCCL call, that call's later kernels are not its first launch, and so
-        // may not open a profiler range.
+        // Inside an NCCL call, a profiler range may open only at the call's first kernel launch. In case this launch is
+        // inside one, note that a kernel has now been launched.
         Thread::with(|thread| thread.before_first_launch.set(false));
         return forward();
     }
@@ -66,9 +66,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         else {
             return thread.in_driver.during(forward);
         };
-        // This closure forwards the kernel launch. It records CUDA events around the kernel if that is being timed, and
-        // logs the launch if `rangeshim explain` is tracing. It then adds the kernel's name to our record of the graph
-        // that is being captured, or else to the open profiler ranges.
+        // This closure forwards the kernel launch, with CUDA events around it if it is being timed, and logs it if
+        // `rangeshim explain` is tracing. It then adds the kernel's name to our record of the CUDA graph if the stream
+        // is being captured, or else to the record of each profiler range that is open in its context.
         let launch = || {
             // The kernel counts as NCCL's, and so may be timed, if it is launched inside an NCCL call or has an NCCL
             // kernel's name. The job's own kernels do not count, even while it has an NCCL group open.
@@ -85,9 +85,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             result
         };
         let is_first_kernel_of_nccl_call = thread.before_first_launch.replace(false);
-        // If a `kernel=` selector matches the kernel, `matched` is the rank that launches it, and a profiler range may
-        // open and close around this one launch. Inside an NCCL call the range may open here, but does not close before
-        // that call returns.
+        // Launch the kernel. If one of the user's `kernel=` selectors matches it, `matched` holds the launching rank,
+        // and a profiler range may open before the launch and close after it. If the kernel is launched from inside an
+        // NCCL call, such a range does not close until that call returns.
         match matched {
             Some(rank) if thread.in_nccl.is_set() => {
                 open_inside_nccl(rank, thread, is_first_kernel_of_nccl_call);
@@ -108,10 +108,11 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
         guard::contain(|| ranges::pass_over(rank, thread, Refusal::NotFirstLaunch));
         return;
     }
-    // Opening a profiler range waits until no thread is counted as launching NCCL work. This thread is in that count,
-    // because it is inside an NCCL call, so it must leave the count while it opens the range.
+    // Opening a profiler range may wait until no thread is inside a call that launches NCCL work. This thread is inside
+    // one, and would wait for itself, so it is left out of the count of such threads while it opens the range.
     gate::outside_gate(thread, || {
-        // The range holds all the rank's NCCL calls that are being launched, which in a group may be several.
+        // Get how many of the rank's NCCL calls this thread is launching, which is several for an NCCL group. A
+        // profiler range that opens here contains them all.
         let calls = thread.calls_of(rank.slot);
         // Not every match gets a range: this opens one only if the selector's `skip=`, `every=` and `count=` picked it.
         if ranges::open_if_picked(rank, thread, Flags::NONE, calls) {
@@ -151,8 +152,8 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     if thread.in_nccl.is_set() && name.is_nccl() {
         cache_entry.keep_nccl_name(name);
     }
-    // If kernels' names are not being checked, as for a `kernel=` selector, return the name without matching it. The
-    // caller then wants it only to record or time the launch.
+    // If nothing, such as a `kernel=` selector, needs kernels to be recognised by name, skip the matching. The caller
+    // still needs the kernel's name, to record or time the launch.
     if !switches::watching_names() {
         return Some(IdentifiedKernel { name, matched: None });
     }
@@ -163,9 +164,9 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     if is_unenclosed || process.selects_kernels() {
         let place = DeviceStream { stream, device: driver.current_device()? };
         let rank = membership::rank_on(process, thread, place)?;
-        // Record a new kernel's name, to suggest it to the user if a `kernel=` selector matches nothing. Every rank of
-        // the process records it now. A kernel that matches no selector is skipped from here on, on all GPUs, so the
-        // other ranks would never see it.
+        // Record a new kernel's name in the journal of every rank of the process, to suggest it to the user if a
+        // `kernel=` selector matches nothing. This cannot wait until each rank launches the kernel: one that matches no
+        // selector is forwarded unexamined from now on, on all GPUs.
         if is_name_new_to_process {
             process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
@@ -191,8 +192,9 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
 /// when the range can close.
 fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     rank.journal().count_nccl_launch();
-    // On a GPU with several ranks, `rank` is only a guess. If we saw the NCCL call, the right rank has already recorded
-    // the stream, so add it to `rank` only if no rank has it.
+    // Add the kernel's CUDA stream to the streams of `rank`, unless some rank of the process has it already. If several
+    // ranks share the GPU, `rank` is only a guess, and the kernel's real rank has recorded the stream if we saw its
+    // NCCL call.
     if !rank.process.ranks().any(|known| known.streams.has(stream)) {
         streams::note(rank, stream);
     }
@@ -209,8 +211,8 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
 /// Returns the warning for a job whose NCCL kernels run although none of its NCCL calls reaches our hooks.
 fn why_calls_are_unseen() -> &'static str {
     static WHY: OnceBox<String> = OnceBox::new();
-    // If a library that was loaded before ours exports NCCL's functions, the warning names it. Otherwise the warning
-    // assumes that NCCL is linked statically.
+    // NCCL's calls can bypass our hooks because a library that was loaded before ours exports NCCL's functions. If
+    // there is such a library, the warning names it. Otherwise it says that NCCL is linked statically.
     WHY.get_or_init(|| {
         Box::new(scope::library_ahead_with(c"ncclAllReduce").map_or(STATIC_NCCL.into(), |nccl| {
             format!(

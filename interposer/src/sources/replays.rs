@@ -28,8 +28,8 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         if thread.in_driver.is_set() {
             return forward();
         }
-        // We have no record of a graph that was built node by node, without stream capture. Its launch must still be
-        // held back while we attach or detach CUPTI.
+        // We do not know what a graph holds unless we saw it being captured, and the job may have built it node by
+        // node. Such a graph is only forwarded, but like every launch it must wait while we attach or detach CUPTI.
         let Some(nodes) = nodes else {
             return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
         };
@@ -37,15 +37,14 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         if guard::contain(|| capture::records(stream)) == Some(true) {
             return graphs::on_success(forward, || graphs::add(stream, nodes.iter().copied()));
         }
-        // Count the graph's NCCL calls and kernels, which gives the set of this process's ranks that have work in it. A
-        // graph that is launched inside an open NCCL group is not counted, since its calls would be mixed up with the
-        // group's calls, which are launched only at `ncclGroupEnd`.
+        // Record the graph's NCCL calls, and try them and its kernels against the selectors. `batch` is then the set of
+        // this process's ranks that have work in the graph. This is skipped inside an open NCCL group, since the
+        // graph's calls would be mixed up with the group's, which launch only at `ncclGroupEnd`.
         let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
         let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
         let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
-        // Launch the graph, with profiler ranges opening before it and closing after it. Inside those, CUDA events are
-        // recorded around the graph if it is timed, and its kernels' names are added to the open ranges. The launch is
-        // also logged if `rangeshim explain` is tracing.
+        // Launch the graph. Profiler ranges that start at one of its NCCL calls or kernels open before the launch, and
+        // those that end at one close after it.
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
             let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
             let forward = || {
@@ -61,12 +60,10 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
 /// them now: calls are journalled, and both are tried against the selectors. Returns the set of this process's ranks
 /// that have an NCCL call in the graph, or a kernel that a selector matches.
 fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
-    // Find the rank to which the graph's kernels are attributed. The result is `None` if there is no `kernel=`
-    // selector, and kernels are then ignored.
+    // This is `None` if the user gave no `kernel=` selector, and the graph's kernels are then ignored.
     let owner_of_kernels = rank_for_kernels(stream, thread);
-    // This holds the number that the previous call's NCCL group had at capture, or 0 for no group. Our record of the
-    // graph does not mark where a group ends, so a change of this number is taken as the end. There we look for
-    // all-to-alls among the group's sends and receives, and begin a new group.
+    // Our record of a graph does not mark where an NCCL group ends, but each call has the number that its group had at
+    // capture, or 0 for no group. A change of that number between two calls is therefore a group's end.
     let mut group_of_previous_call = 0;
     for node in nodes {
         match (*node, owner_of_kernels) {
@@ -75,13 +72,15 @@ fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
                     group_of_previous_call = origin.group;
                     end_group(thread);
                 }
-                // Each replay of a group gets a new number, so that the journal does not show two replays as one group.
+                // The journal marks the calls of one NCCL group with a common number. Use a new number in place of the
+                // one from capture, so that two replays of a group do not look like one group.
                 let group = if origin.group == 0 { 0 } else { thread.group_number() };
                 calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
             }
             (GraphNode::Kernel(name), Some((rank, stream))) => {
                 if kernels::count(rank, thread, name, Grid::default(), stream) {
-                    // A selector matches the kernel. Adding 0 calls puts its rank in the set that `take_batch` returns.
+                    // A selector matches the kernel, so its rank must be in the set that this function returns, or no
+                    // profiler range could open for the graph. Adding 0 NCCL calls puts it there.
                     thread.add_calls(rank.slot, 0);
                 }
             }

@@ -30,7 +30,8 @@ fn add(rank: &Rank, stream: DeviceStream) {
 /// Removes `stream` from every rank. The job is about to destroy it, and querying it afterwards could crash the driver.
 pub fn forget(stream: Stream) {
     let Some(process) = Process::existing() else { return };
-    // Wait for any query of the streams that another thread is making for us, and keep new ones out until we are done.
+    // Another thread may be querying the job's CUDA streams for us. Wait for that to finish, and block new queries
+    // until no rank lists this stream, which the job is about to destroy.
     let _no_query = process.pause_questions();
     for rank in process.ranks() {
         rank.streams.remove(stream);

@@ -73,15 +73,19 @@ impl AgreedStart {
     /// on this rank.
     #[inline]
     pub fn admits(&self, call: &Call, sequence: u64, is_match: bool) -> bool {
-        // A send, a receive, or a call on a communicator with no agreed number counts once the policy is in effect.
+        // Look up the sequence number from which the ranks have agreed to apply the new selectors on this call's
+        // communicator. There is none for a send or a receive, and some communicators have none either. The selectors
+        // apply to such calls as soon as any communicator has reached its number.
         let own_start = self.comms.iter().find(|start| start.comm_index == call.comm && call.op.is_collective());
         let Some(start) = own_start else { return self.has_begun() };
-        // The agreed numbers are waived if the job pauses, or makes no more collectives, before it reaches them.
+        // The new selectors apply to this collective once it has reached the sequence number on which the ranks agreed.
+        // That wait is waived if the job pauses, or makes no more collectives, before it gets there.
         let is_reached = sequence >= start.sequence || self.is_waived.load(Relaxed);
         if is_reached {
             self.has_begun.store(true, Relaxed);
         }
-        // Remember whether a match was ignored, so that the user can be told why a selector has counted none.
+        // Remember whether a call that a selector matches was ignored for coming before the sequence number on which
+        // the ranks agreed. The user can then be told why the selector has had no match.
         if is_match {
             start.has_held_back_a_match.store(!is_reached, Relaxed);
         }

@@ -255,14 +255,16 @@ pub fn register(comm: &'static Comm, handle: usize) -> bool {
 /// Marks the communicator with `handle` as ended, and returns it. Of two threads that race to do so, one gets `None`.
 pub fn remove(handle: usize) -> Option<&'static Comm> {
     let comm = find(handle)?;
-    // The handle 0 marks the communicator as ended. It stays in its slot, so that searches go on past it.
+    // Set the communicator's handle to 0, which marks it as ended. It stays in the hash table as a tombstone, so that
+    // linear probing goes on past its slot.
     if comm.handle.swap(0, Relaxed) != handle {
         return None;
     }
     LIVE.fetch_sub(1, Relaxed);
     // The communicator's copy of libnccl may now be unloaded, so drop the cached addresses of NCCL's functions.
     next_generation();
-    // Record the communicator's end in the rank's journal, and let a later communicator reuse its `lane` number.
+    // Record the communicator's end in the rank's journal. Its `lane`, a small number that tells a rank's live
+    // communicators apart, becomes free for a later communicator.
     comm.rank.end_comm(comm.lane, comm.slot);
     Some(comm)
 }
@@ -295,6 +297,7 @@ pub fn reset_after_fork() {
         .filter(|slot| !slot.load(Relaxed).is_null())
         .for_each(|slot| slot.store(std::ptr::null_mut(), Relaxed));
     LIVE.store(0, Relaxed);
-    // Drop the cached addresses of NCCL's functions, as when any communicator ends.
+    // Drop the addresses of NCCL's functions that our hooks have cached. They are valid only while a communicator keeps
+    // libnccl loaded, and the forked child has no communicator.
     next_generation();
 }

@@ -52,8 +52,8 @@ impl Cursor {
         let ranges = if passes { NEVER } else { self.selector.count.unwrap_or(NEVER) };
         self.left.store(ranges, Relaxed);
         self.finished.store(false, Relaxed);
-        // Let the process's other ranks run until the selector match at which this rank's first profiler range starts.
-        // They must wait there until that range has opened.
+        // Let the process's other ranks run up to the selector match at which this rank's first profiler range starts.
+        // They wait there until that range has opened, since starting a profiler could deadlock on their kernels.
         self.release_siblings();
     }
 
@@ -85,7 +85,8 @@ impl Cursor {
     pub fn is_past_its_count(&self) -> bool {
         let Selector { skip, every, count, span, .. } = *self.selector;
         let Some(count) = count else { return false };
-        // A range covers `span` matches. Ranges cannot overlap, and their starts are a multiple of `every` apart.
+        // Work out how many selector matches lie from one profiler range's start to the next. A range covers `span`
+        // matches, ranges cannot overlap, and they start a multiple of `every` apart, so `span` is rounded up to that.
         let between_starts = span.div_ceil(every).saturating_mul(every);
         self.matches.load(Relaxed) >= count.saturating_mul(between_starts).saturating_add(skip)
     }
@@ -102,8 +103,6 @@ impl Cursor {
     /// Counts a profiler range as started at the selector match with the number `occurrence`, and returns the number of
     /// the range's last match. Returns `None` if the next start has meanwhile moved to a later match.
     pub fn start(&self, occurrence: u64) -> Option<u64> {
-        // No profiler range starts at this selector match if the next start, `due`, has meanwhile moved to a later
-        // match.
         if occurrence < self.due.load(Relaxed) {
             return None;
         }

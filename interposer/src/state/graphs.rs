@@ -36,7 +36,8 @@ impl Graphs {
 
     /// Gives the graph `to` the nodes of the graph `from`, from which it was instantiated, cloned or updated.
     pub fn copy(&self, to: usize, from: usize) {
-        // A graph in which we saw nothing has no entry, so the old nodes of `to` must go even if `from` has none.
+        // Drop our old record of the graph `to` first. It must go even if `from` has no record to replace it, as when
+        // we saw nothing captured into `from`.
         self.forget(to);
         if let Some(nodes) = self.nodes(from) {
             self.0.lock().insert(to, nodes);

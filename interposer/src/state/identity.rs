@@ -136,8 +136,8 @@ impl NumberSource {
     /// Returns where the rank number in `identity` came from. The rank was given `identity` on joining the communicator
     /// `id`.
     pub fn of(identity: &Identity, id: u64, shape: Option<Shape>) -> NumberSource {
-        // A communicator with a single rank, or of unknown size, confirms no number. The number then counts as a guess,
-        // which the next communicator may replace.
+        // A rank number is settled only by joining a communicator of two or more ranks. If the communicator has one
+        // rank, or its size is unknown, the number stays a guess, which the next communicator may replace.
         match shape {
             Some(Shape { nranks: nranks @ 2.., .. }) if identity.source == COMMUNICATOR => {
                 NumberSource::Communicator { nranks, lineage: vec![id] }

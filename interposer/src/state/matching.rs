@@ -82,9 +82,9 @@ impl Plan {
             || candidates.cursors().any(asks_where)
             || candidates.is_range_due(comm)
             || (may_begin_exchange && self.for_group(comm).cursors().any(asks_for_exchanges));
-        // Use the call's stack if it was read earlier, as at a graph's capture. A replayed call can have no other.
-        // Otherwise read the stack now if it is needed, or if this is a profiled rank that reads every call's stack to
-        // find where the job's training step repeats.
+        // Get the NCCL call's stack. One that was read earlier, as when the call was captured into a CUDA graph, is
+        // reused, and none is read during a graph's replay. Otherwise it is read now, if `is_needed`, or if this is a
+        // profiled rank that records every call's source line to find where the training step repeats.
         let stack = match origin.stack {
             None if origin.is_replayed => None,
             None if self.reads_sites_for_step() && comm.rank.is_chosen() => self.read_stack_for_step(comm.rank),
@@ -103,7 +103,8 @@ impl Plan {
     fn read_stack_for_step(&self, rank: &Rank) -> Option<&'static Stack> {
         let began = clock::now();
         let stack = rank.process.stacks.current();
-        // `charge` adds up the time spent on reading stacks, and returns false once that is too great a share.
+        // In the mode that times NCCL calls, add the cost of this read of a call stack to the rank's total. Stop
+        // reading every call's stack once that takes too great a share of the job's time.
         if self.policy.mode == Mode::Time && !rank.site_budget.charge(began, clock::now()) {
             self.stop_reading_sites();
         }
@@ -133,8 +134,8 @@ impl Plan {
         // The communicator caches which selectors apply to it in one word. The low bits have one bit for each selector,
         // and the high bits tell for which `Plan` those were computed.
         let cached = comm.group_matches.load(Relaxed);
-        // `generation` is a new number each time a `Plan` is put into force. Adding 1 keeps the stamp from being 0,
-        // which is the value of an empty cache.
+        // Identify the selectors in force by their `Plan`'s generation, which is a new number each time a `Plan` is put
+        // into force. Adding 1 keeps this from being 0, which marks an empty cache.
         let plan_stamp = self.generation() + 1;
         if cached >> u16::BITS == plan_stamp {
             return Matches { plan: self, bits: cached as u16 };

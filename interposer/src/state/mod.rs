@@ -2,7 +2,8 @@
 //! policy (what the user has asked to measure). Nothing here waits for the GPU or starts a profiler.
 //!
 //! The modules `process`, `rank`, `comm` and `backend` import each other, because their objects point both ways. A hook
-//! starts from a communicator's handle and follows the pointers up; the background thread starts at the top and goes down:
+//! starts from a communicator's handle and follows the pointers up; the background thread starts at the top and goes
+//! down:
 //!
 //! ```text
 //! Process ◄──► Rank ◄── Comm        The process also holds communicators: in `choices`, `graphs` and `pending_comms`.

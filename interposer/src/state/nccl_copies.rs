@@ -21,8 +21,8 @@ impl NcclCopies {
     /// called before the job has the communicator's handle.
     pub fn meet(&self, start: usize) {
         let mut first = self.first.lock();
-        // When a second copy first appears, clear the cached targets by which our exported NCCL functions jump straight
-        // to the first copy. From then on each call's communicator decides which copy gets the call.
+        // Our exported NCCL functions cache a direct jump into the first loaded copy of libnccl. When a second copy
+        // makes its first communicator, clear those caches, so that each call goes to its own communicator's copy.
         if *first.get_or_insert(start) != start && !self.several.swap(true, Relaxed) {
             loader::close_shortcuts();
         }
@@ -31,8 +31,9 @@ impl NcclCopies {
     /// Runs `open`, unless a second copy of libnccl has made a communicator or may be making one now. `open` lets an
     /// NCCL function that we export forward to the first copy without looking up each call's communicator.
     pub fn if_only_one(&self, open: impl FnOnce()) {
-        // `several` is set only under the lock of `first`, so it is read again with that lock held. A second copy then
-        // cannot appear until `open` has returned, and the thread that finds one undoes what `open` did.
+        // Check for a second copy of libnccl (`several`) once without the lock, and again under the lock that guards
+        // its writes. No second copy can then be noted while `open` caches a direct jump into the first copy. A thread
+        // that notes one afterwards clears that cache.
         if !self.several.load(Relaxed)
             && let Some(_turn) = self.first.try_lock()
             && !self.several.load(Relaxed)

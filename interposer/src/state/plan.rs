@@ -129,8 +129,8 @@ impl Prefilter {
         for selector in selectors {
             filter.ops |= selector.ops();
             let (least, greatest) = if selector.names(Op::AllToAllV) {
-                // This selector can match an all-to-all made of grouped sends and receives. Their sizes say nothing of
-                // the all-to-all's size, so let sends and receives of any size through.
+                // This selector can match an all-to-all that the job writes as grouped sends and receives. Their sizes
+                // say nothing of the all-to-all's size, so the filter must pass sends and receives of any size.
                 filter.ops |= 1 << Op::Send as u32 | 1 << Op::Recv as u32;
                 (0, u64::MAX)
             } else {
@@ -193,7 +193,8 @@ impl Plan {
         let needs = backends.needs;
         let selectors = policy.select.selectors();
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
-        // An exchange is an all-to-all that the job writes as a group of sends and receives.
+        // Decide whether to look for all-to-alls that the job writes as an NCCL group of sends and receives, which we
+        // call exchanges. That is needed if a measuring back end or a selector asks for them.
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
         // Every NCCL call must take the hooks' slow path if a back end needs to see them all, or if their call sites
         // are recorded. The same holds if a selector matches something other than NCCL calls: kernels, or the job's own
@@ -201,9 +202,9 @@ impl Plan {
         let follows_all = needs.every_call
             || matches!(recording, CallRecording::Sites | CallRecording::SitesForStep)
             || selectors.iter().any(|selector| selector.target != Target::Calls);
-        // The prefilter is a quick test of a call's op and size, and calls that fail it take the hooks' fast path. It
-        // must pass every call if the ranks have agreed to begin the policy at later collectives (`starts`), because
-        // any collective may be one of those.
+        // The prefilter is a quick test of a call's op and size, and calls that fail it take the hooks' fast path.
+        // Every call must pass it if all must take the slow path (`follows_all`). So too if the ranks have agreed to
+        // apply these selectors only from certain collectives on (`starts`), since any collective may be one of them.
         let prefilter = if follows_all || !starts.is_empty() { Prefilter::ANY_CALL } else { Prefilter::of(selectors) };
         // Work out which ops have their calls recorded in full in the rank's journal, with one bit for each op.
         // Normally all do. Under `CallRecording::Ops`, only the ops that a selector may match do, and the calls of
@@ -232,13 +233,14 @@ impl Plan {
     /// `selection_serial` is the number by which the rank's journal tells this set of selectors from earlier ones.
     pub fn start(&'static self, selection_serial: u64) -> &'static Plan {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
-        // Each start gets a higher generation than any before. Other code compares generations to tell which of two
-        // `Plan`s is newer, and whether a cached answer is stale.
+        // Give this `Plan` a higher generation number than any before it. Other code compares generations to tell which
+        // of two `Plan`s is newer, and whether something that it has cached for a `Plan` is stale.
         self.generation.store(GENERATIONS.fetch_add(1, Relaxed), Relaxed);
         self.selection_serial.store(selection_serial, Relaxed);
         self.has_stopped_reading_sites.store(false, Relaxed);
         self.cursors.iter().for_each(|cursor| cursor.rewind(self.needs.passes));
-        // Hooks read this global copy of the ops that are journalled in full, before they know a call's rank.
+        // Publish which ops must have their calls recorded in full in the journal. Hooks read this global copy to pick
+        // a fast path before they have looked up a call's rank.
         DETAILED_OPS.store(self.detailed_ops, Relaxed);
         self
     }
@@ -293,9 +295,9 @@ impl Plan {
             return false;
         }
         rarely();
-        // A call must be examined even if no selector matches it, in three cases: the plan sends all calls down the
-        // slow path; the call is a send or receive that may be part of an all-to-all; or the ranks have agreed to begin
-        // the policy at a later collective, which may be this one.
+        // Even if no selector matches it, a call must take the slow path in three cases: all calls must
+        // (`follows_all`); it is a send or receive, and we are looking for all-to-alls made of those; or the ranks have
+        // agreed to apply new selectors from a certain collective on, and this call may be that collective.
         if self.follows_all || (self.follows_exchanges && call.op.is_point_to_point()) || !self.agreed_start.has_begun()
         {
             return true;

@@ -143,7 +143,8 @@ impl Registry {
         if policy.asks_anything() {
             let kind = Some(RequestKind::of(&policy.mode));
             self.request = Request { serial: policy.serial, ordinal: self.request.ordinal + 1, kind };
-            // The `explain` mode has yet to trace any training steps for the new request.
+            // `rangeshim explain` traces anew for each request of the user's, so clear the flag that says that it has
+            // finished.
             self.is_explained = false;
         }
     }
@@ -204,16 +205,16 @@ impl Process {
     /// Returns how much a rank records of each NCCL call under the policy in `registry`. `store` holds that rank's
     /// journal.
     pub fn recording(&self, registry: &Registry, store: &Store) -> CallRecording {
-        // A journal that is only in memory, and not in a file, lists no single calls, so calls are only counted by op.
+        // A journal that is not a file (`shared`) keeps no list of single NCCL calls, so calls are only counted by op.
         if !store.shared {
             CallRecording::Ops
         } else if self.settings.sites {
             // The user has asked for every call's site: the source line that made the call.
             CallRecording::Sites
         } else if registry.policy.seeks_the_step() && !registry.is_explained {
-            // The user's measurement needs to find where the training step repeats among the NCCL calls, and each
-            // call's source line helps with that. The lines are no longer needed once `rangeshim explain` has finished
-            // tracing.
+            // Record each NCCL call's source line, because the user's measurement must find the training step as a
+            // repeating pattern of calls, and equal calls from different lines must not look alike. This ends once
+            // `rangeshim explain` has finished tracing (`is_explained`).
             CallRecording::SitesForStep
         } else {
             CallRecording::Calls

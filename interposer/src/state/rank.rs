@@ -137,12 +137,12 @@ impl Rank {
             last_call_without_site: AtomicU64::new(0),
             state: Mutex::default(),
         }));
-        // Decide whether copies of the journal on a network file system hold all calls, or only the latest.
         rank.choose_copied_calls(plan);
-        // Write the selectors in the rank's journal, and mark them as applying at once and not from a later collective.
-        // Then write which of the user's requests for measurements the rank's results belong to.
+        // Write the user's selectors in the rank's journal.
         rank.journal().set_selection(&plan.policy.select);
+        // `false` says that the selectors apply at once, and wait for no collective on which the ranks have agreed.
         rank.journal().set_selection_state(plan.selection_serial(), false);
+        // Label the rank's results with the user's request for measurements that they answer.
         rank.journal().set_request(plan.request);
         rank
     }
@@ -177,18 +177,18 @@ impl Rank {
         // Under a new policy, warnings that were given before may be given again.
         state.warnings.clear();
         self.choose_copied_calls(plan);
-        // Under a new policy, forget that earlier waits have timed out, whether for an idle GPU or for another rank of
-        // the process.
+        // A rank whose waits have timed out stops waiting, whether for an idle GPU or for another rank of its process.
+        // Under a new policy, let it wait again.
         self.vain_waits.store(0, Relaxed);
         self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
-        // During the swap, the rank counts as chosen for profiling only if both the old and the new policy choose it.
-        // Otherwise one policy could open a profiler range on a rank that only the other asks for.
+        // While the policy (what the user asks to measure) is being replaced, the rank is profiled only if both the old
+        // and the new policy list it. Otherwise one policy's selectors could open a profiler range on a rank that only
+        // the other policy lists.
         self.chosen.fetch_and(chosen, Relaxed);
-        // Write the new selectors in the rank's journal, and whether they apply only from a later collective on which
-        // the ranks have agreed. In two cases the journal keeps the previous selectors and their counts of matches
-        // instead: if there are no new ones, as after `rangeshim_disarm`, and in the `explain` mode, whose selector is
-        // not the user's.
+        // Write the new selectors in the rank's journal, which resets its counts of their matches. The journal keeps
+        // the previous selectors and counts if there are no new ones, as after `rangeshim_disarm`, and under
+        // `rangeshim explain`, whose selector is our own and not the user's.
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
@@ -197,9 +197,11 @@ impl Rank {
         if plan.request != self.plan().request {
             self.journal().set_request(plan.request);
         }
-        // The old `Plan` is never freed, since a hook may still be reading it, so keep it for reuse.
+        // A replaced `Plan` (a rank's selectors and counts of matches) is never freed, since another thread's hook may
+        // still be reading it. Keep it for reuse, so that memory does not grow each time the same selectors return.
         state.retired_plans.add(self.plan());
-        // The new policy may make the rank record call sites, so note which of its calls so far have none.
+        // The new policy may make the rank begin to record each NCCL call's source line. So note its latest call as the
+        // last that has no line.
         self.note_where_sites_begin();
         self.plan.store(std::ptr::from_ref(plan).cast_mut(), Ordering::Release);
         self.chosen.store(chosen, Relaxed);
@@ -285,8 +287,8 @@ impl Rank {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
             self.assume(&mut state, identity);
         } else if state.number_source.take_grown(parent, id, shape) {
-            // The rank takes its number in the grown communicator, because that communicator descends from the one that
-            // gave its present number, or is larger than that one.
+            // Renumber the rank to its rank in the grown communicator. That communicator either descends from the one
+            // that gave the rank its present number, or is larger than that one.
             self.renumber(&mut state, shape);
         }
     }
@@ -295,8 +297,8 @@ impl Rank {
     fn renumber(&self, state: &mut RankState, shape: Shape) {
         let identity = Identity { rank: shape.rank, ..state.identity.clone() };
         // Decide anew whether the rank is to be profiled, even if its number is unchanged. It may have been excluded
-        // because another process held the file lock for this rank number, and that process may have another number
-        // now.
+        // because another process with the same number held the lock file that reserves that number for profiling, and
+        // that process may have been renumbered by now.
         self.choose_as(&identity);
         self.assume(state, identity);
     }
@@ -308,7 +310,8 @@ impl Rank {
     /// This writes files, so it is kept apart from the change itself, which happens under the lock of
     /// `Process::registry`.
     pub fn announce_identity(&self) -> bool {
-        // `former_rank` holds the old rank number from a change of identity until that change is reported here.
+        // `former_rank` is set only while a change of the rank's number or identity has yet to be reported. It holds
+        // the rank number from before that change.
         let Some(former) = self.state.lock().former_rank.take() else { return false };
         let Identity { rank, source, .. } = self.identity();
         log::info(format_args!("rank {rank} by {source}, {}chosen", if self.is_chosen() { "" } else { "not " }));
@@ -340,16 +343,16 @@ impl Rank {
         let mut state = self.state.lock();
 
         let mut identity = identity::from_communicator(Some(shape), self.device as u32);
-        // A number that an earlier communicator gave is already this rank's own, and stays.
+        // Keep a rank number that came from an earlier communicator. Unlike a launcher's number, it belongs to this one
+        // rank and not to the whole process.
         if state.identity.source == identity::COMMUNICATOR {
             identity.rank = state.identity.rank;
         } else {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
         }
         self.assume(&mut state, identity);
-        // Suppress the warning that profiler ranges were made under a wrongly guessed rank number, since the old number
-        // was no wrong guess. `announce_identity` gives that warning only if `former_rank` differs from the present
-        // number, so make the two equal.
+        // `announce_identity` warns that profiler ranges were made under a wrongly guessed rank number if `former_rank`
+        // differs from the present number. This renumbering corrects no wrong guess, so make the two equal.
         if state.former_rank.is_some() {
             state.former_rank = Some(state.identity.rank);
         }
@@ -361,11 +364,13 @@ impl Rank {
         if state.identity == identity {
             return;
         }
-        // Decide whether the policy asks to measure the rank under its new number, and write both in the journal.
+        // Decide whether the user has asked to profile a rank with the new number, and write the number and that
+        // decision in the rank's journal.
         self.choose_as(&identity);
-        // Of several changes that have yet to be reported, keep the number from before the first.
+        // Remember the old rank number until `announce_identity` has reported the change. If an earlier change is still
+        // unreported, the number from before that one is kept.
         state.former_rank = state.former_rank.or(Some(state.identity.rank));
-        // Dropping the `Claim` releases the file lock on the old rank number.
+        // Release the file lock, if we hold one, that reserved the old rank number for profiling by this process alone.
         state.claim = None;
         state.identity = identity;
     }
@@ -374,7 +379,8 @@ impl Rank {
     /// in the rank's journal.
     fn choose_as(&self, identity: &Identity) {
         let chosen = self.plan().policy.ranks.contains(identity.rank, identity.local_rank);
-        // A rank that becomes chosen may begin to record call sites, so first note which of its calls so far have none.
+        // A rank that becomes chosen for profiling may begin to record each NCCL call's source line. So first note its
+        // latest call as the last that has no line.
         self.note_where_sites_begin();
         self.chosen.store(chosen, Relaxed);
         self.journal().set_identity(identity, chosen);
@@ -478,13 +484,13 @@ impl Rank {
             return true;
         }
         let identity = self.identity();
-        // If the user chose ranks by their index on each node (`Ranks::Local`), the lock is for that index on this
-        // host.
+        // Take the lock file that reserves this rank number for this process. If the user chose the ranks to profile by
+        // their local rank (`Ranks::Local`), it reserves that local rank on this host instead.
         match Claim::take(directory, &identity, matches!(self.plan().policy.ranks, Ranks::Local(_))) {
             Ok(claim) => {
                 let mut state = self.state.lock();
-                // Keep the file lock only if no other thread has renumbered the rank meanwhile, since the lock is for
-                // the number that we read before.
+                // The file lock reserves the rank number in `identity`. Keep the lock only if no other thread has given
+                // the rank another identity since we read that.
                 state.claim = (state.identity == identity).then_some(claim);
                 true
             }

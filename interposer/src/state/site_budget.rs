@@ -35,7 +35,8 @@ impl SiteBudget {
             self.period_began.store(from, Relaxed);
             self.spent_ns.store(0, Relaxed);
         }
-        // The cost of one read is capped, since a very slow one, as when its thread was preempted, is not typical.
+        // Add the time that this read of a call stack took, up to a cap. A very slow read, as when its thread was
+        // preempted, is not typical and must not use up the budget.
         let spent_ns = self.spent_ns.fetch_add(to.saturating_sub(from).min(HIGHEST_CHARGE_NS), Relaxed);
         let period_ns = to.saturating_sub(self.period_began.load(Relaxed));
         place_in_period != CALLS_IN_A_PERIOD - 1 || spent_ns <= period_ns / AFFORDABLE_PART

@@ -53,8 +53,8 @@ fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
         return stream.0;
     }
     rarely();
-    // Build a default stream's key from its device and its handle. Adding 1 to the device keeps the key from being 0,
-    // which marks a free entry. The key stays below `DEFAULT_KEYS`, where no real stream's handle lies.
+    // Adding 1 to the device keeps a default stream's hash key from being 0, which marks a free entry of the table. The
+    // key is also kept below `DEFAULT_KEYS`, so that it cannot equal another stream's key, which is its handle.
     ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS
 }
 
@@ -75,7 +75,8 @@ impl StreamSet {
     pub fn has_in_first_table(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
         let is_it = |entry: &StreamEntry| entry.key.load(Relaxed) == key;
-        // Try the entry to which the key hashes, and only then scan the whole table, which is small.
+        // Look first in the table entry to which the stream's key hashes. If the stream is not there, scan the whole
+        // table, which is small.
         is_it(&self.first[slot_of(key, FIRST_BITS)]) || {
             rarely();
             self.first.iter().any(is_it)
@@ -98,7 +99,8 @@ impl StreamSet {
         let mut next = &self.overflow;
         loop {
             for entry in candidates(table, key) {
-                // The key 0 marks a free entry, and the context 0 an unknown context.
+                // Store the stream in this entry if its key is 0, which marks it as free. A context that is unknown is
+                // stored as 0.
                 if entry.key.compare_exchange(0, key, Acquire, Relaxed).is_ok() {
                     return entry.context.store(context.map_or(0, Context::address), Relaxed);
                 }
@@ -141,8 +143,8 @@ impl StreamSet {
     /// have been too. Default streams stay.
     pub fn remove_context(&self, context: Context) {
         for entry in self.tables().flatten() {
-            // Keys below `DEFAULT_KEYS` are default streams or free entries, and the context 0 stands for an unknown
-            // one.
+            // Skip free entries and default streams, whose keys lie below `DEFAULT_KEYS`. A stored context of 0 means
+            // that the stream's context is unknown.
             if entry.key.load(Relaxed) >= DEFAULT_KEYS && [0, context.address()].contains(&entry.context.load(Relaxed))
             {
                 entry.free();
@@ -150,6 +152,7 @@ impl StreamSet {
         }
     }
 
+    /// Removes every stream from the set.
     pub fn clear(&self) {
         for entry in self.tables().flatten() {
             entry.free();

@@ -37,8 +37,8 @@ pub struct Exclusion(());
 /// threads sees the other.
 pub fn exclude() -> Option<Exclusion> {
     EXCLUSIONS.fetch_add(1, SeqCst);
-    // The guard is made before the check, so that if a capture is under way, dropping it undoes the increment of
-    // `EXCLUSIONS`.
+    // Make the guard before checking for stream captures. If one is under way, the guard is then dropped, which undoes
+    // this function's increment of `EXCLUSIONS`.
     let exclusion = Exclusion(());
     (CAPTURES.load(SeqCst) == 0).then_some(exclusion)
 }
@@ -54,8 +54,9 @@ pub fn count_begin() {
     // Turn on the hooks of kernel launches, which record the kernels that are captured into the graph.
     switches::watch_launches(WatchReason::Capturing);
     CAPTURES.fetch_add(1, SeqCst);
-    // `EXCLUSIONS` counts the threads that need captures kept out. If the wait for them times out, the capture goes
-    // ahead, and `OVERTAKEN` tells them to query no stream, since a query would break the capture.
+    // Wait until no thread is starting or stopping a profiler, or otherwise forbidding stream capture (`EXCLUSIONS`).
+    // On a timeout the capture begins anyway, and `OVERTAKEN` tells those threads to query no stream, since a query
+    // would break the capture.
     if guard::contain(|| wait::until(TIMEOUT, || EXCLUSIONS.load(SeqCst) == 0)) == Some(false) {
         OVERTAKEN.store(true, SeqCst);
     }
@@ -69,16 +70,17 @@ pub fn has_overtaken() -> bool {
 
 /// Counts a capture as over, and returns whether no other capture is under way.
 pub fn count_end() -> bool {
-    // The count stays at 0 if we did not see the capture begin.
+    // Lower the count of running stream captures, unless it is 0 because we did not see this capture begin.
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return false };
     switches::unwatch_launches(WatchReason::Capturing);
     let was_last = before == 1;
-    // `OVERTAKEN` says that some capture began without waiting out a profiler's start or stop. We do not know which, so
-    // it is cleared only when the last capture ends.
+    // `OVERTAKEN` is set when a stream capture times out waiting for a profiler's start or stop, and begins anyway. We
+    // do not track which capture that was, so the flag is cleared only when no capture is left.
     OVERTAKEN.fetch_and(!was_last, SeqCst);
     was_last
 }
 
+/// Resets the state of stream capture in a forked child, which has none of its parent's captures or other threads.
 pub fn reset_after_fork() {
     CAPTURES.store(0, Relaxed);
     OVERTAKEN.store(false, Relaxed);

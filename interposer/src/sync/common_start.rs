@@ -40,8 +40,8 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
     }
     let comm_of_call = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
     let Some((comm_of_call, _)) = comm_of_call else { return };
-    // All members of a communicator share its `id`. `missing` counts this process's members on this GPU, each of which
-    // has yet to launch its kernel.
+    // Count the members of the collective's communicator that are in this process and on this GPU. They all have the
+    // same communicator `id`, and each has yet to launch its kernel.
     let missing =
         comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (comm_of_call.id, comm_of_call.device)).count();
     if missing > 1 {
@@ -59,7 +59,7 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
 /// ```
 pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
     let mut slot = rank.common_start.lock();
-    // There is a `CommonStart` only while a profiled collective's kernels are to start together.
+    // Do nothing unless `expect` has arranged for a profiled collective's kernels in this context to start together.
     let Some(start) = slot.as_mut().filter(|start| start.context == context) else { return };
     let is_held = driver.within(context, || match start.barrier {
         Some(barrier) => driver.make_wait(stream, barrier),
@@ -71,8 +71,8 @@ pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Str
             })
         }
     });
-    // If the driver refused a step, give up as after a timeout: any outcome but `HOLDING` makes the host function
-    // (`hold`) return, and the kernels do not count as having started together.
+    // If a CUDA call failed, the collective's kernels cannot be made to start together. Marking that as a timeout makes
+    // the host function `hold` stop blocking the first kernel's stream.
     if !is_held {
         start.outcome.store(TIMED_OUT, SeqCst);
     }
@@ -100,8 +100,8 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
     // CUDA lets an event be destroyed while streams still wait for it.
     driver.destroy_event(barrier);
-    // A host function blocks the kernels for as long as `outcome` is `HOLDING`. If it has timed out already, the
-    // compare-and-swap fails, and the kernels did not start together.
+    // Release the collective's kernels, which a host function on the first one's stream blocks while `outcome` is
+    // `HOLDING`. If that function has timed out already, this fails, and the kernels did not start together.
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 

@@ -10,8 +10,8 @@
 //!              recv from 0    send to 1
 //! ```
 //!
-//! Rank 1 has enqueued the receive, behind its receive from rank 2. Rank 2 has enqueued that send, behind a receive from
-//! rank 0, for which rank 0 has made no send. So the work cannot end until rank 0 goes on.
+//! Rank 1 has enqueued the receive, behind its receive from rank 2. Rank 2 has enqueued that send, behind a receive
+//! from rank 0, for which rank 0 has made no send. So the work cannot end until rank 0 goes on.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -63,17 +63,18 @@ impl JournalledRank<'_> {
                 *counts.entry(numbering).or_default() += tally.calls;
             }
         }
-        // The journal's totals of calls (`tallies`) can be too low, when their table is full, or too high, since they
-        // include calls after `last`. So they are corrected from the sequence numbers in `recent`, the journal's list
-        // of the latest calls.
+        // `counts` now has the journal's running totals of calls, which can be wrong: too low if the journal's table of
+        // totals was full, or too high since they include calls after the call number `last`. So correct them from the
+        // sequence numbers in the journal's list of the latest calls, `recent`.
         let (earlier, later): (Vec<&Recent>, Vec<&Recent>) =
             self.journal.recent.iter().partition(|recent| recent.number <= last);
-        // Each count is taken from the last call of its kind up to `last`, or else from the first one after it. The
-        // calls are visited in this order because the last insertion for a key wins.
+        // For each series of calls (a communicator's collectives, or the transfers to or from one peer), use its last
+        // call up to the call number `last`, or else its first call after that. The calls are visited in this order
+        // because the last insertion into `counts` wins.
         for recent in later.iter().rev().chain(&earlier) {
             if let Some(numbering) = self.numbering_of(&recent.call) {
-                // Sequence numbers start at 0, so a call's `sequence` is the count of those before it. The call itself
-                // counts too unless it comes after `last`.
+                // A call's `sequence` starts at 0, and so is how many calls of its series came before it. The call
+                // itself is added to that count unless it comes after the rank's call number `last`.
                 counts.insert(numbering, recent.sequence + u64::from(recent.number <= last));
             }
         }
@@ -118,11 +119,11 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         }
     }
     let launched_counts: Vec<_> = members.iter().map(|member| member.counts(member.last_launched())).collect();
-    // For each rank in `members`, the number of the last of its NCCL calls that the search has checked. `None`, for a
-    // rank not yet visited, compares below any number.
+    // For each rank in `members`, the call number up to which its NCCL calls have been checked, so that no check is
+    // repeated. A rank that has not been visited has `None`, which compares below any number.
     let mut checked = vec![None; members.len()];
-    // The ranks that have yet to be checked: each one's index in `members`, and the number of its last NCCL call that
-    // must be able to finish.
+    // The work list of the search. Each entry is a rank's index in `members` and a call number, and asks whether all
+    // that rank's NCCL calls up to that number can finish.
     let mut to_check: Vec<_> = waiting.iter().map(|at| (*at, members[*at].last_launched())).collect();
     while let Some((at, last)) = to_check.pop() {
         if checked[at] >= Some(last) {
@@ -130,16 +131,18 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         }
         checked[at] = Some(last);
         let member = &members[at];
-        // No journal tells what a one-sided call waits for.
+        // The ranks' journals do not show what a one-sided NCCL call waits for, so we cannot tell that such a rank's
+        // work will finish.
         if member.has_one_sided_calls() {
             return false;
         }
-        // A numbering is one series of operations that all its ranks number alike: a communicator's collectives, or the
-        // transfers from one rank to another. `launched` has each rank's count for each such series.
+        // Go through the series of operations that the rank had enqueued up to its call number `last`. A series
+        // (`numbering`) is one communicator's collectives, or the transfers from one rank to another. All ranks that
+        // take part in a series must have launched at least `count` of its operations.
         for (numbering, count) in member.counts(last).into_iter().filter(|(_, count)| *count != 0) {
             let Some(comm) = member.journal.comms.iter().find(|comm| comm.id == numbering.comm()) else { return false };
-            // It is enough to check that the other ranks have launched the latest of these `count` operations: a rank
-            // that has launched it has launched the earlier ones too.
+            // Only the latest of the rank's `count` operations in this series of collectives or transfers need be
+            // followed to the other ranks. A rank that has launched it has launched the earlier ones too.
             let latest = OperationKey { numbering, sequence: count - 1 };
             for rank in counterparts(numbering, comm) {
                 let Some(&other) = index_by_comm_and_rank.get(&(comm.id, rank)) else { return false };
@@ -147,8 +150,7 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
                     return false;
                 }
                 // The rank `other` has launched its part of the operation, but that part runs only after the rank's
-                // earlier calls, so those must be checked too. `number_of` gives the part's position among all that
-                // rank's calls, or 0 if its journal no longer lists the call.
+                // earlier NCCL calls. Queue those calls to be checked too.
                 to_check.push((other, members[other].number_of(latest)));
             }
         }

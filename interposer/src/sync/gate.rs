@@ -5,8 +5,8 @@
 //! used is idle. A process-wide flag, the gate, keeps other threads from launching more NCCL work until we are done:
 //!
 //! ```text
-//! our thread     closes the gate, finds a stream busy, opens it   closes it, finds all idle, starts the profiler, opens it
-//! other thread                                   launches, leaves           waits at the gate .................. launches
+//! our thread    closes the gate, finds work running, opens it  closes it, finds all idle, starts profiling, opens it
+//! other thread                                 launches, leaves          waits at the gate ............... launches
 //! ```
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -53,14 +53,15 @@ pub fn close() -> Option<GateClosed> {
 /// `timeout`. The gate is reopened between tries, because the running work may need a launch from another thread.
 pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClosed> {
     wait::poll(timeout, || {
-        // A stream capture has begun although we tried to hold it back. Querying its stream would break the capture, so
-        // query none.
+        // Another thread has timed out waiting for us, and has begun a stream capture. Querying a stream that is being
+        // captured would break the capture, so no stream is queried in this try.
         if capture::has_overtaken() {
             return None;
         }
         let closed = close()?;
-        // No thread may still be inside a launching call, no non-blocking communicator may have a launch to come, and
-        // NCCL's streams must be idle. Otherwise `closed` is dropped, which reopens the gate.
+        // Keep new NCCL launches blocked, by returning the guard `closed`, only if no NCCL work is left: no thread is
+        // inside a launching call, no non-blocking communicator has a launch to come, and NCCL's streams are idle.
+        // Otherwise the guard is dropped, and launches go on until the next try.
         (is_empty() && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(closed)
     })
 }
@@ -132,12 +133,12 @@ pub fn enter() -> InsideGate<'static> {
 /// start a profiler, and would otherwise wait for itself.
 pub fn outside_gate(thread: &Thread, work: impl FnOnce()) {
     let was_inside = thread.inside_gate.is_set();
-    // `INSIDE` counts the launching threads. This subtracts 1 if this thread is among them, and otherwise 0.
+    // If this thread is counted in `INSIDE`, the number of threads that are launching NCCL work, take it out.
     INSIDE.fetch_sub(was_inside.into(), SeqCst);
     guard::contain(work);
     if was_inside {
-        // `enter` counts this thread as launching again. Its guard is leaked, because the enclosing call of `pass`
-        // holds a guard that will lower the count.
+        // Count this thread as launching NCCL work again. The new guard is leaked, because the thread still holds its
+        // original guard, further up the stack in `pass`, and only one of the two may lower the count.
         std::mem::forget(enter());
     }
 }

@@ -73,7 +73,8 @@ pub fn all_launched(process: &Process) -> bool {
     let Some(_no_other_poll) = process.lock_queries() else { return false };
     // A communicator on which nothing was enqueued has nothing to launch, though its set-up may be in progress.
     let mut used = comm::alive().filter(|(comm, _)| comm.is_used());
-    // `polling` tells our hook on `ncclCommGetAsyncError` that the call is ours, and that we already hold the lock.
+    // Ask NCCL about each communicator with `ncclCommGetAsyncError`. `polling` tells our hook on that function not to
+    // take `query_lock`, which this thread already holds.
     Thread::with(|thread| {
         thread.polling.during(|| used.all(|(comm, handle)| !nccl::is_in_progress(handle, comm.nccl_address)))
     })

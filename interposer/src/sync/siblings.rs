@@ -48,7 +48,7 @@ enum Moment {
 /// range at a match that this rank has already counted.
 #[inline]
 fn hold(batch: BatchRanks, moment: Moment) {
-    // `gate_in_use` is false unless some rank may have to wait for the whole GPU.
+    // No thread need wait unless some rank's measuring may wait for the whole GPU, as starting a profiler does.
     if !switches::gate_in_use() {
         return;
     }
@@ -57,23 +57,24 @@ fn hold(batch: BatchRanks, moment: Moment) {
         Moment::AfterLaunch => Cursor::has_yet_to_close,
     };
     for rank in process::ranks_in(batch) {
-        // A rank is `out_of_step` once its wait for a profiled rank of its process has timed out, and then waits no
-        // more.
+        // A rank need not wait if it is alone in its process. Nor does it wait if it is `out_of_step`, which means that
+        // an earlier wait for a profiled rank of its process has timed out.
         if !rank.process.has_several_ranks() || rank.out_of_step.load(Relaxed) {
             continue;
         }
-        // A profiled (`chosen`) rank lags if it has yet to open or close a profiler range at a selector match that this
-        // rank has already counted. A cursor is one rank's count of matches for one selector.
+        // Tells whether the profiled rank `chosen` has yet to open or close a profiler range at a selector match that
+        // `rank` has already reached. Each cursor is one rank's count of matches for one selector.
         let lags = |chosen: &&Rank| {
             chosen.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
         };
-        // This thread waits only for profiled ranks on other threads. One that is in `batch` is launched by this thread
-        // itself.
+        // List the profiled ranks for which this thread must wait. Those in `batch` are left out, because this thread
+        // launches their work itself.
         let lagging =
             || rank.process.ranks().filter(|other| other.is_chosen() && !batch.contains(other.slot)).filter(lags);
         if lagging().next().is_some() {
-            // A thread that waits before its launch has journalled NCCL calls that have not reached the GPU. Count such
-            // threads, so that `slow_work` does not take those calls for running work.
+            // A thread that waits here before its launch has NCCL calls that are in its rank's journal but have not
+            // reached the GPU. Count such threads, so that `sync::slow_work`, which reads the journals to tell slow
+            // work from a hang, does not mistake those calls for running work.
             let unlaunched = usize::from(moment == Moment::BeforeLaunch);
             rank.process.held_before_launch.fetch_add(unlaunched, Relaxed);
             scopeguard::defer!(rank.process.held_before_launch.fetch_sub(unlaunched, Relaxed););

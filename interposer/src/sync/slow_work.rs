@@ -22,8 +22,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy)]
 pub struct Unlaunched {
     calls: u64,
-    /// How many NCCL calls the rank's journal had recorded when the wait for an idle GPU began. While that count is
-    /// unchanged, the unlaunched calls are the rank's latest.
+    /// How many NCCL calls the rank's journal had recorded when the wait for an idle GPU began. If the journal has
+    /// grown since, another thread has made calls, and its last entries are no longer the ones that this wait delays.
     logged_then: u64,
 }
 
@@ -50,11 +50,13 @@ impl Unlaunched {
 pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
     let process = rank.process;
     let began = Instant::now();
-    // While this count is raised, the process's other ranks, which wait for this one, do not time out.
+    // The process's other ranks wait, with a timeout, for this rank to start or stop its profiler. While `slow_waits`
+    // is raised, they do not time out.
     process.slow_waits.fetch_add(1, Relaxed);
     scopeguard::defer!(process.slow_waits.fetch_sub(1, Relaxed););
-    // The journals can be trusted only if `unlaunched` covers all the process's calls that have not reached the GPU
-    // (`is_all`), since any other such call would be taken for running work.
+    // Keep waiting while the ranks' journals show that the running NCCL work can finish (`can_end`). They can be
+    // trusted only if we know all of this process's calls that are journalled but not yet launched (`is_all`), since
+    // any other such call would be mistaken for running work.
     while began.elapsed() < LONGEST && !capture::any() && unlaunched.is_all(rank) && can_end(rank, unlaunched.calls) {
         log::warn(format_args!(
             "rank {} has waited {} s for NCCL work that every member has enqueued; it is slow and not stuck, so the wait goes on",
@@ -72,7 +74,7 @@ pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Op
 /// calls of `rank` are journalled, but have not reached the GPU.
 fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     let Some(directory) = &rank.process.settings.directory else { return false };
-    // A journal that is only in memory, and not in a file, lists no single calls.
+    // Deciding needs each rank's list of its latest NCCL calls, which a journal keeps only if it is a file (`shared`).
     if !rank.store.shared {
         return false;
     }
@@ -80,8 +82,9 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     let others = peers::journals_of_running_processes(directory);
     let mut members: Vec<_> =
         of_this_process.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
-    // This process's ranks come first in `members`, so `rank.slot`, the rank's index in the process, is its index here.
+    // Record how many of this rank's calls have not reached the GPU. This process's ranks come first in `members`, so
+    // `rank.slot`, the rank's index in the process, is also its index there.
     members[rank.slot].unlaunched = unlaunched;
-    // Only the work of this process's own ranks is waited for.
+    // Ask only whether the NCCL work of this process's own ranks, which come first in `members`, can finish.
     enqueued::can_end(&members, &Vec::from_iter(0..of_this_process.len()))
 }

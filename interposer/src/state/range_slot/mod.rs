@@ -158,17 +158,19 @@ impl RangeSlot {
             return None;
         }
         if self.active.is_none() {
-            // Start a profiler range at this selector match, and get the number of the match that will end it. Give up
-            // if the selector's next range has meanwhile moved to a later match.
+            // Tell the selector's counter (`cursor`) that a profiler range starts at this match, and get the number of
+            // the match that will end the range. Give up if another thread has meanwhile moved the start to a later
+            // match.
             let last = due.cursor.start(due.occurrence)?;
-            // `picks` counts the ranges set up so far, which gives each its own id.
+            // Each profiler range that the rank sets up gets the next number as its id.
             self.picks += 1;
             self.active = Some(ActiveRange::picked(RangeId(self.picks), due, last));
         }
         let range = self.active.as_mut()?;
         if !std::ptr::eq(range.start.cursor, due.cursor) {
-            // The rank's one profiler range belongs to another selector, so this match gets none. Schedule this
-            // selector's next range, and release the process's other ranks, which are waiting for a range to open here.
+            // A rank has one profiler range at a time, and another selector has it, so this match gets no range.
+            // Schedule this selector's next range, and let the process's other ranks go on, since they wait at each
+            // match where this rank is to open one.
             due.cursor.advance();
             due.cursor.release_siblings();
             return Some(range.start.cursor.selector);
@@ -179,10 +181,12 @@ impl RangeSlot {
             if due.occurrence < range.last {
                 return None;
             }
-            // This is the range's last match, so the range closes once the thread has launched the matched work.
+            // This is the profiler range's last selector match, so the range closes once the matched call or kernel has
+            // been launched by its thread.
             range.ending = Ending::AfterLaunchOf(due.thread);
         }
-        // The profiler range needs no more selector matches to end, so schedule the selector's next range.
+        // The rank's current profiler range needs no more selector matches in order to end, so work out at which match
+        // the selector's next range starts.
         due.cursor.advance();
         None
     }
@@ -201,8 +205,9 @@ impl RangeSlot {
         if let Some(range) = self.active.as_mut().filter(|range| range.phase == RangePhase::Opening) {
             range.phase = RangePhase::Open(placement);
             let is_app = matches!(range.start.event, Event::App);
-            // The other ranks must wait again after the range's last match, until the range has closed. A range that
-            // the job's own `cudaProfilerStart` opened has no last match.
+            // Tell the process's other ranks to wait again once they have launched this profiler range's last selector
+            // match, until the range has closed. A range that the job's own `cudaProfilerStart` opened has no last
+            // match, so they do not wait for it to close.
             range.start.cursor.hold_siblings_after(if is_app { None } else { Some(range.last) });
         }
     }
@@ -268,6 +273,7 @@ impl RangeSlot {
         Some(placement)
     }
 
+    /// Adds `flags` to the profiler range `id`, if that is still the rank's current range.
     pub fn flag(&mut self, id: RangeId, flags: Flags) {
         if let Some(range) = self.active.as_mut().filter(|range| range.id == id) {
             range.flags = range.flags.with(flags);
@@ -289,14 +295,15 @@ impl RangeSlot {
     pub fn cut_short(&mut self, why: EarlyEnd) {
         let Some(range) = self.awaiting_its_end() else { return };
         if range.phase == RangePhase::Picked {
-            // To drop this unopened range and give its selector another try, treat it as one that failed to open.
-            // `refused` does that, but only for a range in the phase `Opening`.
+            // This profiler range has not begun to open, so drop it and let a later match of its selector have a range
+            // instead. The method `refused` does that, but only to a range in the phase `Opening`.
             range.phase = RangePhase::Opening;
             return self.refused();
         }
         range.make_due();
         range.flags = range.flags.with(Flags::CUT_SHORT);
-        // The reason is kept until the user has been warned, which happens outside the lock on this state.
+        // Keep the reason why the profiler range ends early, so that the user can be warned later, once the lock on the
+        // range's state has been released.
         range.unreported = Some(why);
     }
 
@@ -319,12 +326,12 @@ impl RangeSlot {
     /// closed meanwhile.
     pub fn postpone_closing(&mut self, id: RangeId) -> bool {
         let Some(range) = self.open_mut(id) else { return false };
-        // Mark the profiler range to close as soon as it can, and flag it so that the user is told that it lasted too
-        // long.
+        // The profiler range should have closed by now, so mark it to close at the next chance.
         range.ending = Ending::Due;
+        // This flag tells the user that the profiler range lasted longer than they asked for.
         range.flags = range.flags.with(Flags::EXTENDED);
-        // Release the process's other ranks. They were waiting for this profiler range to close, and must not wait
-        // through the delay.
+        // The process's other ranks wait while this rank closes a profiler range. Let them go on, since the range now
+        // stays open for an unknown time.
         range.start.cursor.release_siblings();
         true
     }
@@ -335,8 +342,8 @@ impl RangeSlot {
         let range = self.open_mut(id)?;
         let open = *range;
         range.phase = RangePhase::Closing;
-        // Mark the closing range as past its end, so that later selector matches and attempts to cut it short leave it
-        // alone.
+        // Mark the closing profiler range as past its end. Otherwise a later selector match, or an attempt to end the
+        // range early, would treat it as still waiting for its last match.
         range.ending = Ending::Due;
         Some(open)
     }
