@@ -266,10 +266,10 @@ fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration)
     // The second slowest repeat of the training step is taken as its normal time. The slowest may contain the very
     // pause that is being looked for, while a delay that has come twice is normal for this job.
     let second_slowest_ns = repeat_times_ns.iter().nth_back(1).copied().unwrap_or(0);
-    // The time since the second last training step began holds two whole steps and an unfinished one, even if the job
-    // has not paused. So it is expected to be as long as several slow steps.
-    let expected = Duration::from_nanos(second_slowest_ns.saturating_mul(REPEATS_BEFORE_A_PAUSE));
-    elapsed > expected + least_pause
+    // Even if the job has not paused, the time since its second last training step began can hold two whole steps and
+    // an unfinished one. So only the time beyond several slow steps counts as a pause.
+    let longest_without_pause = Duration::from_nanos(second_slowest_ns.saturating_mul(REPEATS_BEFORE_A_PAUSE));
+    elapsed > longest_without_pause + least_pause
 }
 
 #[cfg(test)]

@@ -42,10 +42,10 @@ pub struct TokenPattern {
 /// `by_shape` was found in `shapes`, which has a number (a "token") for each operation, equal where they differ at most
 /// in size. Returns the new pattern with the tokens in which it was found, or `None` if `by_shape` should be kept.
 pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<TokenPattern> {
-    // A `place` is a position within `by_shape`, the repeating pattern that was found with sizes ignored. Comparing
-    // sizes can show a longer pattern only if the size at some place varies.
-    let varies = |place: &usize| !measures::has_fixed_size(by_shape, *place, operations);
-    let varying_places: Vec<_> = (0..by_shape.period).filter(varies).collect();
+    // `by_shape` is the repeating pattern of NCCL operations that was found with sizes ignored. Comparing sizes can
+    // reveal a longer pattern only if, at some position (`place`) in it, the size varies from repeat to repeat.
+    let size_varies_at = |place: &usize| !measures::has_fixed_size(by_shape, *place, operations);
+    let varying_places: Vec<_> = (0..by_shape.period).filter(size_varies_at).collect();
     // A pattern that is already a whole training step over data of varying length must not be lengthened either.
     if varying_places.is_empty() || is_step_over_varying_data(by_shape, &varying_places, operations) {
         return None;
@@ -56,9 +56,10 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
     // A mark is a kind and size of operation that comes back at regular intervals. It may come once in each training
     // step, and so show the step even if the other sizes are random.
     let marks = likely_marks(by_shape, &varying_places, &sized_tokens);
-    // Yields the sequences to search for a repeating pattern, each with a number for every operation. The first tells
-    // all sizes apart. Each later one tells only one regularly recurring size (a "mark") from the rest.
-    let token_choices = || {
+    // The search for a repeating pattern runs on a sequence of numbers ("tokens"), one for each NCCL operation. This
+    // closure yields the sequences to try. In the first, operations of different sizes have different tokens. Each
+    // later one ignores sizes, except for one regularly recurring size that may mark the training steps.
+    let token_sequences = || {
         let marked = marks.iter().map(|mark| with_one_mark(shapes, &sized_tokens, *mark));
         std::iter::once(sized_tokens.clone()).chain(marked)
     };
@@ -68,9 +69,9 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
     let follows_start_up = |pattern: &Pattern, tokens: &[u32]| follows_start_up(pattern, by_shape, tokens, operations);
     // Prefer a pattern that is longer than the one found with sizes ignored, and covers most of its operations. Failing
     // that, accept one that covers fewer and may be of equal length, if what it leaves out is a long start-up.
-    token_choices()
+    token_sequences()
         .find_map(|tokens| longest_accepted(tokens, explains_most))
-        .or_else(|| token_choices().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
+        .or_else(|| token_sequences().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
 }
 
 /// Whether some calls of `pattern` have fixed sizes while others' sizes keep changing. The pattern is then a whole
@@ -127,9 +128,10 @@ fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32
         (Reverse(operations_spanned), recurrence.token)
     });
     let best_first = regular.into_iter().map(|(recurrence, _)| recurrence.token);
-    // One kind and size of call may be ranked for several intervals. This set keeps only its best-ranked entry.
-    let mut already_taken = FxHashSet::default();
-    best_first.filter(|token| already_taken.insert(*token)).take(MOST_MARKS).collect()
+    // A call of one kind and size (a `token`) is ranked once for each interval at which it recurs. List it only once,
+    // at its best rank.
+    let mut already_listed = FxHashSet::default();
+    best_first.filter(|token| already_listed.insert(*token)).take(MOST_MARKS).collect()
 }
 
 /// Counts how often each token comes back after each interval, measured in NCCL operations. `tokens` has one for each
@@ -143,12 +145,11 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
     for place in places {
         let indices: Vec<_> = pattern.starts.iter().map(|start| start + place).collect();
         let burst_starts = indices.chunk_by(|one, next| tokens[*one] == tokens[*next]).map(|burst| burst[0]);
-        let mut latest_burst_of = FxHashMap::default();
+        let mut latest_burst_start_of = FxHashMap::default();
         for at in burst_starts {
             let token = tokens[at];
-            // `insert` returns the index at which the previous burst of calls of this kind and size (`token`) began.
-            if let Some(previous) = latest_burst_of.insert(token, at) {
-                *counts.entry(Recurrence { token, interval: at - previous }).or_default() += 1;
+            if let Some(previous_burst_start) = latest_burst_start_of.insert(token, at) {
+                *counts.entry(Recurrence { token, interval: at - previous_burst_start }).or_default() += 1;
             }
         }
     }

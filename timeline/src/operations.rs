@@ -106,21 +106,22 @@ struct GroupTransfers {
 /// communicator become a single operation, in the place of the first of them.
 fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operation>) {
     let group_start = operations.len();
-    // Whether a communicator's sends and receives in this group make an all-to-all is decided at the first of them.
-    // `examined` keeps each answer, so that the later transfers of an all-to-all are skipped.
-    let mut examined = Vec::<GroupTransfers>::new();
+    // In an NCCL group, the sends and receives on one communicator may together make an all-to-all, which becomes a
+    // single operation. That is decided at the first of them, and is remembered here for each communicator, so that the
+    // all-to-all's other sends and receives are not added again.
+    let mut examined_comms = Vec::<GroupTransfers>::new();
     for entry in group {
         let comm = entry.call.comm;
         let alone = Operation::from_entry(entry, entry.call);
         if !entry.call.op.is_point_to_point() {
             operations.push(alone);
-        } else if let Some(transfers) = examined.iter().find(|transfers| transfers.comm == comm) {
+        } else if let Some(transfers) = examined_comms.iter().find(|transfers| transfers.comm == comm) {
             if !transfers.are_exchange {
                 operations.push(alone);
             }
         } else {
             let exchange = journal.exchange_in(group, comm);
-            examined.push(GroupTransfers { comm, are_exchange: exchange.is_some() });
+            examined_comms.push(GroupTransfers { comm, are_exchange: exchange.is_some() });
             operations.push(match exchange {
                 Some(it) => Operation { is_uneven: it.is_uneven, ..Operation::from_entry(entry, it.call) },
                 None => alone,

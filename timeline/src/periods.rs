@@ -77,10 +77,9 @@ impl Pattern {
     /// The caller then skips its search for a longer pattern that ends at `end`. That needs three repeats, so its last
     /// one would lie in the second half, and hold nothing but repeats of this pattern.
     fn fills_half_before(&self, end: usize) -> bool {
-        // A `run` is the start indices of repeats that follow each other with nothing between them.
-        self.runs().any(|run| {
-            let run_end = run[run.len() - 1] + self.period;
-            run[0] < end / 2 && end < run_end + self.period
+        self.runs().any(|starts_in_run| {
+            let run_end = starts_in_run[starts_in_run.len() - 1] + self.period;
+            starts_in_run[0] < end / 2 && end < run_end + self.period
         })
     }
 }
@@ -150,19 +149,20 @@ fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
 fn matches_by_shift(tokens: &[u32], shift_limit: usize) -> Vec<usize> {
     let from_the_end = |distance: usize| tokens[tokens.len() - 1 - distance];
     let mut matches = vec![0; shift_limit];
-    // `copy` is the Z algorithm's box. Of the slices of `tokens` that are known to equal a suffix, it is the one that
-    // reaches furthest back. Its bounds are distances from the end.
-    let mut copy = 0..0;
+    // Of the slices of `tokens` that have been found to equal a suffix, this is the one that reaches furthest back (the
+    // Z algorithm's "box"). Its bounds are distances from the end of `tokens`.
+    let mut z_box = 0..0;
     for shift in 1..shift_limit {
-        // The stretch `copy` equals the suffix of `tokens`, so a shift inside it starts from the result for the same
-        // position in that suffix, without comparing those tokens again.
-        let mut length = if shift < copy.end { matches[shift - copy.start].min(copy.end - shift) } else { 0 };
+        // Start from the number of tokens that are already known to match at this `shift`. The slice `z_box` equals a
+        // suffix of `tokens`, so a shift that falls inside it can reuse the result of the corresponding smaller shift,
+        // as far as the slice reaches.
+        let mut length = if shift < z_box.end { matches[shift - z_box.start].min(z_box.end - shift) } else { 0 };
         while shift + length < tokens.len() && from_the_end(length) == from_the_end(shift + length) {
             length += 1;
         }
         matches[shift] = length;
-        if shift + length > copy.end {
-            copy = shift..shift + length;
+        if shift + length > z_box.end {
+            z_box = shift..shift + length;
         }
     }
     matches

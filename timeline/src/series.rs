@@ -63,14 +63,13 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     }
     classify_the_rest(operations, &mut classes);
 
-    // These are the indices of the operations in the first training step past warm-up.
-    let warm_step = step.map_or(0..0, |step| step.warm()..step.warm() + step.length());
+    let first_step_past_warm_up = step.map_or(0..0, |step| step.warm()..step.warm() + step.length());
     let mut by_key = FxHashMap::<(OperationKind, SizeClass), Series>::default();
     for (at, (operation, sizes)) in operations.iter().zip(classes.into_iter().flatten()).enumerate() {
         let empty_series = || Series { sizes, members: Vec::new(), in_step: Vec::new() };
         let series = by_key.entry((operation.kind, sizes)).or_insert_with(empty_series);
         series.members.push(at);
-        if warm_step.contains(&at) {
+        if first_step_past_warm_up.contains(&at) {
             series.in_step.push(at);
         }
     }

@@ -39,12 +39,13 @@ impl Life {
             return Life::Exited;
         }
         // A running process writes a heartbeat in its journal many times a second, so missing heartbeats show that it
-        // is stopped, as under a debugger. That test needs the live journal, and not a periodic copy of it. It also
-        // needs a format newer than the first, whose journals have neither a heartbeat nor a machine id.
-        let shows_its_pulse = journal.liveness == Liveness::Current && journal.machine.is_some();
+        // is stopped, as under a debugger. That can be seen only in the file that the process itself writes, and not in
+        // a periodic copy. Nor can it be seen in a journal of format 1, which has no heartbeat, and is recognised by
+        // its lack of a machine id.
+        let has_live_heartbeat = journal.liveness == Liveness::Current && journal.machine.is_some();
         match here.is_running(&journal.process()) {
             Some(false) => Life::Killed,
-            Some(true) if shows_its_pulse && !beats_by_uptime(journal.pulse, here) => Life::Frozen,
+            Some(true) if has_live_heartbeat && !beats_by_uptime(journal.pulse, here) => Life::Frozen,
             Some(true) => Life::Alive,
             // The process belongs to another machine or pid namespace.
             None => Life::of_one_elsewhere(journal, here),

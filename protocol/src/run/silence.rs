@@ -89,10 +89,11 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     // Find the rank's latest calls that pass all the selector's filters except `group=` and `at=`. For `op=alltoallv`
     // every call is kept, since the journal records only the sends and receives that make up such an all-to-all.
     let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
-    let ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
-    // Keep the call sites of the calls that passed the selector's other filters. A journal that is kept only in memory
-    // has no `recent` calls. It has call sites only for calls that some selector asked about, so all are kept.
-    let sites = journal.sites.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
+    let matching_site_ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
+    // Find the places in the job's code that made the NCCL calls which the selector matches if `group=` and `at=` are
+    // ignored. A journal that is kept only in memory logs no calls, so `recent` is empty. It stores call sites only for
+    // calls that some selector asked about, so all of those are used.
+    let sites = journal.sites.iter().filter(|(id, _)| matching_site_ids.contains(id) || journal.recent.is_empty());
     let sites: BTreeSet<_> = sites.map(|(_, site)| site.short_text()).collect();
     // `places` holds the globs of the selector's `at=` term, which filters calls by where in the job's code they are
     // made.

@@ -68,10 +68,11 @@ impl Arrival {
 /// The key is the operation's sequence number plus a base that depends on what that number counts, such as the
 /// collectives of one communicator. So consecutive operations use different entries of the table.
 fn stored_key(operation: OperationKey) -> u64 {
-    // A communicator has many sequences of operations, each numbered from 0: its collectives, its all-to-alls of
-    // grouped sends and receives, and the sends from each rank to each other. Each sequence gets a first key far from
-    // the others'. The communicator's id is a hash already, so flipping some of its bits is enough.
-    let first = match operation.numbering {
+    // A communicator's operations are numbered from 0 in several separate sequences: its collectives, its all-to-alls
+    // of grouped sends and receives, and the sends from each rank to each other. An operation's key is its number plus
+    // a base key, which must be far from those of the other sequences. The communicator's id, `comm`, is a hash
+    // already, so flipping some of its bits is enough.
+    let base_key = match operation.numbering {
         Numbering::Collectives { comm } => comm,
         Numbering::Exchanges { comm } => !comm,
         // Inverting `to` keeps sends from rank 0 to rank 0 from getting the keys of the collectives, which start at
@@ -80,7 +81,7 @@ fn stored_key(operation: OperationKey) -> u64 {
         Numbering::Transfers { comm, from, to } => comm ^ (u64::from(from) << 32 | u64::from(!to)).rotate_left(16),
     };
     // The key is at least 1, because 0 marks an empty entry in the journal's table of arrival times.
-    first.wrapping_add(operation.sequence).max(1)
+    base_key.wrapping_add(operation.sequence).max(1)
 }
 
 fn place(key: u64) -> usize {

@@ -25,13 +25,14 @@ impl Journal {
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
         // Try every slot of the journal's table of communicators, beginning at `index` and wrapping round.
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
-        // Each of the rank's first `MAX_COMMS` communicators has an unused slot at its own `index`. A later one takes
-        // over the slot of a communicator that has ended, by a compare-and-swap since other threads may try too.
-        let take = |slot: &usize| {
+        // Each of the rank's first `MAX_COMMS` communicators gets the journal's slot with its own `index`, which is
+        // still unused. A later communicator claims the slot of one that has ended. That takes a compare-and-swap,
+        // since another thread may be claiming the same slot.
+        let try_to_claim = |slot: &usize| {
             (index as usize) < layout::MAX_COMMS
                 || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
         };
-        let Some(slot) = slots.into_iter().find(take) else { return CommSlot(usize::MAX) };
+        let Some(slot) = slots.into_iter().find(try_to_claim) else { return CommSlot(usize::MAX) };
         let record = &self.comms[slot];
         // Readers skip a record whose `number` is 0. So that field is cleared first, and is set last, to `index + 1`.
         for word in [&record.number, &record.latest_number, &record.nranks, &record.rank, &record.collectives] {
@@ -155,15 +156,16 @@ fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> 
     rarely();
     for probe in 0..PROBES {
         let record = &table[((hash >> INDEX_SHIFT) as usize + probe) % N];
-        let mut owner = record.hash.load(Relaxed);
-        if owner == 0 {
-            // Another thread may take the slot first. Either way, `owner` becomes the hash that the slot now holds.
-            owner = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);
-            if owner == hash {
+        let mut slot_hash = record.hash.load(Relaxed);
+        if slot_hash == 0 {
+            // Claim this free slot of the hash table for the call. If another thread claims it first, go on with the
+            // hash that it has stored, which may be that of an equal call.
+            slot_hash = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);
+            if slot_hash == hash {
                 record.call.set(layout::pack(call));
             }
         }
-        if owner == hash {
+        if slot_hash == hash {
             return Some(&record.calls);
         }
     }

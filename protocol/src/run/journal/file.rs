@@ -142,8 +142,7 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         return Err(ReadError::Foreign);
     }
     check_length(capacity)?;
-    // `wanted` is how many NCCL calls the in-memory copy of the journal needs room for.
-    let wanted = match calls {
+    let ring_slots = match calls {
         Calls::None => 0,
         Calls::Latest => Journal::DEFAULT_CALLS,
         // Calls are numbered from 1, so this asks for all that the file has.
@@ -154,7 +153,8 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
             (logged.saturating_sub(number).min(capacity as u64) as usize + Journal::DEFAULT_CALLS).next_power_of_two()
         }
     };
-    let mut journal = Journal::in_memory(wanted.min(capacity)).ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
+    let mut journal =
+        Journal::in_memory(ring_slots.min(capacity)).ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
     // The header and all tables lie before the ring buffer, and are read in one piece.
     read_at(&mut journal.as_mut_bytes()[..layout::RING_AT], 0)?;
     // The file can no longer change if its process has exited, or if the file is itself a copy of a journal.

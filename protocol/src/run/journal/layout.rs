@@ -307,13 +307,13 @@ pub(super) fn hash(call: &Call) -> u64 {
     // `what` has the op in bits 0-7, the element type from bit 8, and the communicator's index in bits 32-63. The high
     // half of `who` is the peer's rank, or all ones if the call has no peer.
     let [what, who, size] = pack(call);
-    // This packs the call's op, element type, communicator and peer into one word, as
-    // `what ^ (((peer + 1) << 12) & 0xffff_f000)`. The peer goes into bits 12-31, which are zero in `what` if the
-    // element type is known. With no peer, `peer + 1` is 2^32, which the mask drops.
-    let rest = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
+    // Pack the NCCL call's op, element type, communicator and peer into one word, to be hashed. The expression groups
+    // as `what ^ (((peer + 1) << 12) & 0xffff_f000)`. So the peer goes into bits 12-31, which `what` leaves zero if the
+    // element type is known. For a call with no peer, `peer + 1` is 2^32, which the mask drops.
+    let all_but_size = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
     // Multiplying by `ODD` carries each bit's effect upwards. The rotation brings the size's mixed high bits down, so
     // that the second multiplication spreads them too.
-    (size.wrapping_mul(ODD).rotate_left(29) ^ rest).wrapping_mul(ODD) | 1
+    (size.wrapping_mul(ODD).rotate_left(29) ^ all_but_size).wrapping_mul(ODD) | 1
 }
 
 impl CallRecord {

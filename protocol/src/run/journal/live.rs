@@ -71,16 +71,16 @@ fn read_calls(
 ) -> io::Result<()> {
     let mut done = wanted.start;
     while done < wanted.end {
-        // `done` is the number of the last call before those still to copy. In the file's ring buffer and in the
-        // copy's, a call's slot is its number modulo the buffer's length.
-        let to = (done + 1) as usize % ring.len();
-        let from = (done + 1) as usize % capacity;
+        // The next NCCL call to copy has the number `done + 1`. Both the file's ring buffer and the in-memory copy's
+        // keep a call at its number modulo their own length.
+        let slot_in_copy = (done + 1) as usize % ring.len();
+        let slot_in_file = (done + 1) as usize % capacity;
         // Copy no further than the end of `ring`, the in-memory ring buffer. That cannot run past the end of the file's
         // ring buffer either, because both lengths are powers of two and the file's is at least as long.
-        let count = (ring.len() - to).min((wanted.end - done) as usize);
+        let count = (ring.len() - slot_in_copy).min((wanted.end - done) as usize);
         // `bytes_for(n)` is the length of a journal with `n` slots. The ring buffer ends the file, so that is also the
         // offset of slot `n`.
-        read_at(ring[to..to + count].as_mut_bytes(), Journal::bytes_for(from))?;
+        read_at(ring[slot_in_copy..slot_in_copy + count].as_mut_bytes(), Journal::bytes_for(slot_in_file))?;
         done += count as u64;
     }
     Ok(())
@@ -89,11 +89,11 @@ fn read_calls(
 /// If the file has changed since `journal` was copied from it, reads its tables again until no record is half-written.
 /// A record that keeps changing is blanked.
 pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt) -> io::Result<()> {
-    // The start of the file is read again, to see whether it has changed. The header and all the tables whose records
-    // are checked for half-finished writes lie before the field `arrivals`.
-    let mut again = vec![0; offset_of!(Journal, arrivals)];
-    read_at(&mut again, 0)?;
-    if journal.as_mut_bytes().starts_with(&again) {
+    // Read the start of the journal file again. If it has not changed since it was copied, no record in it was copied
+    // half-written. The header and all the tables that are checked below lie before the field `arrivals`.
+    let mut file_start = vec![0; offset_of!(Journal, arrivals)];
+    read_at(&mut file_start, 0)?;
+    if journal.as_mut_bytes().starts_with(&file_start) {
         return Ok(());
     }
     // The rank changes these two fields whenever it rewrites a communicator's record. So a copy of the record is whole

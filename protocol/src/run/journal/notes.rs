@@ -65,11 +65,11 @@ impl Journal {
             let texts = self.notes.iter().map(|record| record.text.get()).filter(|text| !text.is_empty());
             return KeptNotes { all: texts.map(format2::note).collect(), earlier: 0 };
         }
-        // The word's low half counts all warnings. Its high half counts those from before the rank adopted the user's
-        // latest profiling request.
-        let word = self.header.notes.load(Acquire);
-        let count = word as u32 as usize;
-        let first_of_request = (word >> u32::BITS) as usize;
+        // The low half counts all the warnings that the library has kept in this journal. The high half counts those
+        // from before the rank adopted the user's latest profiling request.
+        let both_counts = self.header.notes.load(Acquire);
+        let count = both_counts as u32 as usize;
+        let first_of_request = (both_counts >> u32::BITS) as usize;
         let mut kept = KeptNotes { all: Vec::new(), earlier: 0 };
         for number in count.saturating_sub(MAX_NOTES)..count {
             // A stamp tells how often the ring buffer had wrapped round when a warning was written. So a record that

@@ -151,9 +151,9 @@ impl Journal {
     pub(super) fn read_pulse(&self) -> Pulse {
         let pulse = &self.header.pulse;
         let clock = pulse.machine.load(Acquire);
-        // `pause_at` is what the rank's count of NCCL activity was when a pause in its NCCL calls was last recorded. If
-        // the count has changed since, that pause is over.
-        let is_current = pulse.pause_at.load(Acquire) == self.activity();
+        // A recorded pause in the rank's NCCL calls is over once the rank's count of NCCL activity has changed.
+        // `pause_at` is what that count was when the pause was recorded.
+        let pause_goes_on = pulse.pause_at.load(Acquire) == self.activity();
         let word = pulse.pause.load(Relaxed);
         let streams = [Streams::Idle, Streams::Busy].into_iter().find(|it| *it as u64 == word >> STREAMS_SHIFT & 3);
         Pulse {
@@ -162,7 +162,7 @@ impl Journal {
             first_ns: pulse.first.load(Relaxed),
             latest_ns: pulse.latest.load(Relaxed),
             // The bit `FOUND` is clear until a first pause in the rank's NCCL calls has been recorded.
-            pause: (is_current && word & FOUND != 0).then_some(Pause {
+            pause: (pause_goes_on && word & FOUND != 0).then_some(Pause {
                 length: Duration::from_millis(word >> MILLISECONDS_SHIFT & MOST_MILLISECONDS),
                 is_inside_nccl: word & INSIDE != 0,
                 streams: streams.unwrap_or_default(),

@@ -257,10 +257,12 @@ impl Journal {
         if let Some((known, _)) = self.texts().find(|(_, known)| *known == text) {
             return Some(known);
         }
-        // Reserve room atomically, since other threads may add texts too. Each text comes after one zero byte, which
-        // ends the text before it. A text's id is its offset, and so is never 0.
-        let after = |used: u64| Some(used + 1 + text.len() as u64).filter(|end| *end < layout::TEXT_BYTES as u64);
-        let Ok(used) = self.header.text_bytes.fetch_update(Relaxed, Relaxed, after) else {
+        // Reserve room in the journal's table of texts atomically, since other threads may be adding texts too. Each
+        // text is preceded by a zero byte, which terminates the one before. So a text's offset, which serves as its id,
+        // is never 0.
+        let used_with_text =
+            |used: u64| Some(used + 1 + text.len() as u64).filter(|end| *end < layout::TEXT_BYTES as u64);
+        let Ok(used) = self.header.text_bytes.fetch_update(Relaxed, Relaxed, used_with_text) else {
             self.header.lost_texts.fetch_add(1, Relaxed);
             return None;
         };
