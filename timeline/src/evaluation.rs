@@ -46,7 +46,8 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
     let outer_tokens = &tokens[start..][..outer.period];
     let outer_operations = &operations[start..][..outer.period];
 
-    // Find the shorter patterns whose repeats fill most of one repeat of the outer pattern.
+    // Look for shorter patterns of NCCL operations whose repeats fill most of one repeat of the long pattern `outer`.
+    // One of them may be the real training step.
     let candidates = periods::patterns(outer_tokens).into_iter().filter(|inner| fills_most(inner, outer_operations));
     let inner = candidates.max_by_key(|inner| inner.period)?;
     let inner_ns = measures::time_ns(&inner, outer_operations)?;
@@ -56,22 +57,24 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
 
     let outer_ns = measures::time_ns(outer, operations)?;
     let nesting = Nesting::new(&inner, outer_operations);
-    // If gradients are reduced by a kind of call that comes only outside the inner pattern's repeats, they were being
-    // accumulated. So those repeats are micro-batches, and not training steps.
+    // If a kind of call that reduces gradients comes only outside the repeats of the short pattern of calls, the job
+    // accumulates gradients over those repeats. So they are micro-batches, and the long pattern that holds them stays
+    // the training step.
     if nesting.rest_synchronises_gradients() {
         None
     } else if nesting.rest_repeats_forward_pass() || nesting.inner_reduces_loss() || nesting.pauses(inner_ns, outer_ns)
     {
-        // The shorter pattern `inner` is a whole training step: the calls after its repeats look like an evaluation, or
-        // it reduces a loss, or the job pauses after very many repeats, as for a checkpoint. So far it was found only
-        // within one repeat of the longer pattern, so locate its repeats among all the rank's operations.
+        // The short pattern of calls, `inner`, is the real training step: its repeats are followed by what looks like
+        // an evaluation, or each reduces a loss, or very many are followed by a pause, as for a checkpoint. So far it
+        // was sought only within one repeat of a longer pattern, so now locate it among all the rank's operations.
         Some(InnerPattern::Step(periods::repeats_of(inner.first_repeat(outer_tokens), tokens)))
     } else if nesting.repeats >= MANY_INNER_REPEATS && !nesting.is_pipeline {
-        // The inner pattern repeats many times, but nothing shows whether it is a training step or a micro-batch.
+        // A short pattern of calls repeats many times inside the long one, but nothing shows whether each of those
+        // repeats is a training step or a micro-batch.
         Some(InnerPattern::StepOrMicroBatch { repeats: nesting.repeats })
     } else {
-        // An inner pattern that repeats only a few times, or sends and receives as a pipeline does, is taken for a
-        // micro-batch.
+        // The short pattern of calls repeats only a few times inside the long one, or has a pipeline's sends and
+        // receives. It is taken for a micro-batch, so the long pattern stays the training step.
         None
     }
 }
@@ -81,15 +84,17 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
 /// operations is limited.
 fn fills_most(inner: &Pattern, outer_operations: &[Operation]) -> bool {
     let one_repeat = inner.first_repeat(outer_operations);
-    // The share of operations that may be put down to an evaluation is limited, so that a model's layer is not taken
-    // for the training step. No layer reduces both a loss (scalars) and gradients (tensors), so a pattern that does,
-    // and repeats many times, is allowed a larger share.
+    // A short pattern of calls can be the training step only if it leaves few operations uncovered, which are put down
+    // to a periodic evaluation. Without that limit, a model's layer could be taken for the step. But no layer reduces
+    // both a loss (scalars) and gradients (tensors), so the limit is looser for a pattern that does, and that repeats
+    // many times.
     let looks_like_whole_step = inner.starts.len() >= MANY_INNER_REPEATS
         && one_repeat.iter().any(Operation::reduces_scalars)
         && one_repeat.iter().any(Operation::reduces_tensors);
     let evaluation_share =
         if looks_like_whole_step { LARGEST_EVALUATION_SHARE_BESIDE_A_LOSS } else { LARGEST_EVALUATION_SHARE };
-    // `coverage` is the number of operations in back-to-back repeats.
+    // The back-to-back repeats of the short pattern, `inner`, must cover all operations except the share that a model's
+    // evaluation could explain.
     inner.coverage() as f64 >= (1.0 - evaluation_share) * outer_operations.len() as f64
 }
 
@@ -124,11 +129,12 @@ impl<'a> Nesting<'a> {
     fn new(inner_pattern: &Pattern, outer_operations: &'a [Operation]) -> Nesting<'a> {
         let inner = inner_pattern.first_repeat(outer_operations);
         let repeats = inner_pattern.starts.len();
-        // A reduction of a few bytes, such as a loss, counts as another kind than a reduction of gradients.
+        // Operations are compared by kind below. For that, a reduction of a few bytes, such as a loss, differs from a
+        // reduction of gradients, even if the two calls differ only in size.
         let kind_of = |operation: &Operation| (operation.kind, operation.reduces_scalars());
         let inner_kinds: HashSet<_> = inner.iter().map(kind_of).collect();
-        // The "rest" is the operations outside the inner pattern's repeats. Each of them is "new" if the inner pattern
-        // has no operation of its kind, and "familiar" otherwise.
+        // Collect the long pattern's operations that are of a kind which the short pattern inside it never makes. They
+        // all lie outside the short pattern's repeats, in the part that is called the "rest".
         let new_in_rest: Vec<_> = outer_operations.iter().filter(|it| !inner_kinds.contains(&kind_of(it))).collect();
         let familiar_in_rest = outer_operations.len() - repeats * inner.len() - new_in_rest.len();
         let is_pipeline = inner.iter().any(|it| it.call.op.is_point_to_point());
@@ -151,8 +157,9 @@ impl<'a> Nesting<'a> {
     /// Whether the inner pattern repeats often and reduces a loss or a norm each time, as a whole training step does.
     /// It is false under pipeline parallelism if the calls outside those repeats only fill and drain the pipeline.
     fn inner_reduces_loss(&self) -> bool {
-        // A pipeline is taken to be only filling and draining outside the inner pattern's repeats, if it makes no new
-        // kind of call there.
+        // A pipeline-parallel job fills and drains its pipeline with the same kinds of call as it makes in its steady
+        // state. So if no other kind of call comes outside the repeats of the short pattern of calls, those repeats are
+        // taken for micro-batches, even if each reduces a loss.
         let only_fills_and_drains = self.is_pipeline && self.new_in_rest.is_empty();
         self.repeats >= MANY_INNER_REPEATS
             && self.inner.iter().any(Operation::reduces_scalars)

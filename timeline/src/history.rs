@@ -122,9 +122,9 @@ impl History {
         // are taken, and the rest are read next time. With no new calls, there is nothing more to do.
         let Some(new_calls) = recent.chunk_by(|one, next| one.number + 1 == next.number).next() else { return };
         let missed = new_calls[0].number.saturating_sub(self.seen() + 1);
-        // `missed` counts the calls between the last one seen and the first new one. A few are ignored, since a killed
-        // rank can leave some unwritten. More mean that the journal's ring buffer overwrote them before they were read:
-        // they count as `lost`, and `latest` starts afresh, since a pattern cannot be followed across the gap.
+        // A few NCCL calls may be missing between those read earlier and the new ones, since a killed rank can leave
+        // some unwritten. If more are missing, the journal's ring buffer overwrote them before we read them. Then count
+        // them as lost, and start afresh after the gap, since a repeating pattern cannot be followed across it.
         if missed > MOST_UNWRITTEN_CALLS {
             self.lost += missed;
             self.drop_oldest(self.latest.len());
@@ -163,8 +163,9 @@ impl History {
     /// - `is_settled`: whether the step is certain. It must have been the candidate for as long as `patience` asks, be
     ///   still going on, and not be a mere part of a longer step.
     pub fn judge(&mut self, patience: Patience, now: Instant) {
-        // Return early if the rank has made no new calls. If this judged again, a job that went quiet after many equal
-        // start-up calls would have those confirmed as its training step by the passing time alone.
+        // Do nothing if the rank has made no NCCL call since the last search for its training step. A repeating pattern
+        // of calls is accepted as the step once it has lasted long enough. So without this check, a job that went quiet
+        // after many equal start-up calls would have those accepted, merely because time had passed.
         if self.last_judged_call == self.seen() {
             return;
         }
@@ -177,19 +178,23 @@ impl History {
             return;
         };
         self.current = if step.is_current { Repeats::of(&step, &operations) } else { None };
-        // The pattern may be just a layer or a micro-batch of a step that is too long to find in the calls that are
-        // kept. Its length is remembered, so that later searches do not accept it either.
+        // The repeating pattern that was just found may be only a layer or a micro-batch of a training step that is too
+        // long to show in the NCCL calls that we keep. If so, remember the pattern's length, so that later searches do
+        // not accept it as the step either.
         if self.may_be_part_of_too_long(&step) {
             self.rejected_length = Some(step.length());
         }
 
-        // Wait longer if the pattern looks little like training (`is_weak`), or has repeated so few times that the
-        // repeats could all be micro-batches of one step.
+        // A repeating pattern of calls must last longer before it is accepted as the training step if it looks little
+        // like training (`is_weak`), or has repeated so few times that the repeats could all be micro-batches of one
+        // step.
         let is_in_doubt = step.is_weak || step.repeats() <= MOST_MICRO_BATCHES;
         let time_needed = if is_in_doubt { patience.in_doubt } else { patience.least };
         let has_lasted = self.track_candidate(&step, now) >= time_needed;
         let is_going_on = step.is_current && !has_just_paused(&step, &operations, patience.least);
-        // `may_be_part` means that other calls have interrupted the repeats, and may yet prove to do so regularly.
+        // Do not accept a repeating pattern as the training step if it may be only a part of one. `may_be_part` means
+        // that other calls have interrupted its repeats, and may yet prove to do so regularly, as an optimizer's calls
+        // do. `rejected_length` is the length of a pattern that seems to be part of a step too long to find.
         let is_whole_step = !step.may_be_part && self.rejected_length != Some(step.length());
         self.is_settled = has_lasted && is_going_on && is_whole_step;
     }
@@ -220,18 +225,18 @@ impl History {
     /// with or without a step.
     pub fn stretch(&self) -> Stretch<'_> {
         let operations = operations::of(&self.latest, &self.journal);
-        // A pattern is refused if it seems, now or in an earlier search (`rejected_length`), to be part of a step too
-        // long to find.
+        // Do not accept a repeating pattern of calls as the training step if it seems to be only a part of a step that
+        // is too long to find. That may show now, or have shown in an earlier search, which then set `rejected_length`.
         let is_whole_step =
             |step: &Step| self.rejected_length != Some(step.length()) && !self.may_be_part_of_too_long(step);
         let latest_step = steps::find(&operations).filter(is_whole_step);
-        // Search the saved copy of the rank's first calls for a training step too. That copy is empty, and so gives no
-        // step, as long as no calls have been lost or dropped.
+        // `self.first` is a copy of the rank's very first NCCL calls, which is saved when they are dropped from
+        // `self.latest`. Search it for a training step too. Until then it is empty, and so gives no step.
         let early = Timeline::new(operations::of(&self.first, &self.journal));
         if let Some(latest_step) = &latest_step
             && let Some(early_step) = &early.step
-            // The training step found in the rank's first calls must still be repeating at their end, and must have the
-            // same kinds of operation as the step found in its latest calls.
+            // Prefer the rank's first NCCL calls to its latest only if both show the same training step. The step must
+            // still be repeating at the end of the first calls, and must have the same kinds of operation in both.
             && early_step.is_current
             && sorted_kinds(latest_step, &operations) == sorted_kinds(early_step, &early.operations)
         {
@@ -263,8 +268,9 @@ fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration)
     let time_between = |pair: &[usize]| operations[pair[1]].time.saturating_sub(operations[pair[0]].time);
     let mut repeat_times_ns = Vec::from_iter(starts.windows(2).map(time_between));
     repeat_times_ns.sort_unstable();
-    // The second slowest repeat of the training step is taken as its normal time. The slowest may contain the very
-    // pause that is being looked for, while a delay that has come twice is normal for this job.
+    // A pause is measured against how long a slow training step normally takes, for which we use the second slowest.
+    // The slowest may contain the very pause that we are looking for, while a delay that has come twice is normal for
+    // this job.
     let second_slowest_ns = repeat_times_ns.iter().nth_back(1).copied().unwrap_or(0);
     // Even if the job has not paused, the time since its second last training step began can hold two whole steps and
     // an unfinished one. So only the time beyond several slow steps counts as a pause.

@@ -46,15 +46,17 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
     // reveal a longer pattern only if, at some position (`place`) in it, the size varies from repeat to repeat.
     let size_varies_at = |place: &usize| !measures::has_fixed_size(by_shape, *place, operations);
     let varying_places: Vec<_> = (0..by_shape.period).filter(size_varies_at).collect();
-    // A pattern that is already a whole training step over data of varying length must not be lengthened either.
+    // Keep the pattern that was found with sizes ignored if none of its sizes varies. Keep it too if some of its sizes
+    // are fixed while others keep changing, since it is then already a whole training step, over data of varying
+    // length.
     if varying_places.is_empty() || is_step_over_varying_data(by_shape, &varying_places, operations) {
         return None;
     }
 
     // Give each operation a number (a "token") that is equal only for operations of the same kind and size.
     let sized_tokens = tokens::with_sizes(shapes, operations);
-    // A mark is a kind and size of operation that comes back at regular intervals. It may come once in each training
-    // step, and so show the step even if the other sizes are random.
+    // Find the calls of one kind and size that recur at regular intervals. Such a call may come once in each training
+    // step, and so mark the steps even if all other sizes are random.
     let marks = likely_marks(by_shape, &varying_places, &sized_tokens);
     // The search for a repeating pattern runs on a sequence of numbers ("tokens"), one for each NCCL operation. This
     // closure yields the sequences to try. In the first, operations of different sizes have different tokens. Each
@@ -67,8 +69,9 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
         pattern.period > by_shape.period && 100 * pattern.coverage() >= SIZED_COVERAGE_PERCENT * by_shape.coverage()
     };
     let follows_start_up = |pattern: &Pattern, tokens: &[u32]| follows_start_up(pattern, by_shape, tokens, operations);
-    // Prefer a pattern that is longer than the one found with sizes ignored, and covers most of its operations. Failing
-    // that, accept one that covers fewer and may be of equal length, if what it leaves out is a long start-up.
+    // As the training step, prefer a pattern that is longer than the one found with sizes ignored, and still covers
+    // most of its operations. Failing that, accept a pattern that covers fewer, and may be of equal length, if the
+    // operations that it leaves out are the job's start-up.
     token_sequences()
         .find_map(|tokens| longest_accepted(tokens, explains_most))
         .or_else(|| token_sequences().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
@@ -78,8 +81,8 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
 /// training step over data of several lengths, and no longer pattern may replace it, even if those lengths come round
 /// in a cycle.
 fn is_step_over_varying_data(pattern: &Pattern, varying_places: &[usize], operations: &[Operation]) -> bool {
-    // Whether the operation at the position `place` of the pattern has one size in over half of the repeats. If so, its
-    // size does not count as one that keeps changing.
+    // Whether the operation at the position `place` of the repeating pattern has the same size in over half of the
+    // repeats. If so, its size is not taken to follow the varying length of the training data.
     let mostly_has_one_size = |place: &usize| {
         let sizes = measures::sizes_at(pattern, *place, operations);
         let usual_size = median(sizes.clone());
@@ -118,12 +121,13 @@ struct Recurrence {
 /// operations it spans while coming back at one interval.
 fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32]) -> Vec<u32> {
     let counts = count_recurrences(pattern, varying_places, sized_tokens);
-    // `counts` tells how often each kind and size of call has come back after each interval. Keep those that have come
-    // at least `FEWEST_REPEATS` times, which means coming back one time fewer.
+    // `counts` tells how often each kind and size of call has recurred at each interval. A call counts as regular if it
+    // has come at least `FEWEST_REPEATS` times at one interval. Its first time is no recurrence, hence the `- 1`.
     let mut regular = Vec::from_iter(counts.into_iter().filter(|(_, count)| *count >= FEWEST_REPEATS - 1));
     regular.sort_by_key(|(recurrence, count)| {
-        // A call that has come back `count` times after one `interval` is ranked by the operations that this spans. One
-        // interval is subtracted, to disfavour a long interval that was seen only a few times.
+        // Rank each regularly recurring call by how many operations its `count` recurrences span. The more they span,
+        // the likelier it is to come once in each training step. One interval is left out, to disfavour a long interval
+        // that was seen only a few times.
         let operations_spanned = recurrence.interval * (count - 1);
         (Reverse(operations_spanned), recurrence.token)
     });
@@ -163,24 +167,27 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
 /// A warm-up of 1,100 allreduces, each of another size, and then 5 steps of 3 buckets are all one pattern `by_shape`.
 /// The steps cover little of that, but they go on to the end, and they differ from what came before.
 fn follows_start_up(by_size: &Pattern, by_shape: &Pattern, tokens: &[u32], operations: &[Operation]) -> bool {
-    // The job's start-up is taken to be all operations before the first repeat of the pattern `by_size`.
+    // `by_size` is the supposed training step, found with the calls' sizes compared. All operations before its first
+    // repeat are taken to be the job's start-up.
     let start_up = &tokens[..by_size.starts[0]];
     let distinct_in_start_up = FxHashSet::from_iter(start_up).len();
-    // Start-up is a sweep through many sizes if nearly all its operations differ from each other in kind or size.
+    // The job's start-up counts as a sweep through many message sizes, as a warm-up of NCCL can be, if nearly all its
+    // operations differ from each other in kind or size.
     let start_up_is_sweep = 100 * distinct_in_start_up >= SWEEP_DISTINCT_PERCENT * start_up.len();
 
-    // The supposed training step is new if its kinds and sizes of call (`step_tokens`) occur far less often in start-up
-    // than in its own repeats.
+    // The supposed training step, `by_size`, counts as different from the job's start-up if its calls, compared by kind
+    // and size, occur far less often in start-up than in its own repeats.
     let step_tokens = FxHashSet::from_iter(by_size.first_repeat(tokens));
     let seen_in_start_up = start_up.iter().filter(|token| step_tokens.contains(token)).count();
     let step_is_new = 100 * seen_in_start_up <= SEEN_IN_START_UP_PERCENT * by_size.coverage();
 
     let is_longer = by_size.period > by_shape.period;
-    // The pattern found with sizes compared (`by_size`) may be no longer than the one found without (`by_shape`). It is
-    // still better if it leaves out a start-up that sweeps through many sizes.
+    // As the training step, a pattern found with sizes compared (`by_size`) may replace an equally long one found with
+    // sizes ignored (`by_shape`), if the operations before it are a start-up that sweeps through many sizes.
     let only_drops_the_sweep = by_size.period == by_shape.period && start_up_is_sweep;
     let is_better = is_longer || only_drops_the_sweep;
     let differs_from_start_up = step_is_new || start_up_is_sweep;
-    // `is_current` tells whether the pattern was still repeating at the end of the operations.
+    // The pattern `by_size` can be the training step only if it was still repeating when the rank's known operations
+    // ended (`is_current`).
     measures::is_current(by_size, operations) && is_better && differs_from_start_up
 }

@@ -58,7 +58,8 @@ impl Timeline {
     pub fn lengthen_step(&mut self, times: usize) {
         if times > 1 {
             self.step = self.step.take().and_then(|step| step.lengthened(times));
-            // A series is the operations that do the same work in every step, so a new step means sorting them anew.
+            // The rank's operations are grouped into series that each do the same work in every training step. That
+            // grouping depends on the step, so it must be redone.
             self.series = series::of(&self.operations, self.step.as_ref());
         }
     }

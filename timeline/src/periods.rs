@@ -89,19 +89,21 @@ impl Pattern {
 ///
 /// A token is a number that stands for an NCCL operation.
 pub fn patterns(tokens: &[u32]) -> Vec<Pattern> {
-    // Cuts near the end get past the calls of a job's shutdown. Evenly spaced earlier cuts get past a long evaluation
-    // or checkpoint.
+    // A repeating pattern is sought backwards from each of several end points in `tokens`. End points shortly before
+    // the last token skip the calls of a job's shutdown. Evenly spaced earlier ones skip a long evaluation or
+    // checkpoint.
     let late_ends = CUTS_NEAR_THE_END.map(|cut| tokens.len().saturating_sub(cut));
     let earlier_ends = (1..SEARCHED_PARTS).rev().map(|part| tokens.len() * part / SEARCHED_PARTS);
     let mut found = Vec::<Pattern>::new();
     for end in late_ends.into_iter().chain(earlier_ends) {
-        // Do not search backwards from `end` if a pattern that is already found fills the second half of the sequence
-        // up to there. That leaves no room for a longer pattern to repeat.
+        // Do not search backwards from `end` if the repeats of a pattern found earlier fill the second half of
+        // `tokens[..end]`. A longer pattern that ended there would have no room to repeat.
         if found.iter().any(|pattern| pattern.fills_half_before(end)) {
             continue;
         }
         let Some(ending) = periodic_ending(&tokens[..end]) else { continue };
-        // `word` is the block of tokens that repeats up to the cut. Its repeats are then sought in the whole sequence.
+        // Take one repeat of the block of tokens that repeats up to `end`, in order to find all its repeats in the
+        // whole sequence.
         let word = &tokens[ending.start..][..ending.period];
         let pattern = repeats_of(word, tokens);
         if !found.contains(&pattern) {
@@ -130,10 +132,11 @@ fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
     let matches = matches_by_shift(tokens, longest_period + 1);
     (1..=longest_period)
         .filter(|&period| matches[period] >= (FEWEST_REPEATS - 1) * period)
-        // `matches[period]` counts the last tokens that equal the token one period earlier. The first repeat is not
-        // among those, so the repeating suffix starts one more period back.
+        // `matches[period]` counts how many tokens at the end of the sequence equal the token `period` places earlier.
+        // Those cover every repeat but the first, so the repeating suffix starts one period before them.
         .map(|period| PeriodicEnding { start: tokens.len() - matches[period] - period, period })
-        // Endings compare by `start` and then by `period`, so the least is the longest suffix with the shortest block.
+        // A `PeriodicEnding` compares by `start` and then by `period`. So the least is the longest repeating suffix,
+        // with the shortest period that fits it.
         .min()
 }
 
@@ -177,7 +180,8 @@ pub fn repeats_of(word: &[u32], tokens: &[u32]) -> Pattern {
     let unrotated_starts = occurrences(word, tokens);
     let first_two_in_a_row = unrotated_starts.windows(2).find(|pair| pair[0] + period == pair[1]);
     let mut run_start = first_two_in_a_row.map_or(0, |pair| pair[0]);
-    // Move the start back for as long as the tokens before it keep to the same period.
+    // `word` may begin in the middle of the block of tokens that repeats. To find where the repetition really begins,
+    // move back for as long as each token equals the one that comes a period later.
     while run_start > 0 && tokens[run_start - 1] == tokens[run_start - 1 + period] {
         run_start -= 1;
     }
@@ -189,8 +193,8 @@ pub fn repeats_of(word: &[u32], tokens: &[u32]) -> Pattern {
 /// Returns the indices at which `word` occurs in `tokens`, without overlaps: `aba` occurs in `abababa` at 0 and 4.
 /// This is the algorithm of Knuth, Morris and Pratt, which takes linear time.
 fn occurrences(word: &[u32], tokens: &[u32]) -> Vec<usize> {
-    // `borders[at]` is the length of the longest shorter prefix of the word that also ends `word[..=at]`. After a
-    // mismatch, that much of the word is still matched.
+    // This is the failure function of Knuth, Morris and Pratt: `borders[at]` is the length of the longest proper prefix
+    // of `word[..=at]` that is also its suffix. After a mismatch, that much of `word` is still matched.
     let mut borders = vec![0; word.len()];
     // Returns the length of the prefix of `word` that is matched after reading `token`, if that length was `matched`
     // before.

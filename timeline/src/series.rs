@@ -55,8 +55,8 @@ pub struct Series {
 /// Sorts `operations` into series that each do the same work, and returns those in the order of their kinds and sizes.
 /// `step` is the training step that was found in the same operations, if there is one.
 pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
-    // Each operation gets a size class, which is an exact size or an interval of sizes. No entry is left as `None`,
-    // since `classify_the_rest` fills all that `classify_by_step` has not.
+    // NCCL operations of one kind count as the same recurring work if they have the same size class, which is an exact
+    // size or an interval of sizes. The two calls below give every operation its class, so no entry stays `None`.
     let mut classes = vec![None; operations.len()];
     if let Some(step) = step {
         classify_by_step(operations, step, &mut classes);
@@ -85,9 +85,10 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
 /// interval of sizes (from `varying_class`) for work whose size changes from step to step.
 fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<SizeClass>]) {
     let step_sizes = StepSizes::of(step, operations);
-    // In every training step, an operation at a position whose size varies is assigned to an interval of sizes. This
-    // comes first, so that it stays there even if its size happens to equal another position's fixed size. But if it
-    // has by far the commonest size of its position (`dominant_size`), the next loop treats it as fixed.
+    // First classify the operations at those positions of the training step whose size varies from step to step. Each
+    // gets an interval of sizes as its class, even if its size happens to equal another position's fixed size. The
+    // exception is an operation that has by far the commonest size of its position (`dominant_size`), which the next
+    // loop classifies by that exact size.
     for start in &step.pattern.starts {
         for varying in &step_sizes.varying_places {
             let at = start + varying.place;
@@ -97,13 +98,15 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
             }
         }
     }
-    // Classify the remaining operations. Each has one of the training step's fixed sizes, or lies before, between or
-    // after the steps.
+    // Go through the operations that have no size class yet, whether inside or outside the training steps. Each gets a
+    // class here only if its kind and size fit those of one of the step's operations.
     for (at, operation) in operations.iter().enumerate() {
         if classes[at].is_some() {
             continue;
         }
-        // An operation before the first step may join a fixed size, but never an interval of varying sizes.
+        // An operation before the first training step is part of the job's start-up. It is grouped with the step's
+        // operations only if it has exactly one of their fixed sizes, and never because it falls within an interval of
+        // their varying sizes.
         let is_start_up = at < step.pattern.starts[0];
         if step_sizes.fixed.contains(&(operation.kind, operation.call.size)) {
             classes[at] = Some(SizeClass::Fixed(operation.call.size));
@@ -144,17 +147,19 @@ impl StepSizes {
     /// any other changes, or an uneven all-to-all                  band
     /// ```
     fn of(step: &Step, operations: &[Operation]) -> StepSizes {
-        // This is true if some operation of the training step moves more than a few scalars, and always has one size.
         let has_fixed_work = has_fixed_work(step, operations);
         let mut found = StepSizes::default();
-        // Go through the positions of the training step. The first step past warm-up shows which operation is at each.
+        // Each position (`place`) of the training step has the same kind of operation in every step, so the first step
+        // past warm-up can stand for them all.
         for (place, operation) in step.warm_operations(operations).iter().enumerate() {
             let sizes = measures::sizes_at(&step.pattern, place, operations);
-            // This holds if the operation's size never changes, or rises or falls in stages as in a benchmark's sweep.
-            // It never holds for an all-to-all whose transfers differ in size (`is_uneven`).
+            // An operation's exact sizes are worth reporting separately only if its size never changes, or rises or
+            // falls in stages as in a benchmark's sweep. That never goes for an all-to-all whose sends and receives
+            // differ in size (`is_uneven`).
             let is_fixed_or_swept = !operation.is_uneven && sweeps::is_swept(sizes.clone());
-            // If this operation's size goes through many stages while another operation keeps one size, the job is
-            // taken to be training with a schedule that lengthens its sequences or batches, and not to be a benchmark.
+            // If this operation's size rises or falls in many stages while another operation of the step keeps one
+            // size, the job is taken not to be a benchmark, but to be training with a schedule that lengthens its
+            // sequences or batches.
             let is_schedule = is_fixed_or_swept && has_fixed_work && sweeps::has_many_stays(sizes.clone());
             if is_fixed_or_swept && !is_schedule {
                 found.fixed.extend(sizes.map(|size| (operation.kind, size)));
@@ -176,7 +181,8 @@ impl StepSizes {
         operation: &Operation,
         sizes: impl Iterator<Item = Option<u64>> + Clone,
     ) {
-        // An uneven all-to-all differs in size between ranks, so none of its sizes is treated as fixed.
+        // An all-to-all whose sends and receives differ in size (`is_uneven`) has a different total size on each rank.
+        // So none of its sizes is singled out as a fixed one, however common it is.
         let dominant_size = if operation.is_uneven { None } else { dominant_size(sizes.clone()) };
         if dominant_size.is_some() {
             self.fixed.insert((operation.kind, dominant_size));
@@ -197,7 +203,6 @@ impl StepSizes {
 
 /// Whether some operation of `step` moves more than a few scalars, and has the same size in every step but the first.
 fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
-    // For each position in the training step, compare its size in the first step past warm-up with its other sizes.
     step.warm_operations(operations).iter().enumerate().any(|(place, operation)| {
         let mut sizes = measures::sizes_at(&step.pattern, place, operations);
         !operation.moves_scalars() && sizes.all(|size| size == operation.call.size)
@@ -207,7 +212,7 @@ fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
 /// Returns the size that most of `sizes` have, if all the others are far from it. An LLM server has such a size for
 /// decoding one token, beside the varying sizes of its prompts.
 fn dominant_size(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64> {
-    // A size that most calls have is also the median.
+    // If most of the calls have one size, that size is their median. So the median is the only candidate.
     let usual = median(sizes.clone()).flatten()?;
     let mut others = sizes.clone().flatten().filter(|size| *size != usual);
     let others_are_few = 100 * others.clone().count() <= MOST_UNUSUAL_PERCENT * sizes.count();
@@ -219,7 +224,8 @@ fn dominant_size(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64
 /// become `10..60` and `900..950`.
 fn merge_close_bands(bands: &mut Vec<SizeBand>) {
     bands.sort_unstable();
-    // `dedup_by` removes `next` if the closure returns true, so `kept` is first widened to cover it.
+    // `dedup_by` removes the interval `next` if the closure returns true. So to merge two close intervals, the closure
+    // first widens `kept`, the one before `next`, to cover both.
     bands.dedup_by(|next, kept| {
         let is_close = next.least <= kept.greatest.max(1).saturating_mul(FAR_APART_RATIO);
         if is_close {
@@ -243,8 +249,8 @@ fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]
         unclassified.entry(operations[at].kind).or_default().push(at);
     }
     for (kind, indices) in unclassified {
-        // `bands` are intervals of close sizes, whose operations share a class. There are none if this kind of
-        // operation should get a class for each exact size.
+        // Group the sizes of this kind of operation into intervals of close sizes ("bands"), each of which becomes one
+        // size class. The list is empty if each exact size should be a class of its own.
         let bands = assorted_bands(kind, indices.iter().map(|at| &operations[*at]));
         for at in indices {
             classes[at] = Some(match band_index(&bands, &operations[at]) {
@@ -262,21 +268,23 @@ fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]
 /// do (`is_swept`). An uneven all-to-all, whose size differs between ranks, gets bands regardless.
 fn assorted_bands<'a>(kind: OperationKind, operations: impl Iterator<Item = &'a Operation> + Clone) -> Vec<SizeBand> {
     let distinct_sizes: FxHashSet<_> = operations.clone().map(|it| it.call.size).collect();
-    // Sends or receives that seldom use a size twice are taken to carry sequences of randomly drawn length, as in a
-    // short pipeline-parallel job. For them the limit on "few" sizes is the lower `FEW_TRANSFER_SIZES`.
+    // Sends or receives that seldom use a size twice are taken to carry sequences of random length, as in a short
+    // pipeline-parallel job. Their sizes may be merged into intervals once there are more than `FEW_TRANSFER_SIZES`,
+    // which is a lower limit than other operations have.
     let has_drawn_lengths = kind.op.is_point_to_point()
         && distinct_sizes.len() > FEW_TRANSFER_SIZES
         && operations.clone().count() < USES_OF_A_FIXED_SIZE * distinct_sizes.len();
     let has_few_sizes = distinct_sizes.len() <= FEW_SIZES && !has_drawn_lengths;
     let has_uneven_exchange = operations.clone().any(|it| it.is_uneven);
-    // Reductions of a few bytes are taken for a benchmark's barriers. They are left out, since they would interrupt its
-    // runs of calls of one size.
+    // A benchmark is recognised by its runs of calls of one size. Reductions of a few bytes are taken for its barriers,
+    // and are left out so that they do not break those runs up.
     let sizes_without_barriers = operations.filter(|it| !it.reduces_scalars()).map(|it| it.call.size);
     if !has_uneven_exchange && (has_few_sizes || sweeps::is_swept(sizes_without_barriers)) {
         return Vec::new();
     }
 
-    // Each size starts as an interval of its own, before close ones are merged. An unknown size counts as 0.
+    // Start with one interval for each distinct size, and merge the close ones below. A call of unknown size counts as
+    // 0 bytes.
     let sizes = distinct_sizes.into_iter().map(|size| size.unwrap_or(0));
     let mut bands = sizes.map(|size| SizeBand { least: size, greatest: size }).collect();
     merge_close_bands(&mut bands);

@@ -73,7 +73,8 @@ impl Step {
     /// Returns a longer training step that consists of `times` of these steps in a row, or `None` unless the rank has
     /// made at least two such longer steps.
     pub(super) fn lengthened(self, times: usize) -> Option<Step> {
-        // Each run of back-to-back steps is cut into groups of `times` steps, and any left over at its end are dropped.
+        // Every `times` back-to-back training steps become one longer step. Steps that are left over before an
+        // interruption, or at the end, are dropped.
         let longer_steps = self.pattern.runs().flat_map(|run| run.chunks_exact(times));
         let starts: Vec<_> = longer_steps.map(|short_starts| short_starts[0]).collect();
         let period = self.length().saturating_mul(times);
@@ -94,28 +95,32 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
     if sweeps::is_benchmark(&operations[by_shape.starts[0]..by_shape.end()]) {
         return None;
     }
-    // Sizes may then show a longer pattern, as with DDP's gradient buckets, which differ in size alone.
+    // So far the repeating pattern was sought with the calls' sizes ignored. Comparing them may reveal a longer
+    // pattern, as with DDP's gradient buckets, whose allreduces differ in size alone.
     let by_sizes = lengthening::by_sizes(&by_shape, &shapes, operations);
     let longest = by_sizes.unwrap_or(TokenPattern { tokens: shapes, pattern: by_shape });
 
-    // `may_be_part` and `is_current` are judged on the longest pattern, before it is shortened below. That pattern
-    // includes any regular evaluation of the model, which would otherwise look like an interruption.
+    // `longest.pattern` may be many training steps and then an evaluation, in which case it is cut down to one step
+    // below. So judge now whether other calls interrupt its repeats, and whether the repeats still go on. Afterwards,
+    // each regular evaluation would look like an interruption.
     let may_be_part = may_be_part_of_longer(&longest.pattern);
     let is_current = measures::is_current(&longest.pattern, operations);
 
-    // The longest pattern may really be many steps and then an evaluation, and is then shortened to one step. If its
-    // parts could be either steps or micro-batches, it is kept, and `doubtful_parts` is their number.
+    // If the longest repeating pattern is really many training steps and then an evaluation, cut it down to one step.
+    // If the shorter repeats inside it could be either steps or micro-batches, keep it whole, and record their number
+    // as `doubtful_parts`.
     let (pattern, doubtful_parts) = match inner_pattern(&longest, operations) {
         Some(InnerPattern::Step(step)) => (step, None),
         Some(InnerPattern::StepOrMicroBatch { repeats }) => (longest.pattern, Some(repeats)),
         None => (longest.pattern, None),
     };
-    // Refuse a pattern that covers too few of the operations between its first and last repeat, or that is only a few
-    // calls of one kind with differing sizes.
+    // A repeating pattern is no training step if it covers too few of the operations between its first and last repeat,
+    // or if it is a single operation of varying size that has come only a few times.
     if !is_dense(&pattern) || may_be_chance(&pattern, operations) {
         return None;
     }
-    // The evidence is weak if the pattern is simple enough for a start-up, or only moves data as loading a model does.
+    // A repeating pattern is weak evidence of training if a job's start-up could have made it. That is so if it is a
+    // single operation or has no fixed size (`is_plain`), or if it only moves data, as loading a model does.
     let is_weak = measures::is_plain(&pattern, operations) || !measures::trains(&pattern, operations);
     Some(Step { pattern, is_current, is_weak, may_be_part, doubtful_parts })
 }
@@ -128,7 +133,8 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
 fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Option<&'a Pattern> {
     let scored = patterns.iter().map(|pattern| (score(pattern, operations), pattern));
     let (_, best) = scored.max_by(|(one_score, _), (other_score, _)| one_score.total_cmp(other_score))?;
-    // A pattern's coverage is the number of operations in its back-to-back repeats.
+    // A longer pattern that contains the best-scoring one replaces it as the training step only if it covers enough
+    // operations, compared with that one. Only back-to-back repeats count towards `coverage`.
     let covers_enough = |pattern: &Pattern| 100 * pattern.coverage() >= ENCLOSING_COVERAGE_PERCENT * best.coverage();
     let enclosing = patterns.iter().filter(|pattern| pattern.holds(best) && covers_enough(pattern));
     Some(enclosing.max_by_key(|pattern| pattern.period).unwrap_or(best))
@@ -140,8 +146,9 @@ fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Opti
 /// Loading a model, warming NCCL up and saving a checkpoint repeat too, and can take more calls than a short job's
 /// training steps. But those phases are over sooner, have simpler patterns, or only move data.
 fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
-    // A pattern that has stopped repeating (is not "current") may be the job's start-up, and is weighted down. It is
-    // weighted down further if it is "plain": a single operation, or without any fixed size.
+    // A pattern of calls that has stopped repeating may be the job's start-up rather than its training step, so its
+    // score is lowered. It is lowered further if the pattern is a single operation or has no fixed size (`is_plain`),
+    // as with a warm-up of NCCL.
     let age_weight = if measures::is_current(pattern, operations) {
         1.0
     } else if measures::is_plain(pattern, operations) {
@@ -171,11 +178,12 @@ fn inner_pattern(longest: &TokenPattern, operations: &[Operation]) -> Option<Inn
 fn may_be_part_of_longer(pattern: &Pattern) -> bool {
     let run_lengths: Vec<_> = pattern.runs().map(<[usize]>::len).collect();
     let Some((latest, earlier)) = run_lengths.split_last() else { return false };
-    // Other calls may yet interrupt the pattern again, until its `latest` run of back-to-back repeats is
-    // `OVERDUE_RUN_RATIO` times as long as every earlier run.
+    // If other calls interrupt a pattern regularly, as an optimizer's calls interrupt micro-batches, its runs of
+    // back-to-back repeats are equally long. So another interruption is ruled out only once the `latest` run is
+    // `OVERDUE_RUN_RATIO` times as long as every earlier one.
     let may_be_interrupted_again = earlier.iter().any(|length| *latest < OVERDUE_RUN_RATIO * length);
-    // Once a pattern has come in `IRREGULAR_RUNS` separate runs of repeats, its interruptions count as irregular.
-    // Regular ones would have been found as a longer pattern by then.
+    // Once interruptions have split a pattern's repeats into `IRREGULAR_RUNS` runs, it no longer counts as part of a
+    // longer pattern. If the interruptions were regular, the search would have found that longer pattern by then.
     run_lengths.len() < IRREGULAR_RUNS && may_be_interrupted_again
 }
 

@@ -20,7 +20,8 @@ use super::thresholds::*;
 /// never change count as swept too.
 pub fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     let sizes: Vec<_> = sizes.collect();
-    // A stay is the calls in a row that have one size.
+    // Split the calls' sizes into runs of equal sizes ("stays"), since a benchmark stays at each size for several
+    // calls.
     let stays: Vec<_> = sizes.chunk_by(Option::eq).collect();
     let changes = stays.len().saturating_sub(1);
     if changes == 0 {
@@ -28,8 +29,8 @@ pub fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     }
     let rises = stays.windows(2).filter(|pair| pair[0][0] < pair[1][0]).count();
     let falls = changes - rises;
-    // A benchmark's sizes mostly rise or mostly fall. They may go the other way once, and once more for every
-    // `CHANGES_PER_REVERSAL` changes of size, as when the benchmark starts over with its first size.
+    // A benchmark's message sizes mostly rise or mostly fall. A few changes in the other direction are allowed, as when
+    // it starts over with its first size: one, and one more for every `CHANGES_PER_REVERSAL` changes of size.
     let keeps_direction = rises.min(falls) <= 1 + changes / CHANGES_PER_REVERSAL;
     let stays_are_long = median(stays.iter().map(|stay| stay.len())) >= Some(FEWEST_CALLS_AT_A_SIZE);
     changes <= MOST_SIZE_CHANGES && stays_are_long && keeps_direction

@@ -93,25 +93,27 @@ impl Standstill {
     pub fn reach(process: &Process, mut is_worth_waiting: impl FnMut() -> bool) -> Result<Standstill, NoStandstill> {
         let driver = Driver::get().filter(|driver| driver.can_mark_contexts()).ok_or(NoStandstill::OldDriver)?;
         let no_capture = capture::exclude().ok_or(NoStandstill::NotNow)?;
-        // Closing the gate blocks new NCCL calls that launch work. It fails if another thread has the gate closed.
+        // Block the job's threads from beginning NCCL calls that launch GPU work. Only one thread at a time may block
+        // them, so this fails if another already does.
         let closed = gate::close().ok_or(NoStandstill::NotNow)?;
         let began = std::time::Instant::now();
         let mut is_worth_waiting = || began.elapsed() < LONGEST_WAIT && is_worth_waiting();
 
-        // Kernel launches are blocked (`LAUNCHES_HELD`) only once NCCL has launched all its calls so far. Stopping it
-        // halfway could leave a running kernel waiting for ever for one that we hold back.
+        // Before we block all kernel launches, wait until NCCL has launched the kernels of every call made so far.
+        // Otherwise a running kernel could wait for ever for an NCCL kernel whose launch we block.
         wait_for(|| gate::is_empty() && nonblocking::all_launched(process), &mut is_worth_waiting)?;
         LAUNCHES_HELD.store(true, SeqCst);
-        // Dropping this guard lets launches go on again. `LAUNCHING` counts the threads that are still inside one.
+        // Dropping this guard unblocks the job's kernel launches, also if we return early with an error.
         let launches = LaunchesHeld;
+        // Wait for the threads that were already inside a kernel launch to return from it.
         wait_for(|| LAUNCHING.load(SeqCst) == 0, &mut is_worth_waiting)?;
 
         let contexts = contexts_of(process, driver);
         let standstill = Standstill { driver, contexts, _launches: launches, _gate: closed, _no_capture: no_capture };
         standstill.await_gpu(&mut is_worth_waiting)?;
-        // A kernel launch that began before we started counting is not in `LAUNCHING`, and may have been blocked in the
-        // driver by a full launch queue. The queue is empty now, so give such a launch time to return, up to the time
-        // `UNCOUNTED_UNTIL` but no longer than `UNCOUNTED_LAUNCH`, and then wait for its kernel too.
+        // We track the kernel launches under way only since `begin_counting_launches`. An earlier launch may have been
+        // stuck in the driver behind a full launch queue. The GPU has now emptied that queue, so give such a launch a
+        // short time to return. Then wait for the GPU again, so that its kernel has ended too.
         wait::until(UNCOUNTED_LAUNCH, || clock::uptime() >= UNCOUNTED_UNTIL.load(Relaxed));
         standstill.await_gpu(&mut is_worth_waiting)?;
         Ok(standstill)
@@ -123,8 +125,8 @@ impl Standstill {
         let driver = self.driver;
         for &context in &self.contexts {
             driver.within(context, || {
-                // `mark` is a CUDA event that completes once all work now in the context has ended, on whatever stream.
-                // It is polled, because a synchronising call could not be given up.
+                // Record a CUDA event that completes once all work now in the context has ended, on whatever stream. We
+                // poll that event, because we must be able to give up, and a synchronising CUDA call has no timeout.
                 let mark = driver.mark_all_work(context).ok_or(NoStandstill::GpuIsBusy)?;
                 scopeguard::defer!(driver.destroy_event(mark));
                 wait_for(|| driver.has_passed(mark), &mut is_worth_waiting)

@@ -63,7 +63,8 @@ impl Exchange {
 
         let mut size = bytes_sent(transfers);
         if lacks_only_self {
-            // Add the missing share that the rank keeps for itself, estimated as the mean of its sends.
+            // An all-to-all's size includes the share that a rank sends to itself. This group of sends and receives has
+            // no such send, so estimate that share as the mean of the sends to the other ranks.
             size = size.map(|sent| sent.saturating_add(sent / u64::from(nranks - 1)));
         }
         let dtype = if calls().all(|call| call.dtype == first.dtype) { first.dtype } else { None };

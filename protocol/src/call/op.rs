@@ -94,8 +94,9 @@ impl Op {
     /// bytes that a ring of `nranks` moves over its busiest link, for each byte of the call's size.
     pub fn bus_factor(self, nranks: u32) -> f64 {
         let share_of_others = f64::from(nranks.saturating_sub(1)) / f64::from(nranks.max(1));
-        // `size_rule` says whether NCCL's `count` is one rank's share (`PerRank`) or the whole `Buffer`. Among `Buffer`
-        // operations, `waits_for_all` singles out the allreduce: the others have a root or a peer.
+        // An operation is `PerRank` if NCCL's `count` argument is one rank's share of the data, and `Buffer` if it is
+        // all the data. The allreduce is the only `Buffer` operation that `waits_for_all` ranks, since the others have
+        // a root or a peer.
         match (self.size_rule(), self.waits_for_all()) {
             // An allgather, a reducescatter and the like move every rank's share once, except the rank's own.
             (SizeRule::PerRank, _) => share_of_others,

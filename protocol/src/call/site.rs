@@ -125,12 +125,14 @@ fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
     if frames.first()?.is_native() {
         return Some(frames.iter().position(is_telling).unwrap_or(0));
     }
-    // `Owner` tells whose code a frame runs, and is ordered as `Interpreter` < `Torch` < `Package` < `User`.
+    // Find whose code in this Python stack says most about the NCCL call's origin. From least to most, `Owner` ranks
+    // Python's own code, PyTorch's, another installed package's, and the user's.
     match frames.iter().map(Frame::owner).max()? {
         // Take the innermost frame of the user's code, or, without one, of an installed package.
         best_owner @ (Owner::User | Owner::Package) => frames.iter().position(|frame| frame.owner() == best_owner),
-        // The stack has only PyTorch's or Python's own code, as on an autograd thread. Take the outermost frame that is
-        // not a mere wrapper. On such a thread, that is the autograd hook that is being run.
+        // This Python stack has only PyTorch's or Python's own code, as on an autograd thread. As the NCCL call's
+        // origin, show the outermost frame that does more than pass the call on. On such a thread, that frame is the
+        // autograd hook that is running.
         Owner::Torch | Owner::Interpreter => Some(frames.iter().rposition(is_telling).unwrap_or(0)),
     }
 }

@@ -60,8 +60,8 @@ macro_rules! nccl_operations {
             WaitSignal "waitsignal" Empty OneSided {
                 ncclWaitSignal(descriptors: Int, list: Ptr, comm: Handle, stream: Queue)
             }
-            // `alltoallv` has no entry point. It stands for a group of sends and receives that covers a whole
-            // communicator.
+            // This row lists no NCCL function. `alltoallv` is our name for an all-to-all that the job makes as one NCCL
+            // group of sends and receives, with all the ranks of a communicator.
             AllToAllV "alltoallv" PerRank Nobody {}
         }
     };

@@ -121,7 +121,8 @@ pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
 /// Decodes a policy file of any version. The header is the magic number and three `u32`: the version, the body's
 /// length, and the body's CRC-32.
 pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
-    // A file that ends inside the magic number passes this test, so that it is later reported as cut off.
+    // Compare only as much of the magic number as the file has. A file that ends inside the magic number is then
+    // reported below as cut off, and not as some other kind of file.
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         return Err(Fault::Foreign);
     }

@@ -31,8 +31,8 @@ struct Settings {
 pub fn decode(body: &[u8]) -> Option<Result<Policy, InputError>> {
     let config = bincode::config::standard().with_limit::<MAX_BODY>();
     let (settings, used) = bincode::serde::decode_from_slice(body, config).ok()?;
-    // Two little-endian `u32` may follow the settings: the number of training steps that `--explain` traces, and 1 for
-    // `--each`. A missing one counts as 0.
+    // Two little-endian `u32` may follow the bincode-encoded settings. The first is how many training steps `--explain`
+    // traces, and the second is 1 if `--each` was given. Either counts as 0 if it is missing.
     let (words, _) = body[used..].as_chunks();
     let [steps, each] = [0, 1].map(|at| words.get(at).copied().map_or(0, u32::from_le_bytes));
     Some(policy_of(settings, steps, each != 0))

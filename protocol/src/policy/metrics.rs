@@ -153,10 +153,12 @@ pub fn spellings(name: &str) -> impl Iterator<Item = String> {
 /// NCCL call's size varies between passes of counter collection, the two must be counted in the same pass.
 pub fn companion(name: &str) -> Option<&'static str> {
     match name {
-        // NVLink's payload bytes, sent or received, are compared with all its bytes in that direction.
+        // Reports compare the payload bytes that NVLink has sent or received with all its bytes in the same direction,
+        // so they need both metrics.
         "nvltx__bytes_data_user.sum" => Some("nvltx__bytes.sum"),
         "nvlrx__bytes_data_user.sum" => Some("nvlrx__bytes.sum"),
-        // A count of warps stalled for one reason is divided by the count of all active warps.
+        // Reports divide each count of warps stalled for one reason by the count of all active warps, so they need both
+        // metrics.
         _ => (name.starts_with(STALL_PREFIX) && name.ends_with(".sum")).then_some(ACTIVE_WARPS),
     }
 }
@@ -212,8 +214,9 @@ impl Metrics {
             if is_full {
                 ALSO_IN_FULL.iter().for_each(|name| add(&mut list, name, true));
             }
-            // A word with `__` in it names a single metric, and not a preset list. The `false` records that the user
-            // named the metric, which may therefore not be dropped on a GPU that lacks it.
+            // A word with `__` in it is the name of a single GPU metric, and not of a preset list such as `dram`. The
+            // argument `false` records that the user asked for this metric by name, so that it is not dropped on a GPU
+            // that lacks it.
             if word.contains("__") {
                 add(&mut list, word, false);
             }
@@ -242,8 +245,9 @@ impl FromStr for Metrics {
 /// canonical spelling.
 fn parse_preset_or_counter(word: &str) -> Result<String, String> {
     let mut prefixes_of_ncu = EXPRESSIONS.iter().chain(&UNLISTED).chain(&["set:", "section:"]);
-    // The job cannot collect ncu's expressions and derived values. Nor can it collect metrics with `sass` in their
-    // name, which ncu counts by rewriting the job's kernels.
+    // Without Nsight Compute (ncu), we read GPU counters through CUPTI inside the job. That gives neither ncu's metric
+    // expressions nor its derived values. Nor does it give metrics with `sass` in their name, which ncu counts by
+    // rewriting the job's kernels.
     if prefixes_of_ncu.any(|prefix| word.starts_with(prefix)) || word.contains("sass") {
         return Err(format!("only `rangeshim ncu` can collect `{word}`"));
     }

@@ -59,9 +59,9 @@ impl Mode {
     /// | this mode switched off, by 0 steps, by timing off or by no metrics | `Markers` |
     /// | none of these | this mode |
     ///
-    /// `each` and `cupti` choose no mode. They keep their present values unless the overrides have them.
+    /// Two settings choose no mode: `each`, which asks for separate GPU counters for every distinct call, and `cupti`,
+    /// the path to load CUPTI from. They keep their present values unless the overrides have them.
     pub fn overridden(self, given: ModeOverrides) -> Mode {
-        // `each` asks for separate GPU counters for every distinct call, and `cupti` is the path to load CUPTI from.
         let each = given.each.map_or(self.reads_each(), |Switch(on)| on);
         let cupti = given.cupti.or_else(|| self.cupti().map(Path::to_owned));
         if let Some(StepCount(steps @ 1..)) = given.explain {
@@ -73,8 +73,9 @@ impl Mode {
         if let Some(metrics) = given.metrics.clone().filter(|metrics| !metrics.is_empty()) {
             return Mode::Counters { metrics, each, cupti };
         }
-        // No flag or variable has switched a mode on. So the present mode stays, unless one switches it off by asking
-        // for 0 steps to trace, no timing or no metrics.
+        // No command-line flag or environment variable has switched a profiling mode on. So the present mode stays,
+        // unless its own setting is given as off: 0 steps to trace, no timing, or no metrics. In that case the default
+        // mode, `Markers`, replaces it.
         match self {
             Mode::Explain { steps, .. } if given.explain.is_none() => Mode::Explain { steps, cupti },
             Mode::Time if given.time.is_none() => Mode::Time,

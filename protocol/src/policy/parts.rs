@@ -88,9 +88,11 @@ impl Policy {
         let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
         match self.mode {
             Mode::Markers => false,
-            // `--each` collects GPU counters once for each distinct call of the training step.
+            // `--each` collects GPU counters once for each distinct NCCL call in a training step, so it has to find
+            // that step.
             Mode::Counters { each, .. } => each && !self.select.is_empty(),
-            // Timings show whole training steps only if some selector has no filter and no limit on its count.
+            // Timings cover whole training steps only if some selector picks every NCCL call, with no filter and no
+            // limit on the number of calls. Only then is there a step to look for.
             Mode::Time => self.select.selectors().iter().any(picks_all),
             Mode::Explain { .. } => true,
         }

@@ -57,14 +57,16 @@ impl Life {
     /// since that does not prove that the process has ended.
     fn of_one_elsewhere(journal: &Snapshot, here: &Machine) -> Life {
         let is_heard_from = match journal.liveness {
-            // This is a copy that the process makes periodically in the run directory. It must be recent.
+            // We are reading a copy of the journal, which its process refreshes periodically in the run directory. So a
+            // recent copy shows that the process is alive.
             Liveness::Copied(_) => !journal.is_stale(journal::now()),
-            // `origin.original` is set if the process writes its journal to a node-local file. This journal is not a
-            // periodic copy, so it is that file itself, which is fetched from its node only after the process has
-            // ended. A normal exit has been ruled out already, so the process was killed.
+            // The process wrote its journal to a node-local file, `origin.original`. What we are reading is that file
+            // itself, and not a periodic copy of it. It is moved to the run directory only after the process has ended,
+            // and the caller has ruled out a normal exit, so the process was killed.
             _ if journal.origin.original.is_some() => return Life::Killed,
-            // The process writes this very file, so its last heartbeat (`pulse`) must be recent. A container on this
-            // host shares our uptime clock, while any other machine can only be compared by the time of day.
+            // We are reading the very file that the process writes, so a recent heartbeat (`pulse`) in it shows that
+            // the process is alive. The heartbeat is an uptime, which we can compare with our own if the process is in
+            // a container on this host. For another machine, it must be converted to a time of day.
             _ => beats_by_uptime(journal.pulse, here) || beats_by_date(journal),
         };
         if is_heard_from { Life::Alive } else { Life::Unknown }

@@ -34,7 +34,8 @@ impl Machine {
         let read = |path: &str| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
         let boot = u128::from_str_radix(&read("/proc/sys/kernel/random/boot_id").replace('-', ""), 16).unwrap_or(0);
         let pid_namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
-        // A `/` is replaced as in the host names that journals record, which are also used in file names.
+        // Journals record the host's name with each `/` replaced, since that name is also used in file names. Do the
+        // same here, so that the two compare equal.
         let host = read("/proc/sys/kernel/hostname").replace('/', "_");
         // The id's lowest bit is always set, because journals store 0 for an unknown machine. The shift keeps the pid
         // namespace's number clear of that bit.
@@ -55,7 +56,9 @@ impl Machine {
         // Pids are reused. `existed_at` is an uptime at which the wanted process was alive, so a process with that pid
         // which started later is another one. If no such time is known, any process with the pid counts.
         let existed_at = process.existed_at_ns.map_or(Duration::MAX, Duration::from_nanos);
-        // Both times are cut to whole seconds, and the comparison allows one second more as a margin for rounding.
+        // The process that now has this pid is the wanted one if it started no later than `existed_at`, when the wanted
+        // one was known to be alive. Both uptimes are cut to whole seconds, and one second more is allowed for
+        // rounding.
         Some(start_time(process.pid).is_some_and(|start| start.as_secs() <= existed_at.as_secs().saturating_add(1)))
     }
 

@@ -169,7 +169,8 @@ impl Reading {
             _ => {}
         }
         let mut reading: Reading = serde_json::from_value(reading)?;
-        // The writer of format 1 never checked when the other ranks reached the measured collective.
+        // Releases that wrote format 1 never checked when the other ranks reached the measured collective. So such a
+        // file cannot tell whether the collective's kernel waited for them.
         reading.series.were_peers_unwatched = reading.format == 1;
         Ok(reading)
     }
@@ -180,7 +181,8 @@ impl Reading {
 fn upgrade_from_format_2(reading: &mut serde_json::Value) {
     if let Some(serial) = reading["request"].as_u64() {
         reading["request"] = json!(Request::from_serial(serial));
-        // Formats 1 and 2 used one serial number to identify both the profiling request and its set of selectors.
+        // Today's format has one id for the user's profiling request, and another for the set of selectors in force.
+        // Formats 1 and 2 used a single serial number for both.
         reading["selection_serial"] = json!(serial);
     }
     if let Some(text) = reading["state"]["failed"].as_str() {

@@ -20,13 +20,14 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         let text = &progress.selector;
         // The journal stores each selector as text, which parses to a list of just that one.
         let selector = &selection.selectors()[0];
-        // The selector needs no explanation if it got all the profiler ranges that it asks for. A `count` of `None`
-        // stands for `count=all`, for which one range is enough.
+        // A selector's `count=` is how many profiler ranges it asks for. If it got them all, there is nothing to
+        // explain to the user. `count=all` is stored as `None`, and is satisfied by one range.
         if progress.ranges >= selector.count.unwrap_or(1) {
             continue;
         }
         let matches = counted(progress.matches, "call", "calls");
-        // `waiting` means that the selectors are not active yet, since all ranks start using them at one collective.
+        // New selectors take effect on all ranks at one collective, on which the ranks agree. `journal.waiting` means
+        // that this rank has yet to reach it.
         reasons.push(if journal.waiting && progress.matches == 0 {
             format!("`{text}` has not begun on rank {rank}, which has yet to reach the call that the ranks agreed on")
         } else if progress.matches == 0 {
@@ -61,7 +62,8 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     let word = glob.replace('*', "").to_lowercase();
     let near = names.iter().map(String::as_str).find(|name| name.to_lowercase().contains(&word));
     match near.or_else(|| spelling::nearest(&word, names.iter().map(String::as_str))) {
-        // A name that the glob already matches would be no help as a suggestion.
+        // Suggest the similar kernel name to the user, unless their glob already matches it, in which case it would be
+        // no help.
         Some(name) if !KernelName::new(name).matches(glob) => {
             format!("a glob must match a whole name; did you mean `{name}`?")
         }

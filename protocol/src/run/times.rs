@@ -175,7 +175,7 @@ pub struct WindowLaunch {
 
 /// The header of a file, or `None` if its first line is not whole yet.
 pub fn read_header(path: &Path) -> io::Result<Option<Header>> {
-    // The length is not needed. This call fails for anything but a plain file, since opening a FIFO would block.
+    // Check that `path` is a plain file, since opening a FIFO would block. `length` fails for anything else.
     super::files::length(path)?;
     let mut line = Vec::new();
     let is_whole = read_line(&mut BufReader::with_capacity(1024, std::fs::File::open(path)?), &mut line)?;
@@ -194,7 +194,7 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
 /// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. A last
 /// line that was cut off is left out.
 pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
-    // The length is not needed. This call fails for anything but a plain file, since opening a FIFO would block.
+    // Check that `path` is a plain file, since opening a FIFO would block. `length` fails for anything else.
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
     let mut line = Vec::new();
@@ -209,7 +209,8 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
             Some(header) if header.format > FORMAT => {
                 return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
             }
-            // After the header, a JSON object is a `LaunchKind`, and an array is a `Sample`.
+            // After the header, a line with a JSON object describes NCCL calls that were timed, once for all their
+            // timings. A line with an array is one such timing.
             Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),
             Some(header) => {
                 let sample: Sample = serde_json::from_slice(&line)?;
@@ -221,7 +222,8 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
                     return Err(io::Error::other("a sample is of a kind that the file has not described"));
                 }
                 let kind = &kinds[sample.kind as usize];
-                // File format 1 has the size in the launch's description, and later formats have it in each sample.
+                // File format 1 stores the size of the timed NCCL calls in `kind`, the description that many timings
+                // share. Later formats store it in each timing (`sample`).
                 visit(header, &kinds, Sample { size: sample.size.or(kind.call.size), ..sample });
             }
         }

@@ -79,7 +79,8 @@ impl Window {
     /// A window is a few training steps in which all ranks trace their GPU work.
     pub fn answers(&self) -> Request {
         match self.format {
-            // Files up to format 2 have only the serial number of the policy that asked for the tracing.
+            // Files up to format 2 identify the user's request for tracing by one number alone: the serial number of
+            // the policy file that held it.
             ..=2 => Request::from_serial(self.request),
             _ => Request { serial: self.request, ordinal: self.ordinal, kind: Some(RequestKind::Explain) },
         }

@@ -73,7 +73,8 @@ impl Selector {
     /// op, communicator and communicator size, and the same size, element type and peer where `call` has those.
     pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
         Selector {
-            // `ops` is a set, with a bit for each NCCL operation that the selector accepts.
+            // `ops` is a bit set of the NCCL operations that the selector accepts. Here it has only the operation of
+            // `call`.
             ops: Some(1 << call.op as u32),
             size: call.size.map(|size| (size, size)),
             dtypes: call.dtype.map(|dtype| 1 << dtype.code()),
@@ -81,7 +82,7 @@ impl Selector {
             peer: call.peer,
             comm: Some(call.comm),
             skip,
-            // The other terms keep their defaults, among them `count=1`.
+            // The selector's other settings keep their defaults, so it picks just one NCCL call (`count=1`).
             ..Selector::FIRST_CALL
         }
     }

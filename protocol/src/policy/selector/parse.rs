@@ -17,6 +17,7 @@ const KEYS: [&str; 14] = [
 const KINDS: [&[&str]; 3] =
     [&["op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
 
+/// The selector keys whose values are globs, as in `kernel=gemm*`.
 const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
 
 impl FromStr for Selection {
@@ -70,7 +71,8 @@ impl Draft {
         if value.is_empty() {
             return Err(format!("`{key}` needs a value"));
         }
-        // Two keys clash mainly if they filter different things, as `op` does NCCL calls and `kernel` does kernels.
+        // Refuse a key that cannot be in one selector with the key of an earlier term. For example, `op=` selects NCCL
+        // calls and `kernel=` selects kernel launches, and no selector does both.
         if let Some(other) = self.given.iter().find(|other| clash(key, other)) {
             return Err(format!("`{key}` cannot go with `{other}`; separate selectors with `;`"));
         }
@@ -103,12 +105,12 @@ impl Draft {
     fn set_term(&mut self, key: &str, value: &str) -> Result<(), String> {
         let selector = &mut self.selector;
         match key {
-            // `any_of` parses alternatives such as `send+recv` into a set of bits.
+            // The value may list several NCCL operations, as in `op=send+recv`. `any_of` returns them as a bit set.
             "op" => selector.ops = any_of(value, op_bit)?,
             "dtype" => selector.dtypes = any_of(value, dtype_bit)?,
             "app" => selector.target = Target::App,
             "kernel" | "except" => self.add_globs(key, value)?,
-            // The second argument of `globs` is only an example for its error message.
+            // `group=` takes globs for a communicator's name. If one is invalid, the error shows `*tp*` as an example.
             "group" => selector.groups = globs(value, "*tp*")?,
             "at" => selector.places = globs(value, "train.py:42")?,
             "nranks" => selector.nranks = Some(positive(value)?),
@@ -118,7 +120,8 @@ impl Draft {
             "count" if value.eq_ignore_ascii_case("all") => selector.count = None,
             "count" => selector.count = Some(positive(value).map_err(|why| why + "; `all` also works")?),
             "every" => selector.every = positive(value)?,
-            // The key has been checked already, so only `span` is left: how many matches one profiler range holds.
+            // Unknown keys were refused earlier, so this is `span=`, which says how many matching calls or kernels one
+            // profiler range holds.
             _ => selector.span = positive(value)?,
         }
         Ok(())
@@ -126,7 +129,7 @@ impl Draft {
 
     /// Stores the globs of a `kernel=` or an `except=` term, and keeps those of the other term.
     fn add_globs(&mut self, key: &str, value: &str) -> Result<(), String> {
-        // `gemm*` is only an example for the error message.
+        // Split the value into its globs for kernel names. If one is invalid, the error shows `gemm*` as an example.
         let globs = globs(value, "gemm*")?;
         // An unclosed `<` suggests that a name such as `gemm<float, 8>` was cut at its comma when the selector was
         // split into terms. A glob that ends in `*` may leave the bracket open on purpose.
@@ -185,7 +188,7 @@ fn sizes_compared_with(relation: &str, value: &str) -> Result<(u64, u64), String
         ">=" => (ceiling, u64::MAX),
         "<=" => (0, floor),
         ">" => (floor.saturating_add(1), u64::MAX),
-        // The only relation left is `<`.
+        // This is `size<N`, the only comparison that is left.
         _ => (0, ceiling.checked_sub(1).ok_or("no size is below 0")?),
     })
 }

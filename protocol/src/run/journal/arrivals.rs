@@ -21,22 +21,25 @@ pub struct Arrival {
     pub launch: PassLaunch,
 }
 
+/// Whether a rank holds a collective's kernel launch back in order to collect GPU counters for it, and when it then
+/// launches.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PassLaunch {
     /// The rank collects no GPU counters for this collective, so its kernel starts as soon as its stream is ready.
     Unhindered,
     /// The rank is holding the collective's kernel launch back while it starts collecting GPU counters.
     Held,
+    /// The rank collects GPU counters for this collective, and went on to launch its kernel at this time.
     At(u64),
 }
 
 impl Arrival {
-    /// Returns when the rank's kernel could start, or `None` while the rank still delays the launch to start its GPU
-    /// counters.
-    /// The time is in nanoseconds since the Unix epoch.
+    /// Returns when the collective's kernel could start on this rank, in nanoseconds since the Unix epoch. Returns
+    /// `None` while the rank still holds the launch back to start its GPU counters.
     pub fn start(&self) -> Option<u64> {
         match self.launch {
-            // The rank does not delay this launch, so the kernel starts once its stream has finished earlier work.
+            // The rank does not hold this collective's kernel back to start GPU counters. So the kernel can start at
+            // `ready`, when its CUDA stream has finished all earlier work.
             PassLaunch::Unhindered => Some(self.ready),
             PassLaunch::Held => None,
             PassLaunch::At(time) => Some(time),
@@ -75,9 +78,10 @@ fn stored_key(operation: OperationKey) -> u64 {
     let base_key = match operation.numbering {
         Numbering::Collectives { comm } => comm,
         Numbering::Exchanges { comm } => !comm,
-        // Inverting `to` keeps sends from rank 0 to rank 0 from getting the keys of the collectives, which start at
-        // `comm`. The rotation moves `to` out of the lowest bits, to which the sequence number is added. Otherwise a
-        // send to the next peer could get the key of the next send to this peer.
+        // The sends from rank `from` to rank `to` need a base key other than `comm`, which is that of the
+        // communicator's collectives. Inverting `to` ensures that even if both ranks are 0. The rotation moves `to` out
+        // of the lowest bits, to which each send's sequence number is added. Otherwise the second send to one peer
+        // could get the same key as the first send to another.
         Numbering::Transfers { comm, from, to } => comm ^ (u64::from(from) << 32 | u64::from(!to)).rotate_left(16),
     };
     // The key is at least 1, because 0 marks an empty entry in the journal's table of arrival times.
@@ -98,7 +102,8 @@ impl Journal {
         // so that it never names an entry that is half-written.
         record.key.store(0, Relaxed);
         record.ready.store(ready, Release);
-        // A `launch` of 0 says that the rank does not delay the kernel's launch to start GPU counters.
+        // 0, in place of the time of the kernel's launch, means that the rank does not hold that launch back to start
+        // GPU counters. `set_launch` overwrites it if the rank does.
         record.launch.store(0, Release);
         record.key.store(key, Release);
     }
@@ -108,8 +113,9 @@ impl Journal {
     pub fn set_launch(&self, operation: OperationKey, launch: PassLaunch) {
         let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
-        // One word holds the launch's time, or else 0 if the rank does not delay the launch, or 1 while the rank holds
-        // the launch back to start its GPU counters.
+        // The journal has one word for the time at which the rank launched the operation's kernel. Two values are not
+        // times: 0 means that the rank does not hold the launch back, and 1 that it is now holding it back to start its
+        // GPU counters.
         let word = match launch {
             PassLaunch::Unhindered => 0,
             PassLaunch::Held => 1,

@@ -21,7 +21,8 @@ impl Journal {
     ///
     /// `index` is the communicator's place in the rank's order of creation, and `id` is equal on all its ranks.
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
-        // `header.comms` counts all communicators ever made, with or without a record.
+        // The journal's header counts every communicator that the rank has made, even one that finds no free slot in
+        // the journal's table of communicators.
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
         // Try every slot of the journal's table of communicators, beginning at `index` and wrapping round.
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
@@ -53,6 +54,7 @@ impl Journal {
         }
     }
 
+    /// Records that a communicator has ended, which lets a later one reuse its slot in the journal's table.
     pub fn end_comm(&self, CommSlot(slot): CommSlot) {
         if let Some(record) = self.comms.get(slot) {
             record.ended.store(1, Relaxed);
@@ -67,7 +69,8 @@ impl Journal {
         if let Some(calls) = self.tally_of(call) {
             return calls.fetch_add(1, Release) == 0;
         }
-        // `rarely` only tells the compiler that this path is unlikely.
+        // The hash table that counts NCCL calls seldom lacks room for one. Tell the compiler so, to keep the code below
+        // off the fast path.
         rarely();
         let calls = find_or_add(&self.tallies_of_other_sizes, &Call { size: None, ..*call });
         // If both tables of distinct calls are full, the call only adds to `untallied`, the total of such calls.
@@ -94,12 +97,14 @@ impl Journal {
             // cleared first and set last, so that a half-written call is never taken for a whole one.
             record.number.store(0, Relaxed);
             fence(Release);
-            // Spare bits of the first word hold the reduction operator, and whether a CUDA graph replayed the call.
+            // `words` are the NCCL call's packed arguments. Spare bits of the first also get the call's reduction
+            // operator, and whether a CUDA graph replayed the call.
             record.call.set([words[0] | layout::pack_manner(details), words[1], words[2]]);
             record.sequence.store(sequence, Relaxed);
             record.time.store(details.time, Relaxed);
             record.stream.store(details.stream, Relaxed);
-            // `links` holds small ids of the call's NCCL group, its communicator and its call site.
+            // One word packs three 16-bit ids: of the call's NCCL group, of its communicator, and of the place in the
+            // job's code that made it.
             record.links.store(layout::pack_links(details), Relaxed);
             record.number.store(number, Release);
         }
@@ -146,13 +151,15 @@ fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> 
     /// A call's slot in the hash table is chosen by its hash's highest bits, which are the best mixed. Ten bits are
     /// enough for the largest table.
     const INDEX_SHIFT: u32 = u64::BITS - 10;
-    // Calls are told apart by their 64-bit hashes alone. No hash is 0, so 0 marks a free slot.
+    // This table treats NCCL calls with equal 64-bit hashes as equal, and never compares their arguments. No call's
+    // hash is 0, so 0 marks a free slot.
     let hash = layout::hash(call);
     let first = &table[(hash >> INDEX_SHIFT) as usize % N];
     if first.hash.load(Relaxed) == hash {
         return Some(&first.calls);
     }
-    // The first slot tried does not hold this call. `rarely` tells the compiler that this is unlikely.
+    // An NCCL call is usually found in the first slot that its hash points to. Tell the compiler so, to keep the search
+    // of further slots off the fast path.
     rarely();
     for probe in 0..PROBES {
         let record = &table[((hash >> INDEX_SHIFT) as usize + probe) % N];

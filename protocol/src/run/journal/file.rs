@@ -99,7 +99,8 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
     let mut start = [0u64; 2];
     read_at(&mut start.as_mut_bytes()[..length.min(16) as usize], 0)?;
     match start {
-        // A file too short to hold the magic number is not called foreign here, so that it is reported as cut off.
+        // A wrong magic number means that the file is not a journal. A file too short to hold all 8 bytes of that
+        // number falls through, and is reported as cut off instead.
         [magic, _] if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
         [_, version] if version > layout::VERSION => Err(ReadError::Newer(version)),
         [_, 1] if length < format1::BYTES as u64 => Err(ReadError::CutOff(length, format1::BYTES as u64)),
@@ -110,7 +111,8 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
         }
         _ => {
             let mut snapshot = load(length, calls, read_at)?.snapshot();
-            // `load` may copy more of the latest NCCL calls than were asked for.
+            // The in-memory copy of the journal may also hold NCCL calls numbered `number` or lower, which the caller
+            // has not asked for.
             if let Calls::After(number) = calls {
                 snapshot.recent.retain(|recent| recent.number > number);
             }
@@ -129,8 +131,8 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         all if length < all => Err(ReadError::CutOff(length, all)),
         _ => Ok(()),
     };
-    // The file must be at least as long as the smallest journal. Its real length can be checked only once its header
-    // has told how many calls its ring buffer holds.
+    // A journal's length depends on how many calls its ring buffer holds, which its header tells. Before reading the
+    // header, check that the file is at least as long as the smallest possible journal.
     check_length(Journal::FEWEST_CALLS)?;
     let mut word_at = |offset: usize| {
         let mut word = 0u64;
@@ -145,10 +147,11 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
     let ring_slots = match calls {
         Calls::None => 0,
         Calls::Latest => Journal::DEFAULT_CALLS,
-        // Calls are numbered from 1, so this asks for all that the file has.
+        // A rank numbers its NCCL calls from 1, so the caller wants them all. The in-memory copy then needs a ring
+        // buffer as long as the file's.
         Calls::After(0) => capacity,
-        // Make room for the calls after `number`, and for `DEFAULT_CALLS` more, since the rank may still be making
-        // calls.
+        // The in-memory copy's ring buffer needs room for the NCCL calls numbered above `number`. It gets
+        // `DEFAULT_CALLS` slots more, since the rank may log further calls while its journal is being copied.
         Calls::After(number) => {
             (logged.saturating_sub(number).min(capacity as u64) as usize + Journal::DEFAULT_CALLS).next_power_of_two()
         }
@@ -157,7 +160,8 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         Journal::in_memory(ring_slots.min(capacity)).ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
     // The header and all tables lie before the ring buffer, and are read in one piece.
     read_at(&mut journal.as_mut_bytes()[..layout::RING_AT], 0)?;
-    // The file can no longer change if its process has exited, or if the file is itself a copy of a journal.
+    // A rank may be writing its journal file as we read it, unless its process has exited, or this file is only a copy,
+    // such as a rank periodically saves to a network file system.
     let is_live = journal.header.exited.load(Relaxed) == 0 && journal.header.copied.load(Relaxed) == 0;
     live::read_ring(&mut journal, capacity, is_live, &mut read_at)?;
     if is_live {

@@ -131,7 +131,8 @@ fn recent(record: &RingRecord) -> Option<Recent> {
         return None;
     }
     let call = call(record.call)?;
-    // `lane` is a small number that stands for the communicator when calls are compared between training steps.
+    // Format 1 records neither a call's CUDA stream nor its `lane`, a number that identifies its communicator from one
+    // training step to the next. The communicator's index stands in for both.
     let details = Details { lane: call.comm as u16, stream: call.comm.into(), ..Details::default() };
     Some(Recent { number: record.number, call, sequence: record.sequence, details, choice: None })
 }
@@ -141,14 +142,15 @@ fn recent(record: &RingRecord) -> Option<Recent> {
 fn range(record: &RangeRecord, names: &[u8]) -> Option<Range> {
     let state = [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == record.state)?;
     let name = |offset: u64| Some(text(names.get(offset as usize..)?));
-    // The word tells what opened the range: 0 for an NCCL call, 1 for the job's own call to start the profiler, and
-    // otherwise 2 plus the offset of a kernel's name.
+    // `record.subject` tells what opened the profiler range: 0 for an NCCL call, and 1 for the job's own call to start
+    // the profiler. For a kernel launch, it is 2 plus the offset of the kernel's name in `names`.
     let subject = match record.subject {
         0 => Subject::Call(call(record.call)?),
         1 => Subject::App,
         kernel => Subject::Kernel(name(kernel - 2)?),
     };
-    // Each used word has the offset of a kernel's name in its high half, and a count of launches in its low half.
+    // Each word that is not 0 describes one kernel that ran in the profiler range. Its high half is the offset of the
+    // kernel's name, and its low half is how often the kernel was launched.
     let used = record.kernels.iter().filter(|word| **word != 0);
     Some(Range {
         state,
@@ -184,9 +186,10 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         // If the communicator's own record of its latest call is blank, the ring buffer of calls may still have one.
         latest: recent(&record.latest).or_else(|| latest_calls.iter().rfind(|it| it.call.comm == index).copied()),
     };
-    // A tally counts one distinct NCCL call. Those that moved the most bytes in all are put first.
+    // Each of these records counts how often the rank made one distinct NCCL call. A count of 0 marks an empty slot.
     let used = file.tallies.iter().filter(|record| record.calls != 0);
     let mut tallies: Vec<_> = used.filter_map(|it| Some(Tally { call: call(it.call)?, calls: it.calls })).collect();
+    // Put the NCCL calls that moved the most bytes, over all their occurrences, first.
     tallies.sort_by_key(|tally| (Reverse(tally.call.size.unwrap_or(0).saturating_mul(tally.calls)), tally.call));
     let names = file.names[..file.names.len().min(header.name_bytes as usize)].split(|byte| *byte == 0);
     Some(Snapshot {

@@ -284,8 +284,8 @@ impl RingRecord {
         // The call's first word has the reduction operator in bits 16-23, and in bit 24 whether a CUDA graph replayed
         // the call.
         let what = self.call.0[0].load(Relaxed);
-        // `links` has 16-bit fields. From the low end, they are the number of the call's NCCL group, a small reusable
-        // number for its communicator (`lane`), and the id of its call site.
+        // The word `links` packs 16-bit ids. From the low end, they identify the call's NCCL group, its communicator
+        // (`lane`), and the place in the job's code that made it (`site`).
         let links = self.links.load(Relaxed);
         Details {
             time: self.time.load(Relaxed),
@@ -311,12 +311,14 @@ pub(super) fn hash(call: &Call) -> u64 {
     // as `what ^ (((peer + 1) << 12) & 0xffff_f000)`. So the peer goes into bits 12-31, which `what` leaves zero if the
     // element type is known. For a call with no peer, `peer + 1` is 2^32, which the mask drops.
     let all_but_size = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
-    // Multiplying by `ODD` carries each bit's effect upwards. The rotation brings the size's mixed high bits down, so
-    // that the second multiplication spreads them too.
+    // Mix the NCCL call's size and its other arguments into one hash. Multiplying by the large constant `ODD` spreads
+    // each bit's effect to the higher bits. The rotation brings the size's well-mixed high bits down, so that the
+    // second multiplication spreads them too.
     (size.wrapping_mul(ODD).rotate_left(29) ^ all_but_size).wrapping_mul(ODD) | 1
 }
 
 impl CallRecord {
+    /// Stores an NCCL call's arguments, given as the three words that [`pack`] makes of them.
     #[inline(always)]
     pub fn set(&self, [what, who, size]: [u64; 3]) {
         self.0[0].store(what, Relaxed);
@@ -326,7 +328,8 @@ impl CallRecord {
 
     /// Unpacks the call, or returns `None` if the record is blank or has an unknown op.
     pub fn get(&self) -> Option<Call> {
-        // `what` has the op plus one in its lowest byte, so that a blank record has no op.
+        // The lowest byte of `what` is the NCCL operation's code plus one. So it is 0 in a record that was never
+        // written, and such a record gives `None`.
         let [what, who, size] = self.0.each_ref().map(|cell| cell.load(Relaxed));
         Some(Call {
             op: *Op::ALL.get(usize::from(what as u8).checked_sub(1)?)?,

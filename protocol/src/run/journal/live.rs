@@ -13,7 +13,8 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::layout::{self, CommRecord, Journal, MAX_COMMS, NoteRecord, RangeRecord, RingRecord, TallyRecord};
 
-/// A journal record that keeps changing while it is read gets this many attempts, and is then left out of the copy.
+/// A journal record that keeps changing while it is read gets this many attempts. It is then left out of the copy,
+/// except that a communicator's record loses only its latest call.
 const ATTEMPTS: usize = 4;
 
 /// Fills a buffer from an offset in a journal's file.
@@ -52,8 +53,9 @@ pub(super) fn read_ring(
         read_at(overwritten.as_mut_bytes(), layout::CALLS_AT)?;
         overwritten = u64::saturating_sub(overwritten, capacity as u64);
     }
-    // A copied call is kept only if the rank cannot have overwritten it, and it is among the `wanted` ones. A blank
-    // record's number, 0, fails the first test, so the subtraction cannot underflow.
+    // Keep a copied NCCL call only if its `number` is above `overwritten`, the last that the rank may have overwritten
+    // during the copy, and is in the range `wanted`, which counts from 0 instead of 1. A blank record's number, 0,
+    // fails the first test, so the subtraction cannot underflow.
     let is_sound = |number: u64| number > overwritten && wanted.contains(&(number - 1));
     for record in journal.ring.iter_mut().filter(|record| !is_sound(record.number.load(Relaxed))) {
         record.zero();
@@ -96,17 +98,20 @@ pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt)
     if journal.as_mut_bytes().starts_with(&file_start) {
         return Ok(());
     }
-    // The rank changes these two fields whenever it rewrites a communicator's record. So a copy of the record is whole
-    // if they are the same before and after it is read.
+    // The rank zeroes `number` while it fills in a communicator's record, and `latest_number` while it stores that
+    // communicator's latest call. So these two fields serve as a version: a copy of the record is not half-written if
+    // they are the same before and after it is read.
     let comm_version = |comm: &CommRecord| [&comm.number, &comm.latest_number].map(|it| it.load(Relaxed));
     let used = MAX_COMMS.min(journal.header.comms.load(Relaxed) as usize);
     for index in reread(&mut journal.comms[..used], offset_of!(Journal, comms), comm_version, &mut read_at)? {
-        // This communicator's record changed during every read, as a busy one's does with each call. The record is
-        // kept, and only its latest call is marked as unknown.
+        // The rank changed this communicator's record during every attempt to read it, as happens when NCCL calls come
+        // in quick succession. Keep the communicator, but mark its latest call as unknown, since that may be
+        // half-written.
         journal.comms[index].latest_number.zero();
     }
-    // These two tables count each distinct NCCL call. A record's call is written only once, before its count leaves 0.
-    // So a copy can be half-written only if the count left 0 while it was being read.
+    // These two hash tables count how often the rank made each distinct NCCL call. A record gets its call's arguments
+    // only once, before its count rises from 0. So a copy of a record can be half-written only if the count rose from 0
+    // during the read.
     for (tallies, offset) in [
         (&mut journal.tallies[..], offset_of!(Journal, tallies)),
         (&mut journal.tallies_of_other_sizes, offset_of!(Journal, tallies_of_other_sizes)),
@@ -124,7 +129,8 @@ pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt)
     for index in reread(&mut journal.notes, offset_of!(Journal, notes), note_version, &mut read_at)? {
         journal.notes[index].zero();
     }
-    // The count of warnings is read again too, so that it covers the warnings that were just read.
+    // The journal's warnings were just read again, and may now include newer ones. So read the header's count of
+    // warnings again too, or readers of the copy would miss those.
     read_at(journal.header.notes.as_mut_bytes(), offset_of!(layout::Header, notes))?;
     // Kernel names, call sites and algorithms are read last. Other records refer to them by offset, so this order
     // ensures that the copy has every text that those records name.
@@ -149,8 +155,8 @@ fn reread<Record: FromBytes + IntoBytes, Version: PartialEq>(
         }
         let [before, middle, after] = &mut copies;
         for index in std::mem::take(&mut torn) {
-            // `middle` is the second of three reads of the table. A swap moves its record into `table`, since records
-            // cannot be cloned.
+            // Of three reads of the table, keep the record from the second, since the reads before and after it show
+            // whether it was being written. It is swapped into `table` because records cannot be cloned.
             std::mem::swap(&mut table[index], &mut middle[index]);
             if [&before[index], &after[index]].map(&version).iter().any(|other| *other != version(&table[index])) {
                 torn.push(index);

@@ -40,8 +40,8 @@ impl Journal {
     /// Keeps a warning for whoever reads the journal, in a ring buffer where the newest replaces the oldest. Only one
     /// thread at a time may call this.
     pub fn note(&self, kind: NoteKind, text: &str) {
-        // `as u32` takes the low half of `header.notes`, which counts all warnings. The high half is a separate count,
-        // of those from earlier profiling requests.
+        // The new warning's number is the count of warnings so far, which is the low half of `header.notes`. `as u32`
+        // drops the high half, which separately counts the warnings from before the latest profiling request.
         let number = self.header.notes.fetch_add(1, Relaxed) as u32 as usize;
         let record = &self.notes[number % MAX_NOTES];
         // `record.kind` is 0 during the write, so that readers skip the record. Afterwards it has `kind` in its low
@@ -72,8 +72,8 @@ impl Journal {
         let first_of_request = (both_counts >> u32::BITS) as usize;
         let mut kept = KeptNotes { all: Vec::new(), earlier: 0 };
         for number in count.saturating_sub(MAX_NOTES)..count {
-            // A stamp tells how often the ring buffer had wrapped round when a warning was written. So a record that
-            // holds an older or a newer warning than `number` is skipped.
+            // The warning with this `number` may have been overwritten in the ring buffer, or may not be written yet.
+            // So use its record only if that is stamped with the lap of the ring buffer in which `number` falls.
             if let Some(note) = read_whole(&self.notes[number % MAX_NOTES], stamp_of(number)) {
                 kept.all.push(note);
                 kept.earlier += usize::from(number < first_of_request);
@@ -86,9 +86,9 @@ impl Journal {
 /// Returns the warning in `record`, unless the record is being written or has another `stamp`. A stamp tells how often
 /// the ring buffer of warnings had wrapped round when the warning was written.
 fn read_whole(record: &NoteRecord, stamp: u8) -> Option<Note> {
-    // The byte `kind` is 0 during a write, and otherwise has a stamp in its high bits that changes when the record is
-    // reused. So the warning's text is whole if that byte has the expected stamp, and is the same before and after the
-    // text is read.
+    // The rank may be overwriting this warning as we read it. It zeroes the byte `kind` during a write, and then stores
+    // in its high bits the ring buffer's current lap. So the text is intact if that byte shows the expected lap
+    // (`stamp`), and is the same before and after the text is read.
     let before = record.kind.load(Acquire);
     let text = record.text.get();
     fence(Acquire);

@@ -88,7 +88,8 @@ impl Journal {
         pulse.restarts.store(restarts.into(), Relaxed);
         pulse.first.store(now_ns, Relaxed);
         pulse.latest.store(now_ns, Relaxed);
-        // Readers load the machine's id first, so storing it last ensures that they see the times that go with it.
+        // Readers load the machine's id before the times of the rank's heartbeats. Storing it last ensures that a
+        // reader who sees the id also sees those times.
         pulse.machine.store(machine, Release);
     }
 
@@ -109,11 +110,11 @@ impl Journal {
     pub fn set_pause(&self, activity: u64, pause: Pause) {
         let flags =
             [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
-        // The flag `FOUND` is always set, so that a recorded pause in NCCL calls differs from the zeros of a new
-        // journal.
+        // Combine the flags that are true into one bit set. `FOUND` is always in it, so that readers can tell a
+        // recorded pause in the rank's NCCL calls from the zeros of a new journal.
         let flags = flags.into_iter().filter(|(_, holds)| *holds).fold(FOUND, |all, (flag, _)| all | flag);
-        // All that is known about the rank's pause in NCCL calls goes into one word, so that a reader never sees a mix
-        // of two updates.
+        // Pack how long the rank has made no NCCL call, and what it is doing meanwhile, into one atomic word, so that a
+        // reader never sees a mix of two updates.
         let word = flags
             | (pause.streams as u64) << STREAMS_SHIFT
             | (pause.length.as_millis() as u64).min(MOST_MILLISECONDS) << MILLISECONDS_SHIFT
@@ -126,11 +127,12 @@ impl Journal {
     pub fn set_joining(&self, joining: Option<Joining>) {
         let pulse = &self.header.pulse;
         let Joining { id, nranks, is_split } = joining.unwrap_or_default();
-        // `joins` counts entries to and exits from calls that make a communicator. It is part of the rank's count of
-        // NCCL activity, so raising it also marks any recorded pause in NCCL calls as over.
+        // Entering or leaving a call that makes a communicator counts as NCCL activity. So raising this count also
+        // tells readers that any recorded pause in the rank's NCCL calls is over.
         pulse.joins.fetch_add(1, Relaxed);
         pulse.joining_id.store(id, Relaxed);
-        // The word has the number of ranks in its high half. Bit 1 marks a split, and bit 0 that the call is going on.
+        // Describe the call that makes a communicator in one word. The high half is how many ranks take part, bit 1 is
+        // set if the call splits another communicator, and bit 0 is set until the call has returned.
         let word = u64::from(nranks) << 32 | u64::from(is_split) << 1 | u64::from(joining.is_some());
         self.header.joining.store(word, Release);
     }
@@ -140,6 +142,7 @@ impl Journal {
         self.header.pulse.nccl_launches.fetch_add(1, Relaxed);
     }
 
+    /// Returns the communicator that the rank is making, or `None` if it is in no NCCL call that makes one.
     pub(super) fn read_joining(&self) -> Option<Joining> {
         let word = self.header.joining.load(Acquire);
         let id = self.header.pulse.joining_id.load(Relaxed);

@@ -19,7 +19,8 @@ fn get(cell: &AtomicU64) -> u64 {
 /// Unpacks one record of the ring buffer of latest NCCL calls, or returns `None` if it is blank or is being written.
 fn read_call(record: &RingRecord) -> Option<Recent> {
     let number = Some(get(&record.number)).filter(|number| *number != 0)?;
-    // The top 16 bits of `links` are the id of a stored text with the algorithm that NCCL chose, or 0 for none.
+    // The top 16 bits of `links` tell which algorithm and protocol NCCL chose for this call, as the id of a text that
+    // the journal stores. They are 0 if NCCL's choice is unknown.
     let choice = TextId::new((get(&record.links) >> layout::CHOICE_SHIFT) as u16);
     Some(Recent {
         number,
@@ -33,7 +34,8 @@ fn read_call(record: &RingRecord) -> Option<Recent> {
 /// Unpacks a communicator. Its latest call is taken from `recent`, the journal's latest calls, if it is among them,
 /// since the communicator's own record lacks details such as the call's time and stream.
 fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
-    // `number` is the communicator's index plus one, or 0 if the record is blank or is being written.
+    // The record stores the communicator's index, in the rank's order of creation, plus one. 0 means that the record is
+    // blank or is being written, and gives `None`.
     let index = get(&record.number).checked_sub(1)? as u32;
     let latest = match (get(&record.latest_number), record.latest.get()) {
         (number @ 1.., Some(call)) => {
@@ -42,8 +44,9 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
             let logged = recent.binary_search_by_key(&number, |recent| recent.number).ok();
             Some(logged.map_or(Recent { number, call, sequence, details, choice: None }, |at| recent[at]))
         }
-        // The communicator's record names no latest call, perhaps because the rank was just writing one. So look for it
-        // among the rank's latest calls.
+        // The communicator's own record lacks its latest NCCL call, perhaps because the rank was just writing that.
+        // Fall back on the communicator's last call in `recent`, which holds the rank's latest calls on all
+        // communicators.
         _ => recent.iter().rfind(|recent| recent.call.comm == index).copied(),
     };
     Some(Communicator {
@@ -65,7 +68,8 @@ fn read_origin(header: &layout::Header) -> Origin {
         pid: get(&header.pid) as u32,
         program: header.program.get(),
         started: get(&header.started),
-        // This is the path of the node-local journal, if the run directory gets only periodic copies of it.
+        // If the run directory is on a network file system, the rank writes its journal to a node-local file, and
+        // copies that over periodically. `original` is that local file's path, or empty if there is no such file.
         original: Some(header.original.get()).filter(|path| !path.is_empty()).map(Into::into),
     }
 }
@@ -135,12 +139,13 @@ impl Journal {
                 .collect(),
             comms,
             comms_made: get(&header.comms),
-            // These tables count each distinct NCCL call. The second has the calls that found no room in the first.
+            // Both hash tables count how often the rank made each distinct NCCL call. Calls that found no room in the
+            // first are counted in the second, with their sizes ignored.
             tallies: [&self.tallies[..], &self.tallies_of_other_sizes].map(read_tallies).concat(),
             recent,
             logged_calls: get(&header.calls),
-            // Call sites and NCCL's choices of algorithm share one table of JSON texts. Each `read_texts` keeps the
-            // texts that parse as its field's type.
+            // The journal stores call sites, and the algorithms that NCCL chose, as JSON texts in one shared table.
+            // `read_texts` tells them apart by keeping the texts that parse as the type that it is to return.
             sites: self.read_texts(),
             choices: self.read_texts(),
             lost_texts: get(&header.lost_texts),
@@ -173,8 +178,9 @@ impl Journal {
             return Request::from_serial(get(&header.selection_serial));
         }
         let kind = RequestKind::from_code(get(&header.request.kind));
-        // `serial` identifies the profiling request's policy on all ranks, while `ordinal` counts the requests that
-        // this process has adopted.
+        // A profiling request has two ids. `serial` is the time at which the user's settings were written to a policy
+        // file, and is equal on all ranks. `ordinal` is the request's position among those that this process has
+        // adopted.
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
     }
 
@@ -206,7 +212,8 @@ impl Journal {
     fn read_range(&self, record: &RangeRecord) -> Option<Range> {
         let state =
             [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == get(&record.state))?;
-        // Each used word has the offset of a kernel's name in its high half, and a count of launches in its low half.
+        // Each word that is not 0 describes one kernel that ran in the profiler range. Its high half is the offset of
+        // the kernel's name, and its low half is how often the kernel was launched.
         let kernels = record.kernels.iter().map(get).filter(|word| *word != 0).filter_map(|word| {
             let name = layout::text_at(self.names.get((word >> 32) as usize..)?);
             Some(RangeKernel { name, launches: (word as u32).into() })
@@ -216,8 +223,9 @@ impl Journal {
             flags: Flags(get(&record.flags) & u64::from(u32::MAX)),
             // The high half of the flags' word is the host's time from the range's first kernel launch to its last.
             skew_ns: (get(&record.flags) >> 32) as u32,
-            // The subject is what opened the range: an NCCL call, the job's own call to start the profiler, or a
-            // kernel. A kernel is stored as `KERNEL` plus the offset of its name.
+            // `record.subject` tells what opened the profiler range: an NCCL call, the job's own call to start the
+            // profiler, or a kernel launch. A launch is stored as `KERNEL` plus the offset of the kernel's name in
+            // `self.names`.
             subject: match get(&record.subject) {
                 layout::CALL => Subject::Call(record.call.get()?),
                 layout::APP => Subject::App,

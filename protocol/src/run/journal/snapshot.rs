@@ -111,8 +111,9 @@ impl Snapshot {
         let largest = || self.comms.iter().map(|comm| comm.nranks).max();
         match self.liveness {
             Liveness::Copied(_) => {
-                // The more ranks a job has, the less often each copies its journal. If the job's size is not known, its
-                // largest communicator's size stands in.
+                // A copy of a journal lags by up to the time between two copies. That time grows with the job's number
+                // of ranks, to limit the load on the file server. If that number is unknown, the size of the rank's
+                // largest communicator is used instead.
                 crate::run::pace::copy_interval(self.identity.world_size.or_else(largest).unwrap_or(1))
             }
             Liveness::Current | Liveness::Exited => Duration::ZERO,
@@ -377,7 +378,8 @@ impl Range {
     pub fn subject_with_size_as(&self, size: Option<String>) -> String {
         let subject = match &self.subject {
             Subject::Call(call) => call.with_size_as(size),
-            // The job's own call to start the profiler opened the range.
+            // The job opened this profiler range itself, by starting the profiler. `app` is also the word by which a
+            // selector asks for such ranges.
             Subject::App => "app".into(),
             Subject::Kernel(name) => {
                 let base = KernelName::new(name).base;

@@ -59,7 +59,8 @@ impl Journal {
         header.started.store(origin.started, Relaxed);
         header.host.set(&origin.host);
         header.program.set(&origin.program);
-        // `original` is the path of the node-local journal, if the run directory gets only periodic copies of it.
+        // If the run directory is on a network file system, the rank writes its journal to a node-local file, and
+        // copies that over periodically. `original` is that local file's path, or empty if there is no such file.
         header.original.set(origin.original.as_ref().and_then(|path| path.to_str()).unwrap_or(""));
         header.capacity.store(self.ring.len() as u64, Relaxed);
         header.version.store(layout::VERSION, Relaxed);
@@ -125,6 +126,8 @@ impl Journal {
         self.header.copied.store(time, Relaxed);
     }
 
+    /// Counts one more match, such as an NCCL call or a kernel launch, for the user's selector with the index
+    /// `selector`.
     #[inline]
     pub fn count_match(&self, selector: usize) {
         if let Some(count) = self.header.matches.get(selector) {
@@ -132,6 +135,8 @@ impl Journal {
         }
     }
 
+    /// Counts one more NCCL call that the user's selector with the index `selector` has picked for timing. Timing makes
+    /// no profiler ranges, so this uses the selector's count of ranges.
     pub fn count_timed(&self, selector: usize) {
         if let Some(count) = self.header.made.get(selector) {
             count.fetch_add(1, Relaxed);
@@ -154,11 +159,13 @@ impl Journal {
     pub fn open_range(&self, range: &Range) -> usize {
         let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
         let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
-        // A pass of counter collection reuses the record of the previous range, `last`, if that was a pass too. If
-        // `last` lies beyond the table of ranges, no record tells what it was, and its index is reused regardless.
+        // GPU counters are collected in many passes, and each pass is a profiler range. To save room in the journal, a
+        // pass reuses the record of the previous range, `last`, if that was a pass too. If the previous range got no
+        // record because the table was full, its index is reused whatever kind of range it was.
         let reused = last.filter(|last| range.flags.has(Flags::PASS) && self.ranges.get(*last).is_none_or(is_pass));
         let index = reused.unwrap_or_else(|| self.header.ranges.fetch_add(1, Relaxed) as usize);
-        // `made` counts the ranges of each of the user's selectors.
+        // Add one to the number of profiler ranges made for the selector, such as `op=allreduce,count=3`, that asked
+        // for this one.
         if let Some(made) = self.header.made.get(range.selector) {
             made.fetch_add(1, Relaxed);
         }
@@ -168,8 +175,9 @@ impl Journal {
                 .into_iter()
                 .chain(&record.kernels)
                 .for_each(|word| word.store(0, Relaxed));
-            // The subject is what opened the range. A kernel is stored as `KERNEL` plus the offset at which `intern`
-            // has put its name. If the table of names is full, the offset of its end gives an empty name.
+            // Encode what opened the profiler range as one word. A kernel launch is `KERNEL` plus the offset of the
+            // kernel's name in the journal's table of names. If the name does not fit there, the offset of the table's
+            // end is used, which reads back as an empty name.
             let subject = match &range.subject {
                 Subject::Call(call) => {
                     record.call.set(layout::pack(call));
@@ -225,8 +233,9 @@ impl Journal {
             // `intern` finds or adds the name in the journal's table of kernel names, and fails if that table is full.
             let Some(offset) = self.intern(name) else { return };
             let fits = |word: u64| word == 0 || word >> 32 == offset;
-            // Each cell counts one kernel's launches in the range: its high half is the offset of the kernel's name,
-            // and its low half is the count. Use this kernel's cell, or else a free one.
+            // A profiler range's record has a word for each distinct kernel launched in it. The high half is the offset
+            // of the kernel's name, and the low half counts its launches. Find this kernel's word, or else an unused
+            // one.
             if let Some(cell) = record.kernels.iter().find(|cell| fits(cell.load(Relaxed))) {
                 let launches = (cell.load(Relaxed) as u32).saturating_add(1);
                 cell.store(offset << 32 | u64::from(launches), Release);
@@ -272,6 +281,8 @@ impl Journal {
         TextId::new(used as u16 + 1)
     }
 
+    /// Applies `change` to the record of the profiler range at `index`. It does nothing if the journal had no room for
+    /// that range.
     fn with_range(&self, index: usize, change: impl FnOnce(&RangeRecord)) {
         if let Some(record) = self.ranges.get(index) {
             change(record);
@@ -282,14 +293,16 @@ impl Journal {
     fn intern(&self, name: &str) -> Option<u64> {
         let used = (self.header.name_bytes.load(Relaxed) as usize).min(layout::NAME_BYTES);
         let mut offset = 0;
-        // The names lie one after another, and each ends in a zero byte, which `known` includes.
+        // Look for `name` among the kernel names that the journal already stores. They lie one after another, and each
+        // ends in a zero byte, which the slice `known` includes.
         for known in self.names[..used].split_inclusive(|cell| cell.load(Relaxed) == 0) {
             if known.len() == name.len() + 1 && known.iter().zip(name.bytes()).all(|(a, b)| a.load(Relaxed) == b) {
                 return Some(offset as u64);
             }
             offset += known.len();
         }
-        // `room` has one byte more than the name. That byte is still zero, and so ends the name.
+        // Append the new kernel name to the journal's table, if it fits with one byte to spare. That byte is still
+        // zero, and so terminates the name.
         let room = self.names.get(used..=used + name.len())?;
         room.iter().zip(name.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
         self.header.name_bytes.store((used + room.len()) as u64, Release);
