@@ -120,4 +120,8 @@ fn with_no_selector_ncu_takes_what_moves_most_bytes_in_a_step_or_else_the_larges
     );
     let done = sandbox.rangeshim("ncu --ncu FAKE -- JOB alone reduce:8*2 gather:5 use:1 reduce:999").succeeded();
     assert!(done.said_once("no pattern").said_once("is the largest").out.starts_with("gather 40B"));
+    // The step is on a communicator of one rank, so the only data that moves between ranks does so outside it.
+    let line = format!("ncu --ncu FAKE -- JOB alone gather:5 use:1 {}", "allgather:256*4 allreduce:1 ".repeat(6));
+    let done = sandbox.rangeshim(&line).succeeded();
+    assert!(done.said_once("is the largest").out.starts_with("gather 40B"));
 }

@@ -76,9 +76,10 @@ fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")
     })?;
     survey.warn_of_gaps(&listing);
-    // Tell the user why this collective was chosen for profiling. `per_step` is `None` if the job's calls showed no
-    // repeating training step, in which case they were ranked by the bytes of one call.
-    let why = if row.per_step.is_some() { "moves most bytes in a step" } else { "is the largest" };
+    // Tell the user why this collective was chosen for profiling. Calls that are in no training step were ranked by
+    // the bytes of one call.
+    let is_in_a_step = row.per_step.is_some_and(|calls| calls > 0);
+    let why = if is_in_a_step { "moves most bytes in a step" } else { "is the largest" };
     output::say(format_args!("chose --select {}, which {why}", row.selector));
     Ok(row.selector.to_string())
 }
