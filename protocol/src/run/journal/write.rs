@@ -5,6 +5,7 @@
 //! name.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::fence;
 
 use serde::Serialize;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -175,6 +176,7 @@ impl Journal {
                 .into_iter()
                 .chain(&record.kernels)
                 .for_each(|word| word.store(0, Relaxed));
+            fence(Release);
             // Encode what opened the profiler range as one word. A kernel launch is `KERNEL` plus the offset of the
             // kernel's name in the journal's table of names. If the name does not fit there, the offset of the table's
             // end is used, which reads back as an empty name.
