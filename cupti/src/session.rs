@@ -135,9 +135,9 @@ impl Partial {
 /// Has exclusive use of a GPU's counters to collect one [`Configuration`], pass by pass, and releases them when
 /// dropped.
 ///
-/// To collect another configuration, or to go on from a [`Partial`] other than its latest, a new session is needed,
-/// although its first pass is slow to start. A session cannot be reconfigured because, with CUPTI 13.0, a second
-/// `cuptiRangeProfilerSetConfig` on one profiler object ends the job.
+/// A session can only add passes to the counts that its own last pass produced. To take a pass again, or to collect
+/// another configuration, a new session is needed, although its first pass is slow to start. A session cannot be
+/// reconfigured because, with CUPTI 13.0, a second `cuptiRangeProfilerSetConfig` on one profiler object ends the job.
 pub struct Session {
     cupti: &'static Cupti,
     /// The address of CUPTI's range profiler object, which lives until the session is dropped.

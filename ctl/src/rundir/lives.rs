@@ -31,8 +31,8 @@ pub struct Lives {
 
 /// What is known of processes on other machines, besides their journals.
 enum KnownOfOthers {
-    /// When the last of the run's `rangeshim` processes ended, if all have. A `rangeshim` process leaves no process of
-    /// its job running when it ends.
+    /// When the last of the run's `rangeshim` processes ended, or `None` unless all are known to have ended. A
+    /// `rangeshim` process leaves no process of its job running when it ends.
     CommandsEnded(Option<u64>),
     Beats(HashMap<ProcessId, LatestBeat>),
     /// All processes on other machines are alive, except these.

@@ -100,8 +100,9 @@ impl Cursor {
         !self.is_finished() && past_skip % every == 0 && count.is_none_or(|count| past_skip / every < count)
     }
 
-    /// Counts a profiler range as started at the selector match with the number `occurrence`, and returns the number of
-    /// the range's last match. Returns `None` if the next start has meanwhile moved to a later match.
+    /// Records that a profiler range starts at the `occurrence`th call that fits the selector, counted from 0. Returns
+    /// the number of the last such call that the range will cover. Returns `None`, and records nothing, if the
+    /// selector's next range has meanwhile been scheduled for a later call than this one.
     pub fn start(&self, occurrence: u64) -> Option<u64> {
         if occurrence < self.due.load(Relaxed) {
             return None;

@@ -43,9 +43,9 @@ enum Moment {
 /// Makes this thread wait while another thread of the process starts or stops the profiler. Starting or stopping waits
 /// for the whole GPU, and would hang on a kernel of this thread that in turn waits for the other thread's rank.
 ///
-/// `batch` has the ranks whose work this thread launches. Every rank counts selector matches, so each can tell when a
-/// rank that is `chosen` for profiling `lags`: it has yet to open (`BeforeLaunch`) or close (`AfterLaunch`) a profiler
-/// range at a match that this rank has already counted.
+/// `batch` has the ranks whose work this thread launches. Every rank counts the calls that fit the user's selectors.
+/// So it can tell when a profiled rank is behind it: that rank has yet to open (`BeforeLaunch`) or close
+/// (`AfterLaunch`) a profiler range at a call that this rank has already counted.
 #[inline]
 fn hold(batch: BatchRanks, moment: Moment) {
     // No thread need wait unless some rank's measuring may wait for the whole GPU, as starting a profiler does.

@@ -169,7 +169,7 @@ impl Session<'_> {
             // Barrier 1: no node may start its ranks until the leading `rangeshim` process has emptied and remade the
             // folder in which they write their journals (status files).
             peers.barrier()?;
-            // This runs ncu on every node, and ends with barrier 2, at which all nodes get the same merged outcome. So
+            // This runs ncu on every node, and ends with a barrier at which all nodes get the same merged outcome. So
             // they all decide alike whether to run ncu again without any metrics that it has refused.
             let Attempt { findings, stalled_after, sm_clock } = self.attempt_on_all_nodes(peers, rank, profile)?;
             let should_retry = self.request.drop_refused(&findings.refused);
