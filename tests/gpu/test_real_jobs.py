@@ -22,8 +22,7 @@ def functions(row):
 def listed(bench, job, calls_by_rank):
     """The step's rows, after checking its length on each rank, NCCL's choices, and the length of the table."""
     log = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "TUNING", "NCCL_DEBUG_FILE": "%p.nccl"}
-    # --settle must exceed the time of three steps, which is nearly 6 s while five tests share the GPU.
-    listing = json.loads(bench.rangeshim("list", "--settle", "9s", "--format", "json", "--", *job, env=log).stdout)
+    listing = json.loads(bench.rangeshim("list", "--settle", "4s", "--format", "json", "--", *job, env=log).stdout)
     assert {rank: step["calls"] for step in listing["steps"] for rank in step["ranks"]} == dict(
         enumerate(calls_by_rank)
     )
