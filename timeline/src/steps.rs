@@ -103,7 +103,8 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
     // `longest.pattern` may be many training steps and then an evaluation, in which case it is cut down to one step
     // below. So judge now whether other calls interrupt its repeats, and whether the repeats still go on. Afterwards,
     // each regular evaluation would look like an interruption.
-    let may_be_part = may_be_part_of_longer(&longest.pattern);
+    let may_be_part = may_be_part_of_longer(&longest.pattern)
+        || (measures::is_plain(&longest.pattern, operations) && interruptions_recur(&longest));
     let is_current = measures::is_current(&longest.pattern, operations);
 
     // If the longest repeating pattern is really many training steps and then an evaluation, cut it down to one step.
@@ -183,8 +184,25 @@ fn may_be_part_of_longer(pattern: &Pattern) -> bool {
     // `OVERDUE_RUN_RATIO` times as long as every earlier one.
     let may_be_interrupted_again = earlier.iter().any(|length| *latest < OVERDUE_RUN_RATIO * length);
     // Once interruptions have split a pattern's repeats into `IRREGULAR_RUNS` runs, it no longer counts as part of a
-    // longer pattern. If the interruptions were regular, the search would have found that longer pattern by then.
+    // longer pattern. With one regular interruption in each step, the search would have found that step by then.
     run_lengths.len() < IRREGULAR_RUNS && may_be_interrupted_again
+}
+
+/// Whether the calls that interrupt `pattern` have begun to repeat too, although not yet often enough to be found as a
+/// pattern. `tokens` are the rank's operations as numbers.
+///
+/// Under tensor parallelism, other calls interrupt one all-reduce (`t`) many times in each training step:
+///
+/// ```text
+/// g t t g t t t r t t a   g t t g t t t r t t
+/// |-----------------|     |-----------------|   the latest calls have come before, interruptions included
+/// ```
+fn interruptions_recur(TokenPattern { pattern, tokens }: &TokenPattern) -> bool {
+    let runs = Vec::from_iter(pattern.runs());
+    let [.., second_last_run, _] = runs[..] else { return false };
+    let repeated = periods::repeated_ending(tokens);
+    let has_two_interruptions = repeated > tokens.len() - second_last_run[0];
+    has_two_interruptions && 100 * repeated >= LEAST_RECURRING_PERCENT * (tokens.len() - pattern.starts[0])
 }
 
 /// Whether back-to-back repeats of `pattern` cover enough of the operations from its first repeat to its last for it to

@@ -268,3 +268,33 @@ fn seeded_random_jobs_get_the_step_that_they_were_made_from() {
         assert_eq!(job.length(), Some(calls), "seed {seed}");
     }
 }
+
+/// The calls are those of a Llama with two layers, under tensor parallelism and FSDP2, with three micro-batches.
+#[test]
+fn a_call_that_many_others_interrupt_in_each_step_is_in_doubt_until_the_step_is_found() {
+    let forward = "! g500 g300 t? t? g300 t? t? g500 g300";
+    let backward = "t? t? t? t? t?";
+    let micro_batch = format!("{forward} {backward} {backward}");
+    let step = format!("{micro_batch} {micro_batch} {forward} {backward} r300 {backward} r300 r500 a4");
+    let mut job = Job::new(0);
+    job.run("s64", 14).run(&step, 3);
+    assert_eq!(job.length(), Some(61));
+    // From the middle of the second step on, the calls show that they repeat on a larger scale.
+    for seen in 14 + 61 + 30..job.operations.len() {
+        let found = steps::find(&job.operations[..seen]);
+        assert!(found.as_ref().is_none_or(|step| step.may_be_part), "after {seen} calls: {found:?}");
+    }
+}
+
+#[test]
+fn a_step_of_one_call_is_certain_although_logging_interrupts_it_at_random() {
+    for seed in 0..20 {
+        let mut job = Job::new(seed);
+        for _ in 0..80 {
+            let steps = 20 + job.below(60);
+            job.run("a900", steps).run("b8", 1);
+        }
+        let step = job.run("a900", 10).timeline().step.unwrap();
+        assert_eq!((step.length(), step.may_be_part), (1, false), "seed {seed}");
+    }
+}

@@ -54,8 +54,11 @@ pub const LEAST_DENSITY_PERCENT: usize = 50;
 /// unrelated calls.
 pub const FEWEST_LONE_REPEATS: usize = 16;
 /// A pattern of calls that has come in this many separate bursts of repeats, and is part of no longer pattern, is a
-/// training step with irregular interruptions. Regular ones would have formed a longer pattern by then.
+/// training step with irregular interruptions. One in each step would have formed a longer pattern by then.
 pub const IRREGULAR_RUNS: usize = 6;
+/// A rank's latest calls hint at a longer training step if they repeat earlier ones for this percentage of its calls. A
+/// shorter repetition also arises by chance, when other calls interrupt the steps at random.
+pub const LEAST_RECURRING_PERCENT: usize = 25;
 /// The interruptions of a repeating pattern of calls count as irregular once its latest unbroken burst of repeats is
 /// this many times as long as every earlier one. A regular interruption would have come again by then.
 pub const OVERDUE_RUN_RATIO: usize = 2;
