@@ -10,7 +10,8 @@ use crate::thresholds::{JITTER_NS, STEADY_SHARE, TURN_NS};
 pub struct Noise {
     /// A delay that is too small to matter beside the work itself.
     pub negligible_ns: f64,
-    /// For how many time slices of other processes on a shared GPU a punctual rank can keep its peers waiting.
+    /// The longest that a punctual rank can keep its peers waiting on a shared GPU, counted in other processes' time
+    /// slices.
     pub turns: f64,
 }
 

@@ -156,7 +156,7 @@ fn how_far_waiting_was_judged(range: &MeasuredRange) -> Option<RangeNote> {
     range.passes().filter(|passes| *passes > 1).map(|passes| RangeNote::OnePassJudged { passes })
 }
 
-/// For how long the busiest SM worked, from its cycles and the clock that was measured.
+/// Returns how long the GPU's busiest SM worked during `range`: its active cycles, divided by the measured clock rate.
 fn busy_ns(range: &MeasuredRange) -> Option<f64> {
     Some(range.metric(CYCLES)? / range.ncu()?.sm_clock?.steady_ghz()?)
 }

@@ -39,7 +39,7 @@ pub fn diagnose(job: &Job) -> Vec<Verdict> {
 /// The outcome of simulating the recorded calls of connected ranks against each other.
 struct Replayed {
     waits: Waits,
-    /// For each operation that has ended although its ranks' calls disagree, those calls.
+    /// The mismatched operations that have ended all the same. Each is a list of its ranks' calls.
     differing: Vec<Vec<CallPlace>>,
 }
 

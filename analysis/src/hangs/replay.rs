@@ -133,8 +133,8 @@ struct Replay<'a> {
     /// The launches that can start.
     ready: Vec<usize>,
     under_way: HashMap<OperationKey, OperationUnderWay>,
-    /// For each sequence of operations, such as a communicator's collectives: the sequence number and the calls of the
-    /// first operation whose calls differ.
+    /// The first mismatch in each numbered sequence of operations, such as one communicator's collectives. It holds the
+    /// operation's sequence number, and its ranks' calls.
     differing: BTreeMap<Numbering, (u64, Vec<CallPlace>)>,
 }
 

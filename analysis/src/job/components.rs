@@ -27,7 +27,7 @@ struct CommName {
 
 /// A rank that has made a communicator, or is making it.
 struct Claimant {
-    /// Its rank number within the communicator, which it knows only once the communicator is made.
+    /// The rank's number within the communicator, or `None` while the communicator is still being made.
     place: Option<u32>,
     is_running: bool,
 }

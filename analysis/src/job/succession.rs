@@ -66,7 +66,8 @@ pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
     worlds.extend(ranked.into_iter().map(|(_, world)| world));
 }
 
-/// For each set of ranks in `worlds`, which are in order, whether a later attempt of the job has taken its place.
+/// Returns whether a restart of the job has replaced each of `worlds` (sets of ranks that were numbered together). They
+/// must be sorted from first to last.
 ///
 /// ```text
 /// first trainer    ended, and has joined the server    replaced by the second, which began after it and is as large

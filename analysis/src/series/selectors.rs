@@ -56,8 +56,9 @@ impl OmittedTerms {
     }
 }
 
-/// The index of the operation that stands for the recurring call `series`: its first in the first step past warm-up.
-/// For a call outside the step it is the second occurrence, since the first sets NCCL up.
+/// Returns the index of the operation that stands for the recurring call `series`: its first occurrence in the first
+/// training step past warm-up. A call outside the steps is represented by its second occurrence, since the first sets
+/// NCCL up.
 pub fn example(series: &Series) -> usize {
     series.in_step.first().or(series.members.get(1)).copied().unwrap_or(series.members[0])
 }

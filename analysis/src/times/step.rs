@@ -76,7 +76,7 @@ pub struct Overlap {
     pub beside_ns: u64,
     /// The total time of this kernel's launches in one step, as a mean over the ranks.
     pub total_ns: u64,
-    /// By how much less `total_ns` would be if the kernel never ran beside NCCL.
+    /// The part of `total_ns` that would be saved if the kernel never ran beside NCCL.
     pub cost_ns: i64,
 }
 

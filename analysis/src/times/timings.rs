@@ -86,7 +86,7 @@ pub struct RankTiming {
     pub bandwidth: Bandwidth,
     /// The rank's own number for the communicator.
     comm: u32,
-    /// By how much the rank arrived after the earliest rank, added up over all occurrences of the call.
+    /// The rank's delay behind the earliest rank to arrive, added up over all occurrences of the call.
     behind_ns: u128,
     /// The most by which the rank arrived after the earliest rank in a single occurrence of the call.
     most_behind_ns: u128,

@@ -75,13 +75,13 @@ pub struct MedianPass {
 /// What is known of a collective besides the numbers derived from its counters.
 #[derive(Default)]
 pub struct Evidence<'a> {
-    /// In bytes for one rank: the least payload that was measured, and the greatest that this recurring call is made
-    /// with.
+    /// Two sizes of one rank's payload, in bytes: the least that was measured, and the greatest with which the job
+    /// makes this call.
     pub payloads: Option<(u64, u64)>,
     /// The bytes that a rank sends under the ring algorithm for each byte of payload.
     pub sent_per_byte: Option<f64>,
-    /// For an all-to-all made of grouped sends and receives, the most bytes that the rank may have received. That can
-    /// be far more than it sends.
+    /// The most bytes that the rank may have received, if the operation is an all-to-all made of grouped sends and
+    /// receives. A rank can receive far more than it sends.
     pub received: Option<u64>,
     /// NCCL's name for the collective's protocol, if that was the same in every pass of counter collection.
     pub protocol: Option<&'a str>,

@@ -68,7 +68,8 @@ struct NodeMembers {
     searched: Option<Instant>,
     /// Whether a pass of counter collection on this communicator has ended before.
     have_met: bool,
-    /// In how many passes of counter collection in a row some other rank has not been seen to reach the collective.
+    /// The number of consecutive passes of counter collection in which some other rank was not seen to reach the
+    /// collective.
     vain_waits: u32,
 }
 
