@@ -75,7 +75,7 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
         if number == kind {
             times::append(
                 &LaunchKind {
-                    call: Call { size: None, ..call },
+                    call: call.without_size(),
                     comm_id,
                     calls: 1,
                     mixed: false,

@@ -20,6 +20,13 @@ pub enum RangeFlag {
     Incomplete,
 }
 
+impl RangeFlag {
+    /// Whether this flag says that a range's counters include spinning for a peer.
+    pub(super) fn tells_of_spinning(self) -> bool {
+        matches!(self, RangeFlag::Waited | RangeFlag::PassesDisagree)
+    }
+}
+
 /// A caveat that the report prints under a profiled range, with the numbers that its sentence needs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RangeNote {
@@ -77,7 +84,7 @@ pub enum RangeNote {
 impl RangeNote {
     /// Whether this caveat says that the range's counters include spinning for a peer.
     pub fn tells_of_spinning(&self) -> bool {
-        matches!(self.flag(), Some(RangeFlag::PassesDisagree | RangeFlag::Waited))
+        self.flag().is_some_and(RangeFlag::tells_of_spinning)
     }
 
     /// The machine-readable flag that goes with this caveat. Only caveats on the passes of in-job counter collection

@@ -67,7 +67,7 @@ impl JudgedRange {
 }
 
 fn tell_of_spinning(flags: &[RangeFlag]) -> bool {
-    flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag))
+    flags.iter().any(|flag| flag.tells_of_spinning())
 }
 
 /// Works out what the metrics of `range` mean: the doubts about them, the kernel's own time, the rates and other

@@ -109,9 +109,9 @@ pub enum WaitedIn {
         sequence: u64,
         group: Option<Arc<Group>>,
     },
-    /// The ranks wait in `ncclCommSplit`. Holds the parent communicator, if that is known.
+    /// The rank waits in `ncclCommSplit`. Holds the parent communicator, if that is known.
     Split(Option<Arc<Group>>),
-    /// The ranks wait in a call that creates a communicator. `nranks` is that communicator's size, or 0 if unknown.
+    /// The rank waits in a call that creates a communicator. `nranks` is that communicator's size, or 0 if unknown.
     Making {
         nranks: u32,
     },

@@ -46,7 +46,7 @@ impl LaunchShape {
 
 impl SeriesKey {
     pub fn new(call: Call, launch: LaunchShape, sizes: SizeClass) -> SeriesKey {
-        SeriesKey { call: Call { size: None, ..call }, launch, sizes }
+        SeriesKey { call: call.without_size(), launch, sizes }
     }
 
     /// This key with another number for its communicator. Each member numbers its communicators by itself.

@@ -135,12 +135,10 @@ pub(super) fn series_of(
             && ranks_read.insert(rank)
             && let Some(history) = read_calls(rank).map(steps::history_of)
         {
-            // Find the training step in this rank's recorded calls. `find` returns one result for each rank that it is
-            // given.
-            let stretch = steps::find(&[&history]).pop();
+            let stretch = history.stretch();
             for series in all.iter_mut().filter(|series| series.rank == rank) {
                 let timed = timings[series.most_exposed].for_a_selector();
-                series.selector = selectors::for_timed_series(stretch.as_ref(), &timed);
+                series.selector = selectors::for_timed_series(Some(&stretch), &timed);
             }
         }
     }

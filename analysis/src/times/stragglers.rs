@@ -15,7 +15,6 @@
 //! between steps. One that costs much in only a few steps is said to have *pauses*. A pipeline's bubble is waiting on
 //! every stage, and so sets no stage apart.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
 use rangeshim_timeline::median;
@@ -55,9 +54,9 @@ pub struct RankPauses {
 
 #[derive(Default)]
 pub struct SlowRanks {
-    /// The ranks that slow most steps down, worst first.
+    /// The ranks that slow most steps down.
     pub stragglers: Vec<Straggler>,
-    /// The ranks that held the others up in some steps only, the longest delay first.
+    /// The ranks that held the others up in some steps only.
     pub pauses: Vec<RankPauses>,
     /// Whether there is no straggler, but a rank that would be one if the steps did not differ so much.
     pub is_unsure: bool,
@@ -112,8 +111,6 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
             None => found.pauses.extend(comparison.pauses(rank.rank, excess)),
         }
     }
-    found.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
-    found.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
     // A rank may be late for a collective merely because another rank has kept it waiting. So the report may blame
     // only these suspects for being late: the stragglers or, if there are none, the ranks that have delayed the
     // training steps most.

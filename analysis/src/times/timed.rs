@@ -1,6 +1,5 @@
 //! One rank's timed launches, and how they group into series (recurring calls).
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,6 +8,7 @@ use rangeshim_protocol::{Call, KernelName, Op};
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::operations::Operation;
 use rangeshim_timeline::series::SizeClass;
+use rangeshim_timeline::steps::tokens;
 
 use crate::job::RankId;
 use crate::series::{LaunchShape, SeriesKey};
@@ -45,7 +45,7 @@ pub struct TracedKernel {
 }
 
 /// Identifies a recurring call on one communicator, in a form that is equal on all its members.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupSeries {
     /// The communicator's number in this key is always 0, since each member numbers its communicators differently.
     pub key: SeriesKey,
@@ -81,13 +81,13 @@ impl Timed {
     /// Groups the rank's timed launches by recurring call, by the rule that `rangeshim list` applies to its calls.
     pub(super) fn series(&self) -> Vec<(GroupSeries, Vec<&Sample>)> {
         // Each timed NCCL launch refers to an entry of `self.kinds`, which describes its call. Entries that differ only
-        // in details such as the call site may be of the same recurring call. So each entry is mapped to the index of
-        // the first that is equal to it apart from those details.
-        let class_of_kind = first_equals(self.kinds.iter().map(|kind| GroupSeries::new(kind, SizeClass::Fixed(None))));
+        // in details such as the call site may be of the same recurring call. So entries that are equal apart
+        // from those details get the same number.
+        let class_of_kind = tokens(self.kinds.iter().map(|kind| GroupSeries::new(kind, SizeClass::Fixed(None))));
         let operation = |sample: &&Sample| {
             let kind = self.kind_of(sample);
             let call = Call { size: sample.size, ..kind.call };
-            let class = class_of_kind[sample.kind as usize] as u32;
+            let class = class_of_kind[sample.kind as usize];
             let plain = Operation::new(call, class, sample.sequence, sample.start.max(0) as u64);
             Operation { is_uneven: kind.uneven, ..plain }
         };
@@ -109,24 +109,17 @@ impl Timed {
     fn samples_by_numbering(&self) -> Vec<Vec<&Sample>> {
         // For each description of an NCCL launch in `self.kinds`, find which counter gives it its sequence numbers. A
         // communicator has one counter for its collectives, one for each peer and direction of its sends and receives,
-        // and one for all-to-alls made of those. A counter is identified by the index of the first description that
-        // uses it.
-        let numbering_of_kind = first_equals(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
+        // and one for all-to-alls made of those. The counters are numbered in order of first use.
+        let numbering_of_kind = tokens(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
             let has_own_numbers = !call.op.is_collective() || call.op == Op::AllToAllV;
             (comm_id, has_own_numbers.then_some((call.op, call.peer)))
         }));
         let mut runs = vec![Vec::new(); self.kinds.len()];
         for sample in &self.samples {
-            runs[numbering_of_kind[sample.kind as usize]].push(sample);
+            runs[numbering_of_kind[sample.kind as usize] as usize].push(sample);
         }
         runs.retain(|samples| !samples.is_empty());
         runs.iter_mut().for_each(|samples| samples.sort_by_key(|sample| sample.sequence));
         runs
     }
-}
-
-/// For each of `keys`, the index of the first key that is equal to it: `a b a c b` gives `0 1 0 3 1`.
-fn first_equals<Key: Ord>(keys: impl Iterator<Item = Key>) -> Vec<usize> {
-    let mut firsts = BTreeMap::new();
-    keys.enumerate().map(|(at, key)| *firsts.entry(key).or_insert(at)).collect()
 }

@@ -19,8 +19,12 @@ pub fn warn(message: impl Display) {
 
 /// Writes a command's result to standard output. A reader that closes the pipe early, like `head`, is no error.
 pub fn result(bytes: impl AsRef<[u8]>) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
+    stream(|mut stdout| stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()))
+}
+
+/// Lets `write` put a result on standard output piece by piece. A reader that closes the pipe early is no error.
+pub fn stream(write: impl FnOnce(io::StdoutLock) -> io::Result<()>) -> Result<()> {
+    match write(io::stdout().lock()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.context("could not write the result"),
     }

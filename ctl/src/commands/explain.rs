@@ -18,7 +18,7 @@ use crate::launch::attend::{ResultProbe, attend};
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope};
 use crate::nvidia::cupti;
-use crate::rundir::{CommandName, Manifest, Owed, traces};
+use crate::rundir::{CommandName, Manifest, traces};
 
 /// After the job has traced its last training steps, the ranks get this long, plus the time of [`STEPS_TO_SAVE`] steps,
 /// to save their traces. Then the report is made of the traces that are there.
@@ -32,7 +32,7 @@ pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     let start = &arguments.start;
     let cupti_path = arguments.cupti.clone().or_else(|| vars::path(vars::CUPTI));
     let policy = explain_policy(arguments.steps, cupti_path)?;
-    let manifest = Manifest::new(CommandName::Explain, &start.job, &policy, Owed::STEP);
+    let manifest = Manifest::new(CommandName::Explain, &start.job, &policy);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     // `keeping_a_long_step` enlarges the ranks' journals, so that they hold a few long training steps of NCCL calls.
     let job_in = |run_path: &Path| launch.job.with_policy(&policy, run_path).keeping_a_long_step();

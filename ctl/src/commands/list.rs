@@ -11,7 +11,7 @@ use crate::launch::peers::Peers;
 use crate::launch::supervise::Supervisor;
 use crate::launch::survey::{self, Options, Survey};
 use crate::launch::{Launch, Scope};
-use crate::rundir::{CommandName, Manifest, Owed};
+use crate::rundir::{CommandName, Manifest};
 use crate::views::json::ListingJson;
 use crate::views::words::Names;
 use crate::views::{csv, text};
@@ -19,7 +19,7 @@ use crate::views::{csv, text};
 /// Runs `rangeshim list`: runs the job until its NCCL calls repeat (a *survey*), and prints those calls.
 pub fn command(arguments: &cli::List) -> Result<ExitCode> {
     let start = &arguments.start;
-    let manifest = Manifest::new(CommandName::List, &start.job, &Policy::default(), Owed::RANKS);
+    let manifest = Manifest::new(CommandName::List, &start.job, &Policy::default());
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let options = Options {
         settle: arguments.settle,

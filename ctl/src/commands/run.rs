@@ -17,7 +17,7 @@ use crate::launch::job::Job;
 use crate::launch::supervise::Supervisor;
 use crate::launch::watcher::Unwatched;
 use crate::launch::{Launch, Run, Scope, stall};
-use crate::rundir::{self, CommandName, Manifest, Owed, RunResults, TimesWanted};
+use crate::rundir::{self, CommandName, Manifest, RunResults, TimesWanted};
 use crate::views::words::problems;
 
 /// Runs `rangeshim run`: starts the job with the library preloaded, and returns the job's exit code.
@@ -37,7 +37,7 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
         output::warn(format_args!("{error:#}. The job runs without the library"));
         return run_unwatched(&Supervisor::new()?, &job);
     }
-    let mut manifest = Manifest::new(CommandName::Run, &start.job, &policy, Owed::NOTHING);
+    let mut manifest = Manifest::new(CommandName::Run, &start.job, &policy);
     manifest.policy_file = policy_file_for_manifest(&arguments.launch)?;
     let launch = Launch::prepare(start, Scope::Independent, manifest)?;
     let mut job = with_flags_as_variables(launch.job.clone(), arguments, &policy)?;

@@ -195,7 +195,7 @@ pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
         // `RunDir::planned` needs a manifest to compute the path of the job's results directory. In a job with several
         // `rangeshim` processes, that path depends only on `--out` or on the id of the `srun` or `mpirun` job, so a
         // dummy subcommand and default settings will do.
-        let manifest = Manifest::new(CommandName::Run, &start.job, &Policy::default(), Default::default());
+        let manifest = Manifest::new(CommandName::Run, &start.job, &Policy::default());
         _ = RunDir::planned(start.out.as_deref(), &manifest)
             .and_then(|run| refusals::write(&run, &secrets::mask_own_in(why)));
     }

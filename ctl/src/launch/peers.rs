@@ -108,11 +108,6 @@ enum BarrierEvent {
     PeerRelaunches,
 }
 
-/// A sort key that puts a job's `rangeshim` processes in the same order on every node.
-fn task_order(task: &Task) -> impl Ord + use<> {
-    (task.number, task.host.clone(), task.pid)
-}
-
 impl PeerView {
     /// Fails if another `rangeshim` process of the job has reported an error, has finished, is among the `dead`, or has
     /// not changed its heartbeat counter for [`LONGEST_SILENCE`].
@@ -190,7 +185,7 @@ impl<'a> Peers<'a> {
             Role::Rank { number, .. } => number == self.leader,
             // Where each node has one `rangeshim` process, the one that sorts first by task number, host and pid
             // coordinates the others. Every node compares the same processes, so all choose the same leader.
-            _ => self.view.borrow().tasks.iter().all(|other| task_order(&self.own.get()) < task_order(other)),
+            _ => self.view.borrow().tasks.iter().all(|other| self.own.get().order() < other.order()),
         }
     }
 
@@ -428,7 +423,7 @@ impl<'a> Peers<'a> {
     fn values_at_barrier<T: DeserializeOwned>(&self, barrier: usize) -> Result<Vec<T>> {
         let mut tasks = self.view.borrow().tasks.clone();
         tasks.push(self.own.get().clone());
-        tasks.sort_by_key(task_order);
+        tasks.sort_by_key(Task::order);
         let values = tasks.into_iter().map(|mut task| task.barrier_values.swap_remove(barrier));
         values.map(|value| Ok(serde_json::from_value(value)?)).collect()
     }

@@ -45,12 +45,12 @@ impl CommandName {
         }
     }
 
-    /// The results without which a run of this command counts as failed. This is for the manifests of version 0.1.0,
-    /// which do not record them.
-    fn usually_owes(self) -> Owed {
+    /// The results without which a run of this command counts as failed.
+    fn owes(self) -> Owed {
         match self {
             CommandName::Run => Owed::NOTHING,
             CommandName::Counters => Owed::RANGES,
+            CommandName::Explain => Owed::STEP,
             CommandName::Nsys => Owed::NSYS_REPORTS,
             _ => Owed::RANKS,
         }
@@ -95,9 +95,8 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// Describes a run of `command` on `job`, with any secrets in the job's arguments masked. `owed` says which results
-    /// the run must produce to count as a success.
-    pub fn new(command: CommandName, job: &[OsString], policy: &Policy, owed: Owed) -> Manifest {
+    /// Describes a run of `command` on `job`, with any secrets in the job's arguments masked.
+    pub fn new(command: CommandName, job: &[OsString], policy: &Policy) -> Manifest {
         let job = secrets::mask(&Vec::from_iter(job.iter().map(|word| word.as_encoded_bytes())));
         Manifest {
             format: FORMAT,
@@ -114,7 +113,7 @@ impl Manifest {
             // Record the id of the Slurm job step or MPI job that we run under, if any. It tells the `rangeshim`
             // processes of this job from those of another that uses the same directory.
             step: launcher::step(),
-            owed: Some(owed),
+            owed: Some(command.owes()),
             policy_file: None,
             policy: policy.clone(),
         }
@@ -140,7 +139,7 @@ impl Manifest {
 
     /// The results without which this run counts as failed.
     pub fn owed(&self) -> Owed {
-        self.owed.unwrap_or(self.command.usually_owes())
+        self.owed.unwrap_or(self.command.owes())
     }
 
     /// Reads a run's `run.json`, and tolerates a damaged one, because the rest of the run can be read without it.
@@ -180,8 +179,8 @@ mod tests {
 
     #[test]
     fn what_is_owed_comes_from_the_command_only_if_the_manifest_does_not_say() {
-        let mut json =
-            serde_json::to_value(Manifest::new(CommandName::Nsys, &[], &Policy::default(), Owed::RANKS)).unwrap();
+        let mut json = serde_json::to_value(Manifest::new(CommandName::Nsys, &[], &Policy::default())).unwrap();
+        json["owed"] = serde_json::to_value(Owed::RANKS).unwrap();
         assert_eq!(serde_json::from_value::<Manifest>(json.clone()).unwrap().owed(), Owed::RANKS);
         json.as_object_mut().unwrap().remove("owed");
         assert_eq!(serde_json::from_value::<Manifest>(json).unwrap().owed(), Owed::NSYS_REPORTS);

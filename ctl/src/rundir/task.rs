@@ -96,12 +96,17 @@ impl Task {
         here.is_running(&self.process()) == Some(false)
     }
 
+    /// Returns a sort key that puts a job's `rangeshim` processes in the same order on every node.
+    pub fn order(&self) -> impl Ord + use<> {
+        (self.number, self.host.clone(), self.pid)
+    }
+
     /// Reads the files of all `rangeshim` processes that have joined `run`. They are sorted in the same order on every
     /// node.
     pub fn all_in(run: &Path) -> Vec<Task> {
         let files = paths::files_in(&run.join(FOLDER), "json").into_iter();
         let mut tasks: Vec<Task> = files.filter_map(|file| json::read_json(&file).ok()?).collect();
-        tasks.sort_by_key(|task| (task.number, task.host.clone(), task.pid));
+        tasks.sort_by_key(Task::order);
         tasks
     }
 

@@ -25,7 +25,7 @@ struct Diagnosis {
 /// Saves the `status` of a stalled job in the `folder` of its journals. `suspects` are the ranks that may hold the job
 /// up.
 pub fn save(status: StatusJson, suspects: &[Suspect], folder: &Path) -> Result<()> {
-    let is_first_hand = suspects.iter().any(Suspect::is_here);
+    let is_first_hand = Suspect::count_here(suspects) != 0;
     let diagnosis = Diagnosis { status: StatusJson { saved: true, ..status }, is_first_hand };
     rundir::write_json(&rundir::diagnosis_file(folder), &diagnosis)
 }

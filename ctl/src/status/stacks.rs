@@ -33,8 +33,10 @@ impl Suspect {
         ranks.filter(|rank| !rank.life.has_ended() && rank.is_at_rest()).map(suspect).collect()
     }
 
-    pub fn is_here(&self) -> bool {
-        Machine::this().has(&self.process)
+    /// Counts the `suspects` whose processes are on this machine.
+    pub fn count_here(suspects: &[Suspect]) -> usize {
+        let here = Machine::this();
+        suspects.iter().filter(|suspect| here.has(&suspect.process)).count()
     }
 }
 

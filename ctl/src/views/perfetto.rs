@@ -5,13 +5,14 @@
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rangeshim_analysis::series::LaunchShape;
 use rangeshim_analysis::times::{Activity, Overview, Recordings, Timed, TimedRanks};
 use rangeshim_protocol::{KernelName, size};
 use serde_json::{Value, json};
 
 use super::words::{Names, calls};
+use crate::base::output;
 use crate::rundir::RunResults;
 
 /// The trace begins this long before the first launch of the first rank that is written, which leaves room for ranks
@@ -32,10 +33,7 @@ const THREAD_IDS_PER_RANK: u64 = 256;
 pub fn print(results: &RunResults) -> Result<()> {
     let has_times = !results.report.times.timings.is_empty();
     ensure!(has_times, "this run has no times for a trace; `rangeshim run --time` takes them");
-    match write_trace(results, BufWriter::new(io::stdout().lock())) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("could not write the result"),
-    }
+    output::stream(|stdout| write_trace(results, BufWriter::new(stdout)))
 }
 
 /// Writes the run's timed NCCL launches to `out` as a Perfetto trace, in which each rank is a process.

@@ -11,7 +11,7 @@ pub mod tracing;
 use rangeshim_protocol::{Mode, Policy};
 
 use crate::state::backend::Backends;
-use crate::state::plan::{Needs, ObserverKind, PlanBackends, RangeBackendKind};
+use crate::state::plan::{ObserverKind, PlanBackends, RangeBackendKind};
 
 /// Makes a new rank's own instances of the back ends for markers, counters and timing. They are never freed.
 pub fn for_new_rank() -> Backends {
@@ -30,31 +30,24 @@ pub fn for_new_rank() -> Backends {
     }
 }
 
-/// Returns what the rest of the library must provide for the mode of `policy`, such as an idle GPU or a report of every
-/// NCCL call.
-pub fn needs(policy: &Policy) -> Needs {
-    match policy.mode {
-        _ if policy.select.is_empty() => Needs::default(),
-        Mode::Markers => markers::needs(policy.marker),
-        Mode::Counters { .. } => counters::needs(),
-        Mode::Time | Mode::Explain { .. } => timing::needs(),
-    }
-}
-
-/// Returns which back ends (markers, counters or timing) carry out `policy`.
+/// Returns which back ends (markers, counters or timing) carry out `policy`, and what they need of the rest of the
+/// library, such as an idle GPU or a report of every NCCL call.
 pub fn choose(policy: &Policy) -> PlanBackends {
-    let needs = needs(policy);
     match policy.mode {
         _ if policy.select.is_empty() => PlanBackends::default(),
         Mode::Markers => {
             // Under Nsight Systems, `BatchLabels` also gives each NCCL call or group inside the profiled range an NVTX
             // label of its own.
             let observer = batch_labels::are_needed(policy.marker).then_some(ObserverKind::BatchLabels);
-            PlanBackends { ranges: Some(RangeBackendKind::Markers), observer, needs }
+            PlanBackends { ranges: Some(RangeBackendKind::Markers), observer, needs: markers::needs(policy.marker) }
         }
-        Mode::Counters { .. } => {
-            PlanBackends { ranges: Some(RangeBackendKind::Counters), observer: Some(ObserverKind::Counters), needs }
+        Mode::Counters { .. } => PlanBackends {
+            ranges: Some(RangeBackendKind::Counters),
+            observer: Some(ObserverKind::Counters),
+            needs: counters::needs(),
+        },
+        Mode::Time | Mode::Explain { .. } => {
+            PlanBackends { ranges: None, observer: Some(ObserverKind::Timing), needs: timing::needs() }
         }
-        Mode::Time | Mode::Explain { .. } => PlanBackends { ranges: None, observer: Some(ObserverKind::Timing), needs },
     }
 }

@@ -120,7 +120,7 @@ pub fn refresh_switches(process: &Process) {
 /// registry's lock, so that a thread which has seen an older policy cannot write last.
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     let selects = !policy.select.is_empty();
-    let needs = backends::needs(policy);
+    let needs = backends::choose(policy).needs;
     // NCCL launches must pass through `sync::gate` if we may have to hold them back while we wait for an idle GPU. Such
     // a wait may be needed to start a profiler, or to end a profiler range or a CUPTI session of an earlier policy.
     let needs_gate = needs.idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);

@@ -22,6 +22,12 @@ pub struct Call {
 }
 
 impl Call {
+    /// Returns the call with its size left out, to compare calls that may differ in size.
+    #[inline]
+    pub fn without_size(&self) -> Call {
+        Call { size: None, ..*self }
+    }
+
     /// Formats the call as `Display` does, but with the text `size` in place of its own size. With the text `varying`,
     /// it gives `allreduce varying float32 comm=0`.
     pub fn with_size_as(&self, size: Option<String>) -> String {

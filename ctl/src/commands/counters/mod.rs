@@ -14,7 +14,7 @@ use crate::launch::attend::attend;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::cupti;
-use crate::rundir::{CommandName, Manifest, Owed};
+use crate::rundir::{CommandName, Manifest};
 
 /// Runs `rangeshim counters`: starts the job, in which our preloaded library collects counters through CUPTI, and
 /// prints the report once the counters are complete. If nothing is selected, the job is first run once to choose a
@@ -22,9 +22,7 @@ use crate::rundir::{CommandName, Manifest, Owed};
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let mut policy = counters_policy(arguments)?;
-    // The manifest, saved as `run.json`, records what this command was asked to do. With `Owed::RANGES`, the report
-    // fails unless each `--select` selector has produced a profiler range on each rank that is to be profiled.
-    let manifest = Manifest::new(CommandName::Counters, &start.job, &policy, Owed::RANGES);
+    let manifest = Manifest::new(CommandName::Counters, &start.job, &policy);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let show_passes = launch.is_dry_run();
     cupti::check_metrics(&policy, show_passes)?;

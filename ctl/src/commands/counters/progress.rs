@@ -138,7 +138,6 @@ impl ReadingProgress {
         // Keep the ranks that are still collecting counters. A rank says that it has finished either in its journal
         // (its status file), or in a file of counter results, which puts it in `finished_ranks`.
         journals.retain(|journal| !journal.has_collected && !self.finished_ranks.contains(&journal.identity.rank));
-        journals.sort_by_key(|journal| journal.identity.rank);
         Some(journals)
     }
 }

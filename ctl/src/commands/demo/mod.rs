@@ -18,7 +18,7 @@ use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope};
 use crate::nvidia::machine;
 use crate::nvidia::ncu::Ncu;
-use crate::rundir::{self, CommandName, Manifest, Owed, RunDir, RunResults, TimesWanted};
+use crate::rundir::{self, CommandName, Manifest, RunDir, RunResults, TimesWanted};
 use crate::views;
 
 /// The collective of the built-in job that is profiled by default: the reduce-scatter of its third step.
@@ -79,7 +79,7 @@ fn run_on_stand_ins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let argv = stand_in_argv(&program);
     // The run's `run.json` records only the program, and not its arguments, which are a long list of NCCL calls to
     // make.
-    let mut manifest = Manifest::new(CommandName::Demo, &argv[..1], policy, Owed::RANKS);
+    let mut manifest = Manifest::new(CommandName::Demo, &argv[..1], policy);
     manifest.stand_ins = true;
     let start = start_arguments(demo, argv);
     let mut launch = Launch::prepare(&start, Scope::Alone, manifest)?;

@@ -31,14 +31,14 @@ use crate::launch::signals::ReceivedSignal;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Run, Scope, choose, stall};
 use crate::nvidia::ncu::Ncu;
-use crate::rundir::{CommandName, Manifest, Owed, RunResults, TimesWanted};
+use crate::rundir::{CommandName, Manifest, RunResults, TimesWanted};
 use crate::views;
 
 /// Runs `rangeshim ncu`: profiles each rank of `--ranks` under Nsight Compute, and prints the report.
 pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let policy = checks::policy_to_profile(arguments)?;
-    let mut manifest = Manifest::new(CommandName::Ncu, &start.job, &policy, Owed::RANKS);
+    let mut manifest = Manifest::new(CommandName::Ncu, &start.job, &policy);
     manifest.metrics = arguments.profiler.metrics.join(",");
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     // If srun or mpirun has started a `rangeshim` process for each rank, `leader` is the number of the one that

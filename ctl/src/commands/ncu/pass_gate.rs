@@ -23,8 +23,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// until the `rangeshim ncu` process with the pid `keeper` has removed that, and then executes `job`.
 pub fn command(cli::PassGate { file, keeper, job }: &cli::PassGate) -> Result<ExitCode> {
     fs::write(file, "").with_context(|| format!("cannot write {}", file.display()))?;
+    let here = Machine::this();
     while file.exists() {
-        ensure!(Machine::this().runs(*keeper), "the rangeshim command that started ncu has gone");
+        ensure!(here.runs(*keeper), "the rangeshim command that started ncu has gone");
         std::thread::sleep(POLL_INTERVAL);
     }
     let exec_error = Command::new(&job[0]).args(&job[1..]).exec();

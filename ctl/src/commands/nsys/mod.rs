@@ -18,7 +18,7 @@ use crate::launch::role::Role;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::nsys::Nsys;
-use crate::rundir::{self, CommandName, Manifest, Owed};
+use crate::rundir::{self, CommandName, Manifest};
 
 /// The options of nsys that `--nsys-arg` refuses, because rangeshim decides the capture range and the report's path.
 const RESERVED_OPTIONS: [&str; 8] =
@@ -30,8 +30,8 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let policy = window_policy(arguments)?;
     let manifest = match arguments.overhead {
-        true => Manifest::new(CommandName::NsysOverhead, &start.job, &policy, Owed::RANKS),
-        false => Manifest::new(CommandName::Nsys, &start.job, &policy, Owed::NSYS_REPORTS),
+        true => Manifest::new(CommandName::NsysOverhead, &start.job, &policy),
+        false => Manifest::new(CommandName::Nsys, &start.job, &policy),
     };
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let nsys = Nsys::find(arguments.nsys.as_deref())?;

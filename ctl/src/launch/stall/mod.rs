@@ -338,7 +338,7 @@ impl StallGuard {
     /// `silent` ones, and assume that the rest are alive.
     fn follow_alarm(&mut self, alarm: Alarm) {
         let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
-        let has_suspect_here = suspects.iter().any(Suspect::is_here);
+        let has_suspect_here = Suspect::count_here(&suspects) != 0;
         // Only a rank's own node can tell whether its process is running, frozen or killed. So if a rank that may have
         // caused the stall is on this node, we redo the diagnosis that another node has sent us.
         if has_suspect_here
@@ -376,7 +376,7 @@ impl StallGuard {
         }
         // Ranks on other nodes fail once this node's ranks have ended. So if a rank there may have caused the stall,
         // its node first gets time to read its call stacks.
-        let grace = if suspects.iter().all(Suspect::is_here) { Duration::ZERO } else { TIME_FOR_STACKS };
+        let grace = if Suspect::count_here(suspects) == suspects.len() { Duration::ZERO } else { TIME_FOR_STACKS };
         self.end_at = Some(AwakeInstant::now() + grace);
     }
 }

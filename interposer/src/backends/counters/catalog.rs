@@ -27,7 +27,7 @@ use rangeshim_timeline::series::{Series, SizeClass};
 use rangeshim_timeline::steps::Step;
 
 use super::batches::StepBatches;
-use super::work::{VaryingSizes, WorkPattern, without_size};
+use super::work::{VaryingSizes, WorkPattern};
 use crate::state::rank::Rank;
 
 /// The rank's journal of calls is searched again for the training step as soon as it has grown by more than 1/N of the
@@ -182,7 +182,9 @@ fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] 
 fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEntry> {
     entries.iter().find(|entry| match &entry.band {
         None => entry.call == *call,
-        Some(band) => without_size(&entry.call) == without_size(call) && call.size.is_some_and(|size| band.holds(size)),
+        Some(band) => {
+            entry.call.without_size() == call.without_size() && call.size.is_some_and(|size| band.holds(size))
+        }
     })
 }
 
@@ -232,7 +234,7 @@ fn varying_entry(
     let latest_call = operations[*series.members.last()?].call;
     let repeats = series.members.iter().map(|at| &operations[*at]);
     let sizes = repeats.clone().filter_map(|operation| operation.call.size);
-    let alike = fixed_entries.iter().filter(|entry| without_size(&entry.call) == without_size(&latest_call));
+    let alike = fixed_entries.iter().filter(|entry| entry.call.without_size() == latest_call.without_size());
     let band = VaryingSizes {
         seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? },
         fixed: alike.filter_map(|entry| entry.call.size).collect(),

@@ -25,7 +25,7 @@ impl CallSums {
     /// Adds one NCCL call to the running sums: its hash with and without its size, and its bytes.
     pub fn add_call(&mut self, call: &Call) {
         self.sized = self.sized.wrapping_add(fingerprint(call));
-        self.shape = self.shape.wrapping_add(fingerprint(without_size(call)));
+        self.shape = self.shape.wrapping_add(fingerprint(call.without_size()));
         let bytes = if call.op.is_point_to_point() { &mut self.transfer_bytes } else { &mut self.collective_bytes };
         *bytes = bytes.wrapping_add(call.size.unwrap_or(0));
         if call.op == Op::Recv {
@@ -63,11 +63,6 @@ impl CallSums {
     }
 }
 
-/// Returns `call` with its size left out, to compare calls that may differ in size.
-pub fn without_size(call: &Call) -> Call {
-    Call { size: None, ..*call }
-}
-
 /// The work that a pass of counter collection would cover, if it began at a given call or kernel that a selector
 /// matched.
 #[derive(Clone, Copy)]
@@ -88,7 +83,7 @@ impl MatchedWork {
 
     /// Whether the matched NCCL call is launched by itself, or is an all-to-all made of grouped sends and receives.
     pub fn is_one_operation(&self) -> bool {
-        self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(without_size(&call)))
+        self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(call.without_size()))
     }
 }
 
@@ -164,7 +159,7 @@ impl WorkPattern {
             Some(band) => call.size.is_some_and(|size| band.holds(size)),
             None => call.size == first.size,
         };
-        if without_size(&first) != without_size(call) || self.first.batch.shape != batch.shape {
+        if first.without_size() != call.without_size() || self.first.batch.shape != batch.shape {
             Fit::Other
         } else if !has_its_size {
             Fit::OtherSize

@@ -3,7 +3,7 @@
 
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, TransferEnds};
-use rangeshim_protocol::{Call, Choice, Exchange, Op, Site};
+use rangeshim_protocol::{Call, Choice, Exchange, Numbering, Site};
 
 use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
@@ -48,11 +48,9 @@ impl BatchCalls {
         let mut transfers = [None; MOST_TRANSFERS];
         // A send or a receive is kept as its sender, its receiver and its sequence number, by which a report pairs it
         // with its other half.
-        transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
-            Op::Send => Some(TransferEnds(member, peer, sequence)),
-            Op::Recv => Some(TransferEnds(peer, member, sequence)),
-            _ => None,
-        });
+        if let Some(Numbering::Transfers { from, to, .. }) = member.and_then(|it| Numbering::of(&call, comm_id, it)) {
+            transfers[0] = Some(TransferEnds(from, to, sequence));
+        }
         BatchCalls {
             call,
             comm_id,
@@ -268,6 +266,7 @@ impl OpenBatch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use rangeshim_protocol::Op;
 
     #[test]
     fn a_batch_is_named_after_its_first_chosen_call_and_has_the_size_of_all() {

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use rangeshim_protocol::Call;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, Extra, LaunchKind, Sample, WindowLaunch};
 
@@ -104,7 +103,7 @@ fn kind_of(calls: &BatchCalls, work: Option<NcclWork>) -> LaunchKind {
         None => (String::new(), None),
     };
     LaunchKind {
-        call: Call { size: None, ..calls.call },
+        call: calls.call.without_size(),
         comm_id: calls.comm_id,
         calls: calls.count,
         mixed: calls.is_mixed,

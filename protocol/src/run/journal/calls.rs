@@ -72,7 +72,7 @@ impl Journal {
         // The hash table that counts NCCL calls seldom lacks room for one. Tell the compiler so, to keep the code below
         // off the fast path.
         rarely();
-        let calls = find_or_add(&self.tallies_of_other_sizes, &Call { size: None, ..*call });
+        let calls = find_or_add(&self.tallies_of_other_sizes, &call.without_size());
         // If both tables of distinct calls are full, the call only adds to `untallied`, the total of such calls.
         calls.unwrap_or(&self.header.untallied).fetch_add(1, Release);
         false
