@@ -77,3 +77,33 @@ impl LatestRequest {
         is_its_last && request.serial == self.request.serial
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::tests::{job, one_of_a_pair, record};
+
+    #[test]
+    fn the_latest_request_is_the_one_adopted_last_whatever_the_serial_numbers_say() {
+        let request = |serial, ordinal| Request { serial, ordinal, kind: None };
+        let mut records = [0, 1].map(|number| one_of_a_pair(number, 2, 7, 5));
+        records.iter_mut().for_each(|record| record.journal.request = request(900, 1));
+        let job = job(records, &[]);
+        let [first, second] = [0, 1].map(|number| RankId { world: 0, number });
+
+        let latest = LatestRequest::find(&job, [(first, request(400, 2))].into_iter());
+        let results = [(first, request(400, 2)), (first, request(900, 1)), (second, request(900, 1))];
+        assert_eq!(results.map(|(rank, request)| latest.is_answered_by(rank, request)), [true, false, false]);
+
+        let latest = LatestRequest::find(&job, [(first, request(900, 3))].into_iter());
+        assert_eq!([1, 3].map(|ordinal| latest.is_answered_by(first, request(900, ordinal))), [false, true]);
+    }
+
+    #[test]
+    fn the_request_of_a_restart_is_the_latest_although_the_attempt_before_had_counted_further() {
+        let mut records = [record(0, Some(1), &[], 5), record(0, Some(1), &[], 50)];
+        records[0].journal.request = Request { serial: 900, ordinal: 2, kind: None };
+        records[1].journal.request = Request { serial: 400, ordinal: 1, kind: None };
+        assert_eq!(LatestRequest::find(&job(records, &[0, 1]), [].into_iter()).request.serial, 400);
+    }
+}

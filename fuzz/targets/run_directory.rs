@@ -38,7 +38,7 @@ fn read(run: &Path) {
         json::ReportJson::of(&results);
         csv::report(&results);
     }
-    let lives = Lives::watched();
+    let lives = Lives::at_a_glance(&[]);
     if let Ok(inspection) = Inspection::of(run, &[], &lives) {
         text::status(&status::saved_in(run).unwrap_or(inspection.status));
     }
@@ -48,8 +48,9 @@ fn read(run: &Path) {
         history.extend(journal::read(&rank.file).ok()?);
         Some(history)
     };
-    let Some(histories) = job.ranks().iter().map(history_of).collect::<Option<Vec<_>>>() else { return };
-    let listing = Listing::new(&job, &Vec::from_iter(job.ranks().iter().zip(&histories))).with_kernels(&job);
+    let histories = Vec::from_iter(job.ranks().iter().filter_map(|rank| Some((rank, history_of(rank)?))));
+    let readable = Vec::from_iter(histories.iter().map(|(rank, history)| (*rank, history)));
+    let listing = Listing::new(&job, &readable).with_kernels(&job);
     text::listing(&listing, Names::of(&job));
 }
 

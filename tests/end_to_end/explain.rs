@@ -242,20 +242,32 @@ fn the_jobs_own_profiler_keeps_its_records_whether_it_comes_before_during_or_aft
     }
 }
 
-#[test]
-fn a_running_job_is_explained_through_its_policy_file() {
+/// Asks a running job through its policy file to explain `steps` steps, and returns the report.
+fn explained_through_the_policy_file(steps: u32) -> Value {
     let sandbox = with_cupti();
     sandbox.rangeshim("policy set policy --select send").succeeded();
     let job = format!("run --out run --policy policy -- JOB say:ready {}", paced(STEP).repeat(900));
     let running = sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &job)));
     running.wait_for("ready");
-    sandbox.rangeshim("policy set policy --explain --steps 4").succeeded();
-    assert_eq!(sandbox.rangeshim("policy show policy --format json").json()["explain"], "4");
+    sandbox.rangeshim(&format!("policy set policy --explain --steps {steps}")).succeeded();
+    assert_eq!(sandbox.rangeshim("policy show policy --format json").json()["explain"], steps.to_string());
     let report = || sandbox.rangeshim("report run --format json");
     eventually(|| report().json()["step"]["ranks"][1].is_object(), || report().out);
     let report = report().json();
-    assert_eq!(report["step"]["steps"], 4);
-    assert_that_the_host_of_rank_1_is_late(&report, 2);
+    assert_eq!(report["step"]["steps"], steps);
+    report
+}
+
+#[test]
+fn a_running_job_is_explained_through_its_policy_file() {
+    assert_that_the_host_of_rank_1_is_late(&explained_through_the_policy_file(4), 2);
+}
+
+#[test]
+fn two_steps_show_which_gpu_is_idle() {
+    let step = &explained_through_the_policy_file(2)["step"];
+    let idle = [0, 1].map(|rank| step["ranks"][rank]["idle_ns"].as_u64().unwrap());
+    assert!(idle[1] > idle[0], "{step}");
 }
 
 #[test]

@@ -15,7 +15,7 @@ const FLAT_CRATES: [&str; 2] = ["timeline", "cupti"];
 #[test]
 fn no_layer_uses_one_above_it() {
     for name in LAYERED_CRATES {
-        let modules = modules(name);
+        let modules = modules::modules_with_tests(name);
         let declared = modules[&Vec::new()].lines().filter_map(|it| it.trim_start_matches("pub ").strip_prefix("mod "));
         let layers = Vec::from_iter(declared.map(|rest| rest.trim_end_matches(';')));
         let height = |layer: &String| layers.iter().position(|it| it == layer).unwrap();

@@ -23,22 +23,33 @@ pub fn tree(path: PathBuf) -> Vec<PathBuf> {
 
 /// The code of each module of a library crate, without its comments and its tests.
 pub fn modules(crate_name: &str) -> BTreeMap<ModulePath, String> {
+    let modules = modules_with_tests(crate_name).into_iter();
+    let outside_tests = modules.filter(|(path, _)| !path.iter().any(|part| part == "tests"));
+    outside_tests.map(|(path, code)| (path, without_tests(code))).collect()
+}
+
+/// The code of each module of a library crate, without its comments.
+pub fn modules_with_tests(crate_name: &str) -> BTreeMap<ModulePath, String> {
     let source = folder_of(crate_name).join("src");
     let mut modules = BTreeMap::new();
     for file in tree(source.clone()).iter().filter(|file| file.extension().is_some_and(|it| it == "rs")) {
         let relative = file.strip_prefix(&source).unwrap().with_extension("");
         let parts = relative.iter().map(|part| part.to_str().unwrap().to_owned());
         let path = Vec::from_iter(parts.filter(|part| part != "mod" && part != "lib"));
-        if !path.iter().any(|part| part == "tests" || part == "main") {
-            modules.insert(path, without_comments_and_tests(&fs::read_to_string(file).unwrap()));
+        if !path.iter().any(|part| part == "main") {
+            modules.insert(path, without_comments(&fs::read_to_string(file).unwrap()));
         }
     }
     modules
 }
 
-fn without_comments_and_tests(code: &str) -> String {
-    let lines = code.lines().take_while(|line| !line.ends_with("mod tests {"));
-    lines.flat_map(|line| [line.split("//").next().unwrap(), "\n"]).collect()
+fn without_tests(mut code: String) -> String {
+    code.truncate(code.find("mod tests {").unwrap_or(code.len()));
+    code
+}
+
+fn without_comments(code: &str) -> String {
+    code.lines().flat_map(|line| [line.split("//").next().unwrap(), "\n"]).collect()
 }
 
 /// Every path of several segments in `code`. One with braces, as in a `use`, gives a path for each leaf.
@@ -98,7 +109,7 @@ fn every_way_to_name_a_module_is_seen() {
     let names = ["a", "b", "b/inner", "c", "d", "e", "no", "top", "top/here/child", "top/sibling"];
     let path = |name: &str| Vec::from_iter(name.split('/').map(String::from));
     let mut modules = BTreeMap::from(names.map(|name| (path(name), String::new())));
-    modules.insert(path("top/here"), without_comments_and_tests(code));
+    modules.insert(path("top/here"), without_tests(without_comments(code)));
     let named = Vec::from_iter(imports(&modules)[&path("top/here")].iter().map(|module| module.join("/")));
     assert_eq!(named, ["a", "b", "b/inner", "c", "d", "e", "top/here/child", "top/sibling"]);
 }

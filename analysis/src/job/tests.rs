@@ -1,9 +1,7 @@
 use rangeshim_protocol::journal::{Communicator, Joining, Pulse, Snapshot};
 use rangeshim_protocol::life::Life;
-use rangeshim_protocol::request::Request;
 
 use super::*;
-use crate::requests::LatestRequest;
 
 /// A communicator's id, its size, and a rank's place in it.
 type Membership = (u64, u32, u32);
@@ -30,12 +28,12 @@ pub fn record(number: u32, world_size: Option<u32>, comms: &[Membership], uptime
     RankRecord { journal, life: Life::Alive, file: Default::default() }
 }
 
-fn one_of_a_pair(number: u32, world_size: u32, id: u64, uptime: u64) -> RankRecord {
+pub fn one_of_a_pair(number: u32, world_size: u32, id: u64, uptime: u64) -> RankRecord {
     record(number, Some(world_size), &[(id, 2, number % 2)], uptime)
 }
 
 /// Gives each rank its place in `records` for a pid, and kills those at the places `killed`.
-fn job(records: impl IntoIterator<Item = RankRecord>, killed: &[u32]) -> Job {
+pub fn job(records: impl IntoIterator<Item = RankRecord>, killed: &[u32]) -> Job {
     let numbered = (0..).zip(records).map(|(pid, mut record)| {
         record.journal.origin.pid = pid;
         record.life = if killed.contains(&pid) { Life::Killed } else { Life::Alive };
@@ -160,22 +158,6 @@ fn ranks_share_a_gpu_only_with_those_that_had_it_at_the_same_time() {
 }
 
 #[test]
-fn the_latest_request_is_the_one_adopted_last_whatever_the_serial_numbers_say() {
-    let request = |serial, ordinal| Request { serial, ordinal, kind: None };
-    let mut records = [0, 1].map(|number| one_of_a_pair(number, 2, 7, 5));
-    records.iter_mut().for_each(|record| record.journal.request = request(900, 1));
-    let job = job(records, &[]);
-    let [first, second] = [0, 1].map(|number| RankId { world: 0, number });
-
-    let latest = LatestRequest::find(&job, [(first, request(400, 2))].into_iter());
-    let results = [(first, request(400, 2)), (first, request(900, 1)), (second, request(900, 1))];
-    assert_eq!(results.map(|(rank, request)| latest.is_answered_by(rank, request)), [true, false, false]);
-
-    let latest = LatestRequest::find(&job, [(first, request(900, 3))].into_iter());
-    assert_eq!([1, 3].map(|ordinal| latest.is_answered_by(first, request(900, ordinal))), [false, true]);
-}
-
-#[test]
 fn a_result_is_its_writers_although_that_was_renumbered_or_began_together_with_a_sibling() {
     let writer_among = |uptimes: [u64; 2], journal_started: u64, number: u32| {
         let job = Job::new((0..).zip(uptimes).map(|(number, uptime)| one_of_a_pair(number, 2, 7, uptime)).collect());
@@ -183,14 +165,6 @@ fn a_result_is_its_writers_although_that_was_renumbered_or_began_together_with_a
     };
     assert_eq!([995, 994].map(|started| writer_among([5, 6], started, 0)), [0, 1]);
     assert_eq!([0, 1].map(|number| writer_among([5, 5], 995, number)), [0, 1]);
-}
-
-#[test]
-fn the_request_of_a_restart_is_the_latest_although_the_attempt_before_had_counted_further() {
-    let mut records = [record(0, Some(1), &[], 5), record(0, Some(1), &[], 50)];
-    records[0].journal.request = Request { serial: 900, ordinal: 2, kind: None };
-    records[1].journal.request = Request { serial: 400, ordinal: 1, kind: None };
-    assert_eq!(LatestRequest::find(&job(records, &[0, 1]), [].into_iter()).request.serial, 400);
 }
 
 #[test]
