@@ -392,6 +392,7 @@ int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
     if (!comm->blocking) usleep(200);
     *state = comm->busy ? ncclInProgress : ncclSuccess;
     if (*state == ncclSuccess && !comm->blocking) advance_to(comm->launched);
+    if (*state == ncclSuccess && getenv("STANDIN_ASYNC_ERROR")) *state = atoi(getenv("STANDIN_ASYNC_ERROR"));
     comm->polling--;
     return ncclSuccess;
 }

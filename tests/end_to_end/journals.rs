@@ -2,7 +2,7 @@
 
 use rangeshim_protocol::journal::{Liveness, RangeState};
 
-use crate::support::{JOB, LIBRARY, Sandbox, eventually};
+use crate::support::{CUDA, JOB, LIBRARY, NCCL, Sandbox, eventually};
 
 #[test]
 fn each_rank_records_who_it_is_its_tallies_its_latest_calls_and_its_ranges() {
@@ -30,6 +30,17 @@ fn a_range_survives_being_killed_inside_the_profilers_stop() {
     let journal = &sandbox.journals("run")[0];
     assert_eq!((done.code, journal.liveness), (137, Liveness::Current));
     assert_eq!((journal.ranges[0].state, journal.ranges[0].launches), (RangeState::Closed, 1));
+}
+
+#[test]
+fn a_lost_connection_is_recorded_when_the_job_polls_for_it_and_no_other_error_is() {
+    let (success, system_error, remote_error) = (0, 2, 6);
+    for (state, is_lost) in [(success, false), (system_error, false), (remote_error, true)] {
+        let sandbox = Sandbox::new();
+        let program = sandbox.compile("polling_threads.c", "polling", &[NCCL, CUDA]);
+        sandbox.finish(&mut sandbox.preloaded(program, &format!("dir=run STANDIN_ASYNC_ERROR={state}"))).succeeded();
+        assert_eq!(sandbox.journals("run")[0].pulse.has_lost_a_peer, is_lost, "{state}");
+    }
 }
 
 #[test]

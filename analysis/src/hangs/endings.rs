@@ -7,6 +7,13 @@
 //! last beat, ms   rank 2: 100   rank 0: 400   rank 1: 410   rank 3: 420
 //!                           ^^^^^^^^^^^^^^^ a clear gap, with at most half of the ranks before it: rank 2 was first
 //! ```
+//!
+//! A rank that NCCL has told of a lost connection may abort at once, and so hide the gap. Such a *victim* is never
+//! blamed, and its time of death only shows that the crash came before it:
+//!
+//! ```text
+//! last beat, ms   rank 2: 100   rank 0, a victim: 125   rank 1: 150   rank 3: 160      rank 2 was first
+//! ```
 
 use std::collections::BTreeMap;
 
@@ -22,6 +29,8 @@ use crate::thresholds::{CLEARLY_EARLIER_NS, LIKELY_EARLIER_NS};
 struct Ending {
     last_beat_ns: u64,
     member: usize,
+    /// Whether NCCL had told the rank that its connection to another rank was lost.
+    is_victim: bool,
 }
 
 /// The ranks that ended in mid-work, and clearly before most other ranks on their machine.
@@ -35,7 +44,8 @@ pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
     let mut by_machine = BTreeMap::<u64, Vec<Ending>>::new();
     for (member, rank) in component.ranks.iter().enumerate() {
         let pulse = rank.journal.pulse;
-        by_machine.entry(pulse.clock).or_default().push(Ending { last_beat_ns: pulse.latest_ns, member });
+        let ending = Ending { last_beat_ns: pulse.latest_ns, member, is_victim: pulse.has_lost_a_peer };
+        by_machine.entry(pulse.clock).or_default().push(ending);
     }
     // On every machine some rank ends first, and a rank may leave early because it is done. So a rank that ended early
     // counts as having crashed only if another rank waits for it, or if it was killed in mid-work in a job that has
@@ -46,7 +56,8 @@ pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
         let was_killed_at_work = rank.life == Life::Killed && !has_ended_its_communicators(rank);
         !rank.ended_while_waiting() && (waits.is_awaited(*member) || (has_one_machine && was_killed_at_work))
     };
-    let earliest = by_machine.into_values().flat_map(|endings| earliest_on_one_machine(endings, waits));
+    let earliest =
+        by_machine.into_values().flat_map(|endings| earliest_on_one_machine(endings, waits, has_one_machine));
     let mut first = Vec::from_iter(earliest.filter(has_crashed));
     first.sort_unstable();
     first
@@ -59,20 +70,32 @@ fn has_ended_its_communicators(rank: &Rank) -> bool {
 }
 
 /// The ranks that ended before a clear gap among the times of death on one machine, if they are at most half of that
-/// machine's ranks.
-fn earliest_on_one_machine(mut endings: Vec<Ending>, waits: &Waits) -> Vec<usize> {
-    endings.sort_unstable();
-    let gap_ns = |one: &Ending, next: &Ending| next.last_beat_ns - one.last_beat_ns;
-    let count_before_a_gap_over =
-        |least_ns| endings.windows(2).position(|pair| gap_ns(&pair[0], &pair[1]) > least_ns).map(|last| last + 1);
-    // The first rank to end needs a smaller lead over the next to be blamed, if it ended alone and another rank waits
-    // for it.
-    let is_one_awaited_rank =
-        count_before_a_gap_over(LIKELY_EARLIER_NS) == Some(1) && waits.is_awaited(endings[0].member);
-    let count = if is_one_awaited_rank { Some(1) } else { count_before_a_gap_over(CLEARLY_EARLIER_NS) };
-    let Some(count) = count.filter(|count| 2 * count <= endings.len()) else { return Vec::new() };
-    // A peer that loses its connection to a dead rank can fail too, before the launcher has noticed either. So only the
-    // earliest cluster of deaths is blamed.
+/// machine's ranks. Victims of a lost connection are left out, and so is whoever ended after one of them.
+fn earliest_on_one_machine(mut all_endings: Vec<Ending>, waits: &Waits, is_only_machine: bool) -> Vec<usize> {
+    all_endings.sort_unstable();
+    let (victims, endings): (Vec<Ending>, Vec<Ending>) = all_endings.iter().partition(|ending| ending.is_victim);
+    let Some(first) = endings.first() else { return Vec::new() };
+    let gap_ns = |one: &Ending, next: &Ending| next.last_beat_ns.saturating_sub(one.last_beat_ns);
+    if victims.first().is_some_and(|victim| gap_ns(victim, first) > LIKELY_EARLIER_NS) {
+        return Vec::new();
+    }
+    // The first rank to end needs a smaller lead over the next to be blamed, if another rank waits for it or has lost a
+    // connection.
+    let is_missed = waits.is_awaited(first.member) || !victims.is_empty();
+    let has_ended_alone = match (endings.get(1), victims.first()) {
+        (Some(next), _) => gap_ns(first, next) > LIKELY_EARLIER_NS,
+        // All other ranks here are victims. The peer that they lost may have been on another machine, if there is one.
+        (None, Some(victim)) => is_only_machine || gap_ns(first, victim) > LIKELY_EARLIER_NS,
+        (None, None) => false,
+    };
+    if is_missed && has_ended_alone {
+        return vec![first.member];
+    }
+    let last_before_a_gap = endings.windows(2).position(|pair| gap_ns(&pair[0], &pair[1]) > CLEARLY_EARLIER_NS);
+    let count = last_before_a_gap.map(|last| last + 1);
+    let Some(count) = count.filter(|count| 2 * count <= all_endings.len()) else { return Vec::new() };
+    // A peer that loses its connection to a dead rank can fail too, before the launcher has noticed either, and without
+    // our seeing NCCL's error. So only the earliest cluster of deaths is blamed.
     let mut together = endings[..count].chunk_by(|one, next| gap_ns(one, next) <= LIKELY_EARLIER_NS);
     together.next().unwrap_or_default().iter().map(|ending| ending.member).collect()
 }

@@ -11,8 +11,10 @@ use crate::loader::scope;
 pub struct NcclResult(pub c_int);
 
 impl NcclResult {
-    const SUCCESS: NcclResult = NcclResult(0);
+    pub const SUCCESS: NcclResult = NcclResult(0);
     pub const INVALID_USAGE: NcclResult = NcclResult(5);
+    /// `ncclRemoteError`: the connection to another rank is lost, as when that rank's process has ended.
+    pub const REMOTE_ERROR: NcclResult = NcclResult(6);
     /// `ncclInProgress`: a non-blocking communicator has accepted the call and is still working on it. This is no
     /// error.
     pub const IN_PROGRESS: NcclResult = NcclResult(7);

@@ -10,6 +10,7 @@ use crate::cuda::driver::Stream;
 use crate::cuda::nccl::{EntryPoint, NcclResult};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls::{self, CallArguments};
+use crate::sources::communicators;
 use crate::state::{comm, plan};
 use crate::sync::nonblocking;
 
@@ -152,7 +153,14 @@ rangeshim_protocol::nccl_operations!(define_hooks);
 mod async_error {
     use super::*;
 
-    hook!(ncclCommGetAsyncError(handle: usize, state: usize) -> NcclResult; |_, forward| nonblocking::poll(forward));
+    hook!(ncclCommGetAsyncError(handle: usize, state: *const NcclResult) -> NcclResult; |_, forward| {
+        let result = nonblocking::poll(forward);
+        // SAFETY: NCCL returns success only after it has written the communicator's state through `state`.
+        if result == NcclResult::SUCCESS && unsafe { state.read() } == NcclResult::REMOTE_ERROR {
+            communicators::note_lost_peer();
+        }
+        result
+    });
 
     trampoline!(ncclCommGetAsyncError, route, HOOK);
 

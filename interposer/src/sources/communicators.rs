@@ -345,3 +345,11 @@ pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
         result
     })
 }
+
+/// Records that NCCL has reported a lost connection to another rank. Frameworks then end the whole process, so every
+/// rank in it is marked.
+#[cold]
+pub fn note_lost_peer() {
+    let Some(process) = Process::existing() else { return };
+    guard::contain(|| process.ranks().for_each(|rank| rank.journal().note_lost_peer()));
+}

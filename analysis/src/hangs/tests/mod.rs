@@ -152,6 +152,30 @@ fn after_a_crash_the_rank_that_ended_first_is_named_and_after_an_interrupt_nobod
 }
 
 #[test]
+fn a_rank_that_aborts_on_a_lost_connection_is_not_blamed_and_does_not_hide_the_crash() {
+    let culprits = |milliseconds: &[u64], victims: &[usize]| {
+        let count = milliseconds.len();
+        let mut ranks = ranks_after(&MadeUpJob::of_all_reduces(count, 2), &vec![NEVER; count]);
+        for (number, (rank, time)) in ranks.iter_mut().zip(milliseconds).enumerate() {
+            let pulse = &mut rank.journal.pulse;
+            (rank.life, pulse.pause, pulse.latest_ns) = (Life::Killed, None, time * 1_000_000);
+            pulse.has_lost_a_peer = victims.contains(&number);
+        }
+        Vec::from_iter(found(&ranks).into_iter().flat_map(|(_, culprits, _)| culprits))
+    };
+    assert_eq!(culprits(&[125, 150, 100, 160], &[0]), [2]);
+    assert_eq!(culprits(&[125, 400, 100, 400], &[0]), [2]);
+    assert_eq!(culprits(&[110, 120, 100, 105], &[0, 1, 3]), [2]);
+    assert_eq!(culprits(&[90, 100], &[0]), [1]);
+    // The lost peer ended slowly, or the network failed: whoever ended after the victim was not first.
+    assert_eq!(culprits(&[100, 400, 400, 400], &[0]), [0; 0]);
+    assert_eq!(culprits(&[100, 200, 500, 500], &[0]), [0; 0]);
+    assert_eq!(culprits(&[100, 400], &[0, 1]), [0; 0]);
+    // The launcher ended the others too soon to tell them from the rank that crashed.
+    assert_eq!(culprits(&[110, 120, 100, 125], &[0]), [0; 0]);
+}
+
+#[test]
 fn a_rank_that_its_watchdog_has_aborted_is_a_victim_although_it_died_first() {
     let mut ranks = ranks_after(&MadeUpJob::of_all_reduces(3, 2), &[NEVER, NEVER, 1]);
     for (rank, time) in ranks.iter_mut().zip([1, 5, 5]) {

@@ -111,7 +111,7 @@ fn call([what, who, size]: [u64; 3]) -> Option<Call> {
 fn pulse(header: &Header) -> Pulse {
     let clock = crc32fast::hash(&header.host).into();
     let pause = Some(Pause { length: Pause::LONG, ..Pause::default() });
-    Pulse { clock, restarts: 0, first_ns: header.started, latest_ns: header.started, pause }
+    Pulse { clock, first_ns: header.started, latest_ns: header.started, pause, ..Pulse::default() }
 }
 
 /// Treats each run of consecutive sends and receives as one NCCL group. Format 1 does not record groups, and the

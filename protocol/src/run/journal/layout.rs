@@ -1,11 +1,11 @@
 //! Format 3 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
 //!
-//! Format 2 has the same layout, with zeros in [`RequestRecord`], and with more text in place of the byte that holds
-//! each warning's kind.
+//! Format 2 has the same layout, with zeros in [`RequestRecord`] and in `has_lost_a_peer`, and with more text in place
+//! of the byte that holds each warning's kind.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
@@ -142,7 +142,9 @@ records! {
 
     pub(super) struct PulseRecord {
         pub machine: AtomicU64,
-        pub restarts: AtomicU64,
+        pub restarts: AtomicU32,
+        /// Whether NCCL has told the rank that its connection to another rank is lost.
+        pub has_lost_a_peer: AtomicU32,
         pub first: AtomicU64,
         pub latest: AtomicU64,
         /// A `Pause` packed into bits: the state in which the library found the rank while it made no NCCL call.

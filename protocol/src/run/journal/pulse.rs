@@ -19,6 +19,9 @@ pub struct Pulse {
     /// The state in which the library found the rank while it made no NCCL call. It is `None` if the rank has made a
     /// call since.
     pub pause: Option<Pause>,
+    /// Whether NCCL has told the rank that its connection to another rank is lost. A rank that then ends is a victim of
+    /// that loss.
+    pub has_lost_a_peer: bool,
 }
 
 impl Pulse {
@@ -85,7 +88,7 @@ impl Journal {
     /// `restarts` tells how often Slurm or `torchrun` has restarted the job.
     pub fn begin_pulse(&self, machine: u64, restarts: u32, now_ns: u64) {
         let pulse = &self.header.pulse;
-        pulse.restarts.store(restarts.into(), Relaxed);
+        pulse.restarts.store(restarts, Relaxed);
         pulse.first.store(now_ns, Relaxed);
         pulse.latest.store(now_ns, Relaxed);
         // Readers load the machine's id before the times of the rank's heartbeats. Storing it last ensures that a
@@ -95,6 +98,11 @@ impl Journal {
 
     pub fn beat(&self, now_ns: u64) {
         self.header.pulse.latest.store(now_ns, Relaxed);
+    }
+
+    /// Records that NCCL has told the rank that its connection to another rank is lost.
+    pub fn note_lost_peer(&self) {
+        self.header.pulse.has_lost_a_peer.store(1, Relaxed);
     }
 
     /// A count that grows whenever the rank makes an NCCL call or a communicator, or NCCL launches a kernel outside any
@@ -161,7 +169,7 @@ impl Journal {
         let streams = [Streams::Idle, Streams::Busy].into_iter().find(|it| *it as u64 == word >> STREAMS_SHIFT & 3);
         Pulse {
             clock,
-            restarts: pulse.restarts.load(Relaxed) as u32,
+            restarts: pulse.restarts.load(Relaxed),
             first_ns: pulse.first.load(Relaxed),
             latest_ns: pulse.latest.load(Relaxed),
             // The bit `FOUND` is clear until a first pause in the rank's NCCL calls has been recorded.
@@ -173,6 +181,7 @@ impl Journal {
                 launches_found: (word >> LAUNCHES_FOUND_SHIFT) as u16,
                 was_held_long: word & HELD_LONG != 0,
             }),
+            has_lost_a_peer: pulse.has_lost_a_peer.load(Relaxed) != 0,
         }
     }
 }
@@ -197,7 +206,9 @@ mod tests {
             was_held_long: true,
         };
         journal.set_pause(journal.activity(), pause);
-        let pulse = Pulse { clock: 7, restarts: 2, first_ns: 100, latest_ns: 300, pause: Some(pause) };
+        journal.note_lost_peer();
+        let pulse =
+            Pulse { clock: 7, restarts: 2, first_ns: 100, latest_ns: 300, pause: Some(pause), has_lost_a_peer: true };
         assert_eq!(journal.snapshot().pulse, pulse);
 
         let joining = Some(Joining { id: 9, nranks: 4, is_split: true });
