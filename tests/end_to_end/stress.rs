@@ -7,6 +7,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use proptest::{collection, option, sample};
 use rangeshim_protocol::journal::RangeState;
 
+use crate::explain;
 use crate::support::Sandbox;
 
 const OPS: [&str; 3] = ["AllReduce", "Broadcast", "Reduce"];
@@ -211,5 +212,18 @@ fn a_job_can_fork_and_exit_while_its_other_threads_are_in_hooks() {
             let done = sandbox.finish(&mut sandbox.preloaded(&program, settings));
             assert!(done.code == 7 && !done.err.contains("fault"), "`{settings}` gave {}: {}", done.code, done.err);
         }
+    }
+}
+
+#[test]
+fn a_fork_waits_while_the_library_registers_an_exit_handler_or_opens_a_library() {
+    let sandbox = explain::with_cupti();
+    let forker = sandbox.compile("forks_inside_libc.c", "forker.so", &[]);
+    let said = |line: &str| sandbox.finish(explain::command(&sandbox, line).env("LD_PRELOAD", &forker)).succeeded().err;
+    let steps = explain::short_script(|_| explain::STEP.into());
+    let errors = said("run --select reduce -- JOB reduce") + &said(&format!("explain -- JOB {steps} kernel:last sync"));
+    assert!(!errors.contains("forked inside"), "{errors}");
+    for call in ["atexit", "getpwuid_r", "dlopen of libcuda", "dlopen of librangeshim", "dlopen of libcupti"] {
+        assert!(errors.contains(&format!("a fork waited for {call}")), "{call}: {errors}");
     }
 }

@@ -9,6 +9,7 @@ use rangeshim_protocol::{Call, Marker};
 
 use crate::base::profilers;
 use crate::base::thread::Thread;
+use crate::cuda::labels;
 use crate::state::backend::{BatchStage, CallObserver, SeenCall};
 use crate::state::rank::Rank;
 
@@ -41,7 +42,7 @@ impl CallObserver for BatchLabels {
                 // got no label has left it set, so it is cleared here.
                 FIRST_CALL.set(None);
                 if BATCH_IS_LABELLED.take() {
-                    nvtx::range_pop!();
+                    labels::pop();
                 }
             }
             BatchStage::Exchange { .. } | BatchStage::GroupEnded | BatchStage::Choice { .. } => {}
@@ -64,9 +65,9 @@ fn push_label(rank: &Rank, calls: u64) {
         && let Some((call, sequence)) = FIRST_CALL.take()
     {
         match calls - 1 {
-            0 => nvtx::range_push!("{call} seq={sequence}"),
-            others => nvtx::range_push!("{call} seq={sequence} and {others} more"),
-        };
+            0 => labels::push(format_args!("{call} seq={sequence}")),
+            others => labels::push(format_args!("{call} seq={sequence} and {others} more")),
+        }
         BATCH_IS_LABELLED.set(true);
     }
 }

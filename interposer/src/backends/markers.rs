@@ -7,6 +7,7 @@ use rangeshim_protocol::{KernelName, Marker};
 
 use crate::base::profilers;
 use crate::base::thread::{Thread, ThreadId};
+use crate::cuda::labels;
 use crate::state::backend::{Closing, Opening, RangeBackend};
 use crate::state::plan::{Needs, Plan};
 use crate::state::rank::Rank;
@@ -48,7 +49,7 @@ impl Markers {
     fn pop_labels(&self, thread: &Thread) {
         let own = self.labels.lock().take_if(|labels| labels.thread == thread.id());
         for _ in 0..own.map_or(0, |labels| labels.count) {
-            nvtx::range_pop!();
+            labels::pop();
         }
     }
 }
@@ -76,7 +77,7 @@ impl RangeBackend for Markers {
         *self.labels.lock() = marker.uses_nvtx().then_some(PushedLabels { thread: thread.id(), count: labels.len() });
         let started = driver.within(*context, || {
             for label in &labels {
-                nvtx::range_push!("{label}");
+                labels::push(format_args!("{label}"));
             }
             if marker.uses_profiler() { driver.start_profiler() } else { Ok(()) }
         });

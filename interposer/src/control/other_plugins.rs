@@ -10,6 +10,7 @@ use object::read::elf::ElfFile64;
 use object::{NativeEndian, Object, ObjectSymbol, ReadCache};
 use rangeshim_protocol::vars;
 
+use crate::base::forks;
 use crate::loader::scope;
 
 pub const VARIABLE: &str = "NCCL_PROFILER_PLUGIN";
@@ -70,7 +71,10 @@ fn home_of_account() -> Option<PathBuf> {
     // SAFETY: `passwd` is plain data, and its strings lie in `strings` if an account was found.
     unsafe {
         let mut account: libc::passwd = std::mem::zeroed();
-        libc::getpwuid_r(libc::getuid(), &mut account, strings.as_mut_ptr(), strings.len(), &mut found);
+        // The lookup can load a name service's library with `dlopen`.
+        forks::without_forks(|| {
+            libc::getpwuid_r(libc::getuid(), &mut account, strings.as_mut_ptr(), strings.len(), &mut found)
+        });
         (!found.is_null() && !account.pw_dir.is_null())
             .then(|| OsStr::from_bytes(CStr::from_ptr(account.pw_dir).to_bytes()).into())
     }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::base::{environment, log, profilers};
+use crate::base::{environment, forks, log, profilers};
 use crate::control::other_plugins::{self, VARIABLE};
 use crate::cuda::nccl;
 use crate::loader::{dlsym, scope};
@@ -60,7 +60,8 @@ pub fn offer(process: &Process, nccl_address: usize) {
     // that lookup by this library's `dlopen` handle, which is stored here.
     let Ok(path) = CString::new(own.as_os_str().as_bytes()) else { return };
     // SAFETY: the path is a C string, and with RTLD_NOLOAD nothing is loaded.
-    OWN_HANDLE.store(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) } as usize, Release);
+    let handle = forks::without_forks(|| unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) });
+    OWN_HANDLE.store(handle as usize, Release);
     dlsym::clear_error();
     environment::replace(VARIABLE, Some(own.as_os_str()));
 }

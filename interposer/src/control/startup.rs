@@ -130,11 +130,13 @@ fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T, InputError>) -> Opti
 /// Installs the panic hook and the exit handler, once. A forked child that starts the library again has inherited them.
 fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
-    if !INSTALLED.swap(true, Relaxed) {
-        guard::quieten_panics();
-        // SAFETY: the handler is a function of this library, which is never unloaded.
-        unsafe { libc::atexit(at_exit) };
-    }
+    // A child that was forked half-way through would take the handlers for installed, and lack them.
+    forks::without_forks(|| {
+        if !INSTALLED.swap(true, Relaxed) {
+            guard::quieten_panics();
+            forks::register_exit_handler(at_exit);
+        }
+    });
 }
 
 /// Warns of `error`, a mistake in the policy that the process starts with, and of environment variables that do nothing

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rangeshim_cupti::{Cupti, Error, SearchPath};
 
+use crate::base::forks;
 use crate::loader::scope;
 
 /// Loads CUPTI from the path `given`, if there is one. Otherwise it tries the copies that the job has loaded, then
@@ -25,7 +26,7 @@ pub fn load(given: Option<&Path>, search: &SearchPath) -> Result<&'static Cupti,
     // installed is usable.
     let in_toolkits = std::iter::once_with(|| search.copies()).flatten();
     let usual = loaded.iter().filter(is_cupti).cloned().chain(installed).chain(in_toolkits);
-    let found = Cupti::find(given, usual);
+    let found = forks::without_forks(|| Cupti::find(given, usual));
     // A copy of CUPTI that failed to load must leave no message in `dlerror` for the job to find.
     // SAFETY: `dlerror` has no preconditions, and its result is not used.
     unsafe { libc::dlerror() };

@@ -6,8 +6,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use once_cell::race::OnceBox;
 use rangeshim_protocol::journal::GpuLimits;
 
-use crate::base::guard;
 use crate::base::thread::Thread;
+use crate::base::{forks, guard};
 pub use crate::cuda::function::Function;
 use crate::cuda::kernel_kinds::{self, HandleKind};
 use crate::loader::dlsym;
@@ -168,7 +168,7 @@ impl Driver {
                 driver.ok_or(())
             }
         };
-        DRIVER.get_or_try_init(open).ok()
+        DRIVER.get_or_try_init(|| forks::without_forks(open)).ok()
     }
 
     pub fn start_profiler(&self) -> Result<(), Failure> {

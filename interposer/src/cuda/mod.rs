@@ -1,4 +1,4 @@
-//! The library's own calls to the CUDA driver and to NCCL, and what it knows of their handles.
+//! The library's own calls to the CUDA driver, to NVTX and to NCCL, and what it knows of their handles.
 
 pub mod cupti;
 pub mod driver;
@@ -6,4 +6,5 @@ mod function;
 pub mod kernel_handles;
 pub mod kernel_kinds;
 pub mod kernel_skip_cache;
+pub mod labels;
 pub mod nccl;

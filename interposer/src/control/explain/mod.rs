@@ -20,8 +20,8 @@ use rangeshim_timeline::history::{History, Patience};
 use self::leader::{AfterWindow, Leader};
 use self::part::WindowPart;
 use crate::backends::tracing::{self, Untraced};
-use crate::base::guard;
 use crate::base::log::warn_once;
+use crate::base::{forks, guard};
 use crate::control::policy;
 use crate::files::origin;
 use crate::files::peers::{self, WindowNotice};
@@ -74,8 +74,7 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
 /// attaching waits for it, and again afterwards. Handlers run in reverse order of registration, so the second call
 /// makes ours run before CUPTI's own.
 fn register_at_exit() {
-    // SAFETY: the handler is a function of this library, which is never unloaded.
-    unsafe { libc::atexit(at_exit) };
+    forks::register_exit_handler(at_exit);
 }
 
 /// Saves the trace of a job that exits while `explain` is tracing it.
