@@ -52,6 +52,12 @@ pub const ERRORS_FOR_FEW_STEPS: f64 = 12.0;
 pub const ERRORS_FOR_MANY_RANKS: f64 = 1.0 / 3.0;
 /// Consecutive steps are correlated, so a standard error is worked out as if there were at most this many steps.
 pub const MOST_INDEPENDENT_STEPS: f64 = 32.0;
+/// On few steps, a rank's slowness is sure too if in every step it is behind the next slowest rank by this many times
+/// the range of the other ranks' times. Under 1 in 100 simulated healthy jobs of three steps has such a rank.
+pub const LEAST_GAP_IN_RANGES: f64 = 2.0;
+/// A rank's gap to the next slowest is used as evidence only among this many ranks or more. Two other ranks are too
+/// often close together by chance, which would make any gap look large.
+pub const FEWEST_RANKS_FOR_A_GAP: usize = 4;
 /// A rank that delays the step by under this share of the worst straggler's delay is not called a straggler. It may
 /// only be waiting for the worst.
 pub const LEAST_SHARE_OF_THE_WORST: f64 = 0.5;

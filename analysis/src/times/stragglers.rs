@@ -11,9 +11,9 @@
 //! rank 2   60 ms       30 ms     0                            0
 //! ```
 //!
-//! A rank is a straggler if its cost (the delay that it adds to a step) is steady and stands out from the spread
-//! between steps. One that costs much in only a few steps is said to have *pauses*. A pipeline's bubble is waiting on
-//! every stage, and so sets no stage apart.
+//! A rank is a straggler if its cost (the delay that it adds to a step) is steady, and stands out from the spread
+//! between steps or from that between the other ranks. One that costs much in only a few steps is said to have
+//! *pauses*. A pipeline's bubble is waiting on every stage, and so sets no stage apart.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -83,8 +83,9 @@ pub struct Conditions {
 pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
     let comparison = Comparison::new(ranks, &steps.spans, conditions);
     let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
-    let if_sure = |(cost, excess): (&Option<f64>, &Excess)| if comparison.stands_out(excess) { *cost } else { None };
-    let sure_costs = Vec::from_iter(steady_costs.iter().zip(&comparison.excesses).map(if_sure));
+    let far_behind = far_behind_in_every_step(ranks);
+    let is_sure = |at: usize| far_behind == Some(at) || comparison.stands_out(&comparison.excesses[at]);
+    let sure_costs = Vec::from_iter(steady_costs.iter().enumerate().map(|(at, cost)| cost.filter(|_| is_sure(at))));
     let worst_ns = sure_costs.iter().flatten().copied().fold(0.0, f64::max);
     let is_named = |cost_ns: f64| cost_ns >= LEAST_SHARE_OF_THE_WORST * worst_ns;
     let not_named = ranks.iter().zip(&sure_costs).filter(|(_, cost)| !cost.is_some_and(is_named));
@@ -115,17 +116,49 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     // only these suspects for being late: the stragglers or, if there are none, the ranks that have delayed the
     // training steps most.
     found.suspects = match found.stragglers.is_empty() {
-        true => costliest(ranks, &comparison.excesses),
+        true => costliest(ranks, &comparison),
         false => found.stragglers.iter().map(|straggler| straggler.rank).collect(),
     };
     found
 }
 
-/// The ranks whose total delay to the steps is over [`SUSPECT_SHARE_OF_THE_WORST`] of the greatest.
-fn costliest(ranks: &[RankSteps], excesses: &[Excess]) -> BTreeSet<RankId> {
-    let totals: Vec<f64> = excesses.iter().map(|excess| excess.cost_ns.iter().sum()).collect();
-    let least = SUSPECT_SHARE_OF_THE_WORST * totals.iter().copied().fold(0.0, f64::max);
-    ranks.iter().zip(totals).filter(|(_, total)| *total > least).map(|(rank, _)| rank.rank).collect()
+/// The index in `ranks` of the rank that spends by far the most time outside communication in every step, if there is
+/// one. This finds a straggler on three or four steps, where one odd step is enough to defeat the t-test of
+/// [`Comparison::stands_out`]. The differences between the other ranks show what chance can do.
+///
+/// ```text
+/// ms       rank 0   rank 1   rank 2   rank 3   rank 2's gap to the next   range of the others
+/// step 1   150      170      460      130      290                        40
+/// step 2   180      140      850      150      670                        40
+/// step 3   130      160      440      190      250                        60
+/// ```
+///
+/// Rank 2 is returned, since its least gap (250 ms) is over [`LEAST_GAP_IN_RANGES`] times the median range (40 ms).
+fn far_behind_in_every_step(ranks: &[RankSteps]) -> Option<usize> {
+    if ranks.len() < FEWEST_RANKS_FOR_A_GAP {
+        return None;
+    }
+    let time_of = |at: usize, span: usize| own_ns(&ranks[at].spans[span]);
+    let slowest = (0..ranks.len()).max_by(|one, other| time_of(*one, 0).total_cmp(&time_of(*other, 0)))?;
+    let (mut least_gap_ns, mut ranges_ns) = (f64::INFINITY, Vec::new());
+    for span in 0..ranks[slowest].spans.len() {
+        let others = || (0..ranks.len()).filter(|at| *at != slowest).map(|at| time_of(at, span));
+        let next_slowest_ns = others().fold(0.0, f64::max);
+        least_gap_ns = least_gap_ns.min(time_of(slowest, span) - next_slowest_ns);
+        ranges_ns.push(next_slowest_ns - others().fold(f64::INFINITY, f64::min));
+    }
+    (least_gap_ns > LEAST_GAP_IN_RANGES * median_ns(ranges_ns.into_iter())).then_some(slowest)
+}
+
+/// The ranks whose total delay to the steps is over [`SUSPECT_SHARE_OF_THE_WORST`] of the greatest. A rank is left out
+/// if it has never delayed a step by more than the time slices of a shared GPU can.
+fn costliest(ranks: &[RankSteps], comparison: &Comparison) -> BTreeSet<RankId> {
+    let total_ns = |excess: &Excess| excess.cost_ns.iter().sum::<f64>();
+    let least_ns = SUSPECT_SHARE_OF_THE_WORST * comparison.excesses.iter().map(total_ns).fold(0.0, f64::max);
+    let is_costly = |excess: &Excess| {
+        total_ns(excess) > least_ns && excess.cost_ns.iter().any(|cost_ns| *cost_ns > comparison.chance_cost_ns)
+    };
+    ranks.iter().zip(&comparison.excesses).filter(|(_, excess)| is_costly(excess)).map(|(rank, _)| rank.rank).collect()
 }
 
 /// The time that a rank spends on its own work in a step, rather than in communication. The host's launching time
@@ -202,7 +235,9 @@ struct Comparison<'a> {
     spans: &'a [Span],
     excesses: Vec<Excess>,
     step_ns: f64,
-    /// A rank that delays a step by less than this is never reported.
+    /// A punctual rank can delay a step by this much, through jitter or the time slices of a shared GPU.
+    chance_cost_ns: f64,
+    /// A rank that delays a step by less than this is never reported as a straggler, or for a pause.
     least_cost_ns: f64,
     /// The sum over all ranks of the square of [`Excess::spread_ns`].
     variance: f64,
@@ -239,6 +274,7 @@ impl<'a> Comparison<'a> {
         Comparison {
             spans,
             step_ns,
+            chance_cost_ns: Noise { negligible_ns: 0.0, turns }.floor_ns(),
             least_cost_ns: Noise { negligible_ns: negligible_share * step_ns, turns }.floor_ns(),
             variance: excesses.iter().map(|excess| excess.spread_ns().powi(2)).sum(),
             excesses,

@@ -9,7 +9,7 @@ use self::recorded::RecordedJob;
 use super::boundaries::StepBoundaries;
 use super::overview::{Coverage, CoveredSteps};
 use super::parts::{self, RankSteps};
-use super::{Overview, Parts, RankPauses, SlowCause, Timed, TimesResult};
+use super::{CannotTell, Overview, Parts, RankPauses, SlowCause, Timed, TimesResult};
 use crate::job::RankId;
 
 const MS: i64 = 1_000_000;
@@ -222,4 +222,48 @@ fn a_kernel_on_a_side_stream_does_not_make_a_receive_one_that_was_posted_ahead()
         job.collective(Op::AllReduce, &[0, 1], MS);
     });
     assert_eq!(named(&findings(&job, true)), []);
+}
+
+/// Plays four ranks whose hosts take as many milliseconds as `hosts` says, with one row for each covered step.
+fn four_hosts(hosts: &[[i64; 4]]) -> PlayedJob {
+    let mut job = PlayedJob::new(4, 0);
+    for step in hosts[..1].iter().chain(hosts).chain(&hosts[..1]) {
+        job.begin_step();
+        (0..4).for_each(|rank| _ = job.idle(rank, step[rank] * MS));
+        job.collective(Op::AllReduce, &[0, 1, 2, 3], MS);
+    }
+    job
+}
+
+#[test]
+fn a_straggler_is_named_on_few_steps_although_it_is_slower_still_in_one() {
+    let hosts = [[150, 170, 460, 130], [180, 140, 850, 150], [130, 160, 440, 190], [160, 150, 450, 120]];
+    for steps in [3, 4] {
+        let found = findings(&four_hosts(&hosts[..steps]), true);
+        let ranks = Vec::from_iter(named(&found).into_iter().map(|(rank, cause, _)| (rank, cause)));
+        assert_eq!(ranks, [(2, SlowCause::Host)], "{steps} steps");
+    }
+}
+
+#[test]
+fn a_rank_that_is_last_in_three_steps_by_as_much_as_others_differ_is_not_named() {
+    let found = findings(&four_hosts(&[[100, 200, 290, 150], [210, 100, 600, 150], [150, 220, 300, 100]]), true);
+    assert_eq!((named(&found), found.cannot_tell), (vec![], Some(CannotTell::StepsDifferTooMuch)));
+}
+
+#[test]
+fn turns_that_add_up_over_a_step_on_a_shared_gpu_make_no_late_rank() {
+    // Rank 1 comes to the last collective 8 ms late, which is less than the time slices of twenty launches can cause.
+    let job = pair(6, |job, _| {
+        (0..19).for_each(|_| job.collective(Op::AllReduce, &[0, 1], 10 * MS));
+        job.idle(1, 8 * MS);
+        job.collective(Op::ReduceScatter, &[0, 1], MS);
+    });
+    let late_ranks_on = |gpus: [u128; 2]| {
+        let mut recorded = RecordedJob::of(&job);
+        recorded.journals.iter_mut().zip(gpus).for_each(|(journal, gpu)| journal.gpu = Some(gpu));
+        let timings = recorded.study().1.timings;
+        Vec::from_iter(timings.iter().flat_map(|timing| &timing.late_ranks).map(|late| late.rank.number))
+    };
+    assert_eq!([[1, 2], [1, 1]].map(late_ranks_on), [vec![1], vec![]]);
 }

@@ -185,3 +185,24 @@ fn batches_of_drawn_lengths_are_seldom_taken_for_pauses() {
     let named = (0..JOBS).filter(has_a_pause).count();
     assert!(named <= JOBS as usize / 50, "{named}");
 }
+
+#[test]
+fn hosts_with_hiccups_seldom_make_a_straggler_in_few_steps() {
+    let has_a_straggler = |seed: &u32| {
+        let mut random = Random::new(*seed);
+        let (ranks, steps) = (Vec::from_iter(0..4 + random.below(2)), 3 + random.below(2));
+        let mut job = PlayedJob::new(ranks.len(), 0);
+        for _ in 0..steps + 2 {
+            job.begin_step();
+            for &rank in &ranks {
+                let hiccup = if random.below(4) == 0 { random.about(200 * MS, 90) } else { 0 };
+                job.idle(rank, random.about(150 * MS, 25) + hiccup);
+            }
+            job.collective(Op::AllReduce, &ranks, MS);
+        }
+        !findings(&job, true).stragglers.is_empty()
+    };
+    let named = (0..4 * JOBS).filter(has_a_straggler).count();
+    println!("named one in {named}");
+    assert!(100 * named <= 4 * JOBS as usize);
+}
