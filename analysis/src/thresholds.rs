@@ -30,6 +30,8 @@ pub const TURNS_IN_ONE_WAIT: f64 = 2.5;
 
 /// Steps that must have been timed on all ranks before any is called a straggler. Two steps have no median.
 pub const FEWEST_STEPS: usize = 3;
+/// Without steps, ranks are compared over slices of time, if they have made this many launches in them.
+pub const FEWEST_LAUNCHES_WITHOUT_STEPS: u64 = 32;
 /// A rank is called a straggler only if it adds at least this share to the step's time.
 pub const LEAST_COST_SHARE: f64 = 0.05;
 /// Without a kernel trace, a straggler must add this share to the step's time. Waiting that compute hides then looks
@@ -58,9 +60,9 @@ pub const LEAST_GAP_IN_RANGES: f64 = 2.0;
 /// A rank's gap to the next slowest is used as evidence only among this many ranks or more. Two other ranks are too
 /// often close together by chance, which would make any gap look large.
 pub const FEWEST_RANKS_FOR_A_GAP: usize = 4;
-/// A rank that delays the step by under this share of the worst straggler's delay is not called a straggler. It may
-/// only be waiting for the worst.
-pub const LEAST_SHARE_OF_THE_WORST: f64 = 0.5;
+/// A rank that delays the step by under this share of the worst straggler's delay is not called a straggler. So
+/// little can come of waiting for the worst outside NCCL.
+pub const LEAST_SHARE_OF_THE_WORST: f64 = 0.15;
 /// If the job has no straggler, a rank may be called late for a recurring call only if it has delayed the steps by over
 /// this share of the greatest delay of any rank.
 pub const SUSPECT_SHARE_OF_THE_WORST: f64 = 0.25;
@@ -74,6 +76,83 @@ pub const PAUSE_SPREADS: f64 = 6.0;
 /// No straggler is named if over this share of the communication that compute does not hide cannot be split into
 /// waiting and transfer.
 pub const MOST_UNSPLIT_SHARE: f64 = 0.1;
+
+/// The ranks that are steadily quicker than the median rank become the standard if they are at least one in this many.
+/// Fewer may just have less to do.
+pub const QUICK_RANKS_PART: usize = 4;
+/// A rank counts as quicker than the median rank by this many times the least cost of a straggler.
+pub const QUICK_RANKS_MARGIN: f64 = 2.0;
+/// A delay outside the job's steps is a pause if it takes this share of the time between two steps.
+pub const LEAST_LONE_DELAY_SHARE: f64 = 0.25;
+/// A rank's pauses are reported if they take this share of the watched time, or if one lasts [`LONG_PAUSE_NS`]. Every
+/// host has a few hiccups.
+pub const LEAST_SHARE_OF_PAUSES: f64 = 0.03;
+pub const LONG_PAUSE_NS: f64 = 1e9;
+/// The times between steps are compared like steps if there is one for this many steps, or more.
+pub const STEPS_FOR_EACH_GAP: usize = 4;
+
+// Steps and phases
+
+/// Calls are told apart by their sites if this share of them has one. The library leaves sites out when reading them
+/// would slow the job.
+pub const LEAST_SHARE_WITH_SITES: f64 = 0.95;
+/// A launch is small beside one that moves this many times its bytes, as a loss is beside a gradient.
+pub const SMALL_LAUNCH_RATIO: u64 = 50;
+/// A launch marks steps only if it has come at this many regular gaps.
+pub const FEWEST_REGULAR_GAPS: usize = 2;
+/// Steps are alike if their numbers of launches differ by one part in this many, as when experts omit transfers.
+pub const GAP_SLACK_PART: usize = 4;
+/// Launches on different streams overtake each other by up to this many places.
+pub const GAP_SLACK_BY_SIZE: usize = 3;
+/// Logging adds up to this many small launches to a step.
+pub const MOST_LOGGING_LAUNCHES: usize = 16;
+/// A step that logs takes up to this many times as long as one that does not.
+pub const LOGGING_STEP_RATIO: u64 = 2;
+/// Two ways to cut a run into steps are equally good if one covers this share of the time that the other does.
+pub const NEARLY_AS_MUCH_COVERED: f64 = 0.85;
+/// An evaluation makes at least this many launches. Fewer are the end of a step.
+pub const FEWEST_LAUNCHES_OF_AN_EVALUATION: usize = 4;
+/// Steps that take under this share of the time are not shown as a phase.
+pub const LEAST_PHASE_SHARE: f64 = 0.02;
+/// Steps were part of the start-up if the job has gone on without them for this many times as long as they took.
+pub const START_UP_OUTLASTED_RATIO: f64 = 5.0;
+/// The first step is left out as start-up if there are this many.
+pub const FEWEST_STEPS_WITH_WARM_UP: usize = 6;
+/// Among this many first steps, one that takes [`WARM_UP_STEP_RATIO`] times as long as usual is start-up too.
+pub const MOST_WARM_UP_STEPS: usize = 3;
+pub const WARM_UP_STEP_RATIO: f64 = 3.0;
+
+// Causes
+
+/// With fewer untraced steps than this, the traced ones are accounted for too.
+pub const FEWEST_UNTRACED_STEPS: u64 = 6;
+/// If CUDA graphs that were timed whole take this share of a rank's time, only the trace can tell where it goes.
+pub const MOST_GRAPH_SHARE: f64 = 0.2;
+/// Tracing was measured to add up to this much of the host's time to each kernel.
+pub const TRACING_COST_NS: f64 = 10_000.0;
+/// A straggler in one phase is named if it costs this share of all the watched time.
+pub const LEAST_WATCHED_SHARE: f64 = 0.02;
+/// Ranks that hold each other up in turn are reported if that takes this share of the time. Healthy hosts differ by
+/// less from step to step.
+pub const LEAST_IMBALANCE_SHARE: f64 = 0.1;
+/// Waiting is put down to one rank if it was the last for this share of it.
+pub const ONE_CULPRIT_SHARE: f64 = 0.9;
+/// Who keeps the others waiting is told only from this many delays. One of two ranks is the last in all of them by
+/// chance in under 1 of 100 jobs.
+pub const FEWEST_DELAYS: usize = 8;
+/// A rank that alone keeps the others waiting is a straggler if it does so in this share of the steps, and otherwise has
+/// pauses.
+pub const FREQUENT_DELAYS_SHARE: f64 = 0.6;
+/// Samples of a host tell how much of its time a GPU was idle if there are this many, and they cover
+/// [`LEAST_SAMPLED_SHARE`] of that time.
+pub const FEWEST_HOST_SAMPLES: u64 = 10;
+pub const LEAST_SAMPLED_SHARE: f64 = 0.25;
+/// A step is like the traced ones if a rank's own time in it is at most this many times the longest of theirs.
+pub const LIKE_A_TRACED_STEP_RATIO: f64 = 1.25;
+/// The traced steps stand for all like them if their times of compute differ by at most this ratio.
+pub const EQUAL_COMPUTE_RATIO: f64 = 1.15;
+/// A line is named if it holds this share of a cause's sampled time.
+pub const LEAST_LINE_SHARE: f64 = 0.05;
 
 // Traces
 

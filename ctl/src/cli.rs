@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use rangeshim_protocol::{InputError, Marker, Metrics, Ranks, Selection, StepCount, duration};
+use rangeshim_protocol::{InputError, Marker, Metrics, Ranks, Selection, StepCount, WatchTime, duration};
 
 /// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
 #[derive(Parser)]
@@ -197,7 +197,10 @@ impl Collect {
 pub struct Explain {
     #[command(flatten)]
     pub start: Start,
-    /// How many steps the figures are of [default: 3]
+    /// How long to watch the job once its start-up is over, as in 90s or 5m [default: 20s, or more for long steps]
+    #[arg(long = "for", value_name = "TIME", value_parser = WatchTime::parse_length)]
+    pub length: Option<Duration>,
+    /// How many traced steps the parts of a step are means of [default: 3]
     #[arg(long, value_name = "N", value_parser = step_count_parser())]
     pub steps: Option<u32>,
     /// Which CUPTI to use, as a file or its folder [default: the job's own, or a CUDA toolkit's]
@@ -385,10 +388,13 @@ pub enum PolicyAction {
         /// Time the chosen calls on the GPU, in place of marking them [default with this: all ranks]
         #[arg(long, conflicts_with_all = ["metrics", "each"])]
         time: bool,
-        /// Have the job trace a few steps, as `rangeshim explain` does; `rangeshim report` then shows them
+        /// Have the job watched and traced, as by `rangeshim explain`; `rangeshim report` then has the answer
         #[arg(long, conflicts_with_all = ["select", "ranks", "marker", "metrics", "each", "time"])]
         explain: bool,
-        /// With --explain, how many steps the figures are of [default: 3]
+        /// With --explain, how long to watch the job, as in 90s or 5m [default: 20s]
+        #[arg(long = "for", value_name = "TIME", value_parser = WatchTime::parse_length, requires = "explain", conflicts_with = "select")]
+        length: Option<Duration>,
+        /// With --explain, how many traced steps the parts of a step are means of [default: 3]
         #[arg(long, value_name = "N", value_parser = step_count_parser(), requires = "explain", conflicts_with = "select")]
         steps: Option<u32>,
     },

@@ -22,9 +22,9 @@ mod policy;
 
 mod run;
 
-pub use call::{Call, Choice, Dtype, Exchange, Frame, KernelName, Numbering, Op, OperationKey, Reduction, Site};
+pub use call::{Call, Choice, Dtype, Exchange, Frame, KernelName, Numbering, Op, OperationKey, Owner, Reduction, Site};
 pub use policy::{Marker, Metrics, Mode, Overrides, Policy, Ranks, Selection, Selector, StepCount, Switch, Target};
-pub use policy::{ModeVariables, file as policy_file, metrics};
-pub use run::{files, journal, life, note, pace, process, reading, request, silence, times, trace};
+pub use policy::{ModeVariables, WatchTime, file as policy_file, metrics};
+pub use run::{files, hosts, journal, life, note, pace, process, reading, request, silence, times, trace};
 pub use text::spelling::InputError;
 pub use text::{duration, size, spelling};

@@ -16,6 +16,8 @@ pub const CUPTI: &str = "RANGESHIM_CUPTI";
 pub const TIME: &str = "RANGESHIM_TIME";
 /// The variable that says how many training steps to trace for `rangeshim explain`.
 pub const EXPLAIN: &str = "RANGESHIM_EXPLAIN";
+/// The variable that says how long `explain` watches the job.
+pub const FOR: &str = "RANGESHIM_FOR";
 /// The variable that names a policy file. Settings in other variables override the file's.
 pub const POLICY: &str = "RANGESHIM_POLICY";
 /// The variable that names the run directory, in which ranks write their journals and results.

@@ -163,9 +163,8 @@ impl Job {
         ids.into_iter().flatten().filter_map(|id| self.rank(*id))
     }
 
-    /// The rank that has opened `window`, a few steps that `explain` has traced. It is the lowest rank of the process
-    /// that the window names.
-    pub fn leader_of(&self, window: &Window) -> Option<&Rank> {
+    /// The lowest rank of the process that has written `window`. It is `None` if a command has written it.
+    pub fn writer_of(&self, window: &Window) -> Option<&Rank> {
         self.ranks_in_process(&window.host, window.pid).min_by_key(|rank| rank.id.number)
     }
 

@@ -10,6 +10,7 @@ mod readings;
 mod records;
 
 use rangeshim_protocol::journal::{Flags, RangeState};
+use rangeshim_protocol::life::Life;
 use rangeshim_protocol::request::RequestKind;
 use rangeshim_protocol::trace;
 
@@ -114,29 +115,31 @@ fn marked_ranges<'a>(job: &'a Job, rank: &'a Rank) -> impl Iterator<Item = Measu
     })
 }
 
-/// Adds a problem for each gap in the timing results `times`, and one if a breakdown of a training step was asked for
-/// and there is none.
+/// Adds a problem for each gap in the timing results `times`, and one if `explain` was asked for and has no whole
+/// answer.
 fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult, problems: &mut Problems) {
     for gap in &times.gaps {
         let severity = if let TimesGap::WithoutJournal(_) = gap { Severity::Error } else { Severity::Warning };
         problems.add(severity, ProblemKind::TimesGap(gap.clone()));
     }
-    // Whether the command that made the run must fail if no training step was timed on all ranks.
-    let is_step_owed = records.owed().step;
-    let is_step_asked_for = latest.request.kind == Some(RequestKind::Explain) || times.window.is_some();
-    if let Some(why) = times.no_step
-        && (is_step_owed || is_step_asked_for)
-    {
-        // Whether no more steps will be traced. Rank 0 starts and stops each round of tracing for all ranks, and marks
-        // its final round as `Last`. That does not count if it stopped only because it is no longer rank 0
-        // (`has_resigned`).
-        let has_leader_ended =
-            times.window.as_ref().is_some_and(|it| it.state == trace::State::Last && !it.has_resigned);
-        let kind = match why {
-            _ if records.job.is_running() && !has_leader_ended && !is_step_owed => ProblemKind::NoAnswerYet,
-            NoStep::NoNccl if records.has_unreadable_journals => ProblemKind::NoStep(NoStep::JournalsMissing),
-            why => ProblemKind::NoStep(why),
-        };
-        problems.add(if is_step_owed { Severity::Error } else { Severity::Warning }, kind);
+    // Whether the command that made the run must fail if there is nothing to account for.
+    let is_answer_owed = records.owed().step;
+    let is_asked_for = is_answer_owed || latest.request.kind == Some(RequestKind::Explain) || times.window.is_some();
+    let is_over = times.window.as_ref().is_some_and(|window| window.state == trace::State::Last);
+    let is_under_way = records.job.is_running() && !is_over;
+    match times.no_step {
+        _ if !is_asked_for => {}
+        Some(_) if is_under_way && !is_answer_owed => problems.warn(ProblemKind::NoAnswerYet),
+        Some(why) => {
+            let why = if why == NoStep::NoNccl && records.has_unreadable_journals { NoStep::JournalsMissing } else { why };
+            problems.add(if is_answer_owed { Severity::Error } else { Severity::Warning }, ProblemKind::NoStep(why));
+        }
+        None if is_under_way => problems.warn(ProblemKind::StillWatching),
+        None if !is_over && latest.request.kind.is_some() => {
+            let killed = records.job.current_ranks().filter(|rank| rank.life == Life::Killed);
+            let killed = killed.map(|rank| rank.id).collect();
+            problems.warn(ProblemKind::WatchCutShort { killed, exit_code: records.failed_with });
+        }
+        None => {}
     }
 }

@@ -106,6 +106,14 @@ pub enum ProblemKind {
 
     TimesGap(TimesGap),
     NoStep(NoStep),
+    /// The answer of `explain` is from the part of its watch that has passed.
+    StillWatching,
+    /// The job ended before the watch of `explain` did. It has crashed if some ranks were `killed`, or if it has failed
+    /// with an `exit_code`.
+    WatchCutShort {
+        killed: Vec<RankId>,
+        exit_code: Option<i32>,
+    },
 }
 
 /// Why the collection of counters for one result is not complete.

@@ -25,6 +25,8 @@ pub struct RunRecords {
     pub command_count: usize,
     /// Whether one of the run's `rangeshim` commands is known to be still running.
     pub has_a_running_command: bool,
+    /// The job's exit code, if a `rangeshim` command has seen it fail.
+    pub failed_with: Option<i32>,
 }
 
 impl RunRecords {
@@ -62,7 +64,7 @@ pub struct Owed {
     pub ranges: bool,
     /// Whether there must be an Nsight Systems report for each rank on which a capture began.
     pub nsys_reports: bool,
-    /// Whether at least one training step must have been timed on all ranks.
+    /// Whether `explain` must have watched all ranks for some time.
     pub step: bool,
 }
 

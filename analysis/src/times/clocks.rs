@@ -33,7 +33,8 @@ enum ClockName {
 
 impl ClockName {
     fn of(timed: &Timed) -> ClockName {
-        if timed.activity.is_some() { ClockName::Host(timed.header.host.clone()) } else { ClockName::Gpu(timed.rank) }
+        let is_all_traced = timed.activity.is_some() && timed.samples.iter().all(|sample| sample.launch().is_some());
+        if is_all_traced { ClockName::Host(timed.header.host.clone()) } else { ClockName::Gpu(timed.rank) }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Intervals that do not touch, in order. Each comes with the time that all the earlier ones cover.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Cover(Vec<(Range<i64>, u64)>);
 
 impl Cover {
@@ -29,6 +29,10 @@ impl Cover {
     fn before(&self, time: i64) -> u64 {
         let begun = &self.0[..self.0.partition_point(|(interval, _)| interval.start < time)];
         begun.last().map_or(0, |(interval, before)| before + interval.end.min(time).abs_diff(interval.start))
+    }
+
+    pub fn contains(&self, time: i64) -> bool {
+        self.within(&(time..time.saturating_add(1))) != 0
     }
 
     /// How much of `range` the intervals cover.

@@ -1,19 +1,17 @@
-//! The first of two passes over a run's timed launches. It decides which ranks and which window (a few steps traced by
-//! `explain`) are studied, and finds the steps that all those ranks have timed.
+//! The first of two passes over a run's timed launches. It decides which ranks and which window's traces are studied, and
+//! cuts the time in which all those ranks were timed into spans.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
-use rangeshim_protocol::journal::{Recent, Snapshot};
 use rangeshim_protocol::trace::Window;
-use rangeshim_protocol::{Call, Op, Selection, Selector};
+use rangeshim_protocol::{Selection, Selector, StepCount};
 
-use super::boundaries::StepBoundaries;
-use super::overview::{Coverage, CoveredSteps, Overview};
+use super::overview::Overview;
+use super::phases::Rhythm;
 use super::source::{Recordings, TimedRanks};
-use super::timed::Timed;
+use super::spans::{Coverage, Stretch, Tracing};
 use crate::job::{Job, Rank, RankId};
-use crate::steps;
 use crate::thresholds::FEWEST_STEPS;
 
 pub struct FirstLook<'a, Times> {
@@ -33,37 +31,42 @@ pub struct StudiedComponent<'a> {
     pub ranks: Vec<&'a Rank>,
     /// The rank whose launches are cut into steps.
     pub leader: RankId,
-    /// Where the steps begin and end. `None` if the calls of the rank `leader` show no repeating step.
-    pub boundaries: Option<StepBoundaries>,
     /// Whether every call of every rank was to be timed.
     pub is_timed_whole: bool,
     pub coverage: Coverage,
-    pub steps: Option<CoveredSteps>,
+    pub stretch: Option<Stretch>,
 }
 
 impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
-    /// Reads the times of the best of `windows`, each a few steps traced by `explain`. If that has too few steps timed
-    /// on all ranks, as when the job ended inside it, the next best with enough is taken. Without windows, all the
-    /// times are read.
-    pub fn at_best(job: &'a Job, recordings: &impl Recordings<Times = Times>, mut windows: Vec<Window>) -> Self {
+    /// Reads the times, with the traces of the best of `windows`. If that has too few steps traced on all ranks, as when
+    /// the job ended inside it, the next best with more is taken. `is_explain` says whether `explain` took the times.
+    pub fn at_best(
+        job: &'a Job,
+        recordings: &impl Recordings<Times = Times>,
+        mut windows: Vec<Window>,
+        is_explain: bool,
+    ) -> Self {
         windows.sort_by_key(|window| Reverse(merit(window)));
         let mut windows = windows.into_iter();
-        let best = FirstLook::at(job, recordings, windows.next());
-        if best.has_enough_steps() {
-            return best;
+        let mut best = FirstLook::at(job, recordings, windows.next(), is_explain);
+        while best.traced_steps() < FEWEST_STEPS
+            && let Some(window) = windows.next()
+        {
+            let other = FirstLook::at(job, recordings, Some(window), is_explain);
+            if other.traced_steps() > best.traced_steps() {
+                best = other;
+            }
         }
-        let mut others = windows.map(|window| FirstLook::at(job, recordings, Some(window)));
-        others.find(FirstLook::has_enough_steps).unwrap_or(best)
+        best
     }
 
-    /// Reads each rank's timed launches once, aligns the ranks' clocks, and finds the steps that all ranks have timed.
-    /// With a `window` of steps traced by `explain`, only that window's launches are read.
-    fn at(job: &'a Job, recordings: &impl Recordings<Times = Times>, window: Option<Window>) -> Self {
-        // Decide which ranks to study, in sets that communicators connect. For steps that `rangeshim explain` has
-        // traced (`window`), that is only the set of the rank that started the tracing.
-        let mut components = match &window {
+    /// Reads each rank's timed launches once, aligns the ranks' clocks, and cuts the time into spans.
+    fn at(job: &'a Job, recordings: &impl Recordings<Times = Times>, window: Option<Window>, is_explain: bool) -> Self {
+        // A window of file format 2 lists its steps, by the calls of the rank that has written it.
+        let listing = window.as_ref().filter(|window| !window.steps.is_empty());
+        let mut components = match listing {
             Some(window) => Vec::from_iter(StudiedComponent::led_by(job, window)),
-            None => StudiedComponent::all_timed(job),
+            None => StudiedComponent::all_timed(job, is_explain),
         };
         let mut component_of_world = HashMap::new();
         for (at, component) in components.iter().enumerate() {
@@ -81,60 +84,60 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
                 without_a_journal.insert(timed.rank);
             } else if let Some(&at) = component_of_world.get(&timed.rank.world) {
                 let component = &mut components[at];
-                // Find where training steps begin, from the calls of the one rank that defines them (`leader`). That
-                // needs every call to have been timed. It is not needed for steps that `rangeshim explain` has traced
-                // (`window`), whose boundaries were recorded.
-                if timed.rank == component.leader && window.is_none() && component.is_timed_whole {
-                    component.boundaries = boundaries_of(job, timed, recordings);
-                }
-                let boundaries = if timed.rank == component.leader { component.boundaries.as_ref() } else { None };
-                component.coverage.add(&overview, timed, boundaries);
+                let defines_the_steps = timed.rank == component.leader && component.is_timed_whole;
+                let rhythm = defines_the_steps.then(|| match listing {
+                    Some(window) => Rhythm::listed(timed, &window.steps),
+                    None => Rhythm::of(timed),
+                });
+                component.coverage.add(&overview, timed, rhythm);
             }
         });
         overview.align();
-        let wanted = window.as_ref().map_or(usize::MAX, |window| window.wanted as usize);
+        let wanted = window.as_ref().map_or(StepCount::USUAL.0, |window| window.wanted) as usize;
         for component in &mut components {
-            component.steps = component.coverage.steps(&overview, wanted);
+            component.stretch = component.coverage.stretch(&overview, wanted);
         }
         FirstLook { times, window, overview, components, component_of_world, without_a_journal }
     }
 
-    fn has_enough_steps(&self) -> bool {
-        self.components.iter().flat_map(|component| &component.steps).any(|steps| steps.spans.len() >= FEWEST_STEPS)
+    /// How many of the studied steps all ranks have in the window.
+    fn traced_steps(&self) -> usize {
+        let stretch = self.components.first().and_then(|component| component.stretch.as_ref());
+        stretch.map_or(0, |it| it.spans.iter().filter(|span| span.tracing == Tracing::Traced && span.phase == Some(0)).count())
     }
 }
 
-/// A sort key that is greater for a `window` (a few steps traced by `explain`) that shows the training step better. If
-/// no window's pattern of calls is sure to be the training step, the one with most calls in a step wins: loading a
+/// A sort key that is greater for a `window` that shows the job's step better, which is the later one. Windows of file
+/// format 2 list their steps. Among those that are not sure of them, the one with most calls in a step wins: loading a
 /// model, a micro-batch and an evaluation are all shorter than a training step.
 fn merit(window: &Window) -> impl Ord + use<> {
     let is_whole = window.steps.len() > window.wanted as usize;
     let calls_in_a_step = window.steps.first().map(|step| step.end.saturating_sub(step.start));
-    (!window.has_resigned, is_whole && window.is_settled, is_whole, window.leader, calls_in_a_step, window.number)
+    (is_whole && window.is_settled, is_whole, window.id, calls_in_a_step, window.number)
 }
 
 impl<'a> StudiedComponent<'a> {
     /// The ranks that communicators connect to the rank that has opened `window`, a few steps traced by `explain`.
     fn led_by(job: &'a Job, window: &Window) -> Option<StudiedComponent<'a>> {
-        let leader = job.leader_of(window)?.id;
+        let leader = job.writer_of(window)?.id;
         let current = job.current_components().into_iter().find(|ranks| ranks.iter().any(|rank| rank.id == leader));
         Some(StudiedComponent {
             // Study all ranks that are connected to `leader`, the rank that defines the training steps. If a restart
             // has replaced it, it has no `current` set of ranks, so study the ranks that were launched with it.
             ranks: current.unwrap_or_else(|| job.ranks_of_world(leader.world).iter().collect()),
             leader,
-            boundaries: Some(StepBoundaries::Listed(window.steps.clone())),
             is_timed_whole: true,
             coverage: Coverage::default(),
-            steps: None,
+            stretch: None,
         })
     }
 
-    /// Sets up each set of connected ranks in the job's latest attempt for study under `--time`. If none of those has
+    /// Sets up each set of connected ranks in the job's latest attempt for study, the largest first. If none of those has
     /// made an NCCL call, as when a restart has failed at once, it takes the latest earlier attempt that has.
-    fn all_timed(job: &'a Job) -> Vec<StudiedComponent<'a>> {
-        let timed = |ranks| StudiedComponent::timed(job, ranks);
-        let current = Vec::from_iter(job.current_components().into_iter().filter_map(timed));
+    fn all_timed(job: &'a Job, is_explain: bool) -> Vec<StudiedComponent<'a>> {
+        let timed = |ranks| StudiedComponent::timed(job, ranks, is_explain);
+        let mut current = Vec::from_iter(job.current_components().into_iter().filter_map(timed));
+        current.sort_by_key(|component| Reverse(component.ranks.len()));
         if !current.is_empty() {
             return current;
         }
@@ -142,15 +145,15 @@ impl<'a> StudiedComponent<'a> {
         Vec::from_iter(latest_first.find_map(timed))
     }
 
-    /// Prepares the connected `ranks` for the analysis of their `--time` results. `None` unless one of them was to be
+    /// Prepares the connected `ranks` for the analysis of their times. `None` unless one of them was to be
     /// timed and has made a call. The lowest such rank defines the steps. If the ranks come from several launches of
     /// different sizes, it is taken from the largest.
-    fn timed(job: &'a Job, ranks: Vec<&'a Rank>) -> Option<StudiedComponent<'a>> {
-        let callers = ranks.iter().filter(|rank| rank.journal.chosen && rank.calls() != 0);
+    fn timed(job: &'a Job, ranks: Vec<&'a Rank>, is_explain: bool) -> Option<StudiedComponent<'a>> {
+        let callers = ranks.iter().filter(|rank| (is_explain || rank.journal.chosen) && rank.calls() != 0);
         let leader = *callers.min_by_key(|rank| (Reverse(job.ranks_of_world(rank.id.world).len()), rank.id))?;
-        let is_timed_whole = ranks.iter().all(|rank| times_every_call(rank));
+        let is_timed_whole = is_explain || ranks.iter().all(|rank| times_every_call(rank));
         let coverage = Coverage::default();
-        Some(StudiedComponent { leader: leader.id, ranks, boundaries: None, is_timed_whole, coverage, steps: None })
+        Some(StudiedComponent { leader: leader.id, ranks, is_timed_whole, coverage, stretch: None })
     }
 }
 
@@ -159,46 +162,4 @@ fn times_every_call(rank: &Rank) -> bool {
     let mut selections =
         rank.journal.selectors.iter().filter_map(|progress| progress.selector.parse::<Selection>().ok());
     rank.journal.chosen && selections.any(|selection| selection.selectors().iter().any(Selector::picks_every_call))
-}
-
-/// Finds the call that marks the boundary between training steps, in the journal of the rank that timed `leader`.
-///
-/// Steps are found as a repeating pattern of calls, in which calls from different call sites count as different. But
-/// the library records call sites only while it times calls, and only for as long as that is cheap. So one journal may
-/// hold the same step with and without sites. If the last timed call has a site, only the part of the journal with
-/// sites is searched. Otherwise all calls are searched, and their sites are ignored.
-fn boundaries_of(job: &Job, leader: &Timed, recordings: &impl Recordings) -> Option<StepBoundaries> {
-    let rank = job.rank(leader.rank)?;
-    let were_sites_read_to_the_end =
-        last_timed_call(&recordings.calls_of(rank)?, leader).is_none_or(|call| call.details.site.is_some());
-    let calls_of_one_kind = |rank: &Rank| {
-        let mut journal = recordings.calls_of(rank)?;
-        match were_sites_read_to_the_end {
-            true => keep_the_stretch_with_sites(&mut journal.recent),
-            false => journal.recent.iter_mut().for_each(|call| call.details.site = None),
-        }
-        Some(journal)
-    };
-    let neighbours = steps::histories_around(job, rank, calls_of_one_kind);
-    StepBoundaries::of(steps::find(&Vec::from_iter(&neighbours)).first()?)
-}
-
-/// The call in `journal` that began the last launch of `timed`, if the journal still holds it.
-fn last_timed_call<'a>(journal: &'a Snapshot, timed: &Timed) -> Option<&'a Recent> {
-    // An all-to-all made of sends and receives is skipped. No call in the journal has its sequence number.
-    let last = timed.samples.iter().rfind(|sample| timed.kind_of(sample).call.op != Op::AllToAllV)?;
-    let Call { op, comm, .. } = timed.kind_of(last).call;
-    journal
-        .recent
-        .iter()
-        .rfind(|recent| (recent.call.op, recent.call.comm, recent.sequence) == (op, comm, last.sequence))
-}
-
-/// Drops the `calls` before the first that has a call site, and after the last. If none has one, all stay.
-fn keep_the_stretch_with_sites(calls: &mut Vec<Recent>) {
-    let has_a_site = |call: &Recent| call.details.site.is_some();
-    if let Some((first, last)) = calls.iter().position(has_a_site).zip(calls.iter().rposition(has_a_site)) {
-        calls.truncate(last + 1);
-        calls.drain(..first);
-    }
 }

@@ -123,6 +123,28 @@ impl KernelTimes {
         }
     }
 
+    /// How many kernels the rank launches in a step.
+    pub fn launches(&self) -> f64 {
+        self.totals.iter().map(|total| f64::from(total.launches)).sum()
+    }
+
+    /// The time that each of the longest kernels takes in a step, whatever its grid.
+    pub fn by_name(&self) -> BTreeMap<&str, (&Arc<KernelName>, f64)> {
+        let mut totals = BTreeMap::new();
+        for kernel in &self.detailed {
+            totals.entry(kernel.name.mangled.as_str()).or_insert((&kernel.name, 0.0)).1 += kernel.total_ns;
+        }
+        totals
+    }
+
+    /// The kernel that takes most more time in a step on this rank than on the `usual` one.
+    pub fn most_in_excess(&self, usual: &KernelTimes) -> Option<Arc<KernelName>> {
+        let usual = usual.by_name();
+        let excess = |(key, (name, time_ns)): (&str, (_, f64))| (name, time_ns - usual.get(key).map_or(0.0, |it| it.1));
+        let (name, excess_ns) = self.by_name().into_iter().map(excess).max_by(|one, other| one.1.total_cmp(&other.1))?;
+        (excess_ns > 0.0).then(|| Arc::clone(name))
+    }
+
     /// By how much longer this rank's kernels take in a step than they would at the speed of the `usual` rank. Only the
     /// kinds that both ranks run are counted.
     pub fn slowness_ns(&self, usual: &KernelTimes) -> f64 {

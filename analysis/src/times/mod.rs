@@ -1,20 +1,27 @@
-//! What timed launches and traces say about a job: who waited for whom, where its step's time went, and who slows it.
+//! What timed launches, samples and traces say about a job: where its time went, who waited for whom, and what its steps
+//! are.
 //!
 //! A large run does not fit in memory, so [`study()`] looks at each rank's [`Timed`] twice. The first look fills in an
-//! overview of all ranks: their operations joined, one time axis, and the steps on it. The second look divides each
-//! rank's steps into [`Parts`], from which the stragglers are found.
+//! overview of all ranks: their operations joined, one time axis, and the spans on it. The second look divides each
+//! rank's spans into [`Parts`], from which the [`Cause`]s are found.
 
-mod boundaries;
+mod causes;
 mod clocks;
 mod cover;
 mod first_look;
+mod hidden;
+mod host_lines;
+mod host_samples;
 mod joins;
 mod kernels;
 mod overview;
 mod parts;
+mod phases;
 mod picture;
+mod progress;
 mod sends;
 mod source;
+mod spans;
 mod step;
 mod stragglers;
 mod study;
@@ -24,13 +31,15 @@ mod timed;
 mod timings;
 mod traced;
 
+pub use self::causes::{BlamedLine, Cause, CauseKind, PhaseKind, PhaseTimes, RankPauses, SlowCause, Straggler, Unexplained, Watch};
+pub use self::host_lines::{DataLoaderUse, HostLine};
 pub use self::joins::Waiting;
 pub use self::overview::Overview;
 pub use self::parts::Parts;
 pub use self::picture::{SLICES, Slice};
+pub use self::progress::{SeenSteps, WatchProgress};
 pub use self::source::{Recordings, TimedRanks};
 pub use self::step::{ExplainedStep, Overlap, RankParts, StepSeries};
-pub use self::stragglers::{RankPauses, SlowCause, Straggler};
 pub use self::study::{CannotTell, NoStep, TimesGap, TimesResult, study};
 pub use self::timed::{Activity, Timed, TracedKernel};
 pub use self::timings::{Bandwidth, LateRank, RankTiming, Timing, TimingFlag};

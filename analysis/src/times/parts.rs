@@ -1,4 +1,4 @@
-//! Divides one rank's steps into compute, exposed communication, exposed copies and idle time, which add up to the
+//! Divides one rank's spans into compute, exposed communication, exposed copies and idle time, which add up to the
 //! step. *Exposed* time is not hidden by compute.
 //!
 //! Each moment counts for the first of those four that is under way in it. An NCCL kernel waits for its peers first,
@@ -12,19 +12,27 @@
 //!
 //! compute 20; exposed 30, of which 10 is waiting; copies 10; idle 0. The 10 ms of NCCL beside compute are hidden.
 //! ```
+//!
+//! Outside the trace, compute is known only where it is [estimated to hide](super::hidden) communication. All other time
+//! without communication is then counted as idle, until the samples of the host divide it.
 
 use std::ops::{AddAssign, Range};
 
-use rangeshim_protocol::times::Sample;
+use rangeshim_protocol::times::{self, Sample};
 
 use super::cover::Cover;
+use super::hidden;
+use super::host_samples::RankSamples;
 use super::joins::Joins;
 use super::kernels::KernelTimes;
-use super::overview::{CoveredSteps, Overview};
+use super::overview::Overview;
 use super::picture::{Lanes, Slice};
 use super::sends::AwaitedSends;
+use super::spans::{Stretch, Tracing};
 use super::timed::{Activity, Timed};
 use crate::job::RankId;
+use crate::lateness::Noise;
+use crate::thresholds::TURNS_IN_ONE_WAIT;
 
 /// Where the time of a step went, on one rank or in one recurring call.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -43,6 +51,10 @@ pub struct Parts {
     /// The part of `exposed_wait_ns` that did not hold the rank up, since it was in sends or receives posted before
     /// they were needed.
     pub(super) posted_ns: u64,
+    /// The part of `exposed_wait_ns` in waits so brief that punctual ranks cause them too.
+    pub(super) brief_wait_ns: u64,
+    /// The part of `exposed_wait_ns` that held the rank up in sends and receives, as a pipeline's bubble does.
+    pub(super) stage_wait_ns: u64,
     /// How long other ranks waited for this one, added up over its launches.
     pub(super) caused_ns: u64,
     /// How long the rank's threads were busy launching work.
@@ -51,8 +63,30 @@ pub struct Parts {
 }
 
 impl Parts {
+    /// The time in which communication did not hold the rank's GPU up.
+    pub(super) fn own_on_the_gpu_ns(&self) -> f64 {
+        [self.compute_ns, self.copies_ns, self.idle_ns, self.posted_ns].into_iter().fold(0, u64::saturating_add) as f64
+    }
+
+    /// The time that a rank spends on its own work, rather than in communication. The host's launching time counts if
+    /// that is longer than the GPU's: a host that is as slow as the other ranks' hosts may still be ahead of them, and
+    /// then its GPU waits in NCCL while the host works.
+    pub(super) fn own_ns(&self) -> f64 {
+        self.own_on_the_gpu_ns().max(self.host_ns as f64)
+    }
+
+    /// How long a rank is blocked, waiting for its peers in NCCL. Waiting does not count if compute hides it, or if it is
+    /// in a send or receive that was posted before it was needed.
+    pub(super) fn held_ns(&self) -> f64 {
+        self.exposed_wait_ns.saturating_sub(self.posted_ns) as f64
+    }
+
+    pub(super) fn busy_ns(&self) -> f64 {
+        self.compute_ns as f64 + self.copies_ns as f64
+    }
+
     /// All the counters, so that sums and quotients can treat them alike.
-    fn fields(&mut self) -> [&mut u64; 11] {
+    fn fields(&mut self) -> [&mut u64; 13] {
         [
             &mut self.compute_ns,
             &mut self.exposed_ns,
@@ -62,6 +96,8 @@ impl Parts {
             &mut self.idle_ns,
             &mut self.unsplit_ns,
             &mut self.posted_ns,
+            &mut self.brief_wait_ns,
+            &mut self.stage_wait_ns,
             &mut self.caused_ns,
             &mut self.host_ns,
             &mut self.launches,
@@ -90,7 +126,7 @@ impl AddAssign for Parts {
     }
 }
 
-/// What one rank did in the steps that were timed on all ranks.
+/// What one rank did in the spans that were timed on all ranks.
 #[derive(Default)]
 pub struct RankSteps {
     pub rank: RankId,
@@ -103,12 +139,18 @@ pub struct RankSteps {
     pub kernels: KernelTimes,
     /// A timeline of the step that is nearest to the median. Empty without a trace.
     pub picture: Vec<Slice>,
+    /// A timeline of all spans.
+    pub whole_picture: Vec<Slice>,
+    pub samples: RankSamples,
 }
 
 /// What one of NCCL's kernels is doing.
 #[derive(Clone, Copy, PartialEq)]
 enum KernelState {
     Waiting,
+    WaitingBriefly,
+    /// The kernel is a send or receive that holds its rank up while it waits for its peer.
+    WaitingForAStage,
     /// The kernel is a send or receive that waits for its peer, but was posted before it was needed and does not hold
     /// its rank up. See [`AwaitedSends`].
     PostedAhead,
@@ -119,7 +161,7 @@ enum KernelState {
 
 impl KernelState {
     fn is_waiting(self) -> bool {
-        matches!(self, KernelState::Waiting | KernelState::PostedAhead)
+        !matches!(self, KernelState::Transferring | KernelState::Unknown)
     }
 }
 
@@ -131,24 +173,26 @@ struct Segment {
     state: KernelState,
 }
 
-/// Works out where the time of `steps` went on the rank of `timed`. `series` holds its timed launches, grouped by
-/// recurring call. Without `activity`, its traced compute and copies, whatever is not communication counts as idle.
+/// Works out where the time of `stretch` went on the rank of `timed`. `series` holds its timed launches, grouped by
+/// recurring call, and `activity` its traced compute and copies. The rank's GPU is time-sliced with `other_processes`.
 pub fn measure(
     timed: &Timed,
     activity: Option<&Activity>,
     series: &[&[&Sample]],
     overview: &Overview,
-    steps: &CoveredSteps,
+    stretch: &Stretch,
+    other_processes: usize,
 ) -> RankSteps {
-    // The training steps' start and end times are on the time axis common to all ranks. They are converted to this
-    // rank's own times by subtracting `zero`, the point on that axis from which this rank counts.
+    // The spans' start and end times are on the time axis common to all ranks. They are converted to this rank's own
+    // times by subtracting `zero`, the point on that axis from which this rank counts.
     let zero = overview.zero_of(timed);
     let by_own_clock = |during: &Range<i64>| during.start.saturating_sub(zero)..during.end.saturating_sub(zero);
-    let spans = Vec::from_iter(steps.spans.iter().map(|span| by_own_clock(&span.during)));
-    // Start by dividing the steps' time into compute, copies and idle time, as if there were no NCCL kernels.
-    // `account.sweep` below moves the time of NCCL's kernels to communication.
-    let mut account = TimeAccount::new(&spans, &steps.typical, series.len(), activity.unwrap_or(&Activity::default()));
-    let mut segments = account.count_launches(timed, series, &overview.joins);
+    let spans = Vec::from_iter(stretch.spans.iter().map(|span| by_own_clock(&span.during)));
+    // Start by dividing the time into compute, copies and idle time, as if there were no NCCL kernels. `account.sweep`
+    // below moves the time of NCCL's kernels to communication.
+    let mut account = TimeAccount::new(&spans, stretch, series, activity.unwrap_or(&Activity::default()));
+    let noise = Noise { negligible_ns: 0.0, turns: TURNS_IN_ONE_WAIT * other_processes as f64 };
+    let mut segments = account.count_launches(timed, series, &overview.joins, noise);
     // These are NCCL's kernels in the trace that belong to no timed launch, so their waiting is not known.
     let other_nccl = activity.iter().flat_map(|activity| &activity.other_nccl);
     segments.extend(other_nccl.map(|during| Segment {
@@ -158,60 +202,97 @@ pub fn measure(
     }));
     account.sweep(&segments);
 
-    let all_steps: u64 = steps.spans.iter().map(|span| span.steps).sum();
-    // Count the "typical" training steps, those whose length is nearest to the median. Each recurring call's times were
-    // summed over only those, and are divided by this count.
-    let typical_steps = steps.typical.iter().map(|at| steps.spans[*at].steps).sum();
-    // Turns a recurring call's totals into values for one training step. Its number of launches is averaged over all
-    // steps and rounded, since a launch that ends at a step boundary may be counted in either step.
+    let studied_steps = stretch.steps_in(&stretch.studied);
+    // Turns a recurring call's totals into values for one step. Its times were summed over the typical steps. Its number
+    // of launches is averaged over all studied steps and rounded, since a launch that ends at a step boundary may be
+    // counted in either step.
     let per_step = |parts: &Parts| Parts {
-        launches: (parts.launches + all_steps / 2) / all_steps,
-        ..parts.divided_by(typical_steps)
+        launches: (parts.launches + studied_steps / 2) / studied_steps.max(1),
+        ..parts.divided_by(stretch.steps_in(&stretch.typical))
     };
     let of_spans =
-        Vec::from_iter(account.of_spans.iter().zip(&steps.spans).map(|(it, span)| it.divided_by(span.steps)));
+        Vec::from_iter(account.of_spans.iter().zip(&stretch.spans).map(|(it, span)| it.divided_by(span.steps)));
     let mut measured = RankSteps {
         rank: timed.rank,
-        typical: Parts::mean(steps.typical.iter().map(|at| of_spans[*at])),
+        typical: Parts::mean(stretch.typical.iter().map(|at| of_spans[*at])),
         spans: of_spans,
         series: account.of_series.iter().map(per_step).collect(),
         ..RankSteps::default()
     };
-    if let Some(activity) = activity {
-        let cover = |is_one: fn(KernelState) -> bool| {
-            Cover::of(segments.iter().filter(|segment| is_one(segment.state)).map(|segment| segment.during.clone()))
-        };
-        measured.kernels = KernelTimes::of(&activity.kernels, &cover(|_| true), &spans, all_steps);
-        // The report draws a timeline of one step, from the span that is nearest to the median.
-        let lanes = Lanes {
-            compute: &account.compute,
-            copies: Cover::of(activity.copies.iter().cloned()),
-            waiting: cover(KernelState::is_waiting),
-            transfer: cover(|state| !state.is_waiting()),
-        };
-        measured.picture = lanes.slices(spans[steps.typical[0]].start, steps.spans[steps.typical[0]].step_ns());
+    if timed.host.samples.is_empty() && activity.is_none() {
+        return measured;
+    }
+    let cover = |is_one: fn(KernelState) -> bool| {
+        Cover::of(segments.iter().filter(|segment| is_one(segment.state)).map(|segment| segment.during.clone()))
+    };
+    let nccl = cover(|_| true);
+    let is_communicating = |time: i64| nccl.contains(time) && !account.compute.contains(time);
+    measured.samples = RankSamples::of(&timed.host, &spans, is_communicating);
+    measured.add_sampled_launching(stretch);
+    let lanes = Lanes {
+        compute: &account.compute,
+        copies: Cover::of(activity.iter().flat_map(|activity| activity.copies.iter().cloned())),
+        waiting: cover(KernelState::is_waiting),
+        transfer: cover(|state| !state.is_waiting()),
+    };
+    measured.whole_picture = lanes.sampled_slices(by_own_clock(&stretch.during()), &timed.host.samples);
+    if let Some(activity) = activity
+        && let Some(&nearest) = stretch.typical.first()
+    {
+        let studied = Vec::from_iter(stretch.studied.iter().map(|at| spans[*at].clone()));
+        measured.kernels = KernelTimes::of(&activity.kernels, &nccl, &studied, studied_steps);
+        measured.picture = lanes.slices(spans[nearest].start, stretch.spans[nearest].step_ns());
     }
     measured
+}
+
+impl RankSteps {
+    /// Gives each untraced step the time for which the host launches kernels in the mean step of its phase. One step
+    /// has too few samples to tell its own.
+    fn add_sampled_launching(&mut self, stretch: &Stretch) {
+        for phase in (0..stretch.phases.len()).map(Some).chain([None]) {
+            let mut places = stretch.watched_in(phase);
+            places.retain(|at| stretch.spans[*at].tracing == Tracing::Untraced);
+            let time_ns = stretch.time_in(&places) as f64;
+            let launching_ns = self.samples.count_in(&places).launching_ns(time_ns);
+            let per_step_ns = launching_ns / stretch.steps_in(&places).max(1) as f64;
+            for at in places {
+                let step_ns = stretch.spans[at].step_ns();
+                // The times between steps are of any length, so there the launching is in proportion.
+                let own_ns = if phase.is_some() { per_step_ns } else { launching_ns / time_ns * step_ns as f64 };
+                self.spans[at].host_ns = step_ns.min(own_ns as u64);
+            }
+        }
+    }
 }
 
 /// Running totals of where the time went, for each span of steps and for each recurring call.
 struct TimeAccount<'a> {
     spans: &'a [Range<i64>],
     is_typical: Vec<bool>,
+    is_studied: Vec<bool>,
     compute: Cover,
     compute_or_copies: Cover,
     of_spans: Vec<Parts>,
-    /// The totals for each recurring call. Times are added up over the typical steps only, and launches over all steps.
+    /// The totals for each recurring call. Times are added up over the typical steps only, and launches over all studied ones.
     of_series: Vec<Parts>,
 }
 
 impl<'a> TimeAccount<'a> {
     /// Divides the time intervals `spans` into compute, copies and idle time, as if there were no communication.
     /// [`TimeAccount::sweep`] then takes the communication out of the copies and the idle time.
-    fn new(spans: &'a [Range<i64>], typical: &[usize], series_count: usize, activity: &Activity) -> TimeAccount<'a> {
-        let kernels = || activity.kernels.iter().map(|kernel| kernel.during.clone());
+    fn new(spans: &'a [Range<i64>], stretch: &Stretch, series: &[&[&Sample]], activity: &Activity) -> TimeAccount<'a> {
+        let traced = || activity.kernels.iter().map(|kernel| kernel.during.clone());
+        let traced_compute = Cover::of(traced());
+        let hiding = Vec::from_iter(series.iter().flat_map(|launches| hidden::estimate(launches, &traced_compute)));
+        let kernels = || traced().chain(hiding.iter().cloned());
         let compute = Cover::of(kernels());
         let compute_or_copies = Cover::of(kernels().chain(activity.copies.clone()));
+        let marked = |places: &[usize]| {
+            let mut marks = vec![false; spans.len()];
+            places.iter().for_each(|at| marks[*at] = true);
+            marks
+        };
         let host = Cover::of(activity.host_busy.iter().cloned());
         let parts = |span: &Range<i64>| {
             let compute_ns = compute.within(span);
@@ -227,9 +308,10 @@ impl<'a> TimeAccount<'a> {
         };
         TimeAccount {
             spans,
-            is_typical: (0..spans.len()).map(|at| typical.contains(&at)).collect(),
+            is_typical: marked(&stretch.typical),
+            is_studied: marked(&stretch.studied),
             of_spans: spans.iter().map(parts).collect(),
-            of_series: vec![Parts::default(); series_count],
+            of_series: vec![Parts::default(); series.len()],
             compute,
             compute_or_copies,
         }
@@ -237,7 +319,7 @@ impl<'a> TimeAccount<'a> {
 
     /// Counts each launch in the span of steps in which it ends. Returns the launches that may overlap a span, cut into
     /// intervals of waiting and of transfer.
-    fn count_launches(&mut self, timed: &Timed, series: &[&[&Sample]], joins: &Joins) -> Vec<Segment> {
+    fn count_launches(&mut self, timed: &Timed, series: &[&[&Sample]], joins: &Joins, noise: Noise) -> Vec<Segment> {
         let all_spans = self.spans[0].start..self.spans[self.spans.len() - 1].end;
         let sends = AwaitedSends::of(timed, joins, all_spans.start);
         let mut segments = Vec::new();
@@ -256,9 +338,18 @@ impl<'a> TimeAccount<'a> {
             let held_from =
                 if kind.call.op.is_point_to_point() { sends.last_within(sample.start..peers_came) } else { None };
             let held_from = held_from.unwrap_or(sample.start);
+            // A polled time can be off by one interval at each of its ends.
+            let error_ns = if kind.polled { 2.0 * times::POLL_INTERVAL.as_nanos() as f64 } else { 0.0 };
+            let held = if peers_came.saturating_sub(held_from) as f64 <= noise.floor_ns() + error_ns {
+                KernelState::WaitingBriefly
+            } else if kind.call.op.is_point_to_point() {
+                KernelState::WaitingForAStage
+            } else {
+                KernelState::Waiting
+            };
             let states = [
                 (sample.start..held_from, KernelState::PostedAhead),
-                (held_from..peers_came, KernelState::Waiting),
+                (held_from..peers_came, held),
                 (peers_came..end, if waiting.is_some() { KernelState::Transferring } else { KernelState::Unknown }),
             ];
             let lasting = states.into_iter().filter(|(during, _)| !during.is_empty());
@@ -269,7 +360,7 @@ impl<'a> TimeAccount<'a> {
                 // Record how long other ranks waited for this rank's kernel launch, for finding stragglers.
                 let caused_ns = waiting.map_or(0, |waiting| waiting.caused_ns);
                 self.of_spans[at] += Parts { launches: 1, caused_ns, ..Parts::default() };
-                self.of_series[number].launches += 1;
+                self.of_series[number].launches += u64::from(self.is_studied[at]);
             }
         }
         segments
@@ -308,13 +399,19 @@ impl<'a> TimeAccount<'a> {
         let exposed_ns = during.end.abs_diff(during.start) - hidden_ns;
         let exposed_if = |holds: bool| if holds { exposed_ns } else { 0 };
         let states = || under_way.iter().map(|segment| segment.state);
+        let is_waiting = states().all(KernelState::is_waiting);
+        let has = |state: KernelState| is_waiting && states().any(|own| own == state);
         let parts = Parts {
             exposed_ns,
             hidden_ns,
             // Communication that compute does not hide counts as waiting only if all running NCCL kernels wait. It is
             // `unsplit_ns` if the state of one of them is not known, and `posted_ns` if all are sends or receives that
             // were posted before they were needed.
-            exposed_wait_ns: exposed_if(states().all(KernelState::is_waiting)),
+            exposed_wait_ns: exposed_if(is_waiting),
+            stage_wait_ns: exposed_if(has(KernelState::WaitingForAStage) && !has(KernelState::Waiting)),
+            brief_wait_ns: exposed_if(
+                has(KernelState::WaitingBriefly) && !has(KernelState::Waiting) && !has(KernelState::WaitingForAStage),
+            ),
             unsplit_ns: exposed_if(states().any(|state| state == KernelState::Unknown)),
             posted_ns: exposed_if(states().all(|state| state == KernelState::PostedAhead)),
             ..Parts::default()

@@ -1,4 +1,8 @@
-//! One step of one rank in slices of equal length, from which the HTML report draws its timeline.
+//! One rank's time in slices of equal length, from which the HTML report draws its timelines.
+
+use std::ops::Range;
+
+use rangeshim_protocol::hosts::HostSample;
 
 use super::cover::Cover;
 
@@ -12,6 +16,8 @@ pub struct Slice {
     pub copies: u8,
     pub waiting: u8,
     pub transfer: u8,
+    /// Time of which it is not known whether the GPU computed or was idle.
+    pub unknown: u8,
 }
 
 /// When a rank computed, copied, waited in NCCL and transferred.
@@ -30,15 +36,45 @@ impl Lanes<'_> {
         let slice = |at: usize| {
             let during = edge(at)..edge(at + 1);
             let length = during.end.abs_diff(during.start) as f64;
-            // Rounding up keeps a brief activity from vanishing.
-            let share = |cover: &Cover| (255.0 * cover.within(&during) as f64 / length).ceil() as u8;
+            let share = |cover: &Cover| (255.0 * cover.within(&during) as f64 / length).round() as u8;
             Slice {
                 compute: share(self.compute),
                 copies: share(&self.copies),
                 waiting: share(&self.waiting),
                 transfer: share(&self.transfer),
+                unknown: 0,
             }
         };
         (0..SLICES).map(slice).collect()
+    }
+
+    /// Cuts the time `during` into slices, of which most were not traced. In each, the time without NCCL's kernels is
+    /// divided between compute and idle time as the nearest `samples` are. The parts of a slice do not overlap.
+    pub fn sampled_slices(&self, during: Range<i64>, samples: &[HostSample]) -> Vec<Slice> {
+        /// A slice that is shorter than the time between samples takes those up to this far away.
+        const REACH_NS: i64 = 15_000_000;
+        let length_ns = during.end.abs_diff(during.start);
+        let slice_ns = (length_ns / SLICES as u64) as i64;
+        let is_outside_nccl = |time: i64| !self.waiting.contains(time) && !self.transfer.contains(time);
+        let telling = samples.iter().filter_map(|it| Some((it.time, it.state.is_gpu_idle?)));
+        let mut telling = Vec::from_iter(telling.filter(|(time, _)| is_outside_nccl(*time)));
+        telling.sort_unstable();
+        let mut slices = self.slices(during.start, length_ns);
+        for (at, slice) in (0..).zip(&mut slices) {
+            let middle = during.start.saturating_add(at * slice_ns + slice_ns / 2);
+            let reach_ns = REACH_NS.max(slice_ns / 2);
+            let from = telling.partition_point(|(time, _)| *time < middle.saturating_sub(reach_ns));
+            let to = telling.partition_point(|(time, _)| *time < middle.saturating_add(reach_ns));
+            let busy = telling[from..to].iter().filter(|(_, is_idle)| !is_idle).count();
+            // Compute that is known here hides communication, and waiting that transfers overlap is no loss.
+            let hidden = slice.compute.min(slice.waiting.saturating_add(slice.transfer));
+            let transfer = slice.transfer.saturating_sub(hidden.saturating_sub(slice.waiting));
+            let waiting = slice.waiting.saturating_sub(hidden).min(u8::MAX - transfer);
+            let own = (u8::MAX - transfer - waiting).saturating_sub(hidden);
+            let computing = (usize::from(own) * busy).checked_div(to - from).map(|share| share as u8);
+            let compute = hidden.saturating_add(computing.unwrap_or(0));
+            *slice = Slice { compute, copies: 0, waiting, transfer, unknown: if computing.is_none() { own } else { 0 } };
+        }
+        slices
     }
 }

@@ -13,8 +13,8 @@ use crate::job::{Rank, RankId};
 pub trait Recordings {
     type Times: TimedRanks;
 
-    /// The ranks' timed launches. With a `window` (a few steps traced by `explain`), the launches of other windows are
-    /// left out, and this window's kernel traces are attached.
+    /// The ranks' timed launches. With a `window` of `explain`, its kernel traces are attached, and the launches of
+    /// other windows are left out.
     fn times(&self, window: Option<&Window>) -> Self::Times;
 
     /// The journal of `rank`, with the calls that it has kept.

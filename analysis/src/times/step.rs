@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use rangeshim_protocol::{Call, KernelName, Selector};
 
-use super::overview::CoveredSteps;
+use super::causes::Watch;
 use super::parts::{Parts, RankSteps};
 use super::picture::Slice;
+use super::spans::Stretch;
 use super::timings::Timing;
 use crate::job::RankId;
 use crate::series::selectors::{self, TimedSeries};
@@ -22,13 +23,17 @@ const MOST_OVERLAPS: usize = 20;
 /// and the memory.
 const MOST_RANKS_READ: usize = 16;
 
-/// Where the time of a training step goes. Its times are means over the traced steps that are nearest to the median
-/// step.
+/// Where the time of a step goes. Its parts are means over the traced steps that are nearest to the median traced step.
 pub struct ExplainedStep {
+    /// The median time of such a step when it is not traced, or `traced_ns` if too few were watched.
     pub time_ns: u64,
+    /// The time that each rank's parts add up to.
+    pub traced_ns: u64,
+    /// The share of the watched time that such steps take.
+    pub share: f64,
     /// How many steps the times are averaged over.
     pub steps: u64,
-    /// Whether the pattern of calls had repeated for long enough to be sure that it is the training step.
+    /// False only in a run of file format 2 whose calls had not repeated for long enough to be sure of the step.
     pub is_settled: bool,
     /// The rank whose calls were cut into steps.
     pub leader: RankId,
@@ -81,14 +86,17 @@ pub struct Overlap {
 }
 
 impl ExplainedStep {
-    /// The breakdown of a training step, averaged over the `steps` whose time is nearest to the median (the "typical"
-    /// ones). `leader` is the rank whose calls define the steps, and `is_settled` says whether its pattern of calls had
-    /// repeated for long enough to be sure that it is the step.
-    pub(super) fn new(leader: RankId, is_settled: bool, steps: &CoveredSteps, ranks: Vec<RankSteps>) -> ExplainedStep {
+    /// The breakdown of the typical steps of `stretch`, which must be traced ones. `leader` is the rank whose calls define
+    /// the steps.
+    pub(super) fn new(leader: RankId, is_settled: bool, steps: &Stretch, watch: &Watch, ranks: Vec<RankSteps>) -> ExplainedStep {
         let typical = || steps.typical.iter().map(|at| &steps.spans[*at]);
         let rank_parts = |rank: RankSteps| RankParts { rank: rank.rank, parts: rank.typical, picture: rank.picture };
+        let traced_ns = typical().map(|span| span.step_ns() / steps.typical.len() as u64).sum();
+        let phase = watch.phases.iter().find(|phase| typical().all(|span| span.phase == Some(phase.index)));
         ExplainedStep {
-            time_ns: typical().map(|span| span.step_ns() / steps.typical.len() as u64).sum(),
+            time_ns: phase.filter(|_| !watch.includes_traced_steps).map_or(traced_ns, |phase| phase.median_ns),
+            traced_ns,
+            share: phase.map_or(0.0, |phase| phase.share),
             steps: typical().map(|span| span.steps).sum(),
             is_settled,
             leader,

@@ -1,4 +1,4 @@
-//! Finds the ranks that slow a job down.
+//! Compares ranks over the steps of one phase, to find those that slow the steps down.
 //!
 //! All ranks take the same time over a step, and each spends it either by itself or in communication. Whoever waits for
 //! a slow rank, through however many communicators or stages, spends the extra time waiting in NCCL. The root of those
@@ -13,56 +13,38 @@
 //!
 //! A rank is a straggler if its cost (the delay that it adds to a step) is steady, and stands out from the spread
 //! between steps or from that between the other ranks. One that costs much in only a few steps is said to have
-//! *pauses*. A pipeline's bubble is waiting on every stage, and so sets no stage apart.
-
-use std::collections::{BTreeSet, HashMap};
+//! *pauses*. The usual rank is the median one, unless most ranks are slow. A pipeline's bubble is waiting on every stage, and so sets no stage apart.
 
 use rangeshim_timeline::median;
 
-use super::overview::{CoveredSteps, Span};
-use super::parts::{Parts, RankSteps};
-use crate::job::RankId;
+use super::parts::Parts;
+use super::spans::Span;
 use crate::lateness::{self, Noise};
 use crate::thresholds::*;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Straggler {
-    pub rank: RankId,
-    pub cause: SlowCause,
-    /// The time that the rank adds to each step. Without a kernel trace this is an upper bound.
-    pub cost_ns: u64,
+/// The time that one rank has cost the others in one span. Both are given by their indices.
+#[derive(Clone, Copy)]
+pub struct Delay {
+    pub rank: usize,
+    pub span: usize,
+    pub lost_ns: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum SlowCause {
-    /// The straggler's GPU is idle for longer than other ranks' GPUs.
-    Host,
-    /// Kernels with the same name and grid take longer on the straggler than on other ranks.
-    SlowKernels,
-    /// The straggler runs more kernels than other ranks, or larger ones.
-    MoreWork,
-    Unknown,
-}
-
-/// A rank that held the others up in some steps only.
-#[derive(Clone, Debug, PartialEq)]
-pub struct RankPauses {
-    pub rank: RankId,
-    pub times: usize,
-    pub longest_ns: u64,
+/// A rank, by its index, that adds `cost_ns` to most steps.
+#[derive(Clone, Copy)]
+pub struct SteadyDelay {
+    pub rank: usize,
+    pub cost_ns: f64,
 }
 
 #[derive(Default)]
-pub struct SlowRanks {
-    /// The ranks that slow most steps down.
-    pub stragglers: Vec<Straggler>,
-    /// The ranks that held the others up in some steps only.
-    pub pauses: Vec<RankPauses>,
+pub struct Compared {
+    pub stragglers: Vec<SteadyDelay>,
+    pub pauses: Vec<Delay>,
     /// Whether there is no straggler, but a rank that would be one if the steps did not differ so much.
     pub is_unsure: bool,
-    /// The ranks that can be the cause of waiting: the stragglers, or else the ranks that have delayed the steps most
-    /// in total.
-    pub suspects: BTreeSet<RankId>,
+    /// The indices of the ranks that have delayed the steps most in total.
+    pub costliest: Vec<usize>,
 }
 
 /// How the ranks were measured.
@@ -73,53 +55,47 @@ pub struct Conditions {
     pub other_processes: usize,
 }
 
-/// Finds the ranks that slow the training steps down: `stragglers`, which do so in most steps, and ranks with
-/// occasional `pauses`. `ranks` are all the ranks that can wait for each other. `steps.spans` must have
-/// [`FEWEST_STEPS`] entries or more.
+/// Finds the ranks that slow the steps in `spans` down, of which there must be [`FEWEST_STEPS`] or more. `ranks` has the
+/// parts of each of those spans, for all the ranks that can wait for each other.
 ///
-/// Each rank is compared with the median rank, which gives its *cost*: the delay that it adds to a step. A rank is a
-/// straggler if it has a cost in most steps, and that cost is more than chance would give and not far below the worst
-/// rank's.
-pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
-    let comparison = Comparison::new(ranks, &steps.spans, conditions);
+/// Each rank is compared with the usual rank, which gives its *cost*: the delay that it adds to a step. A rank is a
+/// straggler if it has a cost in most steps, and that cost is more than chance would give.
+pub fn compare(ranks: &[Vec<Parts>], spans: &[Span], conditions: Conditions) -> Compared {
+    let mut comparison = Comparison::new(ranks, &Vec::from_iter(0..ranks.len()), spans, conditions);
+    let quick_ranks = comparison.quick_ranks(ranks);
+    if QUICK_RANKS_PART * quick_ranks.len() >= ranks.len() {
+        comparison = Comparison::new(ranks, &quick_ranks, spans, conditions);
+    }
     let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
     let far_behind = far_behind_in_every_step(ranks);
     let is_sure = |at: usize| far_behind == Some(at) || comparison.stands_out(&comparison.excesses[at]);
     let sure_costs = Vec::from_iter(steady_costs.iter().enumerate().map(|(at, cost)| cost.filter(|_| is_sure(at))));
     let worst_ns = sure_costs.iter().flatten().copied().fold(0.0, f64::max);
-    let is_named = |cost_ns: f64| cost_ns >= LEAST_SHARE_OF_THE_WORST * worst_ns;
-    let not_named = ranks.iter().zip(&sure_costs).filter(|(_, cost)| !cost.is_some_and(is_named));
-    // To find out why a straggler is slow, it will be compared with a typical rank. These are the candidates for that.
-    let standards = Standards::new(ranks, not_named.map(|(rank, _)| rank));
 
-    // We cannot tell whether the job has a straggler if some rank delays most training steps, but no rank's delay
-    // stands out from the random variation between steps.
     let is_unsure = worst_ns == 0.0 && steady_costs.iter().any(Option::is_some);
-    let mut found = SlowRanks { is_unsure, ..SlowRanks::default() };
-    for ((rank, excess), cost) in ranks.iter().zip(&comparison.excesses).zip(sure_costs) {
-        match cost {
-            Some(cost_ns) if is_named(cost_ns) => {
-                let cause = match conditions.is_traced {
-                    true => cause(rank, standards.for_straggler(rank, cost_ns)),
-                    false => SlowCause::Unknown,
-                };
-                found.stragglers.push(Straggler { rank: rank.rank, cause, cost_ns: cost_ns as u64 });
-            }
-            // This rank delays the training steps far less than the worst rank does. It is not reported as a straggler,
-            // because it may only be waiting for that rank.
-            Some(_) => {}
-            // A rank that is no straggler may still have kept the other ranks waiting in a few training steps.
-            None => found.pauses.extend(comparison.pauses(rank.rank, excess)),
+    let mut found = Compared { is_unsure, costliest: comparison.costliest(), ..Compared::default() };
+    for (rank, cost) in sure_costs.into_iter().enumerate() {
+        if let Some(cost_ns) = cost.filter(|cost_ns| *cost_ns >= LEAST_SHARE_OF_THE_WORST * worst_ns) {
+            found.stragglers.push(SteadyDelay { rank, cost_ns });
         }
+        found.pauses.extend(comparison.pauses(rank, cost.unwrap_or(0.0)));
     }
-    // A rank may be late for a collective merely because another rank has kept it waiting. So the report may blame
-    // only these suspects for being late: the stragglers or, if there are none, the ranks that have delayed the
-    // training steps most.
-    found.suspects = match found.stragglers.is_empty() {
-        true => costliest(ranks, &comparison),
-        false => found.stragglers.iter().map(|straggler| straggler.rank).collect(),
-    };
     found
+}
+
+/// The delays in `spans` that are too few and too unlike to be compared with each other, such as those of evaluations and
+/// checkpoints. A delay counts if it is large beside its span and beside `step_ns`, the job's usual step.
+pub fn lone_delays(ranks: &[Vec<Parts>], spans: &[Span], step_ns: f64, conditions: Conditions) -> Vec<Delay> {
+    let comparison = Comparison::new(ranks, &Vec::from_iter(0..ranks.len()), spans, conditions);
+    let least_ns = |span: &Span| {
+        comparison.chance_cost_ns.max(LEAST_PAUSE_SHARE * step_ns).max(LEAST_LONE_DELAY_SHARE * span.length_ns() as f64)
+    };
+    let mut delays = Vec::new();
+    for (rank, excess) in comparison.excesses.iter().enumerate() {
+        let all = excess.cost_ns.iter().enumerate().map(|(span, cost_ns)| Delay { rank, span, lost_ns: *cost_ns });
+        delays.extend(all.filter(|delay| delay.lost_ns >= least_ns(&spans[delay.span])));
+    }
+    delays
 }
 
 /// The index in `ranks` of the rank that spends by far the most time outside communication in every step, if there is
@@ -134,14 +110,14 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
 /// ```
 ///
 /// Rank 2 is returned, since its least gap (250 ms) is over [`LEAST_GAP_IN_RANGES`] times the median range (40 ms).
-fn far_behind_in_every_step(ranks: &[RankSteps]) -> Option<usize> {
+fn far_behind_in_every_step(ranks: &[Vec<Parts>]) -> Option<usize> {
     if ranks.len() < FEWEST_RANKS_FOR_A_GAP {
         return None;
     }
-    let time_of = |at: usize, span: usize| own_ns(&ranks[at].spans[span]);
+    let time_of = |at: usize, span: usize| ranks[at][span].own_ns();
     let slowest = (0..ranks.len()).max_by(|one, other| time_of(*one, 0).total_cmp(&time_of(*other, 0)))?;
     let (mut least_gap_ns, mut ranges_ns) = (f64::INFINITY, Vec::new());
-    for span in 0..ranks[slowest].spans.len() {
+    for span in 0..ranks[slowest].len() {
         let others = || (0..ranks.len()).filter(|at| *at != slowest).map(|at| time_of(at, span));
         let next_slowest_ns = others().fold(0.0, f64::max);
         least_gap_ns = least_gap_ns.min(time_of(slowest, span) - next_slowest_ns);
@@ -150,33 +126,8 @@ fn far_behind_in_every_step(ranks: &[RankSteps]) -> Option<usize> {
     (least_gap_ns > LEAST_GAP_IN_RANGES * median_ns(ranges_ns.into_iter())).then_some(slowest)
 }
 
-/// The ranks whose total delay to the steps is over [`SUSPECT_SHARE_OF_THE_WORST`] of the greatest. A rank is left out
-/// if it has never delayed a step by more than the time slices of a shared GPU can.
-fn costliest(ranks: &[RankSteps], comparison: &Comparison) -> BTreeSet<RankId> {
-    let total_ns = |excess: &Excess| excess.cost_ns.iter().sum::<f64>();
-    let least_ns = SUSPECT_SHARE_OF_THE_WORST * comparison.excesses.iter().map(total_ns).fold(0.0, f64::max);
-    let is_costly = |excess: &Excess| {
-        total_ns(excess) > least_ns && excess.cost_ns.iter().any(|cost_ns| *cost_ns > comparison.chance_cost_ns)
-    };
-    ranks.iter().zip(&comparison.excesses).filter(|(_, excess)| is_costly(excess)).map(|(rank, _)| rank.rank).collect()
-}
-
-/// The time that a rank spends on its own work in a step, rather than in communication. The host's launching time
-/// counts if that is longer than the GPU's: a host that is as slow as the other ranks' hosts may still be ahead of
-/// them, and then its GPU waits in NCCL while the host works.
-fn own_ns(parts: &Parts) -> f64 {
-    let on_the_gpu = [parts.compute_ns, parts.copies_ns, parts.idle_ns, parts.posted_ns];
-    on_the_gpu.into_iter().fold(0, u64::saturating_add).max(parts.host_ns) as f64
-}
-
-/// How long a rank is blocked in one training step, waiting for its peers in NCCL. Waiting does not count if compute
-/// hides it, or if it is in a send or receive that was posted before it was needed (`posted_ns`).
-fn held_ns(parts: &Parts) -> f64 {
-    parts.exposed_wait_ns.saturating_sub(parts.posted_ns) as f64
-}
-
 /// The median of times in nanoseconds. Of an even number, it is the lower of the middle two.
-fn median_ns(times: impl Iterator<Item = f64>) -> f64 {
+pub fn median_ns(times: impl Iterator<Item = f64>) -> f64 {
     median(times.map(|time| time as i64)).unwrap_or(0) as f64
 }
 
@@ -191,26 +142,27 @@ struct Excess {
 }
 
 impl Excess {
-    /// For each of `ranks`, how it differs from the median rank in each of `span_count` spans (one step or several in a
-    /// row). `own_ns` is a rank's time per step outside communication, and `held_ns` its time waiting for peers.
+    /// For each of `ranks`, how it differs in each span from the median of the ranks at the indices
+    /// `standard`. `own_ns` is a rank's time per step outside communication, and `held_ns` its time waiting for peers.
     ///
     /// A rank that works 10 ms longer than the median rank, waits 8 ms less, and has kept peers waiting for 9 ms
     /// (`caused_ns`) costs the step the least of the three, 8 ms.
-    fn of_each(ranks: &[RankSteps], span_count: usize) -> Vec<Excess> {
+    fn of_each(ranks: &[Vec<Parts>], standard: &[usize]) -> Vec<Excess> {
+        let span_count = ranks[0].len();
         let mut excesses = Vec::from_iter(ranks.iter().map(|_| Excess::default()));
         for span in 0..span_count {
             // These two lines give the median rank's working time and waiting time. Of an even number of ranks, we want
             // the quicker of the middle two, which works less and waits more. `median_ns` returns the lower of the
             // middle two values, so the waiting times are negated to get the higher.
-            let usual_own_ns = median_ns(ranks.iter().map(|rank| own_ns(&rank.spans[span])));
-            let usual_held_ns = -median_ns(ranks.iter().map(|rank| -held_ns(&rank.spans[span])));
+            let usual_own_ns = median_ns(standard.iter().map(|at| ranks[*at][span].own_ns()));
+            let usual_held_ns = -median_ns(standard.iter().map(|at| -ranks[*at][span].held_ns()));
             for (rank, excess) in ranks.iter().zip(&mut excesses) {
                 // The waiting that a rank causes in a collective at the boundary of two training steps may be recorded
                 // under either step. So the steps just before and after this one are searched for it too.
-                let near = &rank.spans[span.saturating_sub(1)..span_count.min(span + 2)];
+                let near = &rank[span.saturating_sub(1)..span_count.min(span + 2)];
                 let caused_ns = near.iter().map(|parts| parts.caused_ns).max().unwrap_or(0) as f64;
-                let more_by_itself = own_ns(&rank.spans[span]) - usual_own_ns;
-                let less_waiting = usual_held_ns - held_ns(&rank.spans[span]);
+                let more_by_itself = rank[span].own_ns() - usual_own_ns;
+                let less_waiting = usual_held_ns - rank[span].held_ns();
                 excess.own_ns.push(more_by_itself);
                 excess.cost_ns.push(more_by_itself.min(less_waiting).min(caused_ns));
             }
@@ -254,9 +206,9 @@ struct QuickSteps {
 
 impl<'a> Comparison<'a> {
     /// Compares `ranks` over the steps in `spans`, and works out the least delay that can be told from noise.
-    fn new(ranks: &[RankSteps], spans: &'a [Span], conditions: Conditions) -> Comparison<'a> {
+    fn new(ranks: &[Vec<Parts>], standard: &[usize], spans: &'a [Span], conditions: Conditions) -> Comparison<'a> {
         let step_ns = median_ns(spans.iter().map(|span| span.step_ns() as f64));
-        let launches = ranks.iter().map(|rank| rank.typical.launches).max().unwrap_or(0) as f64;
+        let launches = ranks.iter().filter_map(|rank| median(rank.iter().map(|it| it.launches))).max().unwrap_or(0) as f64;
         // Processes that share a GPU run in time slices, whose order can make one rank look slow by chance. This is how
         // many slices that can cost a rank in one training step. A shorter delay counts as noise.
         let turns = match conditions.other_processes {
@@ -264,13 +216,13 @@ impl<'a> Comparison<'a> {
             others => TURNS_AT_A_LAUNCH * launches + TURNS_AT_A_STEPS_ENDS * others as f64,
         };
         let negligible_share = if conditions.is_traced { LEAST_COST_SHARE } else { LEAST_UNTRACED_COST_SHARE };
-        let excesses = Excess::of_each(ranks, spans.len());
+        let excesses = Excess::of_each(ranks, standard);
 
         let mut lengths = Vec::from_iter(spans.iter().map(Span::step_ns));
         lengths.sort_unstable();
         // This is the longest step time in the quicker half of the training steps, or in the quickest two if that is
         // more. It is the baseline for finding a rank's occasional delays, which have not lengthened those steps.
-        let longest_quick = lengths[(lengths.len() / 2).max(2) - 1];
+        let longest_quick = lengths[(lengths.len() / 2).max(2).min(lengths.len()) - 1];
         Comparison {
             spans,
             step_ns,
@@ -318,96 +270,56 @@ impl<'a> Comparison<'a> {
         median_ns(excess.own_ns.iter().copied()) >= errors_needed * standard_error_ns
     }
 
-    /// The occasional long delays that `rank`, which is no steady straggler, has caused. `None` if there are none.
+    /// The occasional long delays that the rank at the index `rank` has caused, beyond its `steady_ns` in each step.
     ///
     /// A delay must make a step longer than usual by far more than steps vary anyway. But delays in every other step
     /// would distort both the median step and this rank's own variation. So the usual time is first taken from the
-    /// quicker half of the steps, and the variation from the other ranks. If that finds no delay, the median step and
-    /// the variation of all ranks are tried.
-    fn pauses(&self, rank: RankId, excess: &Excess) -> Option<RankPauses> {
+    /// quicker half of the steps, and the variation from the other ranks. The median step and the variation
+    /// of all ranks are tried too, and count if they find more.
+    fn pauses(&self, rank: usize, steady_ns: f64) -> Vec<Delay> {
+        let excess = &self.excesses[rank];
         // A rank's occasional delays are judged against the noise in the other ranks' times, so its own variance is
         // subtracted from the sum over all ranks. That noise is taken to be at least twice the range of the step times
         // in the quicker half of the training steps.
         let other_ranks = (self.excesses.len().max(2) - 1) as f64;
         let others_spread_ns = ((self.variance - excess.spread_ns().powi(2)).max(0.0) / other_ranks).sqrt();
         let quick_spread_ns = others_spread_ns.max(2.0 * self.quick_steps.scatter_ns);
-        self.pauses_beyond(rank, excess, self.quick_steps.longest_ns, quick_spread_ns)
-            .or_else(|| self.pauses_beyond(rank, excess, self.step_ns, self.common_spread_ns()))
-    }
-
-    /// Counts the spans of steps that `rank` has made far longer than a step of `usual_ns`, given that steps differ by
-    /// `spread_ns` anyway. `None` if there are none.
-    fn pauses_beyond(&self, rank: RankId, excess: &Excess, usual_ns: f64, spread_ns: f64) -> Option<RankPauses> {
-        let least_ns = self.least_cost_ns.max(PAUSE_SPREADS * spread_ns);
-        let pause_ns = |(cost_ns, span): (&f64, &Span)| {
-            // `cost_ns` estimates by how much the rank has delayed each training step in `span`. It is capped at the
-            // time by which those steps were in fact longer than usual.
-            let lost_per_step_ns = cost_ns.min(span.step_ns() as f64 - usual_ns);
-            let lost_ns = lost_per_step_ns * span.steps as f64;
-            (lost_per_step_ns >= least_ns && lost_ns >= LEAST_PAUSE_SHARE * usual_ns).then_some(lost_ns as u64)
+        let beyond = |usual_ns: f64, spread_ns: f64| {
+            let least_ns = self.least_cost_ns.max(PAUSE_SPREADS * spread_ns);
+            let pause = |(at, (cost_ns, span)): (usize, (&f64, &Span))| {
+                // A step has lost no more than the time by which it was in fact longer than usual.
+                let lost_per_step_ns = (cost_ns - steady_ns).min(span.step_ns() as f64 - usual_ns);
+                let lost_ns = lost_per_step_ns * span.steps as f64;
+                let is_a_pause = lost_per_step_ns >= least_ns && lost_ns >= LEAST_PAUSE_SHARE * usual_ns;
+                is_a_pause.then_some(Delay { rank, span: at, lost_ns })
+            };
+            Vec::from_iter(excess.cost_ns.iter().zip(self.spans).enumerate().filter_map(pause))
         };
-        let lengths = Vec::from_iter(excess.cost_ns.iter().zip(self.spans).filter_map(pause_ns));
-        Some(RankPauses { rank, times: lengths.len(), longest_ns: lengths.into_iter().max()? })
+        let found = beyond(self.quick_steps.longest_ns, quick_spread_ns);
+        let by_the_median = beyond(self.step_ns, self.common_spread_ns());
+        if found.len() >= by_the_median.len() { found } else { by_the_median }
     }
-}
 
-fn usual_own_ns(rank: &RankSteps) -> f64 {
-    median_ns(rank.spans.iter().map(own_ns))
-}
-
-/// The ranks with which a straggler is compared, to find its cause.
-struct Standards<'a> {
-    /// The rank of median speed among all.
-    usual: &'a RankSteps,
-    /// For each mix of kernels (`KernelTimes::workload`), the rank of median speed among those that run it and are not
-    /// slow.
-    by_workload: HashMap<u64, &'a RankSteps>,
-}
-
-impl<'a> Standards<'a> {
-    /// Picks the ranks with which a straggler is compared to find its cause: the rank of median speed among `all`, and
-    /// for each mix of kernels (`workload`) the rank of median speed among those of `not_slow` that run it.
-    fn new(all: &'a [RankSteps], not_slow: impl Iterator<Item = &'a RankSteps>) -> Standards<'a> {
-        // This returns the median one of `ranks`, by the time that each spends outside communication in a training
-        // step.
-        let usual_among = |ranks: Vec<&'a RankSteps>| {
-            let by_own_time = ranks.iter().enumerate().map(|(at, rank)| (usual_own_ns(rank) as u64, at));
-            ranks[median(by_own_time).map_or(0, |(_, at)| at)]
+    /// The indices of the ranks that steadily spend far less time by themselves than the median rank, and wait that much
+    /// longer in collectives. A pipeline's stage that has less to do waits in receives, and is not among them.
+    fn quick_ranks(&self, ranks: &[Vec<Parts>]) -> Vec<usize> {
+        let is_quick = |at: &usize| {
+            let own_ns = Vec::from_iter(self.excesses[*at].own_ns.iter().map(|more_ns| -more_ns));
+            let waited = ranks[*at].iter().map(|parts| parts.held_ns() - parts.stage_wait_ns as f64);
+            let lead = Excess { cost_ns: waited.zip(&own_ns).map(|(waited_ns, own_ns)| waited_ns.min(*own_ns)).collect(), own_ns };
+            self.steady_cost(&lead).is_some_and(|lead_ns| lead_ns >= QUICK_RANKS_MARGIN * self.least_cost_ns) && self.stands_out(&lead)
         };
-        let mut alike = HashMap::<_, Vec<_>>::new();
-        not_slow.for_each(|rank| alike.entry(rank.kernels.workload).or_default().push(rank));
-        let by_workload = alike.into_iter().map(|(workload, ranks)| (workload, usual_among(ranks))).collect();
-        Standards { usual: usual_among(all.iter().collect()), by_workload }
+        (0..ranks.len()).filter(is_quick).collect()
     }
 
-    /// The rank to compare `straggler` with, to find why it is slow. That is a rank that launches the same kernels, if
-    /// it is quicker by at least half of `cost_ns`, the delay that the straggler adds to a step. Otherwise those
-    /// kernels may themselves be the cause, and the median rank of all is taken.
-    fn for_straggler(&self, straggler: &RankSteps, cost_ns: f64) -> &'a RankSteps {
-        let alike = self.by_workload.get(&straggler.kernels.workload).copied();
-        alike.filter(|alike| usual_own_ns(straggler) - usual_own_ns(alike) >= cost_ns / 2.0).unwrap_or(self.usual)
+    /// The indices of the ranks whose total delay to the steps is over [`SUSPECT_SHARE_OF_THE_WORST`] of the greatest. A
+    /// rank is left out if it has never delayed a step by more than the time slices of a shared GPU can.
+    fn costliest(&self) -> Vec<usize> {
+        let total_ns = |excess: &Excess| excess.cost_ns.iter().sum::<f64>();
+        let least_ns = SUSPECT_SHARE_OF_THE_WORST * self.excesses.iter().map(total_ns).fold(0.0, f64::max);
+        let is_costly = |excess: &Excess| {
+            total_ns(excess) > least_ns && excess.cost_ns.iter().any(|cost_ns| *cost_ns > self.chance_cost_ns)
+        };
+        (0..self.excesses.len()).filter(|at| is_costly(&self.excesses[*at])).collect()
     }
-}
-
-/// What accounts for most of the extra time that `straggler` spends outside communication, compared with the rank
-/// `standard`.
-fn cause(straggler: &RankSteps, standard: &RankSteps) -> SlowCause {
-    // This gives how much longer `straggler` spends than the rank `standard` on one `part` of a training step, such as
-    // compute. It is the median over all steps.
-    let more_of = |part: fn(&Parts) -> f64| {
-        median_ns(straggler.spans.iter().zip(&standard.spans).map(|(own, usual)| part(own) - part(usual)))
-    };
-    let extra_ns = more_of(own_ns);
-    let on_the_gpu_ns = more_of(|parts| parts.compute_ns as f64 + parts.copies_ns as f64);
-    let slowness_ns = straggler.kernels.slowness_ns(&standard.kernels);
-    // Split the straggler's extra time per training step among three causes. Time in which its GPU runs no compute and
-    // no copies is blamed on the host. Extra GPU time is blamed on the same kernels running slower (`slowness_ns`), and
-    // what is left of it on the rank having more work.
-    let shares = [
-        (SlowCause::Host, extra_ns - on_the_gpu_ns),
-        (SlowCause::SlowKernels, slowness_ns.min(on_the_gpu_ns)),
-        (SlowCause::MoreWork, on_the_gpu_ns - slowness_ns.max(0.0)),
-    ];
-    let main = shares.into_iter().find(|(_, time_ns)| *time_ns > CAUSE_SHARE * extra_ns.abs());
-    main.map_or(SlowCause::Unknown, |(cause, _)| cause)
 }

@@ -1,5 +1,5 @@
-//! Reads a run's timed launches twice, and works out the timing of each recurring call, the breakdown of the step and
-//! the stragglers.
+//! Reads a run's timed launches twice, and works out the timing of each recurring call, the late ranks, and for
+//! `explain` the causes and the breakdown of a step.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -7,17 +7,19 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use petgraph::unionfind::UnionFind;
 use rangeshim_protocol::trace::Window;
 
+use super::causes::{LateRanks, RankPauses, Straggler, Watch, named};
 use super::first_look::{FirstLook, StudiedComponent};
 use super::overview::Overview;
 use super::parts::{self, Parts, RankSteps};
 use super::source::{Recordings, TimedRanks};
+use super::spans::{Stretch, Tracing};
 use super::step::{self, ExplainedStep, StepSeries};
-use super::stragglers::{self, Conditions, RankPauses, SlowRanks, Straggler};
+use super::stragglers::Conditions;
 use super::timed::{GroupSeries, Timed};
 use super::timings::{PartialTiming, Timing};
 use super::traced::Untraced;
 use crate::job::{Job, RankId};
-use crate::thresholds::{FEWEST_STEPS, MOST_UNSPLIT_SHARE};
+use crate::thresholds::{FEWEST_LAUNCHES_WITHOUT_STEPS, FEWEST_STEPS, MOST_UNSPLIT_SHARE};
 
 /// What the launches that were timed for one profiling request say about the job.
 #[derive(Default)]
@@ -30,15 +32,16 @@ pub struct TimesResult {
     pub cannot_tell: Option<CannotTell>,
     /// The ranks that held the others up in some steps only, the longest delay first.
     pub pauses: Vec<RankPauses>,
-    /// The few consecutive steps, traced by `explain`, that the results are of.
+    /// Where all the time went that `explain` has watched.
+    pub watch: Option<Watch>,
+    /// The window whose traces the results are of.
     pub window: Option<Window>,
     /// Set when `explain` has traced all ranks.
     pub step: Option<ExplainedStep>,
     /// The recurring calls in the steps that `explain` has timed, with or without a kernel trace. Those with most time
     /// that compute does not hide come first.
     pub step_series: Vec<StepSeries>,
-    /// The likeliest reason why `explain` has not timed a training step on all ranks, or `None` if it has. This is set
-    /// even if no step was asked for.
+    /// The likeliest reason why there is no `watch`. This is set even if `explain` was not asked for.
     pub no_step: Option<NoStep>,
     pub gaps: Vec<TimesGap>,
 }
@@ -49,22 +52,20 @@ pub enum CannotTell {
     NotAllCallsTimed,
     JournalMissing,
     RankWithoutTimes,
-    NoStepInTheLeadersCalls,
+    NoStep,
     GraphsTimedWhole,
     TooFewSteps,
     TooManyCallsUnmatched,
     StepsDifferTooMuch,
 }
 
-/// Why `explain` has no step to show.
+/// Why `explain` has nothing to account for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NoStep {
     JournalsMissing,
     NoNccl,
-    WindowsMissing,
     NoKernelLaunched,
     EndedTooSoon,
-    NothingRepeated,
 }
 
 /// Something that the results leave out, or in which they may mislead.
@@ -76,7 +77,7 @@ pub enum TimesGap {
         ranks: Vec<RankId>,
         why: Untraced,
     },
-    /// These ranks timed no call in the traced steps.
+    /// These ranks timed no call in most of the watched time.
     LeftOut(Vec<RankId>),
     /// No communicator used in the step connects these ranks to `leader`, the rank that defines the steps. So they may
     /// keep a pace of their own.
@@ -84,24 +85,26 @@ pub enum TimesGap {
         ranks: Vec<RankId>,
         leader: RankId,
     },
-    /// The pattern of calls had not repeated for long enough to be sure that it is the training step.
+    /// In a run of file format 2, the calls had not repeated for long enough to be sure of the training step.
     Unsettled,
+    /// All ranks were traced for less than a step.
+    NoTracedStep,
     /// The run has several worlds (sets of ranks numbered together), and the step is that of the world with this index.
     StepOfOneWorld(usize),
 }
 
-/// Analyses the timed launches in `recordings`. `windows` are the runs of steps that `explain` has finished tracing for
-/// the same profiling request.
+/// Analyses the timed launches in `recordings`. `is_explain` says whether `explain` took them, and `windows` are those in
+/// which it traced the job.
 ///
 /// The launches of a large job do not fit in memory, so each rank's are read twice. The first pass matches NCCL calls
-/// across ranks and finds the training steps. The second sums up each rank's times.
-pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> (TimesResult, R::Times) {
-    let mut look = FirstLook::at_best(job, recordings, windows);
-    let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(&mut look);
+/// across ranks and finds the steps. The second sums up each rank's times.
+pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>, is_explain: bool) -> (TimesResult, R::Times) {
+    let mut look = FirstLook::at_best(job, recordings, windows, is_explain);
+    let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(job, &mut look);
 
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
-    // Search each component (a set of ranks that communicators connect) for stragglers. That is impossible if any
-    // rank's journal, the record of its NCCL calls, is missing.
+    // Search each component (a set of ranks that communicators connect) for late ranks. That is impossible if any rank's
+    // journal, the record of its NCCL calls, is missing.
     let judge = |(component, ranks): (&StudiedComponent, &Vec<RankSteps>)| match look.without_a_journal.is_empty() {
         true => find_slow_ranks(component, ranks),
         false => Err(CannotTell::JournalMissing),
@@ -109,27 +112,36 @@ pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> 
     let judgements = Vec::from_iter(look.components.iter().zip(&ranks_of_components).map(judge));
     result.timings = finish_timings(job, partial_timings, &look.component_of_world, &judgements);
     if !result.timings.is_empty() {
-        result.add_slow_ranks(judgements, !look.without_a_journal.is_empty());
+        result.add_slow_ranks(&judgements, !look.without_a_journal.is_empty());
     }
     if !look.without_a_journal.is_empty() {
         result.gaps.push(TimesGap::WithoutJournal(look.without_a_journal.iter().copied().collect()));
     }
 
-    // `look.window` is set if `rangeshim explain` has traced some training steps. There is then at most one component
-    // (a set of ranks that communicators connect): that of the rank which chose the steps to trace.
-    let explained = look.components.first().zip(look.window.as_ref());
-    match explained.and_then(|(component, window)| Some((component, window, component.steps.as_ref()?))) {
-        Some((component, window, steps)) => {
-            let ranks = ranks_of_components.swap_remove(0);
-            result.gaps.extend(gaps_in_the_step(job, component, window, look.times.untraced(), &result.timings));
-            let read_calls = |id: RankId| recordings.calls_of(job.rank(id)?);
-            result.step_series = step::series_of(&result.timings, ranks.len(), read_calls);
-            if !component.coverage.lacks_a_trace {
-                result.step = Some(ExplainedStep::new(component.leader, window.is_settled, steps, ranks));
-            }
-        }
-        None => result.no_step = Some(why_no_step(job, &look, !result.timings.is_empty())),
+    // `explain` accounts for the time of one component, the largest.
+    let explained = look.components.first().filter(|_| is_explain);
+    let Some((component, stretch)) = explained.and_then(|it| Some((it, it.stretch.as_ref()?))) else {
+        result.no_step = Some(why_no_step(job, &look));
+        return (result, look.times);
+    };
+    let mut ranks = ranks_of_components.swap_remove(0);
+    let is_traced = !component.coverage.lacks_a_trace();
+    let nobody = SlowRanks { late: LateRanks::none_in(stretch), ..SlowRanks::default() };
+    let SlowRanks { late, stragglers, .. } = judgements[0].as_ref().unwrap_or(&nobody);
+    let watch = Watch::of(&mut ranks, component.leader, stretch, late, stragglers, is_traced);
+    let read_calls = |id: RankId| recordings.calls_of(job.rank(id)?);
+    result.step_series = step::series_of(&result.timings, ranks.len(), read_calls);
+    result.gaps.extend(gaps_in_the_watch(job, component, look.times.untraced(), &result.timings));
+    let is_settled = look.window.as_ref().is_none_or(|window| window.steps.is_empty() || window.is_settled);
+    if !is_settled {
+        result.gaps.push(TimesGap::Unsettled);
     }
+    if is_traced && stretch.studied_span().is_some_and(|span| span.tracing == Tracing::Traced) {
+        result.step = Some(ExplainedStep::new(component.leader, is_settled, stretch, &watch, ranks));
+    } else if is_traced && !stretch.phases.is_empty() {
+        result.gaps.push(TimesGap::NoTracedStep);
+    }
+    result.watch = Some(watch);
     (result, look.times)
 }
 
@@ -144,7 +156,7 @@ struct SecondLook {
 impl SecondLook {
     /// Reads each rank's timed launches a second time, and merges the ranks' summaries. `first` holds the result of the
     /// first reading: the operations matched across ranks, and the steps.
-    fn after(first: &mut FirstLook<impl TimedRanks>) -> SecondLook {
+    fn after(job: &Job, first: &mut FirstLook<impl TimedRanks>) -> SecondLook {
         let FirstLook { times, overview, components, component_of_world, .. } = first;
         let mut look = SecondLook {
             partial_timings: BTreeMap::new(),
@@ -154,7 +166,7 @@ impl SecondLook {
         // The first closure below sums up one rank's timed NCCL launches, and may run for several ranks in parallel.
         // The second merges those summaries into `look`, one rank at a time.
         times.second_look(
-            |timed| digest(&timed, overview, component_of(timed.rank).map(|at| &components[at])),
+            |timed| digest(job, &timed, overview, component_of(timed.rank).map(|at| &components[at])),
             |RankDigest { partial_timings, steps }| {
                 for (series, partial) in partial_timings {
                     look.partial_timings.entry(series).or_default().merge(partial);
@@ -179,14 +191,15 @@ struct RankDigest {
 
 /// Sums up the rank of `timed` for each of its recurring calls. If it belongs to a studied set of connected ranks
 /// (`component`), also divides up the time of its steps.
-fn digest(timed: &Timed, overview: &Overview, component: Option<&StudiedComponent>) -> RankDigest {
+fn digest(job: &Job, timed: &Timed, overview: &Overview, component: Option<&StudiedComponent>) -> RankDigest {
     let series = timed.series();
     let samples_of_series = Vec::from_iter(series.iter().map(|(_, samples)| samples.as_slice()));
-    let mut steps = component.filter(|it| it.coverage.ranks.contains(&timed.rank)).and_then(|component| {
+    let mut steps = component.filter(|it| it.coverage.has(timed.rank)).and_then(|component| {
         // Ranks can be compared only if they were measured alike. So if one rank has no CUPTI kernel trace, the compute
         // kernels and copies (`activity`) in the other ranks' traces are ignored too.
-        let activity = if component.coverage.lacks_a_trace { None } else { timed.activity.as_ref() };
-        Some(parts::measure(timed, activity, &samples_of_series, overview, component.steps.as_ref()?))
+        let activity = if component.coverage.lacks_a_trace() { None } else { timed.activity.as_ref() };
+        let other_processes = job.rank(timed.rank).map_or(0, |rank| rank.gpu.other_processes);
+        Some(parts::measure(timed, activity, &samples_of_series, overview, component.stretch.as_ref()?, other_processes))
     });
     // `steps.series` says how much of a training step's time this rank spends in each recurring NCCL call. It is moved
     // out, to become part of each call's timing.
@@ -198,30 +211,52 @@ fn digest(timed: &Timed, overview: &Overview, component: Option<&StudiedComponen
     RankDigest { partial_timings: series.iter().enumerate().map(partial).collect(), steps }
 }
 
+/// The ranks of one component that keep the others waiting.
+#[derive(Default)]
+struct SlowRanks {
+    late: LateRanks,
+    stragglers: Vec<Straggler>,
+    pauses: Vec<RankPauses>,
+    suspects: BTreeSet<RankId>,
+}
+
 /// Searches `ranks`, which are those of `component` (a set of ranks that communicators connect), for ranks that slow
-/// the training steps down. The error says why their times cannot tell.
+/// the job down. The error says why their times cannot tell.
 fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<SlowRanks, CannotTell> {
     let coverage = &component.coverage;
-    let steps = match &component.steps {
+    let is_traced = !coverage.lacks_a_trace();
+    let has_only_traced_spans = |it: &Stretch| it.watched.iter().all(|at| it.spans[*at].tracing == Tracing::Traced);
+    let stretch = match &component.stretch {
         _ if !component.is_timed_whole => Err(CannotTell::NotAllCallsTimed),
-        _ if component.ranks.iter().any(|it| it.calls() != 0 && !coverage.ranks.contains(&it.id)) => {
-            Err(CannotTell::RankWithoutTimes)
-        }
-        _ if component.boundaries.is_none() => Err(CannotTell::NoStepInTheLeadersCalls),
+        _ if component.ranks.iter().any(|it| it.calls() != 0 && !coverage.has(it.id)) => Err(CannotTell::RankWithoutTimes),
+        None => Err(CannotTell::TooFewSteps),
         // Without a kernel trace, a CUDA graph is timed as one launch. Finding a straggler needs compute and
         // communication timed apart, and that launch mixes the two.
-        _ if coverage.has_whole_graphs && coverage.lacks_a_trace => Err(CannotTell::GraphsTimedWhole),
-        Some(steps) if steps.spans.len() >= FEWEST_STEPS => Ok(steps),
+        Some(it) if coverage.is_mostly_graphs() && !(is_traced && has_only_traced_spans(it)) => Err(CannotTell::GraphsTimedWhole),
+        Some(it) if it.phases.is_empty() && launches_in(it, ranks) < FEWEST_LAUNCHES_WITHOUT_STEPS => Err(CannotTell::NoStep),
+        Some(stretch) if stretch.watched.len() >= FEWEST_STEPS => Ok(stretch),
         _ => Err(CannotTell::TooFewSteps),
     }?;
-    let mean = Parts::mean(ranks.iter().map(|rank| rank.typical));
+    let watched = ranks.iter().flat_map(|rank| stretch.watched.iter().map(|at| &rank.spans[*at]));
+    let total = |part: fn(&Parts) -> u64| watched.clone().map(|parts| part(parts) as f64).sum::<f64>();
     // Stragglers are found by who waits for whom. So give up if too much of the exposed communication time (which
     // compute does not hide) could not be split into waiting for peers and transferring data.
-    if mean.unsplit_ns as f64 > MOST_UNSPLIT_SHARE * mean.exposed_ns as f64 {
+    if total(|parts| parts.unsplit_ns) > MOST_UNSPLIT_SHARE * total(|parts| parts.exposed_ns) {
         return Err(CannotTell::TooManyCallsUnmatched);
     }
     let other_processes = component.ranks.iter().map(|rank| rank.gpu.other_processes).max().unwrap_or(0);
-    Ok(stragglers::find(ranks, steps, Conditions { is_traced: !coverage.lacks_a_trace, other_processes }))
+    let late = LateRanks::find(ranks, stretch, Conditions { is_traced, other_processes });
+    Ok(SlowRanks {
+        stragglers: named::stragglers(ranks, stretch, &late, is_traced),
+        pauses: named::pauses(ranks, &late),
+        suspects: late.suspects.iter().map(|at| ranks[*at].rank).collect(),
+        late,
+    })
+}
+
+/// How many launches the first of `ranks` has made in the watched spans.
+fn launches_in(stretch: &Stretch, ranks: &[RankSteps]) -> u64 {
+    ranks.first().map_or(0, |rank| stretch.watched.iter().map(|at| rank.spans[*at].launches).sum())
 }
 
 /// Completes the timing of each recurring call, and sorts them with the most time first. `judgements` holds the outcome
@@ -248,7 +283,7 @@ fn finish_timings(
 impl TimesResult {
     /// Adds the slow ranks found in each set of connected ranks. If the times of any one set cannot tell whether a rank
     /// is slow, `cannot_tell` is set for the whole result.
-    fn add_slow_ranks(&mut self, judgements: Vec<Result<SlowRanks, CannotTell>>, lacks_journals: bool) {
+    fn add_slow_ranks(&mut self, judgements: &[Result<SlowRanks, CannotTell>], lacks_journals: bool) {
         // `judgements` has an entry for each set of connected ranks that was searched for stragglers. If there is none,
         // either the ranks' journals are missing, or no rank that was chosen for timing has made an NCCL call.
         if judgements.is_empty() {
@@ -258,32 +293,29 @@ impl TimesResult {
         for judgement in judgements {
             let cannot_tell = match judgement {
                 Ok(found) => {
-                    self.stragglers.extend(found.stragglers);
-                    self.pauses.extend(found.pauses);
-                    found.is_unsure.then_some(CannotTell::StepsDifferTooMuch)
+                    self.stragglers.extend_from_slice(&found.stragglers);
+                    self.pauses.extend_from_slice(&found.pauses);
+                    found.late.is_unsure.then_some(CannotTell::StepsDifferTooMuch)
                 }
-                Err(why) => Some(why),
+                Err(why) => Some(*why),
             };
             self.cannot_tell = self.cannot_tell.or(cannot_tell);
         }
-        self.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
         self.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
     }
 }
 
-/// Caveats on the step that `explain` has traced in `window` for the ranks of `component`, such as ranks that it leaves
-/// out.
-fn gaps_in_the_step(
+/// Caveats on what `explain` has watched of the ranks of `component`, such as ranks that it leaves out.
+fn gaps_in_the_watch(
     job: &Job,
     component: &StudiedComponent,
-    window: &Window,
     untraced: &BTreeMap<Untraced, Vec<RankId>>,
     timings: &[Timing],
 ) -> Vec<TimesGap> {
     let untraced = untraced.iter().map(|(why, ranks)| TimesGap::Untraced { ranks: ranks.clone(), why: why.clone() });
     let mut gaps = Vec::from_iter(untraced);
     let members = component.ranks.iter().map(|rank| rank.id);
-    let left_out = Vec::from_iter(members.filter(|rank| !component.coverage.ranks.contains(rank)));
+    let left_out = Vec::from_iter(members.filter(|rank| !component.coverage.has(*rank)));
     if !left_out.is_empty() {
         gaps.push(TimesGap::LeftOut(left_out));
     }
@@ -292,11 +324,6 @@ fn gaps_in_the_step(
     let apart = apart_from(component.leader, timings);
     if !apart.is_empty() {
         gaps.push(TimesGap::ApartFromTheLeader { ranks: apart, leader: component.leader });
-    }
-    // The training step is found as a repeating pattern of NCCL calls. Warn if, when tracing stopped, the pattern had
-    // not repeated for long enough to be sure that it is the step.
-    if !window.is_settled {
-        gaps.push(TimesGap::Unsettled);
     }
     if component.ranks.len() < job.ranks().len() {
         gaps.push(TimesGap::StepOfOneWorld(component.leader.world));
@@ -319,21 +346,15 @@ fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
     ranks.iter().copied().filter(|rank| !joined.equiv(place_of(leader), place_of(*rank))).collect()
 }
 
-/// The likeliest reason why `explain` has not timed a step on all ranks.
-fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>, has_timings: bool) -> NoStep {
-    // `look.window` is rank 0's record of which training steps `rangeshim explain` has traced. It has the number 0 if
-    // rank 0 gave up without tracing any.
-    let opened = look.window.as_ref().filter(|window| window.number != 0);
-    match opened {
-        _ if !look.without_a_journal.is_empty() => NoStep::JournalsMissing,
-        _ if job.ranks().is_empty() => NoStep::NoNccl,
-        // NCCL calls were timed, which shows that `rangeshim explain` began to trace. But the file that says which
-        // training steps it traced is missing.
-        None if look.window.is_none() && has_timings => NoStep::WindowsMissing,
-        None => NoStep::NothingRepeated,
-        // Enough training steps were traced, yet no NCCL call was timed. The likely cause is that no call launched a
-        // kernel, as on a communicator of one rank.
-        Some(window) if window.steps.len() > FEWEST_STEPS && !look.times.has_timed_calls() => NoStep::NoKernelLaunched,
-        Some(_) => NoStep::EndedTooSoon,
+/// The likeliest reason why `explain` has no time in which all ranks were watched.
+fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>) -> NoStep {
+    if !look.without_a_journal.is_empty() {
+        NoStep::JournalsMissing
+    } else if job.ranks().is_empty() {
+        NoStep::NoNccl
+    } else if !look.times.has_timed_calls() && job.ranks().iter().any(|rank| rank.calls() >= FEWEST_LAUNCHES_WITHOUT_STEPS) {
+        NoStep::NoKernelLaunched
+    } else {
+        NoStep::EndedTooSoon
     }
 }

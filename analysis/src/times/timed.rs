@@ -1,8 +1,10 @@
 //! One rank's timed launches, and how they group into series (recurring calls).
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rangeshim_protocol::hosts::HostRecord;
 use rangeshim_protocol::times::{Header, LaunchKind, Sample};
 use rangeshim_protocol::{Call, KernelName, Op};
 use rangeshim_timeline::Timeline;
@@ -22,7 +24,17 @@ pub struct Timed {
     pub samples: Vec<Sample>,
     /// The rank's compute kernels, copies and host launches, if it was traced.
     pub activity: Option<Activity>,
+    /// The replays of CUDA graphs that a trace has split into a sample for each of their calls.
+    pub split_replays: Vec<Sample>,
+    pub host: HostRecord,
+    /// When `explain` traced the rank or tried to, in any window. Each runs from the end of the last launch before that
+    /// to the start of the first after it.
+    pub disturbed: Vec<Range<i64>>,
 }
+
+/// The GPU's times are put on the host's clock by what was seen of the two in this last part of a record, since they
+/// drift apart.
+const CLOCKS_COMPARED_FOR_NS: i64 = 30_000_000_000;
 
 /// What a traced rank did besides its timed launches.
 #[derive(Clone, Default)]
@@ -63,19 +75,46 @@ impl Timed {
     pub fn weight(&self) -> usize {
         let extras = self.samples.iter().filter(|sample| sample.extra.is_some()).count();
         let traced = self.activity.as_ref().map_or(0, |activity| activity.kernels.len() + activity.copies.len());
-        self.samples.len() + 3 * extras + 8 * self.kinds.len() + traced
+        self.samples.len() + 3 * extras + 8 * self.kinds.len() + traced + self.host.samples.len()
     }
 
     pub fn kind_of(&self, sample: &Sample) -> &LaunchKind {
         &self.kinds[sample.kind as usize]
     }
 
-    /// From the start of the rank's first launch to the end of its last. If some launches are in steps that `explain`
-    /// has traced, only those count.
-    pub(super) fn extent(&self) -> Option<Range<i64>> {
-        let has_window = self.samples.iter().any(|sample| sample.launch().is_some());
-        let counted = self.samples.iter().filter(|sample| sample.launch().is_some() == has_window);
+    /// Completes what has been read from a file: puts the launches on the clock of the host's samples and of the trace,
+    /// and finds when tracing disturbed the rank.
+    pub fn settle(&mut self) {
+        let last = self.samples.last().map_or(0, |sample| sample.start);
+        let lately = self.samples.iter().filter(|sample| sample.start >= last.saturating_sub(CLOCKS_COMPARED_FOR_NS));
+        if let Some(lead) = lately.filter_map(|sample| sample.extra.as_ref()?.lead).min() {
+            for sample in self.samples.iter_mut().filter(|sample| !self.kinds[sample.kind as usize].polled) {
+                sample.start = sample.start.saturating_sub(lead);
+            }
+        }
+        let mut previous_end = i64::MIN;
+        for run in self.samples.chunk_by(|one, next| one.launch().is_some() == next.launch().is_some()) {
+            if run[0].launch().is_some() {
+                self.disturbed.push(previous_end.min(run[0].start)..i64::MAX);
+            } else if let Some(disturbed) = self.disturbed.last_mut() {
+                disturbed.end = run[0].start;
+            }
+            previous_end = run[run.len() - 1].end();
+        }
+    }
+
+    /// From the start of the rank's first launch to the end of its last, among those that are `counted`.
+    pub(super) fn extent(&self, counted: fn(&&Sample) -> bool) -> Option<Range<i64>> {
+        let counted = self.samples.iter().filter(counted);
         Some(counted.clone().map(|sample| sample.start).min()?..counted.map(Sample::end).max()?)
+    }
+
+    /// The launches as the job made them, in which a CUDA graph's replay is one, whether or not it was traced.
+    pub(super) fn launches_as_made(&self) -> Vec<&Sample> {
+        let number = |sample: &Sample| sample.launch().map(|launch| launch.number);
+        let split: HashSet<_> = self.split_replays.iter().filter_map(number).collect();
+        let whole = self.samples.iter().filter(|sample| number(sample).is_none_or(|it| !split.contains(&it)));
+        whole.chain(&self.split_replays).collect()
     }
 
     /// Groups the rank's timed launches by recurring call, by the rule that `rangeshim list` applies to its calls.

@@ -161,6 +161,16 @@ impl PartialTiming {
         // NCCL does some set-up at the first call of each message size, which keeps the other ranks waiting. So the
         // first launch of a recurring call is left out of its times, unless it is the only one.
         let samples = if partial.has_only_first_use { samples } else { &samples[1..] };
+        // Tracing changes how late ranks come, so traced launches count only where there are few others. Polled
+        // times are too coarse for a bandwidth, so there the traced launches alone count.
+        let untraced = Vec::from_iter(samples.iter().copied().filter(|sample| sample.launch().is_none()));
+        let is_polled = timed.kind_of(samples[0]).polled && untraced.len() < samples.len();
+        let traced = Vec::from_iter(samples.iter().copied().filter(|sample| sample.launch().is_some()));
+        let samples = match untraced.len() {
+            _ if is_polled => &traced,
+            FEWEST_OCCURRENCES.. => &untraced,
+            _ => samples,
+        };
 
         let times = || samples.iter().map(|sample| sample.time);
         let mut own = RankTiming {

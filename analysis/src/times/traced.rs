@@ -248,6 +248,7 @@ impl<'a> TraceIndex<'a> {
                 timed.samples.extend(with_times_of(sample, &kernels));
                 continue;
             }
+            timed.split_replays.extend(with_times_of(sample, &kernels));
             // Split the launch of a CUDA graph into one timed launch for each NCCL call in it. Its calls and its NCCL
             // kernels are both listed in the graph's order, so the Nth kernel is that of the Nth call.
             for (mut part, at) in in_graph.into_iter().zip(kernels) {

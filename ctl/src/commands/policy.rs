@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::policy_file::{self, Fault};
-use rangeshim_protocol::{Mode, ModeVariables, Policy, Ranks, Selection, journal};
+use rangeshim_protocol::{Mode, ModeVariables, Policy, Ranks, Selection, WatchTime, journal};
 
 use crate::base::output;
 use crate::cli::{Choice, Collect, Format, PolicyAction};
@@ -18,8 +18,8 @@ use crate::rundir;
 /// Runs `rangeshim policy set`, `clear` or `show`.
 pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
-        PolicyAction::Set { file, collect, explain: true, steps, .. } => {
-            let policy = super::explain::explain_policy(*steps, collect.cupti()?)?;
+        PolicyAction::Set { file, collect, explain: true, steps, length, .. } => {
+            let policy = super::explain::explain_policy(*steps, length.map_or(WatchTime::Usual, WatchTime::For), collect.cupti()?)?;
             // A policy (what a running job is to measure) gets the present time as its serial number. So the job sees a
             // new request even if the user sets the same policy a second time.
             replace_policy_file(file, &Policy { serial: journal::now(), ..policy })?;
@@ -116,7 +116,7 @@ fn write_atomically(file: &Path, policy: &Policy) -> Result<()> {
 
 /// Prints each setting of `policy` by its name. The table leaves out the settings that are empty.
 fn print_policy(policy: &Policy, format: Format) -> Result<()> {
-    let ModeVariables { explain, time, metrics, each } = policy.mode.as_variables();
+    let ModeVariables { explain, watch, time, metrics, each } = policy.mode.as_variables();
     let settings = [
         ("select", policy.select.to_string()),
         ("ranks", policy.ranks.to_string()),
@@ -126,6 +126,7 @@ fn print_policy(policy: &Policy, format: Format) -> Result<()> {
         ("time", time),
         ("explain", explain),
         ("each", each),
+        ("for", watch),
     ];
     match format {
         Format::Json => output::json(&BTreeMap::from(settings)),

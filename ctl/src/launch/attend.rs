@@ -150,6 +150,7 @@ pub fn attend(
     let AttendedJob { outcome, report_code } = watch_and_report_early(&run, command, &mut probe, stop_after, format)?;
     if outcome.has_failed() && outcome.interrupted.is_none() {
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
+        _ = run.dir.task.update(|task| task.job_failed_with = Some(outcome.code().into()));
     }
 
     // The job's first `rangeshim` process must not exit with a failure while other ranks are still working, because

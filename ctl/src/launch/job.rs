@@ -59,12 +59,13 @@ impl Job {
         // A policy's mode says what our library measures, such as GPU counters, the times of NCCL calls, or a kernel
         // trace. This gives the values of the environment variables that select the mode. Those of the other modes are
         // empty.
-        let ModeVariables { explain, time, metrics, each } = policy.mode.as_variables();
+        let ModeVariables { explain, watch, time, metrics, each } = policy.mode.as_variables();
         for (name, value) in [
             (vars::METRICS, metrics),
             (vars::EACH, each),
             (vars::TIME, time),
             (vars::EXPLAIN, explain),
+            (vars::FOR, watch),
             // `RANGESHIM_POLICY` names a file of profiling settings. It is blanked, so that our library takes its
             // settings only from the variables that we set here.
             (vars::POLICY, String::new()),

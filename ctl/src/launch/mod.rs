@@ -31,7 +31,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::{Mode, Policy, StepCount};
+use rangeshim_protocol::{Mode, Policy, StepCount, WatchTime};
 
 use self::job::Job;
 use self::role::Role;
@@ -180,8 +180,8 @@ fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
         }
         _ => {
             // For any other subcommand, workers that we do not start ourselves get the settings of `rangeshim explain`,
-            // under which our preloaded library traces the kernels of a few training steps.
-            let mode = Mode::Explain { steps: StepCount::USUAL.0, cupti: None };
+            // under which our preloaded library watches and traces the job on a fixed schedule.
+            let mode = Mode::Explain { steps: StepCount::USUAL.0, watch: WatchTime::Usual, cupti: None };
             let policy = Policy { mode, ..Policy::default() };
             WorkerPolicy { policy, explanation: "That explains the job's step. " }
         }

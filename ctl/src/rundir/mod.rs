@@ -5,6 +5,7 @@
 //! and they share one run directory. The *manifest*, `run.json`, says what was asked of the run.
 
 mod job;
+pub mod followed_rank;
 mod json;
 pub mod lives;
 mod manifest;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rangeshim_analysis::job::{Job, RankId, Writer};
+use rangeshim_analysis::job::{Job, Writer};
 use rangeshim_analysis::report::{Asked, NcuTurn, RankReading, Report, RunRecords};
 use rangeshim_analysis::requests::LatestRequest;
 use rangeshim_analysis::times;
@@ -64,6 +64,7 @@ impl RunResults {
             unreadable: unreadable.into_iter().chain(manifest_fault).chain(turn_faults).collect(),
             command_count: tasks.len(),
             has_a_running_command: tasks.iter().any(|task| task.is_running(&lives.here)),
+            failed_with: tasks.iter().find_map(|task| task.job_failed_with),
             has_times: !paths::time_files(run).is_empty(),
             job,
             ..RunRecords::default()
@@ -87,20 +88,20 @@ impl RunResults {
         let mut windows = Vec::new();
         if times_wanted == TimesWanted::Yes {
             times_files = TimesFiles::in_run(run, &records.job, &mut records.unreadable);
-            // `rangeshim explain` traces the job's kernels in windows of a few training steps. Read those that are
-            // finished.
-            windows = traces::closed_windows(run, &mut records.unreadable);
+            windows = traces::windows(run, &mut records.unreadable);
         }
         // The user can change what a running job measures, so the directory may hold results of several such requests.
         // Find the latest, since the report covers only its timed NCCL calls and traced training steps.
         let latest = latest_request(&records, manifest.as_ref(), &times_files, &windows);
         let times = (times_wanted == TimesWanted::Yes).then(|| {
             times_files.keep_answers_to(&latest);
-            // Drop the windows of traced training steps that belong to an earlier profiling request than the job's
-            // latest. Each rank numbers the requests itself, so the test needs the rank that began the window (its
-            // leader).
-            windows.retain(|window| latest.is_answered_by(leader_of(&records.job, window), window.answers()));
-            let (times, mut reader) = times::study(&records.job, &times_files, windows);
+            // Each process numbers the requests itself, so a window's request goes by the rank that has written it. The
+            // command writes windows only for a job that has no other request.
+            windows.retain(|window| {
+                records.job.writer_of(window).is_none_or(|rank| latest.is_answered_by(rank.id, window.answers()))
+            });
+            let is_explain = latest.request.kind == Some(RequestKind::Explain) || !windows.is_empty();
+            let (times, mut reader) = times::study(&records.job, &times_files, windows, is_explain);
             records.unreadable.append(&mut reader.unreadable);
             times
         });
@@ -172,10 +173,6 @@ fn read_readings(run: &Path, job: &Job, unreadable: &mut Vec<String>) -> Vec<Ran
     readings
 }
 
-fn leader_of(job: &Job, window: &Window) -> RankId {
-    job.leader_of(window).map(|rank| rank.id).unwrap_or_default()
-}
-
 /// Finds the job's latest *request* (a policy that asks to measure something), which the report is about. A running job
 /// can be given one policy after another through its policy file, and a `serial` number identifies each.
 ///
@@ -190,9 +187,8 @@ fn latest_request(
     // To find the job's latest profiling request, we cannot rely on the ranks' journal files alone, since those may
     // lag. So also collect the rank and the request that each saved result of GPU counters names.
     let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
-    // Likewise, each window of traced training steps names the profiling request that it was traced for, as numbered by
-    // the rank that began the window (its leader).
-    let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
+    // Likewise, each window that a rank has written names its request.
+    let of_windows = windows.iter().filter_map(|window| Some((records.job.writer_of(window)?.id, window.answers())));
     let adopted = LatestRequest::find(&records.job, of_readings.chain(of_windows).chain(times.requests()));
     // The user can change what a running job measures by rewriting its policy file, but ranks take some seconds to
     // notice. So we read that file too, in order not to show the old settings' results as those of the new ones.

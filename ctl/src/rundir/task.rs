@@ -58,6 +58,8 @@ pub struct Task {
     /// says how many barriers it has reached.
     #[serde(rename = "said")]
     pub barrier_values: Vec<serde_json::Value>,
+    /// The exit code of this node's part of the job, if it has failed by itself.
+    pub job_failed_with: Option<i32>,
     /// Set if the process has given up. Holds the error message, which the job's other nodes show.
     pub error: Option<String>,
 }

@@ -93,7 +93,7 @@ impl Recordings for TimesFiles {
             let Header { host, pid, .. } = &files[0].header;
             ProcessFiles {
                 times: files.to_vec(),
-                trace: window.map(|it| it.trace_in(&traces::folder(&self.run), host, *pid)),
+                trace: window.filter(|it| it.number != 0).map(|it| it.trace_in(&traces::folder(&self.run), host, *pid)),
             }
         };
         let processes = Vec::from_iter(self.files.chunk_by(are_read_together).map(process));
@@ -208,6 +208,18 @@ impl TimedRanks for TimesReader {
     }
 }
 
+/// Fills `timed`, which has only its rank and header, from the file at `path`. A damaged file gives what comes before the
+/// damage, and an error.
+pub(super) fn read_timed(path: &Path, mut timed: Timed) -> (Timed, io::Result<()>) {
+    let outcome = times::read(path, &mut timed.host, &mut |_, kinds, sample| {
+        // A sample holds an index into `kinds`, the file's table of distinct launches, which grows as the file is read.
+        timed.kinds.extend_from_slice(&kinds[timed.kinds.len()..]);
+        timed.samples.push(sample);
+    });
+    timed.settle();
+    (timed, outcome)
+}
+
 impl ProcessFiles {
     /// Reads the timed NCCL launches of this process, from one file in `times` for each of its ranks. A damaged file
     /// gives what comes before the damage, and a message in `unreadable`. A rank whose file has no launch is left out.
@@ -217,14 +229,8 @@ impl ProcessFiles {
     fn read(&self) -> ProcessTimes {
         let mut process = ProcessTimes::default();
         for file in &self.times {
-            let mut timed = Timed { rank: file.rank, header: file.header.clone(), ..Timed::default() };
-            let outcome = times::read(&file.path, &mut |_, kinds, sample| {
-                // Each timed kernel launch (`sample`) holds an index into `kinds`, the file's table of distinct NCCL
-                // calls with their kernels and call sites. That table grows as the file is read, so copy its new
-                // entries.
-                timed.kinds.extend_from_slice(&kinds[timed.kinds.len()..]);
-                timed.samples.push(sample);
-            });
+            let (timed, outcome) =
+                read_timed(&file.path, Timed { rank: file.rank, header: file.header.clone(), ..Timed::default() });
             process.unreadable.extend(outcome.err().map(|error| cut_short(&file.path, error)));
             if !timed.samples.is_empty() {
                 process.ranks.push(timed);

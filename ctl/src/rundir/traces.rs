@@ -1,5 +1,5 @@
-//! The files that `explain` leaves in a run directory. A *window* is a few training steps in which all ranks trace
-//! their kernels. Each window has a file, and each process saves a trace of it.
+//! The files of the *windows* in which `explain` traces a job. Each window has a file, and each process saves a trace of
+//! it.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -13,15 +13,15 @@ pub fn folder(run: &Path) -> PathBuf {
     run.join(trace::FOLDER)
 }
 
-/// The window (a few training steps that all ranks trace) that is open in the job now, or else the one that closed
-/// last.
-pub fn current_window(run: &Path) -> Option<Window> {
-    trace::read(&folder(run).join(trace::CURRENT)).ok()
+/// Whether any process says that its GPU has not yet reached the work that `window` traces.
+pub fn is_any_behind(run: &Path, window: &Window) -> bool {
+    let notices = files_in(&folder(run), trace::BEHIND);
+    notices.iter().filter_map(|notice| notice.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))
 }
 
-/// Reads the record of every window (a few traced training steps) that has closed in `run`, under any policy. An error
-/// message for each file that cannot be read is added to `unreadable`.
-pub fn closed_windows(run: &Path, unreadable: &mut Vec<String>) -> Vec<Window> {
+/// Reads every window of `run`, under any policy. An error message for each file that cannot be read is added to
+/// `unreadable`.
+pub fn windows(run: &Path, unreadable: &mut Vec<String>) -> Vec<Window> {
     let mut windows = Vec::new();
     for file in files_in(&folder(run), trace::WINDOW) {
         let name = file.display();

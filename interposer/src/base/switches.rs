@@ -15,8 +15,8 @@ pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 /// reaches our start-up code, which reads the settings from the environment.
 ///
 /// ```text
-/// bit   63        62        61..32                31..1                 0
-///       AWAITED   TRACING   count of Capturing    count of Measuring    BY_NAME
+/// bit   63        62        61       60..32                31..1                 0
+///       AWAITED   TRACING   PROBED   count of Capturing    count of Measuring    BY_NAME
 /// ```
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
@@ -30,6 +30,11 @@ const TRACING: usize = 1 << 62;
 /// The bit of [`LAUNCH_WATCH`] by which the background thread learns whether the job still launches kernels. That
 /// thread sets the bit, and the next launch clears it.
 const AWAITED: usize = 1 << 63;
+
+/// The bit of [`LAUNCH_WATCH`] by which the sampler of `rangeshim explain` asks to hear of one launch, which clears it.
+const PROBED: usize = 1 << 61;
+
+static WINDOW_IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 static GATE_IN_USE: AtomicBool = AtomicBool::new(false);
 
@@ -45,7 +50,7 @@ pub enum WatchReason {
 impl WatchReason {
     /// Returns what must be added to the word [`LAUNCH_WATCH`] to raise this reason's count by one, which is the value
     /// of that count's lowest bit. The word packs a count for each reason to look at kernel launches: `Measuring` in
-    /// bits 1 to 31, and `Capturing` in bits 32 to 61. The other bits are flags.
+    /// bits 1 to 31, and `Capturing` in bits 32 to 60. The other bits are flags.
     const fn unit(self) -> usize {
         match self {
             WatchReason::Measuring => 2,
@@ -81,6 +86,31 @@ pub fn await_a_launch() {
 /// launched meanwhile.
 pub fn stop_awaiting_a_launch() -> bool {
     LAUNCH_WATCH.load(Relaxed) & AWAITED != 0 && LAUNCH_WATCH.fetch_and(!AWAITED, Relaxed) & AWAITED != 0
+}
+
+/// Sets or clears the request that the job's next launch report itself to the sampler.
+pub fn set_probed(is_probed: bool) {
+    set_bit(PROBED, is_probed);
+}
+
+pub fn is_probed() -> bool {
+    LAUNCH_WATCH.load(Relaxed) & PROBED != 0
+}
+
+/// Whether this launch is the one that the sampler has asked to hear of.
+#[inline]
+pub fn take_probe() -> bool {
+    is_probed() && LAUNCH_WATCH.fetch_and(!PROBED, Relaxed) & PROBED != 0
+}
+
+/// Whether the process takes part in a window of `rangeshim explain`: from before its first try to attach CUPTI, until
+/// its trace is saved. The job's times are not its usual ones meanwhile.
+pub fn window_is_open() -> bool {
+    WINDOW_IS_OPEN.load(Relaxed)
+}
+
+pub fn set_window_is_open(is_open: bool) {
+    WINDOW_IS_OPEN.store(is_open, Relaxed);
 }
 
 /// Whether any profiler range is open, or any NCCL call that we time is launching its kernels.

@@ -33,11 +33,8 @@ pub struct Thread {
     /// Whether the thread's open NCCL group has sends or receives that `sources::exchanges` has saved, to check at the
     /// group's end whether they form an all-to-all.
     pub has_transfers: Cell<bool>,
-    /// How many times `sites::Stacks::sample` has read the thread's stack.
-    pub stacks_sampled: Cell<u32>,
-    /// The earliest time at which `sites::Stacks::sample` may read the thread's stack again. This rate limit applies
-    /// only after the first `sites::FREE_SAMPLES` reads.
-    pub next_stack_sample: Cell<u64>,
+    /// The time of day by which the thread will have earned what `sites::Stacks::sample` has spent on reading its stack.
+    pub stack_reads_paid_until: Cell<u64>,
     /// A bit for each of the process's ranks for which the thread has made a communicator.
     pub made_comms_for: Cell<u64>,
     /// A bit for each of the process's ranks for which the thread has made calls that NCCL has not launched yet.

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use rangeshim_protocol::journal::{Pause, Streams};
 
-use crate::base::thread::{MAX_RANKS, Thread};
+use crate::base::thread::MAX_RANKS;
 use crate::base::{profilers, switches};
-use crate::cuda::driver::{Driver, Stream};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
-use crate::sync::{capture, gate, nonblocking};
+use crate::sync::{gate, nonblocking, stream_queries};
 
 pub const LOOK_EVERY: Duration = Duration::from_millis(200);
 
@@ -110,30 +109,14 @@ impl Pauses {
 /// Asks the driver whether the streams of `rank` have work left. Returns `None` if asking could harm the job or a
 /// profile, or if the answer would be incomplete.
 fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
-    let process = rank.process;
-    let driver = Driver::get()?;
     if is_inside_nccl || profilers::under_ncu() || rank.range.is_engaged() {
         return None;
     }
     // Idle streams prove nothing while a non-blocking communicator has work left to launch. A busy stream is an answer
     // in any case.
-    let has_launched_all = nonblocking::all_launched(process);
-    let _no_capture = capture::exclude()?;
-    // While we hold `pause_lock`, the job's threads wait before they end a stream, a context or the process.
-    let _nothing_ends = process.pause_lock.try_write()?;
-    let mut streams = has_launched_all.then_some(Streams::Idle);
-    for place in rank.streams.all() {
-        // A stream must not be queried while the job destroys a context, exits or captures a stream. The job's threads
-        // wait for our locks before those, but only for a limited time, so all three are checked before each query.
-        if process.contexts_ending.load(SeqCst) != 0 || process.is_exiting.load(SeqCst) || capture::has_overtaken() {
-            return None;
-        }
-        // A per-thread default stream can be queried only by its own thread.
-        if place.stream == Stream::PER_THREAD {
-            streams = None;
-        } else if !Thread::with(|thread| thread.in_driver.during(|| driver.is_idle(place))) {
-            return Some(Streams::Busy);
-        }
+    let has_launched_all = nonblocking::all_launched(rank.process);
+    match stream_queries::are_idle(rank.process, &rank.streams)? {
+        true => has_launched_all.then_some(Streams::Idle),
+        false => Some(Streams::Busy),
     }
-    streams
 }

@@ -45,24 +45,11 @@ pub fn adopt(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
     install(process, registry, policy, starts, EarlyEnd::PolicyReplaced);
 }
 
-/// Sets the calls that `explain` times, unless a policy of another mode has come meanwhile.
-pub fn select_for_window(process: &Process, select: Selection) {
+/// Sets the calls that `explain` times for `request`, unless another policy has come meanwhile.
+pub fn select_for_explain(process: &Process, request: Request, select: Selection) {
     let registry = process.registry.lock();
-    if registry.policy.mode.explains() {
+    if registry.request == request && registry.policy.mode.explains() {
         let policy = Policy { select, ..registry.policy.clone() };
-        install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
-    }
-}
-
-/// Notes that `explain` has done all that the user's `request` asks for. Our hooks then stop reading the stack at each
-/// NCCL call, and can take their fast path again.
-pub fn end_explaining(process: &Process, request: Request) {
-    let mut registry = process.registry.lock();
-    if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {
-        // Once `explain` is done, ranks need no longer read the stack at each NCCL call. A rank decides that only when
-        // a policy is installed, so the same policy is installed again, with `is_explained` set.
-        registry.is_explained = true;
-        let policy = registry.policy.clone();
         install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
     }
 }

@@ -30,7 +30,7 @@ pub struct DeviceStream {
 pub struct Context(pub usize);
 
 /// A `CUevent`. It records a time, unless [`Driver::new_untimed_event`] made it.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct CudaEvent(usize);
 

@@ -7,8 +7,7 @@
 //! |---|---|---|
 //! | A journal | Its rank | Which calls the rank has made, and when its CUDA stream reached them |
 //! | `starts/POLICY-COMM` | The first rank to see new selectors | At which collective its communicator starts on them |
-//! | `traces/current` | Rank 0, under `rangeshim explain` | Which few steps (the *window*) all ranks trace |
-//! | `traces/*.behind` | Each process that is tracing | That its GPU has yet to reach the window's work |
+//! | `traces/current` | The command, or else the first process whose schedule says so | When all ranks trace for `explain` (a *window*), and when its watch ends |
 //!
 //! Nothing here waits for an answer, so a rank that is missing or dead holds nobody up. A rank that must be the only
 //! one to do something takes a [file lock](super::claim).
@@ -17,11 +16,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rangeshim_protocol::files;
 use rangeshim_protocol::journal::{self, Calls, Snapshot};
 use rangeshim_protocol::life::Life;
 use rangeshim_protocol::process::Machine;
-use rangeshim_protocol::trace::{self, State, Window};
+use rangeshim_protocol::trace::{self, Window};
 
 use super::watched::WatchedFile;
 use super::{origin, size_limit};
@@ -100,15 +98,13 @@ pub fn agree_on_start(run: &Path, serial: u64, comm_id: u64, proposal: u64) -> u
     read().or_else(post_and_read).unwrap_or(proposal)
 }
 
-/// The file in which rank 0 announces the latest window of `rangeshim explain`: a few training steps that all ranks
-/// trace. All processes poll the file.
+/// The file that says when all ranks trace for `rangeshim explain`, and when its watch ends. All processes poll it.
 pub struct WindowNotice {
     traces: PathBuf,
     watched: WatchedFile,
 }
 
 impl WindowNotice {
-    /// Prepares to read and write the file in which rank 0 announces the few training steps that all ranks must trace.
     /// `traces` is the folder in the run directory that holds the files of `rangeshim explain`.
     pub fn in_folder(traces: &Path) -> WindowNotice {
         WindowNotice {
@@ -122,34 +118,20 @@ impl WindowNotice {
         trace::read(&self.traces.join(trace::CURRENT)).ok()
     }
 
-    /// Reads rank 0's latest announcement of steps to trace, or returns `None` if the file has not changed since the
-    /// last call.
+    /// Reads the latest window, or returns `None` if the file has not changed since the last call.
     pub fn read_if_changed(&mut self) -> Option<io::Result<Window>> {
         self.watched.read_if_changed(trace::read)
     }
 
-    /// Announces `window`, a few steps that all ranks trace, in place of the last one. If the window is no longer open,
-    /// it is first also saved in a file of its own, which the report reads.
+    /// Announces `window` to all processes, in place of the last one.
     pub fn post(&self, window: &Window) -> io::Result<()> {
-        if window.state != State::Open {
-            files::write_json(&window.file_in(&self.traces), window, size_limit::largest_file())?;
-        }
-        // Announce the training steps to trace in the file `traces/current`, which all processes poll. The last
-        // argument keeps the write within `RLIMIT_FSIZE`.
-        files::write_json(&self.traces.join(trace::CURRENT), window, size_limit::largest_file())
+        window.post(&self.traces, size_limit::largest_file())
     }
 }
 
-/// Creates or removes an empty file beside `trace_file`, the trace that this process will write. The empty file asks
-/// rank 0 to keep tracing on, because this process's GPU has not yet reached the steps that are to be traced.
+/// Creates or removes an empty file beside `trace_file`, the trace that this process will write. The empty file asks the
+/// command to keep the window open, because this process's GPU has not yet reached traced work.
 pub fn set_behind(trace_file: &Path, is_behind: bool) {
     let notice = trace_file.with_extension(trace::BEHIND);
     _ = if is_behind { fs::write(notice, "") } else { fs::remove_file(notice) };
-}
-
-/// Whether any process has said, through [`set_behind`] and a file in the folder `traces`, that its GPU has not yet
-/// reached the training steps that `window` is to trace.
-pub fn is_any_behind(window: &Window, traces: &Path) -> bool {
-    let notices = files::with_extension(traces, trace::BEHIND).unwrap_or_default();
-    notices.iter().filter_map(|notice| notice.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))
 }

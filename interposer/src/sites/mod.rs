@@ -2,6 +2,7 @@
 //! Python's GIL or any other of its locks.
 
 mod native;
+mod other_threads;
 mod python;
 
 use std::collections::HashMap;
@@ -9,7 +10,9 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use rangeshim_protocol::{Frame, Site};
 
+pub use self::other_threads::StackSampler;
 use self::python::Interpreter;
+pub use self::python::PythonThread;
 use crate::base::clock;
 use crate::base::hash::fingerprint;
 use crate::base::thread::Thread;
@@ -17,15 +20,13 @@ use crate::base::thread::Thread;
 /// At most this many different stacks are remembered. A call from any further stack gets no call site.
 const MOST_STACKS: usize = 8192;
 
-/// [`Stacks::sample`] reads a thread's stack each time it is called, until it has done so this many times for that
-/// thread. After that it limits its rate.
-const FREE_SAMPLES: u32 = 1024;
-/// Once a thread's stack has been read `FREE_SAMPLES` times, the next read must wait this many times as long as the
-/// last one took. Reading stacks then takes about 0.5% of the thread's time.
-const PAUSE_FACTOR: u64 = 200;
+/// [`Stacks::sample`] spends at most one part in this many of a thread's time on reading its stack.
+const AFFORDABLE_PART: u64 = 200;
+/// [`Stacks::sample`] can save up its share of this much time, and spend it on a burst of calls.
+const LONGEST_SAVING_NS: u64 = 4_000_000_000;
 /// In limiting the rate of stack samples, one read of a stack counts as taking at most this long. A single slow read
 /// then cannot stop sampling for long.
-const LONGEST_READING_NS: u64 = 1_000_000;
+const LONGEST_READING_NS: u64 = 100_000;
 
 /// A call stack with the names of its frames, and the call site by which reports name it. These values are never freed.
 pub struct Stack {
@@ -39,6 +40,16 @@ pub struct Stack {
 #[derive(Default)]
 pub struct Stacks(Mutex<HashMap<u64, Option<&'static Stack>>>);
 
+/// Returns the calling thread as Python knows it, if it does.
+pub fn python_thread() -> Option<PythonThread> {
+    if let Interpreter::Known(python) = python::interpreter() { python.this_thread() } else { None }
+}
+
+/// Whether the process has no Python at all, so that only native stacks can say where its threads are.
+pub fn is_all_native() -> bool {
+    matches!(python::interpreter(), Interpreter::Absent)
+}
+
 impl Stacks {
     /// Returns the calling thread's Python stack, or its native stack if it has no Python frame. Returns `None` if the
     /// stack cannot be read.
@@ -47,11 +58,15 @@ impl Stacks {
             // The process has a Python whose frames we cannot read, such as an unsupported version.
             Interpreter::Unknown => return None,
             Interpreter::Known(python) => {
-                let running = python.running_frames()?;
+                let running = python.this_thread().map_or(Some(Vec::new()), |thread| python.running_frames(thread))?;
                 if !running.is_empty() {
                     // Python stacks are cached by a hash of their frames' raw addresses, so that file and function
                     // names are resolved only the first time that a stack is seen.
-                    return self.remember(fingerprint(&running), || python.resolve_frames(&running));
+                    let resolve = || {
+                        let frames: Option<Vec<_>> = running.iter().map(|frame| python.resolve(frame)).collect();
+                        Some(frames?.into_iter().flatten().collect())
+                    };
+                    return self.remember(fingerprint(&running), resolve);
                 }
             }
             Interpreter::Absent => {}
@@ -64,19 +79,13 @@ impl Stacks {
     /// Returns the calling thread's stack, or `None` if reading stacks has lately cost the thread too much time. `now`
     /// is the present time, in nanoseconds since the Unix epoch.
     pub fn sample(&self, thread: &Thread, now: u64) -> Option<&'static Stack> {
-        // A thread's first `FREE_SAMPLES` reads of its stack are not limited. After those, no read is made until
-        // `PAUSE_FACTOR` times the last one's duration has passed, which bounds the share of the thread's time that
-        // goes to reading stacks.
-        let reads_so_far = thread.stacks_sampled.get();
-        if reads_so_far >= FREE_SAMPLES && now < thread.next_stack_sample.get() {
+        let paid_until = thread.stack_reads_paid_until.get().max(now.saturating_sub(LONGEST_SAVING_NS));
+        if paid_until > now {
             return None;
         }
         let stack = self.current();
-        thread.stacks_sampled.set(reads_so_far.saturating_add(1));
-        // The time that this read of the stack took sets the pause before the next read. It is capped, so that one slow
-        // read cannot stop sampling for long.
         let reading_ns = clock::now().saturating_sub(now).min(LONGEST_READING_NS);
-        thread.next_stack_sample.set(now + PAUSE_FACTOR * reading_ns);
+        thread.stack_reads_paid_until.set(paid_until + AFFORDABLE_PART * reading_ns);
         stack
     }
 

@@ -115,6 +115,7 @@ fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
 /// Makes `rank` drop the streams, the CUDA events and the profiler range that it had on `context`, which has ended.
 fn forget(rank: &Rank, thread: &Thread, context: Context) {
     rank.streams.remove_context(context);
+    rank.launchers.streams.remove_context(context);
     rank.release_backends(thread, Release::ContextEnded(context));
     if let Some(id) = range_open_on(rank, context) {
         ranges::close_without_context(rank, thread, id);

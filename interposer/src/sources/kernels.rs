@@ -14,7 +14,7 @@ use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Function, Grid, Stre
 use crate::cuda::kernel_skip_cache;
 use crate::loader::scope;
 use crate::ranges;
-use crate::sources::{graphs, streams};
+use crate::sources::{graphs, probes, streams};
 use crate::state::backend::NcclWork;
 use crate::state::comm;
 use crate::state::event::Event;
@@ -61,6 +61,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         if thread.in_driver.is_set() {
             return forward();
         }
+        probes::answer(thread, stream);
         let Some(IdentifiedKernel { name, matched }) =
             guard::contain(|| identify(function, stream, grid, thread)).flatten()
         else {
@@ -74,7 +75,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             // kernel's name. The job's own kernels do not count, even while it has an NCCL group open.
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
-            let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
+            let forward = || tracing::around_launch(stream, launched, 1, || thread.in_driver.during(forward));
             let result = ranges::around_kernel(thread, stream, grid, work, forward);
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {

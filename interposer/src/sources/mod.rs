@@ -10,5 +10,6 @@ pub mod contexts;
 pub mod exchanges;
 pub mod graphs;
 pub mod kernels;
+mod probes;
 pub mod replays;
 pub mod streams;

@@ -10,13 +10,16 @@ use crate::base::{guard, switches};
 use crate::control::membership;
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
 use crate::ranges;
-use crate::sources::{calls, exchanges, graphs, kernels};
+use crate::sources::{calls, exchanges, graphs, kernels, probes};
 use crate::state::backend::NcclWork;
 use crate::state::event::CallOrigin;
 use crate::state::graphs::GraphNode;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::sync::capture;
+
+/// In limiting the size of a trace, a graph whose capture we did not see counts as this many kernels.
+const KERNELS_OF_AN_UNKNOWN_GRAPH: usize = 100;
 
 /// Handles `cuGraphLaunch`. A profiler range that starts or ends at an NCCL call in the graph holds the whole graph.
 pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
@@ -28,10 +31,11 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         if thread.in_driver.is_set() {
             return forward();
         }
+        probes::answer(thread, stream);
         // We do not know what a graph holds unless we saw it being captured, and the job may have built it node by
         // node. Such a graph is only forwarded, but like every launch it must wait while we attach or detach CUPTI.
         let Some(nodes) = nodes else {
-            return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
+            return tracing::around_launch(stream, Launched::Other, KERNELS_OF_AN_UNKNOWN_GRAPH, || thread.in_driver.during(forward));
         };
         // A launch on a stream that is being captured runs nothing, and makes this graph a part of the new one.
         if guard::contain(|| capture::records(stream)) == Some(true) {
@@ -48,7 +52,7 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
             let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
             let forward = || {
-                tracing::around_launch(stream, if has_nccl { Launched::NcclGraph } else { Launched::Other }, forward)
+                tracing::around_launch(stream, if has_nccl { Launched::NcclGraph } else { Launched::Other }, nodes.len(), forward)
             };
             let launch = || graphs::on_success(forward, || ranges::record_kernels(names, stream));
             ranges::around_kernel(thread, stream, Grid::default(), work, launch)

@@ -35,5 +35,6 @@ pub fn forget(stream: Stream) {
     let _no_query = process.pause_questions();
     for rank in process.ranks() {
         rank.streams.remove(stream);
+        rank.launchers.streams.remove(stream);
     }
 }

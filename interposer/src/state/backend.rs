@@ -10,8 +10,10 @@
 //!
 //! Each rank has one instance of each back end. None of these methods runs for a call that takes the fast path.
 
+use rangeshim_protocol::hosts::HostState;
 use rangeshim_protocol::journal::{Flags, Range};
-use rangeshim_protocol::{Call, Choice, Exchange, KernelName};
+use rangeshim_protocol::request::Request;
+use rangeshim_protocol::{Call, Choice, Exchange, Frame, KernelName};
 
 use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, CudaEvent, Driver, Grid, Stream};
@@ -109,8 +111,7 @@ pub trait GpuMeter: Sync {
     fn holds_gpu(&self) -> bool;
 }
 
-/// Tells how far a rank's GPU has got with the NCCL calls that are being timed. The `explain` mode uses this to decide
-/// when to begin and end the few training steps that it traces.
+/// What `explain` needs of the back end that times calls: how far the rank's GPU has got, and a place for samples.
 pub trait GpuProgress: Sync {
     /// Brings [`GpuProgress::backlog`] up to date. Unlike [`GpuMeter::tick`] it writes no file, so it may be called
     /// while the job's threads are blocked.
@@ -120,6 +121,17 @@ pub trait GpuProgress: Sync {
     /// all when it was last checked. Otherwise returns how far it had got: the number, in the rank's journal, of the
     /// latest finished call among those that `rangeshim explain` traces.
     fn backlog(&self) -> Option<u64>;
+
+    /// Keeps a sample of the host, to be saved with the times of `request`.
+    fn add_host_sample(&self, request: Request, seen: &SeenHost);
+}
+
+/// What a rank's host and GPU were doing at one `time` of day.
+pub struct SeenHost<'a> {
+    pub time: u64,
+    /// The stack, innermost frame first.
+    pub frames: &'a [&'a Frame],
+    pub state: HostState,
 }
 
 /// One rank's measuring back ends. A back end that an earlier policy used may still hold resources, so a rank keeps

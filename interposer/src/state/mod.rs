@@ -21,6 +21,7 @@ pub mod event;
 pub mod graphs;
 pub mod identity;
 pub mod kernel_names;
+pub mod launchers;
 pub mod matching;
 pub mod nccl_copies;
 pub mod pending_comms;

@@ -109,9 +109,6 @@ pub struct Registry {
     /// Identifies the user's latest request for measurements, which is the latest policy that asked for any. Neither
     /// clearing the policy nor a call of `rangeshim_arm` changes this.
     pub request: Request,
-    /// Set once `rangeshim explain` has finished tracing training steps for the user's latest request, and will trace
-    /// no more.
-    pub is_explained: bool,
     /// A number that distinguishes the selectors in force from earlier ones: the policy's serial number, or the time at
     /// which the job called `rangeshim_arm`.
     pub selection_serial: u64,
@@ -128,7 +125,6 @@ impl Registry {
         let mut registry = Registry {
             policy,
             request: Request::default(),
-            is_explained: false,
             selection_serial: policy.serial,
             retired: Retired::default(),
             borrowed: Vec::new(),
@@ -143,9 +139,6 @@ impl Registry {
         if policy.asks_anything() {
             let kind = Some(RequestKind::of(&policy.mode));
             self.request = Request { serial: policy.serial, ordinal: self.request.ordinal + 1, kind };
-            // `rangeshim explain` traces anew for each request of the user's, so clear the flag that says that it has
-            // finished.
-            self.is_explained = false;
         }
     }
 }
@@ -211,10 +204,9 @@ impl Process {
         } else if self.settings.sites {
             // The user has asked for every call's site: the source line that made the call.
             CallRecording::Sites
-        } else if registry.policy.seeks_the_step() && !registry.is_explained {
+        } else if registry.policy.seeks_the_step() {
             // Record each NCCL call's source line, because the user's measurement must find the training step as a
-            // repeating pattern of calls, and equal calls from different lines must not look alike. This ends once
-            // `rangeshim explain` has finished tracing (`is_explained`).
+            // repeating pattern of calls, and equal calls from different lines must not look alike.
             CallRecording::SitesForStep
         } else {
             CallRecording::Calls

@@ -9,3 +9,4 @@ pub mod nonblocking;
 pub mod siblings;
 pub mod slow_work;
 pub mod standstill;
+pub mod stream_queries;

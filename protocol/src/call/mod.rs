@@ -18,4 +18,4 @@ pub use self::kernel::KernelName;
 pub use self::key::{Numbering, OperationKey};
 pub use self::op::{Op, Reduction};
 pub use self::record::Call;
-pub use self::site::{Frame, Site};
+pub use self::site::{Frame, Owner, Site};

@@ -13,11 +13,17 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// One frame of a Python or native stack. In a native frame, `file` is the shared library and there is no `line`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Frame {
-    pub file: String,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Frame<Name = String> {
+    pub file: Name,
     pub line: Option<u32>,
-    pub function: String,
+    pub function: Name,
+}
+
+impl Frame<&str> {
+    pub fn into_owned(self) -> Frame {
+        Frame { file: self.file.into(), line: self.line, function: self.function.into() }
+    }
 }
 
 /// The place that an NCCL call comes from: the innermost stack frame of the user's own code, or else the frame that
@@ -50,7 +56,7 @@ const PYTHON_WRAPPERS: [&str; 9] =
     ["wrapper", "wrapped", "inner", "decorate_context", "__call__", "apply", "forward", "backward", "_fn"];
 
 /// The prefixes of native functions that only pass a call on, and so say nothing about where it comes from.
-const NATIVE_WRAPPERS: [&str; 8] = [
+const NATIVE_WRAPPERS: [&str; 12] = [
     "c10::",
     "c10d::ProcessGroup",
     "c10d::ops::",
@@ -59,26 +65,25 @@ const NATIVE_WRAPPERS: [&str; 8] = [
     "torch::autograd::autogradNotImplemented",
     "std::",
     "ffi_",
+    "cudaLaunch",
+    "cudaGraphLaunch",
+    "nccl",
+    "pnccl",
 ];
 
 /// Whose code a Python frame runs. Later variants tell the user more about where a call comes from, and compare
 /// greater.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Owner {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Owner {
     Interpreter,
     Torch,
     Package,
     User,
 }
 
-impl Frame {
-    fn is_native(&self) -> bool {
-        self.line.is_none()
-    }
-
-    /// Tells from the path of a Python frame's file whose code it runs.
-    fn owner(&self) -> Owner {
-        let file = self.file.as_str();
+impl Owner {
+    /// Tells from the path of a Python `file` whose code it holds.
+    pub fn of(file: &str) -> Owner {
         let is_standard_library =
             file.starts_with("<frozen") || file.contains("/lib/python3") || file.contains("/lib64/python3");
         // An installed program starts from a script such as `/venv/bin/vllm`, which the user has not written.
@@ -92,6 +97,16 @@ impl Frame {
         } else {
             Owner::User
         }
+    }
+}
+
+impl Frame {
+    fn is_native(&self) -> bool {
+        self.line.is_none()
+    }
+
+    fn owner(&self) -> Owner {
+        Owner::of(&self.file)
     }
 
     /// Whether this frame only passes a call on, as a decorator or PyTorch's dispatcher does.

@@ -41,7 +41,12 @@ enum StoredMode {
     Markers,
     Counters { metrics: String, each: bool, cupti: Option<PathBuf> },
     Time,
-    Explain { steps: u32, cupti: Option<PathBuf> },
+    Explain {
+        steps: u32,
+        #[serde(default)]
+        watch: String,
+        cupti: Option<PathBuf>,
+    },
 }
 
 impl StoredPolicy {
@@ -53,7 +58,7 @@ impl StoredPolicy {
                 StoredMode::Counters { metrics: metrics.to_string(), each, cupti }
             }
             Mode::Time => StoredMode::Time,
-            Mode::Explain { steps, cupti } => StoredMode::Explain { steps, cupti },
+            Mode::Explain { steps, watch, cupti } => StoredMode::Explain { steps, watch: watch.to_string(), cupti },
         };
         StoredPolicy {
             select: policy.select.to_string(),
@@ -70,7 +75,7 @@ impl StoredPolicy {
             StoredMode::Markers => Mode::Markers,
             StoredMode::Counters { metrics, each, cupti } => Mode::Counters { metrics: metrics.parse()?, each, cupti },
             StoredMode::Time => Mode::Time,
-            StoredMode::Explain { steps: steps @ 1..=StepCount::MOST, cupti } => Mode::Explain { steps, cupti },
+            StoredMode::Explain { steps: steps @ 1..=StepCount::MOST, watch, cupti } => Mode::Explain { steps, watch: watch.parse()?, cupti },
             StoredMode::Explain { .. } => return Err(Fault::Damaged),
         };
         Ok(Policy {
@@ -201,7 +206,7 @@ mod tests {
 
     #[test]
     fn a_policy_reads_back() {
-        let explain = Policy { mode: Mode::Explain { steps: 4, cupti: Some("/cupti".into()) }, ..Policy::default() };
+        let explain = Policy { mode: Mode::Explain { steps: 4, watch: "1.5".parse().unwrap(), cupti: Some("/cupti".into()) }, ..Policy::default() };
         for policy in [sample(), Policy { mode: Mode::Time, ..sample() }, explain, Policy::default()] {
             assert_eq!(decode(&encode(&policy).unwrap()).unwrap(), policy);
         }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::mode::{Mode, StepCount};
+use super::mode::{Mode, StepCount, WatchTime};
 use super::parts::Policy;
 use super::selector::Selection;
 use crate::text::spelling::InputError;
@@ -42,7 +42,7 @@ pub fn decode(body: &[u8]) -> Option<Result<Policy, InputError>> {
 /// `Explain` if `steps` is not 0, `Time` if timing is on, `Counters` if some metrics are named, and `Markers`.
 fn policy_of(settings: Settings, steps: u32, each: bool) -> Result<Policy, InputError> {
     let mode = if steps != 0 {
-        Mode::Explain { steps: steps.min(StepCount::MOST), cupti: settings.cupti }
+        Mode::Explain { steps: steps.min(StepCount::MOST), watch: WatchTime::Usual, cupti: settings.cupti }
     } else if settings.time {
         Mode::Time
     } else if settings.metrics.is_empty() {

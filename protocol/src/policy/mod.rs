@@ -11,7 +11,7 @@ mod selector;
 
 pub use self::marker::Marker;
 pub use self::metrics::Metrics;
-pub use self::mode::{Mode, ModeVariables, StepCount, Switch};
+pub use self::mode::{Mode, ModeVariables, StepCount, Switch, WatchTime};
 pub use self::parts::{Overrides, Policy};
 pub use self::ranks::Ranks;
 pub use self::selector::{Selection, Selector, Target};

@@ -3,8 +3,10 @@
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use super::metrics::Metrics;
+use crate::text::duration;
 use crate::text::spelling::{self, InputError};
 
 /// What is done with the NCCL calls, kernel launches or profiler starts that a policy selects.
@@ -21,9 +23,9 @@ pub enum Mode {
     Counters { metrics: Metrics, each: bool, cupti: Option<PathBuf> },
     /// The selected NCCL calls are timed on the GPU, and get no profiler ranges.
     Time,
-    /// The library finds the job's training step, and [traces](crate::run::trace) that number of `steps` on all ranks.
-    /// The user selects no calls.
-    Explain { steps: u32, cupti: Option<PathBuf> },
+    /// All ranks time their calls and sample their hosts for as long as `watch` says, and [trace](crate::run::trace)
+    /// their kernels for about that number of `steps`. The user selects no calls.
+    Explain { steps: u32, watch: WatchTime, cupti: Option<PathBuf> },
 }
 
 /// What command-line flags or environment variables say about the [`Mode`]. Each field is `None` where they say
@@ -31,6 +33,7 @@ pub enum Mode {
 #[derive(Clone, Default)]
 pub struct ModeOverrides {
     pub explain: Option<StepCount>,
+    pub watch: Option<WatchTime>,
     pub time: Option<Switch>,
     pub metrics: Option<Metrics>,
     pub each: Option<Switch>,
@@ -42,6 +45,7 @@ pub struct ModeOverrides {
 #[derive(Default)]
 pub struct ModeVariables {
     pub explain: String,
+    pub watch: String,
     pub time: String,
     pub metrics: String,
     pub each: String,
@@ -59,13 +63,15 @@ impl Mode {
     /// | this mode switched off, by 0 steps, by timing off or by no metrics | `Markers` |
     /// | none of these | this mode |
     ///
-    /// Two settings choose no mode: `each`, which asks for separate GPU counters for every distinct call, and `cupti`,
-    /// the path to load CUPTI from. They keep their present values unless the overrides have them.
+    /// Three settings choose no mode: `each`, which asks for separate GPU counters for every distinct call; `watch`, how
+    /// long `explain` watches; and `cupti`, the path to load CUPTI from. They keep their present values unless the overrides have them.
     pub fn overridden(self, given: ModeOverrides) -> Mode {
         let each = given.each.map_or(self.reads_each(), |Switch(on)| on);
         let cupti = given.cupti.or_else(|| self.cupti().map(Path::to_owned));
+        let own_watch = if let Mode::Explain { watch, .. } = self { watch } else { WatchTime::Usual };
+        let watch = given.watch.unwrap_or(own_watch);
         if let Some(StepCount(steps @ 1..)) = given.explain {
-            return Mode::Explain { steps, cupti };
+            return Mode::Explain { steps, watch, cupti };
         }
         if let Some(Switch(true)) = given.time {
             return Mode::Time;
@@ -77,7 +83,7 @@ impl Mode {
         // unless its own setting is given as off: 0 steps to trace, no timing, or no metrics. In that case the default
         // mode, `Markers`, replaces it.
         match self {
-            Mode::Explain { steps, .. } if given.explain.is_none() => Mode::Explain { steps, cupti },
+            Mode::Explain { steps, .. } if given.explain.is_none() => Mode::Explain { steps, watch, cupti },
             Mode::Time if given.time.is_none() => Mode::Time,
             Mode::Counters { metrics, .. } if given.metrics.is_none() => Mode::Counters { metrics, each, cupti },
             _ => Mode::Markers,
@@ -93,7 +99,7 @@ impl Mode {
                 ModeVariables { metrics: metrics.to_string(), each: if *each { "1" } else { "" }.into(), ..unset }
             }
             Mode::Time => ModeVariables { time: "1".into(), ..unset },
-            Mode::Explain { steps, .. } => ModeVariables { explain: steps.to_string(), ..unset },
+            Mode::Explain { steps, watch, .. } => ModeVariables { explain: steps.to_string(), watch: watch.to_string(), ..unset },
         }
     }
 
@@ -136,6 +142,53 @@ impl FromStr for StepCount {
     }
 }
 
+/// How long `explain` watches a job, once its start-up is over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WatchTime {
+    #[default]
+    Usual,
+    For(Duration),
+    /// The library has no schedule of its own, and obeys the [file of windows](crate::run::trace) that a command writes.
+    AsOrdered,
+}
+
+impl WatchTime {
+    pub const USUAL: Duration = Duration::from_secs(20);
+    const SHORTEST: Duration = Duration::from_millis(100);
+    const LONGEST: Duration = Duration::from_secs(3600);
+
+    /// Parses a length of time that a user has typed.
+    pub fn parse_length(text: &str) -> Result<Duration, InputError> {
+        let time = duration::parse(text)?;
+        if !(WatchTime::SHORTEST..=WatchTime::LONGEST).contains(&time) {
+            return Err(InputError(format!("a watch lasts from 100ms to 1h, and not `{}`", spelling::trim(text))));
+        }
+        Ok(time)
+    }
+}
+
+impl FromStr for WatchTime {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        match text {
+            "" => Ok(WatchTime::Usual),
+            "ordered" => Ok(WatchTime::AsOrdered),
+            _ => WatchTime::parse_length(text).map(WatchTime::For),
+        }
+    }
+}
+
+impl std::fmt::Display for WatchTime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            WatchTime::Usual => Ok(()),
+            WatchTime::For(time) => write!(f, "{}s", time.as_secs_f64()),
+            WatchTime::AsOrdered => f.write_str("ordered"),
+        }
+    }
+}
+
 /// The value of a variable that switches something on or off.
 #[derive(Clone, Copy)]
 pub struct Switch(pub bool);
@@ -161,7 +214,7 @@ mod tests {
         Mode::Counters { metrics: metrics.parse().unwrap(), each, cupti: None }
     }
 
-    const EXPLAIN: Mode = Mode::Explain { steps: 3, cupti: None };
+    const EXPLAIN: Mode = Mode::Explain { steps: 3, watch: WatchTime::Usual, cupti: None };
 
     /// `words` are like `time=1 metrics=dram`.
     fn overridden(mode: Mode, words: &str) -> Mode {
@@ -171,7 +224,7 @@ mod tests {
             time: value("time=").map(|text| text.parse().unwrap()),
             metrics: value("metrics=").map(|text| text.parse().unwrap_or_default()),
             each: value("each=").map(|text| text.parse().unwrap()),
-            cupti: None,
+            ..ModeOverrides::default()
         })
     }
 
@@ -193,7 +246,7 @@ mod tests {
         assert_eq!(overridden(EXPLAIN, "time=0 each=1"), EXPLAIN);
         assert_eq!(overridden(Mode::Time, "explain=0"), Mode::Time);
         let cupti = Some(PathBuf::from("/cupti"));
-        let with_cupti = Mode::Explain { steps: 3, cupti: cupti.clone() };
+        let with_cupti = Mode::Explain { steps: 3, watch: WatchTime::Usual, cupti: cupti.clone() };
         assert_eq!(overridden(with_cupti, "metrics=dram").cupti(), cupti.as_deref());
     }
 }

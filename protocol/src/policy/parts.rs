@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use super::marker::Marker;
 use super::metrics::Metrics;
-use super::mode::{Mode, ModeOverrides, StepCount, Switch};
+use super::mode::{Mode, ModeOverrides, StepCount, Switch, WatchTime};
 use super::ranks::Ranks;
 use super::selector::{Selection, Selector};
 use crate::text::spelling::InputError;
@@ -37,6 +37,7 @@ pub struct Overrides {
     pub each: Option<Switch>,
     pub time: Option<Switch>,
     pub explain: Option<StepCount>,
+    pub watch: Option<WatchTime>,
     pub cupti: Option<PathBuf>,
 }
 
@@ -51,6 +52,7 @@ impl Overrides {
             each: or_variable(self.each, vars::EACH)?,
             time: or_variable(self.time, vars::TIME)?,
             explain: or_variable(self.explain, vars::EXPLAIN)?,
+            watch: or_variable(self.watch, vars::FOR)?,
             cupti: self.cupti.or_else(|| vars::path(vars::CUPTI)),
         })
     }
@@ -59,11 +61,11 @@ impl Overrides {
 impl Policy {
     /// Returns this policy with the parts that `given` has in place of its own. [`Mode::overridden`] chooses the mode.
     pub fn overridden(self, given: Overrides) -> Policy {
-        let Overrides { select, ranks, marker, metrics, each, time, explain, cupti } = given;
+        let Overrides { select, ranks, marker, metrics, each, time, explain, watch, cupti } = given;
         let mut policy = Policy {
             select: select.unwrap_or(self.select),
             ranks: ranks.unwrap_or(self.ranks),
-            mode: self.mode.overridden(ModeOverrides { explain, time, metrics, each, cupti }),
+            mode: self.mode.overridden(ModeOverrides { explain, watch, time, metrics, each, cupti }),
             marker: marker.unwrap_or(self.marker),
             serial: self.serial,
         };
@@ -87,14 +89,13 @@ impl Policy {
     pub fn seeks_the_step(&self) -> bool {
         let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
         match self.mode {
-            Mode::Markers => false,
+            Mode::Markers | Mode::Explain { .. } => false,
             // `--each` collects GPU counters once for each distinct NCCL call in a training step, so it has to find
             // that step.
             Mode::Counters { each, .. } => each && !self.select.is_empty(),
             // Timings cover whole training steps only if some selector picks every NCCL call, with no filter and no
             // limit on the number of calls. Only then is there a step to look for.
             Mode::Time => self.select.selectors().iter().any(picks_all),
-            Mode::Explain { .. } => true,
         }
     }
 
@@ -117,7 +118,7 @@ mod tests {
     #[test]
     fn explaining_takes_every_rank_and_no_selector() {
         let given = Overrides { explain: Some(StepCount(5)), select: "send".parse().ok(), ..Overrides::default() };
-        let expected = Policy { ranks: Ranks::All, mode: Mode::Explain { steps: 5, cupti: None }, ..Policy::default() };
+        let expected = Policy { ranks: Ranks::All, mode: Mode::Explain { steps: 5, watch: WatchTime::Usual, cupti: None }, ..Policy::default() };
         assert_eq!(Policy::default().overridden(given), expected);
     }
 }

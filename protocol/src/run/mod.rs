@@ -3,6 +3,7 @@
 
 pub mod files;
 mod format2;
+pub mod hosts;
 pub mod journal;
 pub mod life;
 pub mod note;

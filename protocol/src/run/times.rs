@@ -2,13 +2,15 @@
 //! JSON value, and is appended once the GPU has finished the launch.
 //!
 //! The first line is a [`Header`], which names the rank. A [`LaunchKind`] comes before the first [`Sample`] that has
-//! its number.
+//! its number. Under `rangeshim explain` there are also lines with [samples of the host](super::hosts).
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::hosts::HostRecord;
 use super::request::Request;
 use crate::call::{Call, Choice, Numbering, OperationKey, Site};
 
@@ -22,6 +24,8 @@ pub const MOST_PENDING: usize = 1 << 14;
 /// unknown. Such an all-to-all cannot be paired with those of the other ranks.
 pub const NO_SEQUENCE: u64 = u64::MAX;
 pub const FORMAT: u32 = 3;
+/// The launches that are [polled](LaunchKind::polled) are looked at this often.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// No more than this many lines of one file are read.
 const MOST_LINES: usize = 1 << 24;
 /// A file with a line of this length is refused.
@@ -75,6 +79,19 @@ pub struct LaunchKind {
     /// The algorithm and protocol that NCCL chose for `call`, if those are known.
     #[serde(default)]
     pub choice: Option<Choice>,
+    /// Whether the launch was timed by asking the driver again and again how far the GPU had got. Its times then go by
+    /// the host's clock, and are only as exact as [`POLL_INTERVAL`].
+    #[serde(default)]
+    pub polled: bool,
+    /// Tells apart the threads that make equal launches, such as those of the forward and the backward pass.
+    #[serde(default)]
+    pub thread: u32,
+}
+
+/// A line that holds samples of the host.
+#[derive(Serialize, Deserialize)]
+pub struct HostLine {
+    pub host_samples: HostRecord,
 }
 
 /// The timing of one launch of NCCL work: a call, a group or a CUDA graph replay. Its line in the file is an array of
@@ -138,8 +155,12 @@ pub struct Extra {
     /// while `rangeshim explain` is tracing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_size: Option<u64>,
-    /// Set if no CUDA events timed the launch. The sample's `time` is then 0, and only the launch's kernels in the
-    /// CUPTI trace tell the real time.
+    /// The sample's `start`, less the time at which the host enqueued the launch. It is least when the GPU was idle, and
+    /// is then the lead of the GPU's times over the host's. `rangeshim explain` records each second's least values.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lead: Option<i64>,
+    /// Set in file format 2 if no CUDA events timed the launch. The sample's `time` is then 0, and only the launch's
+    /// kernels in the CUPTI trace tell the real time.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub lacks_time: bool,
     /// The NCCL groups and single calls inside a replayed CUDA graph, in order and with no times. They are recorded
@@ -191,9 +212,9 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
     Ok(line.ends_with(b"\n"))
 }
 
-/// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. A last
-/// line that was cut off is left out.
-pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
+/// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. Samples
+/// of the host are added to `host`. A last line that was cut off is left out.
+pub fn read(path: &Path, host: &mut HostRecord, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
     // Check that `path` is a plain file, since opening a FIFO would block. `length` fails for anything else.
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
@@ -209,7 +230,10 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
             Some(header) if header.format > FORMAT => {
                 return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
             }
-            // After the header, a line with a JSON object describes NCCL calls that were timed, once for all their
+            Some(_) if line.starts_with(b"{\"host_samples\"") => {
+                host.append(serde_json::from_slice::<HostLine>(&line)?.host_samples);
+            }
+            // Any other line with a JSON object describes NCCL calls that were timed, once for all their
             // timings. A line with an array is one such timing.
             Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),
             Some(header) => {

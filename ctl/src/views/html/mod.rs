@@ -3,6 +3,7 @@
 mod bandwidth_chart;
 mod step;
 mod waiting_map;
+mod watch;
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 use super::compare::Comparison;
 use super::each::EachTable;
 use super::words::counters::{figures, ranges};
-use super::words::{Names, calls, conclusions, flags, problems, steps};
+use super::words::{Names, calls, conclusions, flags, next_steps, problems, steps};
 use crate::base::output::{cell, significant, time};
 use crate::rundir::RunResults;
 
@@ -39,13 +40,16 @@ pub fn page(results: &RunResults, comparison: Option<&Comparison>) -> Result<Str
 
     let mut environment = Environment::new();
     environment.add_template("report.html", include_str!("report.html"))?;
+    environment.add_template("keys.html", include_str!("keys.html"))?;
+    environment.add_template("watch.html", include_str!("watch.html"))?;
     environment.add_template("step.html", include_str!("step.html"))?;
     Ok(environment.get_template("report.html")?.render(context! {
         job => String::from_utf8_lossy(&results.job_words().join(&b' ')),
         run => results.path.file_name().unwrap_or_default().to_string_lossy(),
         ranks => report.ranks().count(),
         conclusions => conclusions::conclusions(report),
-        next => conclusions::next_command(results),
+        next => next_steps::first(results).map(|next| next.text),
+        watch => report.times.watch.as_ref().map(|it| watch::context(it, results)),
         step => report.times.step.as_ref().map(|explained| step::context(report, explained)),
         errors => problems::sentences(report, Severity::Error),
         warnings,

@@ -12,8 +12,8 @@ use crate::views::words::{Names, calls, steps};
 const RANKS_SHOWN: usize = 12;
 const CHART_COLUMNS: usize = 240;
 const SERIES_SHOWN: usize = 100;
-/// A time slice of a rank's timeline is drawn in one of this many shades, by how much of the slice the GPU work fills.
-const SHADES: u8 = 3;
+/// A time slice of a rank's timeline is drawn at one of this many heights, by how much of the slice the GPU work fills.
+const LEVELS: u8 = 15;
 
 /// The template's values for the training step: some ranks' timelines, and the tables of ranks, of NCCL calls and of
 /// compute kernels that overlap those calls.
@@ -21,7 +21,7 @@ pub fn context(report: &Report, step: &ExplainedStep) -> Value {
     let names = Names::of(&report.job);
     let times = &report.times;
     let is_slow = |it: &RankParts| times.stragglers.iter().any(|straggler| straggler.rank == it.rank);
-    let cells = |parts: &Parts| steps::part_times(parts).map(|part| [time(part), percent(part, step.time_ns)]);
+    let cells = |parts: &Parts| steps::part_times(parts).map(|part| [time(part), percent(part, step.traced_ns)]);
     let rank = |it: &RankParts| {
         // `picture` is one training step of this rank, cut into time slices. It is drawn as two rows: compute kernels
         // and memory copies in the upper, and NCCL's kernels in the lower.
@@ -33,6 +33,7 @@ pub fn context(report: &Report, step: &ExplainedStep) -> Value {
     json!({
         "steps": step.steps,
         "slices": SLICES,
+        "levels": LEVELS,
         "ticks": Vec::from_iter((0..=4).map(|quarter| time(step.pictured_ns / 4 * quarter))),
         "count": step.ranks.len(),
         // Only some ranks get a timeline: the worst stragglers, and an even sample of the others.
@@ -83,20 +84,20 @@ fn overlap_row(overlap: &Overlap) -> Value {
 /// that the row shows, each as its CSS class and its share of a slice. A slice has the colour of the greater share, and
 /// neighbouring slices that look alike make one bar.
 fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> Vec<Value> {
-    let class_and_shade = |slice: &Slice| {
+    let class_and_level = |slice: &Slice| {
         let [(one_class, one_share), (other_class, other_share)] = contents(slice);
         let class = if one_share >= other_share { one_class } else { other_class };
-        // A time slice is shaded by how much of it the row's two kinds of GPU work fill together. Their shares run from
-        // 0 to 255, and the sum is scaled to `0..=SHADES`. It is rounded up, so that a slice is left blank only if it
-        // has neither kind.
-        (class, one_share.saturating_add(other_share).div_ceil(u8::MAX / SHADES))
+        // The shares run from 0 to 255. Their sum is rounded to the nearest level, so that a slice that is nearly idle
+        // looks idle.
+        let level_size = u8::MAX / LEVELS;
+        (class, one_share.saturating_add(other_share).saturating_add(level_size / 2) / level_size)
     };
     let mut bars = Vec::new();
     let mut x = 0;
-    for equal in picture.chunk_by(|one, next| class_and_shade(one) == class_and_shade(next)) {
-        let (class, shade) = class_and_shade(&equal[0]);
-        if shade != 0 {
-            bars.push(json!({"x": x, "width": equal.len(), "class": class, "shade": shade}));
+    for equal in picture.chunk_by(|one, next| class_and_level(one) == class_and_level(next)) {
+        let (class, level) = class_and_level(&equal[0]);
+        if level != 0 {
+            bars.push(json!({"x": x, "width": equal.len(), "class": class, "level": level}));
         }
         x += equal.len();
     }
@@ -113,7 +114,7 @@ fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool
         // (`exposed_ns`), since the rank that arrives last waits least in NCCL.
         let shown = ranks.iter().min_by_key(|it| (!is_slow(it), it.parts.exposed_ns))?;
         Some(
-            json!({"rank": names.number(shown.rank), "slow": is_slow(shown), "bars": stacked(&shown.parts, step.time_ns)}),
+            json!({"rank": names.number(shown.rank), "slow": is_slow(shown), "bars": stacked(&shown.parts, step.traced_ns)}),
         )
     };
     // The axis has five labels: the first rank, the last, and those at the quarters between.

@@ -3,6 +3,7 @@
 //! These types are kept apart from those of the analysis crate, so that the latter can change freely.
 
 mod calls;
+mod causes;
 mod listing;
 mod ranges;
 mod report;

@@ -5,11 +5,12 @@ use rangeshim_analysis::report::Severity;
 use rangeshim_analysis::times::{RankPauses, SlowCause, Straggler};
 use serde::Serialize;
 
+use super::causes::{CauseJson, PhaseJson};
 use super::ranges::{RangeJson, SummaryJson};
 use super::step::StepJson;
 use super::timings::TimingJson;
 use crate::rundir::RunResults;
-use crate::views::words::{Names, conclusions, problems};
+use crate::views::words::{Names, conclusions, next_steps, problems};
 
 #[derive(Serialize)]
 pub struct ReportJson<'a> {
@@ -21,6 +22,9 @@ pub struct ReportJson<'a> {
     ranges: Vec<RangeJson<'a>>,
     summaries: Vec<SummaryJson<'a>>,
     timings: Vec<TimingJson<'a>>,
+    watched_ns: Option<u64>,
+    causes: Vec<CauseJson<'a>>,
+    phases: Vec<PhaseJson>,
     step: Option<StepJson<'a>>,
     stragglers: Vec<StragglerJson>,
     stragglers_unknown: Option<&'static str>,
@@ -63,7 +67,7 @@ struct RankJson<'a> {
 
 impl ReportJson<'_> {
     /// The JSON of a run's whole report. `ranges` are the profiled ranges, `timings` the timed NCCL calls, `step` the
-    /// breakdown of the training step, and `next` the command that the user is advised to run next.
+    /// breakdown of the training step, and `next` what to do about the largest of the `causes`.
     pub fn of(results: &RunResults) -> ReportJson<'_> {
         let report = &results.report;
         let times = &report.times;
@@ -79,12 +83,15 @@ impl ReportJson<'_> {
             ranges: report.ranges.iter().map(|range| RangeJson::of(range, names)).collect(),
             summaries: report.summaries.iter().map(|summary| SummaryJson::of(summary, &report.ranges)).collect(),
             timings: times.timings.iter().map(|timing| TimingJson::of(timing, names)).collect(),
+            watched_ns: times.watch.as_ref().map(|watch| watch.watched_ns),
+            causes: times.watch.iter().flat_map(|watch| &watch.causes).map(|it| CauseJson::of(it, results)).collect(),
+            phases: times.watch.iter().flat_map(|watch| &watch.phases).map(PhaseJson::of).collect(),
             step: StepJson::of(times, names),
             stragglers: times.stragglers.iter().map(|it| straggler(it, names)).collect(),
             // If the timings cannot show whether any rank is a straggler, this key says why, and is otherwise null.
             stragglers_unknown: times.cannot_tell.map(conclusions::cannot_tell),
             pauses: times.pauses.iter().map(|it| pauses(it, names)).collect(),
-            next: conclusions::next_command(results),
+            next: next_steps::first(results).map(|next| next.text),
             nsys_reports: results.nsys_reports.iter().map(|path| path.display().to_string()).collect(),
             ranks: ranks.into_iter().map(|it| rank(it, names)).collect(),
             warnings: problems::sentences(report, Severity::Warning),
@@ -94,7 +101,7 @@ impl ReportJson<'_> {
 }
 
 /// The JSON of a rank that steadily slows the job: why it is slow, and what it costs each training step.
-fn straggler(&Straggler { rank, cause, cost_ns }: &Straggler, names: Names) -> StragglerJson {
+fn straggler(&Straggler { rank, cause, cost_ns, .. }: &Straggler, names: Names) -> StragglerJson {
     let cause = match cause {
         SlowCause::Host => "host",
         SlowCause::SlowKernels => "slow_kernels",

@@ -10,6 +10,8 @@ use crate::views::words::{Names, calls, flags};
 #[derive(Serialize)]
 pub struct StepJson<'a> {
     time_ns: u64,
+    traced_time_ns: u64,
+    share: f64,
     steps: u64,
     settled: bool,
     world: Option<usize>,
@@ -68,8 +70,9 @@ impl StepJson<'_> {
         let step = times.step.as_ref()?;
         Some(StepJson {
             time_ns: step.time_ns,
+            traced_time_ns: step.traced_ns,
+            share: step.share,
             steps: step.steps,
-            // A step is settled if its calls had repeated for long enough to be sure that they are the training step.
             settled: step.is_settled,
             // A job can have several separately numbered sets of ranks (worlds). The training step's world is that of
             // `leader`, the rank whose NCCL calls were used to find where steps begin and end.

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use rangeshim_analysis::report::Report;
 
 use super::{ranges, step, timings};
-use crate::base::{output, secrets};
+use crate::base::output;
 use crate::rundir::RunResults;
 use crate::views::each::EachTable;
-use crate::views::words::{self, Names, conclusions};
+use crate::views::words::{self, Names, causes, conclusions, next_steps};
 
 const TIMINGS_SHOWN: usize = 20;
 /// If `explain` got no kernel trace, it shows the times of NCCL calls instead. It shows only this many calls, because
@@ -21,6 +21,7 @@ pub fn report(results: &RunResults) -> String {
     // Each paragraph ends in a newline, and an empty line stands between two.
     let mut paragraphs = Vec::new();
     paragraphs.push(lines(conclusions::conclusions(report)));
+    paragraphs.extend(report.times.watch.as_ref().map(|watch| lines(causes::coverage(watch, report))));
     paragraphs.extend(range_paragraphs(report));
     paragraphs.extend(time_paragraphs(results));
     if report.ranges.iter().any(|it| !it.range.metrics.is_empty() && it.range.is_one_of_each()) {
@@ -83,9 +84,7 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
         };
         return vec![lines([nothing])];
     }
-    // `owed().step` says that the run had to produce a breakdown of the training step, as only `rangeshim explain`
-    // does. It has failed to, so timed calls are shown instead, but fewer than usual, to fit one screen.
-    let is_of_explain = results.manifest.as_ref().is_some_and(|manifest| manifest.owed().step);
+    let is_of_explain = report.times.watch.is_some();
     let shown = if is_of_explain { TIMINGS_SHOWN_BY_EXPLAIN } else { TIMINGS_SHOWN };
     let names = Names::of(&report.job);
     let mut paragraphs = Vec::from_iter(timings.iter().take(shown).map(|timing| timings::timing(timing, names)));
@@ -97,13 +96,9 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
     paragraphs
 }
 
-/// The last paragraph after `explain`, with the command that profiles the NCCL call which costs the training step most.
+/// The last paragraph after `explain`, which says what to do about the largest cause.
 fn next_step(results: &RunResults) -> Option<String> {
-    let command = conclusions::next_command(results)?;
-    let report = &results.report;
-    // If ranks have shared a GPU, a warning that this distorts the training step's times is printed above the suggested
-    // command.
-    let sharing_note = report.times.step.as_ref().and(words::steps::sharing_note(&report.job));
-    let masked = if command.contains(secrets::MASK) { ", with your secrets in the place of ***" } else { "" };
-    Some(format!("{}To profile the series that costs most{masked}:\n{command}\n", lines(sharing_note)))
+    let next = next_steps::first(results)?;
+    let sharing_note = words::steps::sharing_note(&results.report.job).map(String::from);
+    Some(lines(sharing_note.into_iter().chain(next.purpose).chain([next.text])))
 }

@@ -8,13 +8,12 @@ use rangeshim_protocol::Site;
 use rangeshim_protocol::spelling::counted;
 
 use crate::base::output::{self, cell, time};
+use crate::views::words::numbers::shortened;
 use crate::views::words::{Names, calls, steps};
 
 const RANKS_SHOWN: usize = 4;
 const SERIES_SHOWN: usize = 4;
 const KERNELS_SHOWN: usize = 2;
-/// A call site or a kernel's name is cut short after this many characters.
-const LONGEST_NAME: usize = 70;
 
 /// The tables of a training step: one of its ranks, one of its NCCL calls, and one of the compute kernels that overlap
 /// those calls, if any do.
@@ -39,7 +38,7 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     if shown.len() < step.ranks.len() {
         rows.push(row(format!("mean of {}", step.ranks.len()), &step.mean()));
     }
-    let title = format!("over {}", counted(step.steps, "step", "steps"));
+    let title = format!("over {}", counted(step.steps, "traced step", "traced steps"));
     // Communication is hidden while compute runs too, and otherwise exposed. "(waiting)" is the part of the exposed
     // time in which NCCL's kernels only wait for peers.
     table(&[&title, "compute", "exposed", "(waiting)", "copies", "idle", "hidden"], rows.into_iter(), 1..7)
@@ -81,12 +80,6 @@ fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Vec<S
     }
     let bandwidth = cell(steps::bus_bandwidth(most_exposed).map(|rate| rate + " GB/s"));
     vec![time(series.parts.exposed_ns), time(series.parts.hidden_ns), bandwidth, series.per_step.to_string(), text]
-}
-
-/// `text` on one line, and cut short if it is long.
-fn shortened(text: &str) -> String {
-    let text = text.replace('\n', " ");
-    text.char_indices().nth(LONGEST_NAME).map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
 }
 
 /// A table whose `number_columns` are aligned to the right.

@@ -7,9 +7,21 @@ use crate::base::output::significant;
 
 /// `part_ns` as a percentage of `whole_ns`, as `68%`. A share under 1% keeps one decimal.
 pub fn percent(part_ns: u64, whole_ns: u64) -> String {
-    let percent = 100.0 * part_ns as f64 / whole_ns.max(1) as f64;
+    share(part_ns as f64 / whole_ns.max(1) as f64)
+}
+
+/// A share from 0 to 1 as a percentage, in the manner of [`percent`].
+pub fn share(share: f64) -> String {
+    let percent = 100.0 * share;
     let decimals = if 0.0 < percent && percent < 1.0 { 1 } else { 0 };
     format!("{percent:.decimals$}%")
+}
+
+/// The name of a site or a kernel on one line, and cut short if it is long.
+pub fn shortened(text: &str) -> String {
+    const LONGEST_NAME: usize = 70;
+    let text = text.replace('\n', " ");
+    text.char_indices().nth(LONGEST_NAME).map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
 }
 
 /// A call's size in bytes as exact text. If the size varies, it is the least and the greatest, rounded, as

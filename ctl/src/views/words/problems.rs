@@ -71,6 +71,15 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::NoAnswerYet => {
             "the latest policy has no answer yet; the job is still running, so ask again soon".into()
         }
+        ProblemKind::StillWatching => "the job is still being watched, so this answer is from what has been seen so far".into(),
+        ProblemKind::WatchCutShort { killed, exit_code } => {
+            let how = match exit_code {
+                Some(code) => format!("crashed, with exit code {code},"),
+                None if !killed.is_empty() => format!("crashed or was killed, on {},", names.ranks(killed.iter().copied())),
+                None => "ended".into(),
+            };
+            format!("the job {how} before the watch was over, so this answer is from what was seen until then")
+        }
         ProblemKind::NobodyChosen { asked, seen, source } => {
             format!("no process was rank {asked}: the ranks seen were {seen}, by {source}")
         }
@@ -195,7 +204,7 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
             untraced(why)
         ),
         TimesGap::LeftOut(ranks) => {
-            format!("ranks {} are left out: they timed no call in the traced steps, or saved no trace", list(ranks))
+            format!("ranks {} are left out: they timed no call in most of the watched time", list(ranks))
         }
         TimesGap::ApartFromTheLeader { ranks, leader } => format!(
             "no call of these steps links ranks {} to {}. If they keep a pace of their own, their parts are not those of \
@@ -206,6 +215,7 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
         TimesGap::Unsettled => {
             "the step had not yet repeated for long, so it may be a micro-batch or part of the start-up".into()
         }
+        TimesGap::NoTracedStep => "the trace holds no whole step, so the parts of a step are not shown".into(),
         TimesGap::StepOfOneWorld(world) => {
             format!("this run has several worlds, and the step is that of world {world}")
         }
@@ -226,20 +236,17 @@ fn untraced(why: &Untraced) -> String {
     }
 }
 
-/// The words for `why` `explain` has no training step to show.
+/// The words for `why` `explain` has nothing to account for.
 fn no_step(why: NoStep) -> &'static str {
     match why {
         NoStep::JournalsMissing => "journals are missing or damaged",
         NoStep::NoNccl => NO_NCCL,
-        NoStep::WindowsMissing => "the run has times, and its windows in traces/ are missing",
         NoStep::NoKernelLaunched => {
             "no call of NCCL's launched a kernel, as none does on a communicator of one rank, or times/ has been lost"
         }
         NoStep::EndedTooSoon => {
-            "the job ended, or stopped making its steps, before all ranks had traced one. Give it more steps"
-        }
-        NoStep::NothingRepeated => {
-            "no step showed in the calls of rank 0. One must come a few times; `rangeshim list` shows what the job calls"
+            "the job ended, or stopped making NCCL calls, before all ranks had been watched for any time after its start-up. \
+             Give it more steps"
         }
     }
 }

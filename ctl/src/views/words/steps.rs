@@ -3,7 +3,7 @@
 use rangeshim_analysis::job::{Job, RankId};
 use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, RankParts, StepSeries, Straggler, TimesResult, Timing};
 
-use super::calls;
+use super::{calls, causes};
 use super::names::Names;
 use crate::base::output::{significant, time};
 
@@ -86,7 +86,7 @@ pub struct StepTime {
     pub time_ns: u64,
 }
 
-/// Lists what each straggler costs, the training step's time and its parts on each rank, and the exposed, waiting and
+/// Lists what each straggler costs, the time of each cause, the training step's time and its parts on each rank, and the exposed, waiting and
 /// hidden time of each NCCL call in the step.
 pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
     let mut all = Vec::new();
@@ -94,6 +94,12 @@ pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
         |rank, subject: &str, name, time_ns| all.push(StepTime { rank, subject: subject.into(), name, time_ns });
     for straggler in &times.stragglers {
         add(Some(straggler.rank), "straggler", "cost", straggler.cost_ns);
+    }
+    if let Some(watch) = &times.watch {
+        add(None, "watch", "time", watch.watched_ns);
+        for cause in &watch.causes {
+            add(None, "cause", causes::kind_name(&cause.kind), (cause.share * watch.watched_ns as f64) as u64);
+        }
     }
     let Some(step) = &times.step else { return all };
     // The first argument is the rank that a time belongs to. It is `None` for a time of the whole job, such as the

@@ -156,8 +156,7 @@ pub struct BatchLaunch {
     pub returned: u64,
     pub context: Context,
     pub stream: Stream,
-    /// Whether the CUDA events have timing enabled. If they do not, `start` and `end` are one event, which only tells
-    /// that the GPU has finished the work.
+    /// Whether the CUDA events have timing enabled. If they do not, they are polled to learn when the GPU passes them.
     pub keeps_time: bool,
     /// An extra CUDA event just before `start`. A few timed launches have one, to measure the time between two events
     /// with nothing between them.

@@ -16,7 +16,7 @@ use crate::sync::nonblocking;
 /// Returns the call stack that tells which line of the job made the NCCL call `seen`. A stack that has been read
 /// already is reused. Otherwise one is read only for a call that may be timed, is the first of its group, and is not
 /// replayed by a CUDA graph. Reading a stack costs more than timing a call, so even such calls are only sampled. The
-/// exceptions are the rank's first call of its kind (`first_use`), and all such calls under `explain`.
+/// exceptions are the rank's first call of its kind (`first_use`), and the calls that `explain` traces.
 fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
     if seen.origin.stack.is_some() {
         return seen.origin.stack;
@@ -28,7 +28,7 @@ fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
     let may_be_timed = seen.counted.is_to_be_timed || may_begin_timed_exchange;
     if !may_be_timed || !seen.is_first_of_batch || seen.origin.is_replayed {
         None
-    } else if seen.first_use || seen.plan.policy.mode.explains() {
+    } else if seen.first_use || switches::window_is_open() {
         rank.process.stacks.current()
     } else {
         rank.process.stacks.sample(thread, seen.time)
@@ -43,7 +43,7 @@ impl CallObserver for Timing {
         let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
         let rank = comm.rank;
         let is_chosen = counted.is_to_be_timed;
-        let is_traced = plan.policy.mode.explains();
+        let is_traced = switches::window_is_open() && plan.policy.mode.explains();
         let stack = stack_for_site(thread, seen);
         let member = comm.known_shape().map(|shape| shape.rank);
         let calls = BatchCalls {

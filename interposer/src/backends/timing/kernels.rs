@@ -1,6 +1,7 @@
 //! Finds the NCCL call or group that a kernel launch carries out, and puts CUDA events around that kernel.
 
 use rangeshim_protocol::journal;
+use rangeshim_protocol::request::RequestKind;
 use rangeshim_protocol::times::MOST_PENDING;
 
 use super::Timing;
@@ -8,7 +9,6 @@ use super::batch::{BatchLaunch, BatchPhase, OpenBatch};
 use super::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
 use super::queue::BatchQueue;
 use crate::base::profilers;
-use crate::base::switches::{self};
 use crate::base::thread::Thread;
 use crate::cuda::driver::{CudaEvent, Driver};
 use crate::state::backend::{KernelLaunch, NcclWork};
@@ -19,7 +19,7 @@ impl Timing {
     /// end event, which the caller records again after each of the batch's kernels. Returns `None` if this kernel is
     /// not timed, as when it is not NCCL's (`launch.work` is `None`) or not this rank's.
     pub(super) fn start_timing_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent> {
-        let &KernelLaunch { driver, context, stream, .. } = launch;
+        let &KernelLaunch { context, stream, .. } = launch;
         let work = launch.work?;
         let mut queue = self.queue.lock();
         let at = Timing::owner(&queue, rank, thread, launch)?;
@@ -40,21 +40,11 @@ impl Timing {
         if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
-        // With `CUDA_DEVICE_MAX_CONNECTIONS=1`, a CUDA event with timing enabled can stall or hang the job. An event
-        // with timing disabled is then used, which tells only whether the GPU has finished the kernel.
-        let keeps_time = !must_not_keep_time(open);
-        // A CUDA event with timing disabled is of use only to `explain` (`traced`), which gets the kernel's duration
-        // from CUPTI. Under `--time`, the calls get no event and stay untimed.
-        if !keeps_time && open.traced.is_none() {
-            return None;
-        }
+        let method = TimingMethod::for_batch(open)?;
+        let keeps_time = method == TimingMethod::TimingEvents;
         // The lock on `queue` is kept while the CUDA events are taken, so that the index `at` stays valid.
-        let BatchEvents { before_start, start, end } = if keeps_time {
-            record_start(&mut queue, rank, launch)?
-        } else {
-            let mark = driver.within(context, || driver.new_untimed_event())?;
-            BatchEvents { before_start: None, start: mark, end: mark }
-        };
+        let BatchEvents { before_start, start, end } =
+            if keeps_time { record_start(&mut queue, rank, launch)? } else { record_polled_start(launch)? };
         let enqueued = journal::now();
         let thread = Thread::short_id();
         queue.open[at].launched = Some(BatchLaunch {
@@ -134,12 +124,33 @@ impl Timing {
     }
 }
 
-/// Whether the NCCL calls in `batch` must do without CUDA events that have timing enabled. If all streams share one
-/// hardware queue, such an event holds up every later launch until NCCL's kernel has ended. That ends all overlap, and
-/// hangs a job whose receive needs a later send. So with one hardware queue, events never time a send or a receive, and
-/// time nothing while CUPTI records the times.
-fn must_not_keep_time(batch: &OpenBatch) -> bool {
-    profilers::has_one_queue() && (batch.calls.may_stay_posted || (batch.traced.is_some() && switches::tracing()))
+#[derive(PartialEq)]
+enum TimingMethod {
+    TimingEvents,
+    /// Events with timing disabled, which the sampler of `explain` polls.
+    PolledEvents,
+}
+
+impl TimingMethod {
+    /// How the NCCL calls in `batch` can be timed without harm, if they can.
+    ///
+    /// With `CUDA_DEVICE_MAX_CONNECTIONS=1` all streams share one hardware queue. An event with timing enabled then holds
+    /// up every later launch until NCCL's kernel has ended. That ends all overlap, which `explain` must not change, and
+    /// hangs a job whose receive needs a later send.
+    fn for_batch(batch: &OpenBatch) -> Option<TimingMethod> {
+        match profilers::has_one_queue() {
+            true if batch.request.kind == Some(RequestKind::Explain) => Some(TimingMethod::PolledEvents),
+            true if batch.calls.may_stay_posted => None,
+            _ => Some(TimingMethod::TimingEvents),
+        }
+    }
+}
+
+/// Makes two CUDA events with timing disabled, and records the first on the stream of `launch`.
+fn record_polled_start(&KernelLaunch { driver, context, stream, .. }: &KernelLaunch) -> Option<BatchEvents> {
+    let [start, end] = driver.within(context, || [driver.new_untimed_event(), driver.new_untimed_event()]);
+    let events = BatchEvents { before_start: None, start: start?, end: end? };
+    driver.record(events.start, stream).then_some(events)
 }
 
 /// The CUDA events around one timed NCCL call or group. A few also get `before_start`, to measure the events' own cost.

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use rangeshim_protocol::request::Request;
-use rangeshim_protocol::times::{self, Extra, LaunchKind, Sample, WindowLaunch};
+use rangeshim_protocol::hosts::HostWriter;
+use rangeshim_protocol::request::{Request, RequestKind};
+use rangeshim_protocol::times::{self, Extra, HostLine, LaunchKind, Sample, WindowLaunch};
 
-use super::batch::{BatchCalls, PendingBatch};
-use crate::state::backend::NcclWork;
+use super::batch::{BatchCalls, BatchLaunch, PendingBatch};
+use crate::state::backend::{NcclWork, SeenHost};
 
 /// This many kinds of launch are remembered; kinds differ in such things as the call, the kernel and the call site. The
 /// line that describes any further kind is written again before each of its measured times.
@@ -22,6 +23,9 @@ pub struct RequestLines {
     /// Each kind of launch that a line of the file already describes, and the number by which later lines refer to it.
     kinds: HashMap<LaunchKind, u32>,
     kinds_described: u32,
+    host: HostWriter,
+    /// The latest second in which a launch was enqueued, and the least [lead](Extra::lead) that was written in it.
+    least_lead: Option<(i64, i64)>,
 }
 
 /// Lines of measured times that have yet to be written to the file for the user's `request`.
@@ -34,19 +38,26 @@ pub struct UnwrittenLines {
 
 impl RequestLines {
     pub fn new(request: Request, began: u64) -> RequestLines {
-        RequestLines { request, began, unwritten: Vec::new(), kinds: HashMap::new(), kinds_described: 0 }
+        RequestLines { request, began, unwritten: Vec::new(), kinds: HashMap::new(), kinds_described: 0, host: HostWriter::default(), least_lead: None }
     }
 
     pub fn take_unwritten(&mut self) -> Option<UnwrittenLines> {
+        if let Some(host_samples) = self.host.take_line() {
+            times::append(&HostLine { host_samples }, &mut self.unwritten);
+        }
         let bytes = std::mem::take(&mut self.unwritten);
         (!bytes.is_empty()).then_some(UnwrittenLines { request: self.request, began: self.began, bytes })
     }
 
+    pub fn add_host_sample(&mut self, seen: &SeenHost) {
+        self.host.add(seen.time.wrapping_sub(self.began) as i64, seen.frames, seen.state);
+    }
+
     /// Adds the line for the launched NCCL calls in `batch`, which started `start` nanoseconds after the file's first
-    /// timed launch. `time` is how long they ran, or `None` if no CUDA events timed them.
-    pub fn add(&mut self, batch: &PendingBatch, start: i64, time: Option<u64>) {
+    /// timed launch. `time` is how long they ran.
+    pub fn add(&mut self, batch: &PendingBatch, start: i64, time: u64) {
         let PendingBatch { calls, traced, launched, .. } = batch;
-        let mut sample = Sample { start, time: time.unwrap_or(0), ..self.sample_of(calls, Some(launched.work)) };
+        let mut sample = Sample { start, time, ..self.sample_of(calls, Some(launched)) };
         // While `explain` traces the job, a timed launch is saved with its thread and its host times, by which it is
         // later matched to a kernel in the CUPTI trace. A CUDA graph's replay also lists its NCCL calls (`parts`).
         if let Some(traced) = traced {
@@ -61,20 +72,36 @@ impl RequestLines {
             extra.first_size = if calls.count > 1 { calls.call.size } else { None };
             extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
         }
-        if time.is_none() {
-            sample.extra.get_or_insert_default().lacks_time = true;
+        if self.request.kind == Some(RequestKind::Explain)
+            && launched.keeps_time
+            && let Some(lead) = self.lead_to_write(start, launched.enqueued)
+        {
+            sample.extra.get_or_insert_default().lead = Some(lead);
         }
         times::append(&sample, &mut self.unwritten);
     }
 
+    /// The [lead](Extra::lead) of a launch that began at `start`, if it is clearly the least so far in its second.
+    fn lead_to_write(&mut self, start: i64, enqueued: u64) -> Option<i64> {
+        const CLEARLY_LESS_NS: i64 = 20_000;
+        let enqueued = enqueued.wrapping_sub(self.began) as i64;
+        let second = enqueued / 1_000_000_000;
+        let lead = start.saturating_sub(enqueued);
+        if self.least_lead.is_some_and(|(known, least)| known == second && lead > least - CLEARLY_LESS_NS) {
+            return None;
+        }
+        self.least_lead = Some((second, lead));
+        Some(lead)
+    }
+
     /// Returns the file's record for one launch of `calls`, with its start and duration still unset.
-    fn sample_of(&mut self, calls: &BatchCalls, work: Option<NcclWork>) -> Sample {
+    fn sample_of(&mut self, calls: &BatchCalls, launched: Option<&BatchLaunch>) -> Sample {
         // `transfers` has the sender, receiver and sequence number of each send and receive.
         let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
         let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
         // What many launches have in common, such as the op and the kernel, is written to the file once as a "kind".
         // Each launch's record names its kind by number.
-        let kind = self.number_of(kind_of(calls, work));
+        let kind = self.number_of(kind_of(calls, launched));
         Sample { kind, sequence: calls.sequence, size: calls.size, extra, ..Sample::default() }
     }
 
@@ -94,10 +121,10 @@ impl RequestLines {
     }
 }
 
-/// Describes a launch of `calls`. `work` is `None` for an NCCL call or group inside a CUDA graph, which has no launch
+/// Describes a launch of `calls`. `launched` is `None` for an NCCL call or group inside a CUDA graph, which has no launch
 /// of its own.
-fn kind_of(calls: &BatchCalls, work: Option<NcclWork>) -> LaunchKind {
-    let (kernel, graph_kernels) = match work {
+fn kind_of(calls: &BatchCalls, launched: Option<&BatchLaunch>) -> LaunchKind {
+    let (kernel, graph_kernels) = match launched.map(|it| it.work) {
         Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),
         Some(NcclWork::Graph { kernels }) => (String::new(), Some(kernels)),
         None => (String::new(), None),
@@ -113,5 +140,7 @@ fn kind_of(calls: &BatchCalls, work: Option<NcclWork>) -> LaunchKind {
         kernel,
         site: calls.site.cloned(),
         choice: calls.choice.cloned(),
+        polled: launched.is_some_and(|it| !it.keeps_time),
+        thread: launched.map_or(0, |it| it.thread),
     }
 }

@@ -12,13 +12,14 @@ mod reader;
 mod saving;
 
 use parking_lot::Mutex;
+use rangeshim_protocol::request::Request;
 
 use self::file::TimesFiles;
 use self::queue::BatchQueue;
 use self::reader::EventReader;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{CudaEvent, Driver};
-use crate::state::backend::{GpuMeter, GpuProgress, KernelLaunch, Release};
+use crate::state::backend::{GpuMeter, GpuProgress, KernelLaunch, Release, SeenHost};
 use crate::state::plan::{Needs, Plan};
 use crate::state::rank::Rank;
 use crate::sync::nonblocking;
@@ -107,6 +108,10 @@ impl GpuMeter for Timing {
 impl GpuProgress for Timing {
     fn poll(&self, rank: &Rank) {
         self.read(rank, None);
+    }
+
+    fn add_host_sample(&self, request: Request, seen: &SeenHost) {
+        self.reader.lock().add_host_sample(request, seen);
     }
 
     fn backlog(&self) -> Option<u64> {

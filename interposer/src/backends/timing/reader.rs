@@ -11,13 +11,17 @@
 //! 2        1,000,900               7,000                           12,000
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+
+use rangeshim_protocol::request::Request;
 
 use super::batch::{BatchLaunch, PendingBatch};
 use super::file::MOST_FILES;
 use super::lines::{RequestLines, UnwrittenLines};
 use super::overhead::Overhead;
+use crate::base::clock;
 use crate::cuda::driver::{Context, CudaEvent, Driver};
+use crate::state::backend::SeenHost;
 use crate::state::rank::Rank;
 
 #[derive(Default)]
@@ -29,6 +33,8 @@ pub struct EventReader {
     pub latest_call: u64,
     /// The times that have been read for each of the user's latest requests to time calls, by the request's ordinal.
     requests: BTreeMap<u64, RequestTimes>,
+    /// For the start event of each polled launch that is under way, the time of day at which it was first seen passed.
+    polled_starts: HashMap<CudaEvent, u64>,
     overhead: Overhead,
     /// The ordinal of the user's timing request for which a time was read last. Each request counts GPU times from its
     /// own origin, so the offset between the host's and the GPU's clocks, which `overhead` keeps, holds only for this
@@ -55,12 +61,10 @@ impl EventReader {
     /// Reads the time of the launched NCCL calls in `batch` if the GPU has finished them, and returns whether it has.
     /// Their CUDA context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
-        // Without `keeps_time`, the launch has just one CUDA event, with timing disabled, which shows only whether the
-        // GPU has finished.
         let is_finished = if batch.launched.keeps_time {
             self.try_read_events(rank, driver, batch)
         } else {
-            self.try_read_mark(driver, batch)
+            self.try_poll_events(driver, batch)
         };
         // `explain` needs to know how far the GPU has got through the rank's NCCL calls. So for a launch that it
         // traces, the number of the finished call is kept.
@@ -97,7 +101,7 @@ impl EventReader {
                 // Part of the time between the two CUDA events is not the kernel's: the events' own cost, and the GPU's
                 // wait for the launch. That part is taken off the duration and added to the start time.
                 let overhead = self.overhead.of(time, enqueued, passed, host_launch);
-                self.times_of(batch).lines.add(batch, passed + overhead as i64, Some(time - overhead));
+                self.times_of(batch).lines.add(batch, passed + overhead as i64, time - overhead);
             }
             None => rank.journal().count_untimed(),
         }
@@ -127,18 +131,31 @@ impl EventReader {
         passed
     }
 
-    /// Handles NCCL calls that are followed by a single CUDA event with timing disabled. If the GPU has passed that
-    /// event, this records the launch without a duration and destroys the event. Returns false if the GPU has yet to
-    /// pass it.
-    fn try_read_mark(&mut self, driver: &Driver, batch: &PendingBatch) -> bool {
-        let BatchLaunch { end: mark, enqueued, .. } = batch.launched;
-        if !driver.has_passed(mark) {
+    /// Polls the events around NCCL calls that have timing disabled. Once the GPU has passed both, this records the
+    /// times at which it was first seen past each, and destroys them. Returns false until then.
+    fn try_poll_events(&mut self, driver: &Driver, batch: &PendingBatch) -> bool {
+        let BatchLaunch { start, end, .. } = batch.launched;
+        let now = clock::now();
+        if !self.polled_starts.contains_key(&start) && !driver.has_passed(start) {
             return false;
         }
-        driver.destroy_event(mark);
+        let started = *self.polled_starts.entry(start).or_insert(now);
+        if !driver.has_passed(end) {
+            return false;
+        }
+        self.polled_starts.remove(&start);
+        driver.destroy_event(start);
+        driver.destroy_event(end);
         let lines = &mut self.times_of(batch).lines;
-        lines.add(batch, enqueued.saturating_sub(lines.began) as i64, None);
+        lines.add(batch, started.wrapping_sub(lines.began) as i64, now.saturating_sub(started));
         true
+    }
+
+    /// Adds a sample of the host to the file of `request`. Samples from before its first timed launch are dropped.
+    pub fn add_host_sample(&mut self, request: Request, seen: &SeenHost) {
+        if let Some(times) = self.requests.get_mut(&request.ordinal) {
+            times.lines.add_host_sample(seen);
+        }
     }
 
     /// Returns the times read so far for the user's request under which the NCCL calls in `batch` were timed.
@@ -163,6 +180,7 @@ impl EventReader {
     /// Forgets the CUDA events of `context`, which were destroyed with it.
     pub fn forget_context(&mut self, context: Context) {
         self.spare.retain(|(owner, _)| *owner != context);
+        self.polled_starts.clear();
         for times in self.requests.values_mut() {
             times.latest.take_if(|link| link.context == context);
         }

@@ -107,10 +107,8 @@ fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
     // request is then unaffected, and the user is not warned.
     if plan.request == request {
         // The rank may be reading the stack at each NCCL call, since calls' source lines help to find the training
-        // step. That is costly, and useless once timing has stopped, except to `explain`, which traces that step.
-        if !plan.policy.mode.explains() {
-            plan.stop_reading_sites();
-        }
+        // step. That is costly, and useless once timing has stopped.
+        plan.stop_reading_sites();
         rank.note(NoteKind::TimingStopped, format!("timing has stopped, and the job runs on: {error}"));
     }
 }

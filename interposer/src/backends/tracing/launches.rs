@@ -38,6 +38,7 @@ pub struct LaunchLog {
     pub calls: Vec<HostCall>,
     /// How many kernel launches were left out because `calls` had reached its limit.
     pub dropped: u64,
+    kernels: usize,
     api: ActivityApi,
     /// The time of day from which the trace's times count.
     from: u64,
@@ -46,7 +47,12 @@ pub struct LaunchLog {
 }
 
 pub fn begin(api: ActivityApi, from: u64) {
-    *LOG.lock() = Some(LaunchLog { calls: Vec::new(), dropped: 0, api, from, places: HashMap::new() });
+    *LOG.lock() = Some(LaunchLog { calls: Vec::new(), dropped: 0, kernels: 0, api, from, places: HashMap::new() });
+}
+
+/// About how many kernels the job has launched since the trace began.
+pub fn kernels_launched() -> usize {
+    LOG.lock().as_ref().map_or(0, |log| log.kernels)
 }
 
 pub fn end() -> Option<LaunchLog> {
@@ -54,9 +60,9 @@ pub fn end() -> Option<LaunchLog> {
 }
 
 /// Runs `forward`, the driver's launch of one kernel or graph. While `explain` is tracing, the launch is logged, and
-/// first waits if CUPTI is being attached or detached.
+/// first waits if CUPTI is being attached or detached. It puts about this many `kernels` on the GPU.
 #[inline]
-pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+pub fn around_launch(stream: Stream, launched: Launched, kernels: usize, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     if !switches::tracing() {
         return forward();
     }
@@ -67,14 +73,14 @@ pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() 
     let result = forward();
     let end = clock::now();
     if result.is_success() {
-        guard::contain(|| log(stream, launched, start..end));
+        guard::contain(|| log(stream, launched, kernels, start..end));
     }
     result
 }
 
 /// Adds a kernel or graph launch to the trace's list of launches, unless stream capture only recorded it into a graph.
 /// `during` is when the launching call ran.
-fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
+fn log(stream: Stream, launched: Launched, kernels: usize, during: Range<u64>) -> Option<()> {
     if capture::records(stream) {
         return None;
     }
@@ -86,6 +92,7 @@ fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     let log = log.as_mut()?;
     // Times in the trace are nanoseconds after `log.from`, the time of day at which the trace began.
     let [start, end] = [during.start, during.end].map(|time| time.wrapping_sub(log.from) as i64);
+    log.kernels += kernels;
     match log.calls.len() {
         ..MOST_RECORDS => log.calls.push(HostCall { thread: Thread::short_id(), start, end, launched, place }),
         _ => log.dropped += 1,

@@ -17,7 +17,7 @@ use rangeshim_protocol::journal;
 use rangeshim_protocol::trace::{self, Trace};
 
 pub use self::attachment::{detach_if_unwanted, give_way};
-pub use self::launches::around_launch;
+pub use self::launches::{around_launch, kernels_launched};
 use self::search::StandstillSearch;
 pub use self::untraced::Untraced;
 use crate::base::profilers;

@@ -1,17 +1,14 @@
-//! One process's part in one window, which is a few training steps that `explain` traces on all ranks. The process
-//! times every NCCL call, and has CUPTI record all other GPU work.
+//! One process's part in one window, in which CUPTI records all its GPU work.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rangeshim_cupti::ActivityApi;
+use rangeshim_protocol::files;
 use rangeshim_protocol::trace::Window;
-use rangeshim_protocol::{Selection, files};
 
-use super::leader;
 use crate::backends::tracing::{TraceRecording, Untraced};
-use crate::base::log;
-use crate::control::policy;
+use crate::base::{log, switches};
 use crate::files::{origin, peers, size_limit};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
@@ -31,7 +28,7 @@ pub struct WindowPart {
     recording: TraceRecording,
     /// The number of each rank's last call before tracing began, or `None` until it has begun.
     recording_after: Option<Vec<u64>>,
-    /// Whether this process has asked rank 0 not to count traced steps yet, because this process's GPU is still busy
+    /// Whether this process has asked the command not to count traced steps yet, because this process's GPU is still busy
     /// with work from before tracing began.
     is_behind: bool,
     /// The number of each rank's last NCCL call when the period of tracing ended, or `None` until then.
@@ -39,7 +36,7 @@ pub struct WindowPart {
 }
 
 impl WindowPart {
-    /// Begins to time every NCCL call. Tracing with CUPTI begins later, in [`WindowPart::catch_up`].
+    /// Joins `window`. Tracing with CUPTI begins later, in [`WindowPart::catch_up`].
     pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> WindowPart {
         log::debug(format_args!("window {} of explain is open", window.number));
         let origin = origin::now();
@@ -55,14 +52,14 @@ impl WindowPart {
             closed: None,
         };
         // This process's GPU may still be busy with work from before tracing began. This creates a marker file that
-        // keeps rank 0 from counting training steps as traced until the GPU has finished that work.
+        // keeps the command from counting training steps as traced until the GPU has finished that work.
         part.set_behind(true);
-        policy::select_for_window(process, Selection::every_call());
+        switches::set_window_is_open(true);
         part
     }
 
     /// Tries to begin tracing if that has yet to be done, and reads how far the GPU has got, since the host can be many
-    /// training steps ahead of it. Once the GPU has reached traced work, rank 0 is told that it need not wait for this
+    /// training steps ahead of it. Once the GPU has reached traced work, the command is told that it need not wait for this
     /// process.
     pub fn catch_up(&mut self, process: &Process) {
         if self.recording_after.is_none() && self.closed.is_none() && self.recording.try_to_begin(process) {
@@ -78,7 +75,7 @@ impl WindowPart {
             self.backlogs = backlogs;
             self.progressed_at = Instant::now();
         }
-        // Once each rank's GPU has finished the first NCCL call after its untraced ones, rank 0 is told that it need no
+        // Once each rank's GPU has finished the first NCCL call after its untraced ones, the command is told that it need no
         // longer wait for this process before it counts traced training steps.
         if self.recording_after.as_ref().is_some_and(|untraced_calls| has_finished(process, untraced_calls, 1)) {
             self.set_behind(false);
@@ -98,7 +95,7 @@ impl WindowPart {
         self.progressed_at.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
     }
 
-    /// Creates or removes the file that asks rank 0 not to count traced steps until this process's GPU has caught up.
+    /// Creates or removes the file that asks the command not to count traced steps until this process's GPU has caught up.
     fn set_behind(&mut self, is_behind: bool) {
         if self.is_behind != is_behind {
             self.is_behind = is_behind;
@@ -106,9 +103,9 @@ impl WindowPart {
         }
     }
 
-    /// Whether rank 0 should have ended this period of tracing long ago, and so must be gone.
+    /// Whether the window should have been closed long ago, so that whoever opened it must be gone.
     pub fn is_overdue(&self) -> bool {
-        self.began.elapsed() > 2 * leader::longest(&self.window)
+        self.began.elapsed() > 2 * self.window.longest()
     }
 
     pub fn close(&mut self, process: &Process) {
@@ -126,17 +123,15 @@ impl WindowPart {
         self.recording.try_to_end(process)
     }
 
-    /// Stops timing NCCL calls, and saves the CUPTI trace. The trace is written last, so a reader that finds its file
+    /// Saves the CUPTI trace. The trace is written last, so a reader that finds its file
     /// knows that the calls' times are written too.
     pub fn finish(mut self, process: &Process) {
-        // Remove the marker file, if it is still there, that makes rank 0 wait for this process's GPU to reach traced
+        // Remove the marker file, if it is still there, that makes the command wait for this process's GPU to reach traced
         // work.
         self.set_behind(false);
         let file = self.file;
         let trace = self.recording.finish(process);
-        // Selecting no calls stops the timing of NCCL calls. `tick_backends` then writes the times that are still
-        // unsaved.
-        policy::select_for_window(process, Selection::default());
+        switches::set_window_is_open(false);
         process.tick_backends();
         if let Err(error) = files::write_json(&file, &trace, size_limit::largest_file()) {
             log::warn(format_args!("the trace {} could not be saved, and the job runs on: {error}", file.display()));

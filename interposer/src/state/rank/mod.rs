@@ -25,6 +25,7 @@ use crate::state::comm::Comm;
 use crate::state::common_start::CommonStart;
 use crate::state::event::CallOrigin;
 use crate::state::identity::NumberSource;
+use crate::state::launchers::Launchers;
 use crate::state::plan::{CallRecording, Plan};
 use crate::state::process::Process;
 use crate::state::range_slot::{RangeSlot, SharedSlot};
@@ -72,6 +73,7 @@ pub struct Rank {
     pub vain_waits: AtomicU32,
     /// The streams on which the rank has run NCCL work.
     pub streams: StreamSet,
+    pub launchers: Launchers,
     /// The sends and receives in the NCCL groups that the rank's threads have open. They are kept only if the policy
     /// needs to recognise all-to-alls among them.
     pub transfers: Mutex<Vec<GroupedTransfer>>,
@@ -130,6 +132,7 @@ impl Rank {
             common_start: Mutex::default(),
             vain_waits: AtomicU32::new(0),
             streams: StreamSet::default(),
+            launchers: Launchers::default(),
             transfers: Mutex::default(),
             texts: Mutex::default(),
             backends,

@@ -1,0 +1,228 @@
+//! Finds who keeps the others waiting in the watched spans, and in which shape: steadily, now and then, or in turn.
+//!
+//! Each phase is judged by itself, since a rank can be slow in training and punctual in generation. What waiting the
+//! stragglers and pauses of the phases leave over is then put down to whoever was last in each span.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::waits::{Culprits, Waits};
+use crate::thresholds::*;
+use crate::times::host_samples::SampleCounts;
+use crate::times::parts::RankSteps;
+use crate::times::spans::Stretch;
+use crate::times::stragglers::{self, Conditions, Delay, SteadyDelay, median_ns};
+
+/// The watched spans of one phase, or those between steps, and the ranks that slow most of them down.
+pub struct PhaseStragglers {
+    pub phase: Option<usize>,
+    /// The indices of the spans.
+    pub places: Vec<usize>,
+    pub stragglers: Vec<SteadyDelay>,
+}
+
+/// What the waiting that stragglers and pauses leave over is.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum LeftOver {
+    #[default]
+    Slight,
+    TooFewStepsToTell,
+    ImbalanceOnHosts,
+    Imbalance,
+}
+
+/// Ranks are given by their indices among those compared, and spans by theirs in the stretch.
+#[derive(Default)]
+pub struct LateRanks {
+    pub phases: Vec<PhaseStragglers>,
+    pub pauses: Vec<Delay>,
+    /// If ranks hold each other up in turn, who was last in each span.
+    pub turns: Vec<Delay>,
+    pub left_over: LeftOver,
+    /// Whether there is no straggler, but a rank that would be one if the steps did not differ so much.
+    pub is_unsure: bool,
+    /// The ranks that can be the cause of waiting. Any other is late only because it has been kept waiting itself.
+    pub suspects: BTreeSet<usize>,
+}
+
+impl LateRanks {
+    /// Names nobody, for ranks that cannot be compared.
+    pub fn none_in(stretch: &Stretch) -> LateRanks {
+        let all = (0..stretch.phases.len()).map(Some).chain([None]);
+        let phase = |phase| PhaseStragglers { phase, places: stretch.watched_in(phase), stragglers: Vec::new() };
+        let phases = all.map(phase).filter(|phase| !phase.places.is_empty()).collect();
+        LateRanks { phases, left_over: LeftOver::TooFewStepsToTell, ..LateRanks::default() }
+    }
+
+    pub fn find(ranks: &[RankSteps], stretch: &Stretch, conditions: Conditions) -> LateRanks {
+        let mut late = LateRanks::none_in(stretch);
+        let watched_ns = stretch.time_in(&stretch.watched) as f64;
+        let main_places = late.phases[0].places.clone();
+        let main_step_ns = median_ns(main_places.iter().map(|at| stretch.spans[*at].step_ns() as f64));
+        for (number, phase) in late.phases.iter_mut().enumerate() {
+            let places = &phase.places;
+            let parts = Vec::from_iter(ranks.iter().map(|rank| places.iter().map(|at| rank.spans[*at]).collect()));
+            let spans = Vec::from_iter(places.iter().map(|at| stretch.spans[*at].clone()));
+            let is_rare = phase.phase.is_none() && STEPS_FOR_EACH_GAP * places.len() < main_places.len();
+            let pauses = if places.len() < FEWEST_STEPS || is_rare {
+                stragglers::lone_delays(&parts, &spans, main_step_ns, conditions)
+            } else {
+                let mut found = stragglers::compare(&parts, &spans, conditions);
+                let steps = stretch.steps_in(places) as f64;
+                found.stragglers.retain(|it| it.cost_ns * steps >= LEAST_WATCHED_SHARE * watched_ns);
+                phase.stragglers = found.stragglers;
+                if number == 0 {
+                    late.is_unsure = found.is_unsure;
+                    late.suspects.extend(found.costliest);
+                }
+                found.pauses
+            };
+            late.pauses.extend(pauses.into_iter().map(|pause| Delay { span: places[pause.span], ..pause }));
+        }
+        late.drop_slight_pauses(ranks, stretch, watched_ns);
+        late.judge_left_over(ranks, stretch, conditions);
+        let stragglers = BTreeSet::from_iter(late.phases.iter().flat_map(|it| &it.stragglers).map(|it| it.rank));
+        if !stragglers.is_empty() {
+            late.is_unsure = false;
+            late.suspects = stragglers;
+        }
+        late.suspects.extend(late.pauses.iter().map(|pause| pause.rank));
+        late
+    }
+
+    /// Drops the pauses of each rank that are slight, unless those of all ranks together are not. Drops all if several
+    /// ranks' GPUs were at work during theirs: those are batches of uneven lengths, and no stops.
+    fn drop_slight_pauses(&mut self, ranks: &[RankSteps], stretch: &Stretch, watched_ns: f64) {
+        let mut totals = BTreeMap::<usize, f64>::new();
+        self.pauses.iter().for_each(|pause| *totals.entry(pause.rank).or_default() += pause.lost_ns);
+        let all_ns: f64 = totals.values().sum();
+        let is_worth_telling = |rank: usize| {
+            totals[&rank] >= LEAST_SHARE_OF_PAUSES * watched_ns || all_ns >= LEAST_IMBALANCE_SHARE * watched_ns
+        };
+        // A rank with a hiccup or two is not named beside one that pauses far more.
+        let least_ns = LEAST_SHARE_OF_THE_WORST * totals.values().copied().fold(0.0, f64::max);
+        self.pauses.retain(|it| it.lost_ns >= LONG_PAUSE_NS || (is_worth_telling(it.rank) && totals[&it.rank] >= least_ns));
+        let has_several_ranks = self.pauses.iter().any(|pause| pause.rank != self.pauses[0].rank);
+        if has_several_ranks && is_on_the_host(ranks, stretch, &self.pauses) == Some(false) {
+            self.pauses.clear();
+        }
+    }
+
+    /// Who is known to be late in each span of the stretch.
+    pub fn culprits(&self, stretch: &Stretch) -> Vec<Culprits> {
+        let mut all = vec![Culprits::default(); stretch.spans.len()];
+        for phase in &self.phases {
+            for at in &phase.places {
+                all[*at].stragglers.extend(phase.stragglers.iter().map(|straggler| straggler.rank));
+            }
+        }
+        for pause in &self.pauses {
+            all[pause.span].pausing.push(pause.rank);
+            all[pause.span].paused_ns += pause.lost_ns / stretch.spans[pause.span].steps as f64;
+        }
+        // A host's delay can be mended away, so all of it is a loss. Uneven work can only be spread.
+        if self.left_over == LeftOver::ImbalanceOnHosts {
+            self.turns.iter().for_each(|turn| all[turn.span].in_turn.push(turn.rank));
+        }
+        all
+    }
+
+    /// Decides what the waiting is that the known culprits do not account for.
+    fn judge_left_over(&mut self, ranks: &[RankSteps], stretch: &Stretch, conditions: Conditions) {
+        let culprits = self.culprits(stretch);
+        let mut left_over_ns = 0.0;
+        let mut turns = Vec::new();
+        for &span in &stretch.watched {
+            let punctual = culprits[span].punctual(ranks.len());
+            let steps = stretch.spans[span].steps as f64;
+            let lost_ns = Waits::of(ranks, span, &culprits[span], &punctual).left_over_ns * steps;
+            left_over_ns += lost_ns;
+            let own_ns = |rank: &usize| ranks[*rank].spans[span].own_ns();
+            let last = punctual.into_iter().max_by(|one, other| own_ns(one).total_cmp(&own_ns(other)));
+            if let Some(rank) = last.filter(|_| lost_ns >= LEAST_COST_SHARE * stretch.spans[span].length_ns() as f64) {
+                turns.push(Delay { rank, span, lost_ns });
+            }
+        }
+        // Without a trace, waiting that compute hides looks like a loss too.
+        let least_share = LEAST_IMBALANCE_SHARE * if conditions.is_traced { 1.0 } else { 2.0 };
+        if left_over_ns < least_share * stretch.time_in(&stretch.watched) as f64 {
+            self.left_over = LeftOver::Slight;
+        } else if turns.len() < FEWEST_DELAYS {
+            self.left_over = LeftOver::TooFewStepsToTell;
+        } else if let Some(rank) = one_culprit(&turns) {
+            turns.retain(|turn| turn.rank == rank);
+            self.blame(ranks, stretch, turns);
+            self.left_over = LeftOver::Slight;
+        } else {
+            let is_on_hosts = is_on_the_host(ranks, stretch, &turns) == Some(true);
+            self.left_over = if is_on_hosts { LeftOver::ImbalanceOnHosts } else { LeftOver::Imbalance };
+            self.turns = turns;
+            self.is_unsure = false;
+        }
+    }
+
+    /// Names the one rank that has caused all of `delays`, although they vary too much to have stood out: as a straggler
+    /// in each phase in which they are frequent, and for pauses elsewhere.
+    fn blame(&mut self, ranks: &[RankSteps], stretch: &Stretch, delays: Vec<Delay>) {
+        for phase in &mut self.phases {
+            let own = delays.iter().filter(|delay| stretch.spans[delay.span].phase == phase.phase);
+            let own = Vec::from_iter(own.map(|delay| Delay { lost_ns: excess_ns(ranks, stretch, delay), ..*delay }));
+            if own.len() >= FEWEST_DELAYS && own.len() as f64 >= FREQUENT_DELAYS_SHARE * phase.places.len() as f64 {
+                let cost_ns = own.iter().map(|delay| delay.lost_ns).sum::<f64>() / stretch.steps_in(&phase.places) as f64;
+                phase.stragglers.push(SteadyDelay { rank: own[0].rank, cost_ns });
+            } else {
+                self.pauses.extend(own);
+            }
+        }
+    }
+}
+
+/// The index of the rank that has caused nearly all of `delays`, if one has.
+fn one_culprit(delays: &[Delay]) -> Option<usize> {
+    let mut totals = BTreeMap::<usize, f64>::new();
+    delays.iter().for_each(|delay| *totals.entry(delay.rank).or_default() += delay.lost_ns);
+    let all_ns: f64 = totals.values().sum();
+    let (rank, _) = totals.into_iter().find(|(_, lost_ns)| *lost_ns >= ONE_CULPRIT_SHARE * all_ns)?;
+    (delays.iter().filter(|delay| delay.rank == rank).count() >= FEWEST_DELAYS).then_some(rank)
+}
+
+/// The index of the rank that a late one is compared with in a span: the one a quarter of the way from the quickest.
+pub fn quick_rank(ranks: &[RankSteps], span: usize) -> usize {
+    let mut by_time = Vec::from_iter(ranks.iter().map(|rank| rank.spans[span].own_ns() as u64).zip(0..));
+    by_time.select_nth_unstable((ranks.len() - 1) / QUICK_RANKS_PART).1.1
+}
+
+/// How much longer the late rank of `delay` spends by itself in its span than a quick rank does.
+fn excess_ns(ranks: &[RankSteps], stretch: &Stretch, &Delay { rank, span, .. }: &Delay) -> f64 {
+    let more_ns = ranks[rank].spans[span].own_ns() - ranks[quick_rank(ranks, span)].spans[span].own_ns();
+    more_ns * stretch.spans[span].steps as f64
+}
+
+/// Whether the late ranks of `delays` spent most of their extra time with idle GPUs, by the samples of their hosts.
+/// `None` if the samples cannot tell.
+pub fn is_on_the_host(ranks: &[RankSteps], stretch: &Stretch, delays: &[Delay]) -> Option<bool> {
+    let mut late = SampledTime::default();
+    let mut quick = SampledTime::default();
+    let mut quick_ranks = BTreeMap::new();
+    for &Delay { rank, span, .. } in delays {
+        late.add(&ranks[rank], stretch, span);
+        quick.add(&ranks[*quick_ranks.entry(span).or_insert_with(|| quick_rank(ranks, span))], stretch, span);
+    }
+    let late_idle_ns = late.own_ns * late.counts.idle_share(late.own_ns)?;
+    // A quick rank that mostly waits has few samples in its own time, and little of that time to be idle in.
+    let quick_idle_ns = quick.own_ns * quick.counts.idle_share(quick.own_ns).unwrap_or(1.0);
+    Some(late_idle_ns - quick_idle_ns > CAUSE_SHARE * (late.own_ns - quick.own_ns))
+}
+
+/// The time that some ranks spent by themselves in some spans, and the samples of it.
+#[derive(Default)]
+struct SampledTime {
+    own_ns: f64,
+    counts: SampleCounts,
+}
+
+impl SampledTime {
+    fn add(&mut self, rank: &RankSteps, stretch: &Stretch, span: usize) {
+        self.own_ns += rank.spans[span].own_on_the_gpu_ns() * stretch.spans[span].steps as f64;
+        self.counts += rank.samples.count_in(&[span]);
+    }
+}

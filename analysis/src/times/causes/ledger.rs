@@ -1,0 +1,71 @@
+//! Adds up where all the watched time went.
+//!
+//! Every rank takes the same time over a span, so it is divided as the punctual ranks spend it. What a late rank does
+//! beyond that lies inside their waiting, and is counted there. So a cause's time is about what mending it would gain.
+
+use super::late_ranks::LateRanks;
+use super::lines::LineTally;
+use super::own_time::OwnTime;
+use super::waits::{self, Waits};
+use crate::times::parts::{Parts, RankSteps};
+use crate::times::spans::{Stretch, Tracing};
+
+/// Nanoseconds of the watched time. They add up to all of it.
+pub struct Ledger<'a> {
+    pub waits: Waits,
+    pub own: OwnTime,
+    pub transfer_ns: f64,
+    /// Communication that could not be split into waiting and transfer.
+    pub unsplit_ns: f64,
+    /// The samples of the punctual ranks.
+    pub lines: LineTally<'a>,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn of(ranks: &'a [RankSteps], stretch: &Stretch, late: &LateRanks, is_traced: bool) -> Ledger<'a> {
+        let culprits = late.culprits(stretch);
+        let mut ledger = Ledger {
+            waits: Waits::default(),
+            own: OwnTime::default(),
+            transfer_ns: 0.0,
+            unsplit_ns: 0.0,
+            lines: LineTally::new(ranks),
+        };
+        for phase in &late.phases {
+            let mut shares_of_ranks = vec![Vec::new(); ranks.len()];
+            for &span in &phase.places {
+                let punctual = culprits[span].punctual(ranks.len());
+                let steps = stretch.spans[span].steps as f64;
+                ledger.add_waits(&Waits::of(ranks, span, &culprits[span], &punctual), steps);
+                let total = |part: fn(&Parts) -> f64| steps * waits::mean(ranks, &punctual, span, part);
+                let unsplit_ns = total(|parts| parts.unsplit_ns as f64);
+                ledger.unsplit_ns += unsplit_ns;
+                ledger.transfer_ns += total(|it| it.exposed_ns.saturating_sub(it.exposed_wait_ns) as f64) - unsplit_ns;
+                let share = 1.0 / punctual.len() as f64;
+                for rank in punctual {
+                    shares_of_ranks[rank].push((span, share));
+                    ledger.lines.add(rank, span, share);
+                }
+            }
+            // The times between steps are not alike, so a trace of one says nothing of another.
+            let has_a_trace = |at: &usize| {
+                let span = &stretch.spans[*at];
+                is_traced && span.tracing == Tracing::Traced && span.phase.is_some() && span.phase == phase.phase
+            };
+            let traced = Vec::from_iter((0..stretch.spans.len()).filter(has_a_trace));
+            for (rank, shares) in ranks.iter().zip(&shares_of_ranks) {
+                ledger.own.add(rank, stretch, shares, &traced);
+            }
+        }
+        ledger
+    }
+
+    fn add_waits(&mut self, waits: &Waits, steps: f64) {
+        self.waits.for_pauses_ns += steps * waits.for_pauses_ns;
+        self.waits.for_stragglers_ns += steps * waits.for_stragglers_ns;
+        self.waits.brief_ns += steps * waits.brief_ns;
+        self.waits.for_stages_ns += steps * waits.for_stages_ns;
+        self.waits.left_over_ns += steps * waits.left_over_ns;
+        self.waits.bound_by_host_ns += steps * waits.bound_by_host_ns;
+    }
+}

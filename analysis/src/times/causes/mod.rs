@@ -1,0 +1,236 @@
+//! The answer of `explain`: all the watched time, divided among its causes.
+//!
+//! 1. `late_ranks` finds who keeps the others waiting, and in which shape.
+//! 2. `ledger` adds up the time of each span as the punctual ranks spend it, with `waits` and `own_time`.
+//! 3. This file makes a cause of each sum, with the ranks, the `lines` and the kernel behind it.
+
+mod late_ranks;
+mod ledger;
+mod lines;
+pub mod named;
+mod own_time;
+mod phase_times;
+mod slow_cause;
+mod waits;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use rangeshim_protocol::KernelName;
+
+pub use self::late_ranks::LateRanks;
+use self::late_ranks::LeftOver;
+use self::ledger::Ledger;
+pub use self::lines::BlamedLine;
+pub use self::named::{RankPauses, Straggler};
+pub use self::phase_times::{PhaseKind, PhaseTimes};
+pub use self::slow_cause::SlowCause;
+use super::parts::RankSteps;
+use super::picture::Slice;
+use super::spans::{Stretch, Tracing};
+use super::stragglers::{Delay, median_ns};
+use crate::job::RankId;
+
+/// The stretch of a job that `explain` has watched, and where its time went.
+pub struct Watch {
+    pub watched_ns: u64,
+    /// How long the job had been making timed calls when the stretch began.
+    pub start_up_ns: u64,
+    /// From the beginning of the stretch to its end. It exceeds `watched_ns` by the time that tracing disturbed.
+    pub whole_ns: u64,
+    /// The parts of the stretch that are not accounted for, in nanoseconds from its beginning.
+    pub left_out: Vec<Range<u64>>,
+    /// Whether traced steps are accounted for, because too few others were seen or because graphs hide their calls.
+    pub includes_traced_steps: bool,
+    /// The largest first. Their shares add up to 1.
+    pub causes: Vec<Cause>,
+    pub phases: Vec<PhaseTimes>,
+    /// Each rank's timeline of the whole stretch, in the order of the ranks' ids.
+    pub pictures: Vec<(RankId, Vec<Slice>)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cause {
+    pub kind: CauseKind,
+    pub share: f64,
+    /// The ranks to blame, in the order of their ids.
+    pub ranks: Vec<RankId>,
+    pub lines: Vec<BlamedLine>,
+    /// The kernel to profile, and the rank to profile it on.
+    pub kernel: Option<(Arc<KernelName>, RankId)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CauseKind {
+    Straggler,
+    Imbalance {
+        is_on_hosts: bool,
+    },
+    Pause {
+        times: usize,
+        usual_ns: u64,
+        /// After how many steps a pause usually recurs, if there are enough to tell.
+        every_steps: Option<u64>,
+    },
+    Host,
+    Transfer {
+        /// The share of the watched time, within this cause's, in waits that are too slight to blame anyone for.
+        waiting_share: f64,
+    },
+    Compute,
+    /// Holds the largest of the reasons.
+    Unknown(Unexplained),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unexplained {
+    /// NCCL's kernels ran, and only a trace can tell whether compute hid them.
+    UntracedCommunication,
+    /// Neither a trace nor samples tell whether the GPUs computed or were idle.
+    UnseenOwnTime,
+    /// The GPUs were idle in traced steps, perhaps because of the tracing.
+    IdleWhileTraced,
+    /// Calls could not be matched with those of their peers.
+    UnmatchedCalls,
+    /// Ranks waited for each other in too few steps to tell whose fault that is.
+    WaitsInFewSteps,
+    /// Ranks waited in sends and receives, as in a pipeline's bubble.
+    WaitsForStages,
+}
+
+impl Watch {
+    /// Accounts for the watched spans of `stretch`. `stragglers` are those that [`named::stragglers`] has made of `late`.
+    pub fn of(
+        ranks: &mut [RankSteps],
+        leader: RankId,
+        stretch: &Stretch,
+        late: &LateRanks,
+        stragglers: &[Straggler],
+        is_traced: bool,
+    ) -> Watch {
+        let whole = stretch.during();
+        let pictures = ranks.iter_mut().map(|rank| (rank.rank, std::mem::take(&mut rank.whole_picture))).collect();
+        let mut causes = CauseMaker { ranks, stretch, late, is_traced }.causes(stragglers);
+        causes.retain(|cause| cause.share > 0.0);
+        // Each span's parts are whole nanoseconds of its mean step, so their sum can fall a little short.
+        let all: f64 = causes.iter().map(|cause| cause.share).sum();
+        causes.iter_mut().for_each(|cause| cause.share /= all);
+        causes.sort_by(|one, other| other.share.total_cmp(&one.share));
+
+        let during = |at: &usize| &stretch.spans[*at].during;
+        let since_start = |time: i64| time.abs_diff(whole.start);
+        let starts = stretch.watched.iter().map(|at| during(at).start).chain([whole.end]);
+        let ends = [whole.start].into_iter().chain(stretch.watched.iter().map(|at| during(at).end));
+        Watch {
+            watched_ns: stretch.time_in(&stretch.watched),
+            start_up_ns: stretch.start_up_ns,
+            whole_ns: since_start(whole.end),
+            left_out: ends.zip(starts).filter(|(end, start)| end < start).map(|it| since_start(it.0)..since_start(it.1)).collect(),
+            includes_traced_steps: stretch.watched.iter().any(|at| stretch.spans[*at].tracing == Tracing::Traced),
+            causes,
+            phases: phase_times::of(stretch, ranks.iter().find(|rank| rank.rank == leader)),
+            pictures,
+        }
+    }
+}
+
+struct CauseMaker<'a> {
+    ranks: &'a [RankSteps],
+    stretch: &'a Stretch,
+    late: &'a LateRanks,
+    is_traced: bool,
+}
+
+impl CauseMaker<'_> {
+    /// One cause of each kind, whether or not any time went to it.
+    fn causes(&self, stragglers: &[Straggler]) -> Vec<Cause> {
+        let Ledger { waits, own, transfer_ns, unsplit_ns, lines } = Ledger::of(self.ranks, self.stretch, self.late, self.is_traced);
+        let left_over_if = |kinds: &[LeftOver]| if kinds.contains(&self.late.left_over) { waits.left_over_ns } else { 0.0 };
+        let slight_waits_ns = waits.brief_ns + left_over_if(&[LeftOver::Slight]);
+        let communication_ns = transfer_ns + slight_waits_ns;
+        let exposed_ns = if self.is_traced { communication_ns } else { 0.0 };
+        let unexplained = [
+            (Unexplained::UntracedCommunication, communication_ns - exposed_ns),
+            (Unexplained::UnseenOwnTime, own.unseen_ns),
+            (Unexplained::IdleWhileTraced, own.of_tracing_ns),
+            (Unexplained::UnmatchedCalls, unsplit_ns),
+            (Unexplained::WaitsInFewSteps, left_over_if(&[LeftOver::TooFewStepsToTell])),
+            (Unexplained::WaitsForStages, waits.for_stages_ns),
+        ];
+        let largest = unexplained.into_iter().fold(unexplained[0], |most, it| if it.1 > most.1 { it } else { most });
+        let worst = stragglers.first();
+        vec![
+            Cause {
+                ranks: Vec::from_iter(BTreeSet::from_iter(stragglers.iter().map(|straggler| straggler.rank))),
+                lines: stragglers.iter().flat_map(|straggler| straggler.lines.first()).cloned().collect(),
+                kernel: worst.and_then(|worst| Some((worst.kernel.clone()?, worst.rank))),
+                ..self.plain(CauseKind::Straggler, waits.for_stragglers_ns)
+            },
+            self.pauses(waits.for_pauses_ns),
+            self.imbalance(left_over_if(&[LeftOver::Imbalance, LeftOver::ImbalanceOnHosts])),
+            Cause {
+                ranks: self.ranks.iter().map(|rank| rank.rank).collect(),
+                lines: lines.finish(),
+                ..self.plain(CauseKind::Host, own.idle_ns + waits.bound_by_host_ns)
+            },
+            self.plain(CauseKind::Transfer { waiting_share: self.share(slight_waits_ns) }, exposed_ns),
+            Cause { kernel: self.kernel_with_most(|times| times.iter().sum()), ..self.plain(CauseKind::Compute, own.compute_ns) },
+            self.plain(CauseKind::Unknown(largest.0), unexplained.iter().map(|(_, time_ns)| time_ns).sum()),
+        ]
+    }
+
+    fn share(&self, time_ns: f64) -> f64 {
+        time_ns / self.stretch.time_in(&self.stretch.watched).max(1) as f64
+    }
+
+    fn plain(&self, kind: CauseKind, time_ns: f64) -> Cause {
+        Cause { kind, share: self.share(time_ns), ranks: Vec::new(), lines: Vec::new(), kernel: None }
+    }
+
+    /// A cause that blames the late ranks of `delays`, with their lines unless their GPUs were at work meanwhile.
+    fn blaming(&self, delays: &[Delay], kind: CauseKind, time_ns: f64) -> Cause {
+        let is_on_gpus = late_ranks::is_on_the_host(self.ranks, self.stretch, delays) == Some(false);
+        Cause {
+            ranks: Vec::from_iter(BTreeSet::from_iter(delays.iter().map(|delay| self.ranks[delay.rank].rank))),
+            lines: if is_on_gpus { Vec::new() } else { named::lines_of(self.ranks, delays) },
+            ..self.plain(kind, time_ns)
+        }
+    }
+
+    fn pauses(&self, time_ns: f64) -> Cause {
+        let pauses = &self.late.pauses;
+        let spans = Vec::from_iter(BTreeSet::from_iter(pauses.iter().map(|pause| pause.span)));
+        let steps_between = |pair: &[usize]| self.stretch.spans[pair[0]..pair[1]].iter().map(|it| it.steps).sum::<u64>();
+        let has_steps = !self.stretch.phases.is_empty();
+        let kind = CauseKind::Pause {
+            times: spans.len(),
+            usual_ns: median_ns(pauses.iter().map(|pause| pause.lost_ns)) as u64,
+            every_steps: rangeshim_timeline::median(spans.windows(2).map(steps_between)).filter(|_| has_steps && spans.len() > 2),
+        };
+        self.blaming(pauses, kind, time_ns)
+    }
+
+    fn imbalance(&self, time_ns: f64) -> Cause {
+        let is_on_hosts = self.late.left_over == LeftOver::ImbalanceOnHosts;
+        let range = |times: &[f64]| {
+            let least_ns = if times.len() < self.ranks.len() { 0.0 } else { times.iter().copied().fold(f64::INFINITY, f64::min) };
+            times.iter().copied().fold(0.0, f64::max) - least_ns
+        };
+        let kernel = if is_on_hosts { None } else { self.kernel_with_most(range) };
+        Cause { kernel, ..self.blaming(&self.late.turns, CauseKind::Imbalance { is_on_hosts }, time_ns) }
+    }
+
+    /// The traced kernel whose times in a step, one for each rank that runs it, have the highest `score`. It comes with
+    /// the first rank that runs it.
+    fn kernel_with_most(&self, score: impl Fn(&[f64]) -> f64) -> Option<(Arc<KernelName>, RankId)> {
+        let mut kernels = BTreeMap::new();
+        for rank in self.ranks {
+            for (key, (name, time_ns)) in rank.kernels.by_name() {
+                kernels.entry(key).or_insert((name, rank.rank, Vec::new())).2.push(time_ns);
+            }
+        }
+        let scored = kernels.into_values().map(|(name, rank, times)| (score(&times), name, rank));
+        scored.max_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, name, rank)| (Arc::clone(name), rank))
+    }
+}

@@ -1,0 +1,169 @@
+//! Reduces each sampled stack of a host to the line that a user would look at.
+//!
+//! ```text
+//! frame, innermost first                        whose
+//! lib/python3.12/queue.py, in get               Python's
+//! torch/utils/data/dataloader.py, in _get_data  PyTorch's    it waits for a DataLoader's workers
+//! transformers/trainer.py, in get_batch_samples a package's  `inside`
+//! train.py, in <module>                         the user's   the site
+//! ```
+
+use rangeshim_protocol::hosts::HostRecord;
+use rangeshim_protocol::{Frame, Owner, Site};
+use rustc_hash::FxHashMap;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostLine {
+    /// The innermost line of the user's code, or else of an installed package, or else of anything.
+    pub site: Site,
+    /// The innermost line of a package, or else of PyTorch, that the site has called.
+    pub inside: Option<Site>,
+    pub data_loader: Option<DataLoaderUse>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum DataLoaderUse {
+    /// The thread makes a batch itself, since the DataLoader has no workers.
+    Loading,
+    WaitingForWorkers,
+}
+
+/// What the functions on a stack say that the job is doing, if not training.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Evaluation,
+    Generation,
+}
+
+/// The frames of one stack that decide its line, as indices.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct TellingFrames {
+    site: Option<(u32, Owner)>,
+    inside: Option<(u32, Owner)>,
+    data_loader: Option<DataLoaderUse>,
+    purpose: Option<Purpose>,
+}
+
+impl TellingFrames {
+    /// The telling frames of this stack once it has called `frame`, which has this `index` and `owner`.
+    fn after_calling(mut self, index: u32, frame: Frame<&str>, owner: Owner) -> TellingFrames {
+        if self.site.is_none_or(|(_, best)| owner >= best) {
+            self.site = Some((index, owner));
+            self.inside = None;
+        } else if owner != Owner::Interpreter && self.inside.is_none_or(|(_, best)| owner >= best) {
+            self.inside = Some((index, owner));
+        }
+        // PyTorch's DataLoader and torchdata's have these names in common.
+        match frame.function {
+            "_next_data" if frame.file.ends_with("dataloader.py") => self.data_loader = Some(DataLoaderUse::Loading),
+            "_get_data" if frame.file.ends_with("dataloader.py") => {
+                self.data_loader = Some(DataLoaderUse::WaitingForWorkers)
+            }
+            "generate" => self.purpose = Some(Purpose::Generation),
+            name if name.starts_with("evaluat") || name.starts_with("validat") => self.purpose = Some(Purpose::Evaluation),
+            _ => {}
+        }
+        self
+    }
+}
+
+/// The lines of one rank's stacks. Each distinct line is made once, when a sample first has it.
+pub struct LineFinder<'a> {
+    record: &'a HostRecord,
+    /// The telling frames of each stack, by its number.
+    of_stacks: Vec<TellingFrames>,
+    indices: FxHashMap<TellingFrames, Option<u32>>,
+    pub lines: Vec<HostLine>,
+}
+
+impl<'a> LineFinder<'a> {
+    pub fn new(record: &'a HostRecord) -> LineFinder<'a> {
+        let mut owners = FxHashMap::default();
+        let mut with_owner = |frame: Frame<&'a str>| (frame, *owners.entry(frame.file).or_insert_with(|| Owner::of(frame.file)));
+        let frames = Vec::from_iter(record.frames().map(|frame| frame.map(&mut with_owner)));
+        let mut of_stacks = vec![TellingFrames::default()];
+        for (caller, index) in record.stacks() {
+            let outer = of_stacks.get(caller as usize).copied().unwrap_or_default();
+            let frame = frames.get(index as usize).copied().flatten();
+            of_stacks.push(frame.map_or(outer, |(frame, owner)| outer.after_calling(index, frame, owner)));
+        }
+        LineFinder { record, of_stacks, indices: FxHashMap::default(), lines: Vec::new() }
+    }
+
+    pub fn purpose_of(&self, stack: u32) -> Option<Purpose> {
+        self.of_stacks.get(stack as usize)?.purpose
+    }
+
+    /// The index in `lines` of the line of the stack with this number, if it has any frame.
+    pub fn line_of(&mut self, stack: u32) -> Option<u32> {
+        let mut frames = *self.of_stacks.get(stack as usize)?;
+        let is_native = self.record.frame(frames.site?.0)?.line.is_none();
+        if is_native {
+            // Which native frame tells most depends on the whole stack, so each stack has an entry of its own.
+            frames = TellingFrames { site: Some((stack, Owner::Interpreter)), inside: frames.site, ..frames };
+        }
+        if let Some(known) = self.indices.get(&frames) {
+            return *known;
+        }
+        let line = if is_native { self.native_line(stack) } else { self.python_line(frames) };
+        let index = line.map(|line| {
+            self.lines.push(line);
+            self.lines.len() as u32 - 1
+        });
+        *self.indices.entry(frames).or_insert(index)
+    }
+
+    fn native_line(&self, stack: u32) -> Option<HostLine> {
+        let site = Site::of(&Vec::from_iter(self.record.stack(stack).map(Frame::into_owned)))?;
+        Some(HostLine { site: Site { via: None, ..site }, inside: None, data_loader: None })
+    }
+
+    fn python_line(&self, frames: TellingFrames) -> Option<HostLine> {
+        let site = |(index, _): (u32, Owner)| {
+            let Frame { file, line, function } = self.record.frame(index)?.into_owned();
+            Some(Site { file, line, function, via: None })
+        };
+        Some(HostLine { site: site(frames.site?)?, inside: frames.inside.and_then(site), data_loader: frames.data_loader })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rangeshim_protocol::hosts::{HostState, HostWriter};
+
+    use super::*;
+
+    /// The line of a stack of words like `file:function`, outermost first, in which `@` is the folder of packages.
+    fn line(stack: &str) -> String {
+        let frame = |(line, word): (u32, &str)| {
+            let (file, function) = word.split_once(':').unwrap();
+            Frame { file: file.replace('@', "/lib/python3.12/site-packages"), line: Some(line), function: function.into() }
+        };
+        let frames = Vec::from_iter((1..).zip(stack.split(' ')).map(frame));
+        let mut writer = HostWriter::default();
+        writer.add(0, &Vec::from_iter(frames.iter().rev()), HostState::default());
+        let record = writer.take_line().unwrap();
+        let mut finder = LineFinder::new(&record);
+        let at = finder.line_of(record.samples[0].stack).unwrap();
+        let HostLine { site, inside, data_loader } = &finder.lines[at as usize];
+        format!("{site} / {} / {data_loader:?}", inside.as_ref().map_or("-".into(), Site::to_string))
+    }
+
+    #[test]
+    fn it_is_the_users_innermost_line_and_the_packages_inside_it() {
+        let stack = "train.py:main @/hf/trainer.py:train @/hf/llama.py:forward @/torch/nn/linear.py:forward";
+        assert_eq!(line(stack), "train.py:1 in main / llama.py:3 in forward / None");
+        assert_eq!(line(&format!("{stack} hooks.py:log /lib/python3.12/json.py:dumps")), "hooks.py:5 in log / - / None");
+        assert_eq!(line("/lib/python3.12/runpy.py:run @/titan/train.py:step"), "train.py:2 in step / - / None");
+    }
+
+    #[test]
+    fn a_data_loader_either_loads_or_waits() {
+        let next = "train.py:main @/torch/utils/data/dataloader.py:_next_data";
+        assert_eq!(line(&format!("{next} data.py:__getitem__")), "data.py:3 in __getitem__ / - / Some(Loading)");
+        assert_eq!(
+            line(&format!("{next} @/torch/utils/data/dataloader.py:_get_data /lib/python3.12/queue.py:get")),
+            "train.py:1 in main / dataloader.py:3 in _get_data / Some(WaitingForWorkers)"
+        );
+    }
+}

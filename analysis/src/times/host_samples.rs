@@ -1,0 +1,112 @@
+//! One rank's samples of its host, sorted into spans.
+
+use std::ops::{AddAssign, Range};
+
+use rangeshim_protocol::hosts::{self, HostRecord};
+
+use super::host_lines::{HostLine, LineFinder, Purpose};
+use crate::thresholds::{FEWEST_HOST_SAMPLES, LEAST_SAMPLED_SHARE};
+
+const INTERVAL_NS: f64 = hosts::INTERVAL.as_nanos() as f64;
+
+#[derive(Clone, Copy)]
+pub struct SampledMoment {
+    /// An index into [`RankSamples::lines`].
+    pub line: Option<u32>,
+    /// Whether the GPU was idle. `None` if that is not known, or if one of NCCL's kernels had the GPU to itself.
+    pub is_idle: Option<bool>,
+    pub is_launching: bool,
+    pub purpose: Option<Purpose>,
+}
+
+#[derive(Default)]
+pub struct RankSamples {
+    pub lines: Vec<HostLine>,
+    moments: Vec<SampledMoment>,
+    /// For each span, the indices of its `moments`.
+    of_spans: Vec<Range<u32>>,
+}
+
+impl RankSamples {
+    /// Sorts the samples in `record` into `spans`. `is_communicating` tells whether communication was exposed at a time.
+    pub fn of(record: &HostRecord, spans: &[Range<i64>], is_communicating: impl Fn(i64) -> bool) -> RankSamples {
+        if record.samples.is_empty() {
+            return RankSamples::default();
+        }
+        let mut finder = LineFinder::new(record);
+        // A native thread's stack is known only at its launches, so the time before a launch goes to that launch.
+        let mut next_launch = hosts::NO_STACK;
+        let mut samples = record.samples.clone();
+        samples.sort_by_key(|sample| sample.time);
+        for sample in samples.iter_mut().rev() {
+            if sample.state.is_stack_of_a_launch {
+                next_launch = sample.stack;
+            } else if sample.stack == hosts::NO_STACK {
+                sample.stack = next_launch;
+            }
+        }
+        let mut moments = Vec::new();
+        let mut of_spans = Vec::new();
+        for span in spans {
+            let first = moments.len() as u32;
+            let from = samples.partition_point(|sample| sample.time < span.start);
+            moments.extend(samples[from..].iter().take_while(|sample| sample.time < span.end).map(|it| SampledMoment {
+                line: finder.line_of(it.stack),
+                is_idle: if is_communicating(it.time) { None } else { it.state.is_gpu_idle },
+                is_launching: it.state.is_launching,
+                purpose: finder.purpose_of(it.stack),
+            }));
+            of_spans.push(first..moments.len() as u32);
+        }
+        RankSamples { lines: finder.lines, moments, of_spans }
+    }
+
+    pub fn in_span(&self, span: usize) -> &[SampledMoment] {
+        self.of_spans.get(span).map_or(&[], |places| &self.moments[places.start as usize..places.end as usize])
+    }
+
+    pub fn count_in(&self, spans: &[usize]) -> SampleCounts {
+        let mut counts = SampleCounts::default();
+        for moment in spans.iter().flat_map(|span| self.in_span(*span)) {
+            counts += SampleCounts {
+                all: 1,
+                own: moment.is_idle.is_some().into(),
+                idle: (moment.is_idle == Some(true)).into(),
+                launching: moment.is_launching.into(),
+            };
+        }
+        counts
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct SampleCounts {
+    all: u64,
+    /// The samples that fell in the rank's own time, outside exposed communication, and tell whether the GPU was idle.
+    own: u64,
+    idle: u64,
+    launching: u64,
+}
+
+impl AddAssign for SampleCounts {
+    fn add_assign(&mut self, other: SampleCounts) {
+        self.all += other.all;
+        self.own += other.own;
+        self.idle += other.idle;
+        self.launching += other.launching;
+    }
+}
+
+impl SampleCounts {
+    /// For which share of `own_ns`, the time outside exposed communication, the GPU was idle. `None` if the samples are
+    /// too few to tell.
+    pub fn idle_share(self, own_ns: f64) -> Option<f64> {
+        let is_enough = self.own >= FEWEST_HOST_SAMPLES && self.own as f64 * INTERVAL_NS >= LEAST_SAMPLED_SHARE * own_ns;
+        is_enough.then(|| self.idle as f64 / self.own as f64)
+    }
+
+    /// For about how much of `time_ns` the host was launching kernels.
+    pub fn launching_ns(self, time_ns: f64) -> f64 {
+        self.launching as f64 * INTERVAL_NS.min(time_ns / self.all.max(1) as f64)
+    }
+}

@@ -1,0 +1,284 @@
+//! Cuts the time in which all ranks were timed into *spans*, between the same moments on all of them. A span is a step,
+//! several steps in a row, or the time between two steps.
+//!
+//! ```text
+//! start-up |step|step|  step  |  step  |  step  |step|step|    between    |step|
+//!           untraced  disturbed  traced  disturbed untraced
+//! ```
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rangeshim_timeline::median;
+
+use super::clocks::TimeOrigin;
+use super::cover::Cover;
+use super::overview::Overview;
+use super::phases::{Phase, Rhythm};
+use super::timed::Timed;
+use crate::job::RankId;
+use crate::thresholds::{FEWEST_UNTRACED_STEPS, MOST_GRAPH_SHARE};
+
+/// A long run's steps are put together into about this many spans at most. A job with many ranks gets fewer, which
+/// bounds the memory.
+const MOST_SPANS: usize = 8192;
+const FEWEST_SPANS: usize = 16;
+const MOST_SPANS_OF_ALL_RANKS: usize = 1 << 19;
+/// A run without any step is cut into this many spans of equal length.
+const SPANS_WITHOUT_STEPS: i64 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tracing {
+    Untraced,
+    /// Some rank was being traced, or was being held to attach or detach CUPTI.
+    Disturbed,
+    /// All ranks were in the window that the report is of.
+    Traced,
+}
+
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub during: Range<i64>,
+    /// This is 1 for the time between two steps.
+    pub steps: u64,
+    /// The index of the steps' phase, or `None` for the time between two steps.
+    pub phase: Option<usize>,
+    pub tracing: Tracing,
+}
+
+impl Span {
+    pub fn length_ns(&self) -> u64 {
+        self.during.end.abs_diff(self.during.start)
+    }
+
+    pub fn step_ns(&self) -> u64 {
+        self.length_ns() / self.steps
+    }
+}
+
+/// The time after start-up in which every rank of a set of connected ranks was timed.
+pub struct Stretch {
+    /// In order of time. There is at least one.
+    pub spans: Vec<Span>,
+    /// The phases that `spans` refer to, without their steps.
+    pub phases: Vec<Phase>,
+    /// The indices of the spans that the answer accounts for: the untraced ones, if they are enough.
+    pub watched: Vec<usize>,
+    /// The indices of the spans in which the job's step is studied closely. They are of one phase, and are its traced
+    /// ones if it has any.
+    pub studied: Vec<usize>,
+    /// Those of `studied` whose step time is nearest to the median, the nearest first. The parts of a step are averaged
+    /// over these.
+    pub typical: Vec<usize>,
+    /// How long the job had been making timed calls when the first span began.
+    pub start_up_ns: u64,
+}
+
+impl Stretch {
+    pub fn steps_in(&self, places: &[usize]) -> u64 {
+        places.iter().map(|at| self.spans[*at].steps).sum()
+    }
+
+    pub fn time_in(&self, places: &[usize]) -> u64 {
+        places.iter().map(|at| self.spans[*at].length_ns()).fold(0, u64::saturating_add)
+    }
+
+    /// The indices of the watched spans of `phase`.
+    pub fn watched_in(&self, phase: Option<usize>) -> Vec<usize> {
+        self.watched.iter().copied().filter(|at| self.spans[*at].phase == phase).collect()
+    }
+
+    /// The first of the `studied` spans.
+    pub fn studied_span(&self) -> Option<&Span> {
+        self.studied.first().map(|at| &self.spans[*at])
+    }
+
+    pub fn during(&self) -> Range<i64> {
+        self.spans[0].during.start..self.spans[self.spans.len() - 1].during.end
+    }
+}
+
+/// When one rank was timed and traced, by its own clock.
+struct RankCoverage {
+    origin: TimeOrigin,
+    timed: Range<i64>,
+    in_the_window: Option<Range<i64>>,
+    disturbed: Vec<Range<i64>>,
+    has_a_trace: bool,
+    is_mostly_graphs: bool,
+}
+
+/// When each of some connected ranks was timed, and where the steps lie on the one rank that defines them.
+#[derive(Default)]
+pub struct Coverage {
+    ranks: BTreeMap<RankId, RankCoverage>,
+    rhythm: Option<(RankId, Rhythm)>,
+}
+
+impl Coverage {
+    /// Adds the rank `timed`, which must have been added to `overview` already. Only the rank that defines the steps
+    /// comes with a `rhythm`.
+    pub fn add(&mut self, overview: &Overview, timed: &Timed, rhythm: Option<Rhythm>) {
+        let Some(extent) = timed.extent(|_| true) else { return };
+        let graphs = timed.launches_as_made().into_iter().filter(|sample| timed.kind_of(sample).graph);
+        let in_graphs_ns: f64 = graphs.map(|sample| sample.time as f64).sum();
+        // Start-up makes the record longer, so the graphs' share is that of the time since the first of them.
+        let first_graph = timed.samples.iter().find(|sample| timed.kind_of(sample).graph);
+        let since_ns = extent.end.abs_diff(first_graph.map_or(extent.start, |sample| sample.start));
+        let own = RankCoverage {
+            origin: overview.clocks.origin(timed),
+            in_the_window: timed.extent(|sample| sample.launch().is_some()),
+            disturbed: timed.disturbed.clone(),
+            has_a_trace: timed.activity.is_some(),
+            is_mostly_graphs: in_graphs_ns > MOST_GRAPH_SHARE * since_ns as f64,
+            timed: extent,
+        };
+        self.ranks.insert(timed.rank, own);
+        self.rhythm = rhythm.map(|rhythm| (timed.rank, rhythm)).or(self.rhythm.take());
+    }
+
+    pub fn has(&self, rank: RankId) -> bool {
+        self.ranks.contains_key(&rank)
+    }
+
+    pub fn lacks_a_trace(&self) -> bool {
+        self.ranks.values().any(|rank| !rank.has_a_trace)
+    }
+
+    /// Whether some rank spends much of its time in CUDA graphs, inside which only a trace can see.
+    pub fn is_mostly_graphs(&self) -> bool {
+        self.ranks.values().any(|rank| rank.is_mostly_graphs)
+    }
+
+    /// Cuts the time into spans, of which the `wanted` steps nearest to the median are marked as typical. `overview` must
+    /// have had its clocks aligned. A rank that was timed for under half the time, such as an idle server's, is left out
+    /// from now on.
+    pub fn stretch(&mut self, overview: &Overview, wanted: usize) -> Option<Stretch> {
+        let (leader, mut rhythm) = self.rhythm.take()?;
+        let origin = self.ranks.get(&leader)?.origin;
+        let start_up_ns = rhythm.during.start.abs_diff(self.ranks[&leader].timed.start);
+        let whole = overview.on_axis(origin, &rhythm.during);
+        self.ranks.retain(|_, rank| {
+            let own = overview.on_axis(rank.origin, &rank.timed);
+            own.end.min(whole.end).saturating_sub(own.start.max(whole.start)) >= whole.end.saturating_sub(whole.start) / 2
+        });
+        let timed = common(self.ranks.values().map(|rank| Some(overview.on_axis(rank.origin, &rank.timed))))?;
+        let in_the_window = self.ranks.values().map(|it| Some(overview.on_axis(it.origin, it.in_the_window.as_ref()?)));
+        let in_the_window = common(in_the_window);
+        let disturbed = self.ranks.values().flat_map(|rank| rank.disturbed.iter().map(|it| (rank.origin, it)));
+        let disturbed = Cover::of(disturbed.map(|(origin, during)| overview.on_axis(origin, during)));
+
+        let mut steps = Vec::new();
+        for (at, phase) in rhythm.phases.iter_mut().enumerate() {
+            steps.extend(std::mem::take(&mut phase.steps).iter().map(|step| (overview.on_axis(origin, step), at)));
+        }
+        let mut spans = cut(whole.start.max(timed.start)..whole.end.min(timed.end), steps, &timed);
+        for span in &mut spans {
+            // Ranks end a step at slightly different moments, so a disturbance must reach well into a span to count.
+            if in_the_window.as_ref().is_some_and(|window| holds(window, &span.during)) {
+                span.tracing = Tracing::Traced;
+            } else if disturbed.within(&span.during) > span.length_ns() / 100 {
+                span.tracing = Tracing::Disturbed;
+            }
+        }
+        let most_spans = (MOST_SPANS_OF_ALL_RANKS / self.ranks.len()).clamp(FEWEST_SPANS, MOST_SPANS);
+        let spans = merged(spans, most_spans);
+        let watched = self.watched(&spans);
+        let studied = self.studied(&spans, &watched);
+        let typical = nearest_to_the_median(&spans, &studied, wanted);
+        (!watched.is_empty()).then_some(Stretch { spans, phases: rhythm.phases, watched, studied, typical, start_up_ns })
+    }
+
+    /// The indices of the `spans` that the answer accounts for.
+    fn watched(&self, spans: &[Span]) -> Vec<usize> {
+        let places = |tracing: Tracing| (0..spans.len()).filter(move |at| spans[*at].tracing == tracing);
+        let untraced_steps: u64 = places(Tracing::Untraced).map(|at| spans[at].steps).sum();
+        if self.is_mostly_graphs() && !self.lacks_a_trace() && places(Tracing::Traced).next().is_some() {
+            places(Tracing::Traced).collect()
+        } else if untraced_steps < FEWEST_UNTRACED_STEPS {
+            (0..spans.len()).filter(|at| spans[*at].tracing != Tracing::Disturbed).collect()
+        } else {
+            places(Tracing::Untraced).collect()
+        }
+    }
+
+    /// The indices of the traced steps of the longest phase that has any, or else of the watched steps of the longest.
+    fn studied(&self, spans: &[Span], watched: &[usize]) -> Vec<usize> {
+        let is_traced = |at: &usize| spans[*at].tracing == Tracing::Traced && !self.lacks_a_trace();
+        let mut places = Vec::from_iter((0..spans.len()).filter(|at| is_traced(at) && spans[*at].phase.is_some()));
+        if places.is_empty() {
+            places = watched.to_vec();
+        }
+        let longest_phase = places.iter().filter_map(|at| spans[*at].phase).min();
+        places.retain(|at| longest_phase.is_some() && spans[*at].phase == longest_phase);
+        places
+    }
+}
+
+/// The time that all of `ranges` have in common, unless one is missing.
+fn common(ranges: impl Iterator<Item = Option<Range<i64>>>) -> Option<Range<i64>> {
+    ranges.reduce(|one, other| one.zip(other).map(|(one, other)| one.start.max(other.start)..one.end.min(other.end)))?
+}
+
+/// Whether `outer` holds `step`. The last launch of a step ends a little later on one rank than on another, so up to 1%
+/// of the step may lie past the end.
+fn holds(outer: &Range<i64>, step: &Range<i64>) -> bool {
+    let slack = (step.end.abs_diff(step.start) / 100) as i64;
+    step.start >= outer.start && step.end.saturating_sub(slack) <= outer.end
+}
+
+/// Cuts the time `during` into those `steps` that lie within `timed`, each with its phase, and the times between them.
+fn cut(during: Range<i64>, mut steps: Vec<(Range<i64>, usize)>, timed: &Range<i64>) -> Vec<Span> {
+    let span = |during: Range<i64>, phase| Span { during, steps: 1, phase, tracing: Tracing::Untraced };
+    steps.retain(|(step, _)| !step.is_empty() && holds(timed, step));
+    steps.sort_by_key(|(step, _)| step.start);
+    let Some(usual_ns) = median(steps.iter().map(|(step, _)| step.end.abs_diff(step.start))) else {
+        let length = during.end.saturating_sub(during.start) / SPANS_WITHOUT_STEPS;
+        let edge = |at: i64| during.start.saturating_add(at * length);
+        return (0..SPANS_WITHOUT_STEPS).filter(|_| length > 0).map(|at| span(edge(at)..edge(at + 1), None)).collect();
+    };
+    let mut spans = Vec::new();
+    let mut end = steps[0].0.start;
+    for (step, phase) in steps {
+        if step.start < end {
+            continue;
+        }
+        if step.start > end {
+            spans.push(span(end..step.start, None));
+        }
+        end = step.end;
+        spans.push(span(step, Some(phase)));
+    }
+    // What follows the last step is the beginning of another, unless it is far too long for that.
+    if during.end.saturating_sub(end) > usual_ns.saturating_mul(2).try_into().unwrap_or(i64::MAX) {
+        spans.push(span(end..during.end, None));
+    }
+    spans
+}
+
+/// Puts untraced steps in a row together, so that about `most` spans are left.
+fn merged(spans: Vec<Span>, most: usize) -> Vec<Span> {
+    let steps_in_a_span = spans.len().div_ceil(most).max(1);
+    let are_alike = |one: &Span, next: &Span| {
+        one.phase.is_some() && one.phase == next.phase && one.tracing == next.tracing && one.tracing != Tracing::Traced
+    };
+    let join = |steps: &[Span]| Span {
+        during: steps[0].during.start..steps[steps.len() - 1].during.end,
+        steps: steps.len() as u64,
+        ..steps[0]
+    };
+    spans.chunk_by(are_alike).flat_map(|run| run.chunks(steps_in_a_span)).map(join).collect()
+}
+
+/// Those of the `places` in `spans` that hold the `wanted` steps whose time is nearest to the median, the nearest first.
+fn nearest_to_the_median(spans: &[Span], places: &[usize], wanted: usize) -> Vec<usize> {
+    let usual_ns = median(places.iter().map(|at| spans[*at].step_ns())).unwrap_or(0);
+    let mut nearest = places.to_vec();
+    nearest.sort_by_key(|at| spans[*at].step_ns().abs_diff(usual_ns));
+    let mut steps = 0;
+    nearest.retain(|at| {
+        steps += spans[*at].steps as usize;
+        steps - (spans[*at].steps as usize) < wanted.max(1)
+    });
+    nearest
+}

@@ -1,0 +1,211 @@
+//! Decides when a job that `explain` watches is traced, and when it has been watched for long enough. This module does no
+//! I/O and reads no clock.
+//!
+//! ```text
+//! second   the job shows                    the order
+//! 0        broadcasts, then compiling
+//! 41       a first step
+//! 43       three more, for over a second    open window 1
+//! 44       six steps since all were ready   close it
+//! 61       20 s since the first step        end the watch
+//! ```
+//!
+//! The trace comes early, so that a short job has one too. If what was traced turns out to be part of the start-up, or
+//! only a layer, another window follows.
+
+use std::time::Duration;
+
+use rangeshim_analysis::times::{SeenSteps, WatchProgress};
+use rangeshim_protocol::WatchTime;
+use rangeshim_protocol::trace::{self, SPARE_STEPS, State, Window};
+
+const MOST_WINDOWS: u32 = 3;
+/// The job is traced once it has made this many steps, for this long.
+const STEPS_BEFORE_A_TRACE: usize = 3;
+const TIME_BEFORE_A_TRACE: Duration = Duration::from_secs(1);
+/// Steps that train nothing may be part of the start-up. They are traced only after this long, or after
+/// [`LONGEST_LOADING`] if they look like the loading of a model.
+const TIME_IN_DOUBT: Duration = Duration::from_secs(8);
+const LONGEST_LOADING: Duration = Duration::from_secs(120);
+/// Steps that take this long are traced without spare ones, which would delay the answer.
+const LONG_STEP: Duration = Duration::from_millis(500);
+/// A job without steps is traced for this long.
+const TRACE_WITHOUT_STEPS: Duration = Duration::from_secs(1);
+/// A watch of the usual length is extended until this many steps, and this much time, were seen outside the trace.
+const FEWEST_STEPS: usize = 6;
+const SHORTEST_UNTRACED: Duration = Duration::from_secs(12);
+/// The watch ends with what has been seen once it is overdue by this long.
+const LONGEST_DELAY: Duration = Duration::from_secs(900);
+
+pub struct Conductor {
+    /// The latest order. Its number is 0 before any window has opened.
+    pub window: Window,
+    /// How long the user wants the job watched, if they have said.
+    length: Option<Duration>,
+    opened_at: Duration,
+    /// Set once all processes are tracing: when that was by our clock, and by the job's.
+    ready: Option<(Duration, i64)>,
+}
+
+/// What is known of the job at one moment.
+pub struct Seen {
+    /// The time since the job's first timed call.
+    pub now: Duration,
+    pub progress: WatchProgress,
+    /// Whether all processes have had time to see the open window, and none says that it is not tracing yet.
+    pub are_all_ready: bool,
+}
+
+impl Conductor {
+    pub fn new(wanted: u32, length: Option<Duration>) -> Conductor {
+        // The command's policy comes from variables, and so is the job's first request, and has no serial number.
+        let window = Window { format: trace::FORMAT, ordinal: 1, wanted, ..Window::default() };
+        Conductor { window, length, opened_at: Duration::ZERO, ready: None }
+    }
+
+    /// The job's time from which [`SeenSteps::since_mark`] is to count.
+    pub fn mark(&self) -> i64 {
+        self.ready.map_or(i64::MAX, |(_, mark)| mark)
+    }
+
+    /// For how long the window has been open at the time `now`.
+    pub fn open_for(&self, now: Duration) -> Duration {
+        now.saturating_sub(self.opened_at)
+    }
+
+    /// Updates `window`, and returns whether it has changed.
+    pub fn decide(&mut self, seen: &Seen) -> bool {
+        let next = match self.window.state {
+            State::Open => self.is_trace_done(seen).then_some(State::Closed),
+            State::Closed if seen.now > self.length.unwrap_or_default() + LONGEST_DELAY => Some(State::Last),
+            State::Closed if self.needs_a_trace(&seen.progress) => Some(State::Open),
+            State::Closed => (self.time_left(&seen.progress) == Some(Duration::ZERO)).then_some(State::Last),
+            State::Last => None,
+        };
+        let Some(state) = next else { return false };
+        if state == State::Open {
+            self.window.number += 1;
+            self.window.step_ns = seen.progress.steps.map_or(0, |steps| steps.step_ns);
+            self.opened_at = seen.now;
+            self.ready = None;
+        }
+        self.window.state = state;
+        true
+    }
+
+    /// How much longer the job must be watched, or `None` while it may still be starting up.
+    pub fn time_left(&self, progress: &WatchProgress) -> Option<Duration> {
+        let since_start_up = Duration::from_nanos(progress.since_start_up_ns);
+        let untraced = Duration::from_nanos(progress.untraced_ns);
+        let length = self.length.unwrap_or(WatchTime::USUAL);
+        let steps = progress.steps.filter(|steps| self.are_past_start_up(steps, since_start_up));
+        // Without steps, the sign that start-up is over is that calls keep coming.
+        let keeps_calling = 2.0 * progress.active_seconds as f64 >= length.as_secs_f64();
+        if steps.is_none() && (progress.steps.is_some() || !keeps_calling) {
+            return None;
+        }
+        if self.length.is_some() {
+            return Some(length.saturating_sub(untraced));
+        }
+        let missing_steps = |it: SeenSteps| Duration::from_nanos(it.step_ns) * FEWEST_STEPS.saturating_sub(it.untraced) as u32;
+        let for_steps = steps.map(missing_steps).unwrap_or_default();
+        Some(length.saturating_sub(since_start_up).max(SHORTEST_UNTRACED.saturating_sub(untraced)).max(for_steps))
+    }
+
+    fn are_past_start_up(&self, steps: &SeenSteps, since_start_up: Duration) -> bool {
+        let in_doubt = TIME_IN_DOUBT.min(self.length.unwrap_or(TIME_IN_DOUBT));
+        steps.trains || since_start_up >= if steps.may_be_loading { LONGEST_LOADING } else { in_doubt }
+    }
+
+    fn needs_a_trace(&self, progress: &WatchProgress) -> bool {
+        let Some(left) = self.time_left(progress).filter(|_| self.window.number < MOST_WINDOWS) else { return false };
+        let Some(steps) = progress.steps else { return self.window.number == 0 && left.is_zero() };
+        let has_lasted = Duration::from_nanos(progress.since_start_up_ns) >= TIME_BEFORE_A_TRACE;
+        steps.traced == 0 && (left.is_zero() || (has_lasted && steps.untraced >= STEPS_BEFORE_A_TRACE))
+    }
+
+    /// Whether the open window has held enough steps since all processes were ready, or has run out of time.
+    fn is_trace_done(&mut self, seen: &Seen) -> bool {
+        let open_for = self.open_for(seen.now);
+        let Some((ready_at, _)) = self.ready else {
+            if seen.are_all_ready || open_for > self.window.longest() / 2 {
+                self.ready = Some((seen.now, seen.progress.now));
+            }
+            return false;
+        };
+        let spare = if Duration::from_nanos(self.window.step_ns) < LONG_STEP { SPARE_STEPS } else { 0 };
+        let has_enough = match seen.progress.steps {
+            Some(steps) => steps.since_mark >= (self.window.wanted + spare) as usize,
+            None => seen.now - ready_at >= TRACE_WITHOUT_STEPS,
+        };
+        has_enough || open_for > self.window.longest()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: Duration = Duration::from_millis(100);
+
+    /// The second of each order for a job whose start-up ends at second 10, after which it makes steps of this length, if
+    /// any. With `misses_traces`, no window holds a step.
+    fn orders(length: Option<u64>, step: Option<SeenSteps>, misses_traces: bool) -> Vec<(u64, State)> {
+        let mut conductor = Conductor::new(3, length.map(Duration::from_secs));
+        let mut traced_ns = 0;
+        let mut orders = Vec::new();
+        for now in (0..20_000).map(|tick| TICK * tick) {
+            traced_ns += if conductor.window.state == State::Open { TICK.as_nanos() as u64 } else { 0 };
+            let since_ns = now.saturating_sub(Duration::from_secs(10)).as_nanos() as u64;
+            let steps = step.filter(|step| since_ns >= 2 * step.step_ns).map(|step| SeenSteps {
+                untraced: ((since_ns - traced_ns) / step.step_ns) as usize,
+                traced: if misses_traces { 0 } else { (traced_ns / step.step_ns) as usize },
+                since_mark: ((since_ns as i64).saturating_sub(conductor.mark()).max(0) as u64 / step.step_ns) as usize,
+                ..step
+            });
+            let progress = WatchProgress {
+                since_start_up_ns: since_ns,
+                untraced_ns: since_ns - traced_ns,
+                steps,
+                now: since_ns as i64,
+                active_seconds: since_ns / 1_000_000_000,
+            };
+            if conductor.decide(&Seen { now, progress, are_all_ready: true }) {
+                orders.push((now.as_secs(), conductor.window.state));
+            }
+        }
+        orders
+    }
+
+    fn training(milliseconds: u64) -> Option<SeenSteps> {
+        Some(SeenSteps { step_ns: milliseconds * 1_000_000, trains: true, ..SeenSteps::default() })
+    }
+
+    #[test]
+    fn a_job_is_traced_early_and_watched_for_twenty_seconds() {
+        assert_eq!(orders(None, training(100), false), [(11, State::Open), (11, State::Closed), (30, State::Last)]);
+    }
+
+    #[test]
+    fn steps_of_two_seconds_are_done_within_thirty_and_longer_ones_get_more_time() {
+        assert_eq!(orders(None, training(2000), false).last(), Some(&(30, State::Last)));
+        assert_eq!(orders(None, training(10_000), false).last(), Some(&(100, State::Last)));
+    }
+
+    #[test]
+    fn a_length_that_the_user_gives_leaves_the_trace_out() {
+        assert_eq!(orders(Some(5), training(400), false), [(11, State::Open), (13, State::Closed), (17, State::Last)]);
+    }
+
+    #[test]
+    fn a_job_without_steps_is_traced_at_the_end_and_one_that_may_be_loading_is_given_time() {
+        assert_eq!(orders(None, None, false), [(30, State::Open), (31, State::Closed), (31, State::Last)]);
+        let loading = SeenSteps { step_ns: 1_000_000, may_be_loading: true, ..SeenSteps::default() };
+        assert_eq!(orders(None, Some(loading), false)[0], (130, State::Open));
+    }
+
+    #[test]
+    fn traces_that_miss_the_step_are_tried_three_times() {
+        assert_eq!(orders(None, training(100), true).iter().filter(|(_, state)| *state == State::Open).count(), 3);
+    }
+}
