@@ -131,7 +131,8 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
         _ if !is_asked_for => {}
         Some(_) if is_under_way && !is_answer_owed => problems.warn(ProblemKind::NoAnswerYet),
         Some(why) => {
-            let why = if why == NoStep::NoNccl && records.has_unreadable_journals { NoStep::JournalsMissing } else { why };
+            let why =
+                if why == NoStep::NoNccl && records.has_unreadable_journals { NoStep::JournalsMissing } else { why };
             problems.add(if is_answer_owed { Severity::Error } else { Severity::Warning }, ProblemKind::NoStep(why));
         }
         None if is_under_way => problems.warn(ProblemKind::StillWatching),

@@ -103,7 +103,9 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
     /// How many of the studied steps all ranks have in the window.
     fn traced_steps(&self) -> usize {
         let stretch = self.components.first().and_then(|component| component.stretch.as_ref());
-        stretch.map_or(0, |it| it.spans.iter().filter(|span| span.tracing == Tracing::Traced && span.phase == Some(0)).count())
+        stretch.map_or(0, |it| {
+            it.spans.iter().filter(|span| span.tracing == Tracing::Traced && span.phase == Some(0)).count()
+        })
     }
 }
 

@@ -60,7 +60,9 @@ impl TellingFrames {
                 self.data_loader = Some(DataLoaderUse::WaitingForWorkers)
             }
             "generate" => self.purpose = Some(Purpose::Generation),
-            name if name.starts_with("evaluat") || name.starts_with("validat") => self.purpose = Some(Purpose::Evaluation),
+            name if name.starts_with("evaluat") || name.starts_with("validat") => {
+                self.purpose = Some(Purpose::Evaluation)
+            }
             _ => {}
         }
         self
@@ -79,7 +81,8 @@ pub struct LineFinder<'a> {
 impl<'a> LineFinder<'a> {
     pub fn new(record: &'a HostRecord) -> LineFinder<'a> {
         let mut owners = FxHashMap::default();
-        let mut with_owner = |frame: Frame<&'a str>| (frame, *owners.entry(frame.file).or_insert_with(|| Owner::of(frame.file)));
+        let mut with_owner =
+            |frame: Frame<&'a str>| (frame, *owners.entry(frame.file).or_insert_with(|| Owner::of(frame.file)));
         let frames = Vec::from_iter(record.frames().map(|frame| frame.map(&mut with_owner)));
         let mut of_stacks = vec![TellingFrames::default()];
         for (caller, index) in record.stacks() {
@@ -123,7 +126,11 @@ impl<'a> LineFinder<'a> {
             let Frame { file, line, function } = self.record.frame(index)?.into_owned();
             Some(Site { file, line, function, via: None })
         };
-        Some(HostLine { site: site(frames.site?)?, inside: frames.inside.and_then(site), data_loader: frames.data_loader })
+        Some(HostLine {
+            site: site(frames.site?)?,
+            inside: frames.inside.and_then(site),
+            data_loader: frames.data_loader,
+        })
     }
 }
 
@@ -137,7 +144,11 @@ mod tests {
     fn line(stack: &str) -> String {
         let frame = |(line, word): (u32, &str)| {
             let (file, function) = word.split_once(':').unwrap();
-            Frame { file: file.replace('@', "/lib/python3.12/site-packages"), line: Some(line), function: function.into() }
+            Frame {
+                file: file.replace('@', "/lib/python3.12/site-packages"),
+                line: Some(line),
+                function: function.into(),
+            }
         };
         let frames = Vec::from_iter((1..).zip(stack.split(' ')).map(frame));
         let mut writer = HostWriter::default();
@@ -153,7 +164,10 @@ mod tests {
     fn it_is_the_users_innermost_line_and_the_packages_inside_it() {
         let stack = "train.py:main @/hf/trainer.py:train @/hf/llama.py:forward @/torch/nn/linear.py:forward";
         assert_eq!(line(stack), "train.py:1 in main / llama.py:3 in forward / None");
-        assert_eq!(line(&format!("{stack} hooks.py:log /lib/python3.12/json.py:dumps")), "hooks.py:5 in log / - / None");
+        assert_eq!(
+            line(&format!("{stack} hooks.py:log /lib/python3.12/json.py:dumps")),
+            "hooks.py:5 in log / - / None"
+        );
         assert_eq!(line("/lib/python3.12/runpy.py:run @/titan/train.py:step"), "train.py:2 in step / - / None");
     }
 

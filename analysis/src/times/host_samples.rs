@@ -50,11 +50,13 @@ impl RankSamples {
         for span in spans {
             let first = moments.len() as u32;
             let from = samples.partition_point(|sample| sample.time < span.start);
-            moments.extend(samples[from..].iter().take_while(|sample| sample.time < span.end).map(|it| SampledMoment {
-                line: finder.line_of(it.stack),
-                is_idle: if is_communicating(it.time) { None } else { it.state.is_gpu_idle },
-                is_launching: it.state.is_launching,
-                purpose: finder.purpose_of(it.stack),
+            moments.extend(samples[from..].iter().take_while(|sample| sample.time < span.end).map(|it| {
+                SampledMoment {
+                    line: finder.line_of(it.stack),
+                    is_idle: if is_communicating(it.time) { None } else { it.state.is_gpu_idle },
+                    is_launching: it.state.is_launching,
+                    purpose: finder.purpose_of(it.stack),
+                }
             }));
             of_spans.push(first..moments.len() as u32);
         }
@@ -101,7 +103,8 @@ impl SampleCounts {
     /// For which share of `own_ns`, the time outside exposed communication, the GPU was idle. `None` if the samples are
     /// too few to tell.
     pub fn idle_share(self, own_ns: f64) -> Option<f64> {
-        let is_enough = self.own >= FEWEST_HOST_SAMPLES && self.own as f64 * INTERVAL_NS >= LEAST_SAMPLED_SHARE * own_ns;
+        let is_enough =
+            self.own >= FEWEST_HOST_SAMPLES && self.own as f64 * INTERVAL_NS >= LEAST_SAMPLED_SHARE * own_ns;
         is_enough.then(|| self.idle as f64 / self.own as f64)
     }
 

@@ -141,7 +141,8 @@ impl KernelTimes {
     pub fn most_in_excess(&self, usual: &KernelTimes) -> Option<Arc<KernelName>> {
         let usual = usual.by_name();
         let excess = |(key, (name, time_ns)): (&str, (_, f64))| (name, time_ns - usual.get(key).map_or(0.0, |it| it.1));
-        let (name, excess_ns) = self.by_name().into_iter().map(excess).max_by(|one, other| one.1.total_cmp(&other.1))?;
+        let (name, excess_ns) =
+            self.by_name().into_iter().map(excess).max_by(|one, other| one.1.total_cmp(&other.1))?;
         (excess_ns > 0.0).then(|| Arc::clone(name))
     }
 

@@ -31,7 +31,9 @@ mod timed;
 mod timings;
 mod traced;
 
-pub use self::causes::{BlamedLine, Cause, CauseKind, PhaseKind, PhaseTimes, RankPauses, SlowCause, Straggler, Unexplained, Watch};
+pub use self::causes::{
+    BlamedLine, Cause, CauseKind, PhaseKind, PhaseTimes, RankPauses, SlowCause, Straggler, Unexplained, Watch,
+};
 pub use self::host_lines::{DataLoaderUse, HostLine};
 pub use self::joins::Waiting;
 pub use self::overview::Overview;

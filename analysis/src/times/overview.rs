@@ -47,4 +47,3 @@ impl Overview {
         during.start.saturating_add(zero)..during.end.saturating_add(zero)
     }
 }
-

@@ -73,7 +73,8 @@ impl Lanes<'_> {
             let own = (u8::MAX - transfer - waiting).saturating_sub(hidden);
             let computing = (usize::from(own) * busy).checked_div(to - from).map(|share| share as u8);
             let compute = hidden.saturating_add(computing.unwrap_or(0));
-            *slice = Slice { compute, copies: 0, waiting, transfer, unknown: if computing.is_none() { own } else { 0 } };
+            *slice =
+                Slice { compute, copies: 0, waiting, transfer, unknown: if computing.is_none() { own } else { 0 } };
         }
         slices
     }

@@ -160,7 +160,8 @@ impl Coverage {
         let whole = overview.on_axis(origin, &rhythm.during);
         self.ranks.retain(|_, rank| {
             let own = overview.on_axis(rank.origin, &rank.timed);
-            own.end.min(whole.end).saturating_sub(own.start.max(whole.start)) >= whole.end.saturating_sub(whole.start) / 2
+            own.end.min(whole.end).saturating_sub(own.start.max(whole.start))
+                >= whole.end.saturating_sub(whole.start) / 2
         });
         let timed = common(self.ranks.values().map(|rank| Some(overview.on_axis(rank.origin, &rank.timed))))?;
         let in_the_window = self.ranks.values().map(|it| Some(overview.on_axis(it.origin, it.in_the_window.as_ref()?)));
@@ -186,7 +187,14 @@ impl Coverage {
         let watched = self.watched(&spans);
         let studied = self.studied(&spans, &watched);
         let typical = nearest_to_the_median(&spans, &studied, wanted);
-        (!watched.is_empty()).then_some(Stretch { spans, phases: rhythm.phases, watched, studied, typical, start_up_ns })
+        (!watched.is_empty()).then_some(Stretch {
+            spans,
+            phases: rhythm.phases,
+            watched,
+            studied,
+            typical,
+            start_up_ns,
+        })
     }
 
     /// The indices of the `spans` that the answer accounts for.

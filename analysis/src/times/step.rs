@@ -88,7 +88,13 @@ pub struct Overlap {
 impl ExplainedStep {
     /// The breakdown of the typical steps of `stretch`, which must be traced ones. `leader` is the rank whose calls define
     /// the steps.
-    pub(super) fn new(leader: RankId, is_settled: bool, steps: &Stretch, watch: &Watch, ranks: Vec<RankSteps>) -> ExplainedStep {
+    pub(super) fn new(
+        leader: RankId,
+        is_settled: bool,
+        steps: &Stretch,
+        watch: &Watch,
+        ranks: Vec<RankSteps>,
+    ) -> ExplainedStep {
         let typical = || steps.typical.iter().map(|at| &steps.spans[*at]);
         let rank_parts = |rank: RankSteps| RankParts { rank: rank.rank, parts: rank.typical, picture: rank.picture };
         let traced_ns = typical().map(|span| span.step_ns() / steps.typical.len() as u64).sum();

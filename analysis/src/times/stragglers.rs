@@ -208,7 +208,8 @@ impl<'a> Comparison<'a> {
     /// Compares `ranks` over the steps in `spans`, and works out the least delay that can be told from noise.
     fn new(ranks: &[Vec<Parts>], standard: &[usize], spans: &'a [Span], conditions: Conditions) -> Comparison<'a> {
         let step_ns = median_ns(spans.iter().map(|span| span.step_ns() as f64));
-        let launches = ranks.iter().filter_map(|rank| median(rank.iter().map(|it| it.launches))).max().unwrap_or(0) as f64;
+        let launches =
+            ranks.iter().filter_map(|rank| median(rank.iter().map(|it| it.launches))).max().unwrap_or(0) as f64;
         // Processes that share a GPU run in time slices, whose order can make one rank look slow by chance. This is how
         // many slices that can cost a rank in one training step. A shorter delay counts as noise.
         let turns = match conditions.other_processes {
@@ -306,8 +307,12 @@ impl<'a> Comparison<'a> {
         let is_quick = |at: &usize| {
             let own_ns = Vec::from_iter(self.excesses[*at].own_ns.iter().map(|more_ns| -more_ns));
             let waited = ranks[*at].iter().map(|parts| parts.held_ns() - parts.stage_wait_ns as f64);
-            let lead = Excess { cost_ns: waited.zip(&own_ns).map(|(waited_ns, own_ns)| waited_ns.min(*own_ns)).collect(), own_ns };
-            self.steady_cost(&lead).is_some_and(|lead_ns| lead_ns >= QUICK_RANKS_MARGIN * self.least_cost_ns) && self.stands_out(&lead)
+            let lead = Excess {
+                cost_ns: waited.zip(&own_ns).map(|(waited_ns, own_ns)| waited_ns.min(*own_ns)).collect(),
+                own_ns,
+            };
+            self.steady_cost(&lead).is_some_and(|lead_ns| lead_ns >= QUICK_RANKS_MARGIN * self.least_cost_ns)
+                && self.stands_out(&lead)
         };
         (0..ranks.len()).filter(is_quick).collect()
     }

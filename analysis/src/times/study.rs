@@ -98,7 +98,12 @@ pub enum TimesGap {
 ///
 /// The launches of a large job do not fit in memory, so each rank's are read twice. The first pass matches NCCL calls
 /// across ranks and finds the steps. The second sums up each rank's times.
-pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>, is_explain: bool) -> (TimesResult, R::Times) {
+pub fn study<R: Recordings>(
+    job: &Job,
+    recordings: &R,
+    windows: Vec<Window>,
+    is_explain: bool,
+) -> (TimesResult, R::Times) {
     let mut look = FirstLook::at_best(job, recordings, windows, is_explain);
     let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(job, &mut look);
 
@@ -199,7 +204,14 @@ fn digest(job: &Job, timed: &Timed, overview: &Overview, component: Option<&Stud
         // kernels and copies (`activity`) in the other ranks' traces are ignored too.
         let activity = if component.coverage.lacks_a_trace() { None } else { timed.activity.as_ref() };
         let other_processes = job.rank(timed.rank).map_or(0, |rank| rank.gpu.other_processes);
-        Some(parts::measure(timed, activity, &samples_of_series, overview, component.stretch.as_ref()?, other_processes))
+        Some(parts::measure(
+            timed,
+            activity,
+            &samples_of_series,
+            overview,
+            component.stretch.as_ref()?,
+            other_processes,
+        ))
     });
     // `steps.series` says how much of a training step's time this rank spends in each recurring NCCL call. It is moved
     // out, to become part of each call's timing.
@@ -228,12 +240,18 @@ fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<
     let has_only_traced_spans = |it: &Stretch| it.watched.iter().all(|at| it.spans[*at].tracing == Tracing::Traced);
     let stretch = match &component.stretch {
         _ if !component.is_timed_whole => Err(CannotTell::NotAllCallsTimed),
-        _ if component.ranks.iter().any(|it| it.calls() != 0 && !coverage.has(it.id)) => Err(CannotTell::RankWithoutTimes),
+        _ if component.ranks.iter().any(|it| it.calls() != 0 && !coverage.has(it.id)) => {
+            Err(CannotTell::RankWithoutTimes)
+        }
         None => Err(CannotTell::TooFewSteps),
         // Without a kernel trace, a CUDA graph is timed as one launch. Finding a straggler needs compute and
         // communication timed apart, and that launch mixes the two.
-        Some(it) if coverage.is_mostly_graphs() && !(is_traced && has_only_traced_spans(it)) => Err(CannotTell::GraphsTimedWhole),
-        Some(it) if it.phases.is_empty() && launches_in(it, ranks) < FEWEST_LAUNCHES_WITHOUT_STEPS => Err(CannotTell::NoStep),
+        Some(it) if coverage.is_mostly_graphs() && !(is_traced && has_only_traced_spans(it)) => {
+            Err(CannotTell::GraphsTimedWhole)
+        }
+        Some(it) if it.phases.is_empty() && launches_in(it, ranks) < FEWEST_LAUNCHES_WITHOUT_STEPS => {
+            Err(CannotTell::NoStep)
+        }
         Some(stretch) if stretch.watched.len() >= FEWEST_STEPS => Ok(stretch),
         _ => Err(CannotTell::TooFewSteps),
     }?;
@@ -352,7 +370,9 @@ fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>) -> NoStep {
         NoStep::JournalsMissing
     } else if job.ranks().is_empty() {
         NoStep::NoNccl
-    } else if !look.times.has_timed_calls() && job.ranks().iter().any(|rank| rank.calls() >= FEWEST_LAUNCHES_WITHOUT_STEPS) {
+    } else if !look.times.has_timed_calls()
+        && job.ranks().iter().any(|rank| rank.calls() >= FEWEST_LAUNCHES_WITHOUT_STEPS)
+    {
         NoStep::NoKernelLaunched
     } else {
         NoStep::EndedTooSoon

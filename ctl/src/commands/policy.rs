@@ -19,7 +19,11 @@ use crate::rundir;
 pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
         PolicyAction::Set { file, collect, explain: true, steps, length, .. } => {
-            let policy = super::explain::explain_policy(*steps, length.map_or(WatchTime::Usual, WatchTime::For), collect.cupti()?)?;
+            let policy = super::explain::explain_policy(
+                *steps,
+                length.map_or(WatchTime::Usual, WatchTime::For),
+                collect.cupti()?,
+            )?;
             // A policy (what a running job is to measure) gets the present time as its serial number. So the job sees a
             // new request even if the user sets the same policy a second time.
             replace_policy_file(file, &Policy { serial: journal::now(), ..policy })?;

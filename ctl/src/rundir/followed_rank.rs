@@ -43,7 +43,8 @@ impl FollowedRank {
             let facts = file.0.metadata().ok()?;
             Some((facts.modified().unwrap_or(SystemTime::UNIX_EPOCH), facts.len(), file.clone()))
         };
-        let candidates = Vec::from_iter(self.files.iter().filter(|(_, header)| header.rank == lowest).filter_map(with_facts));
+        let candidates =
+            Vec::from_iter(self.files.iter().filter(|(_, header)| header.rank == lowest).filter_map(with_facts));
         let latest = candidates.iter().map(|(changed, ..)| *changed).max()?;
         let growing = candidates.into_iter().filter(|(changed, ..)| *changed + GROWING >= latest);
         let (.., (path, header)) = growing.max_by_key(|(_, length, _)| *length)?;

@@ -4,8 +4,8 @@
 //! A *task* is one `rangeshim` process. A job has several if it has several nodes, or runs under `srun` or `mpirun`,
 //! and they share one run directory. The *manifest*, `run.json`, says what was asked of the run.
 
-mod job;
 pub mod followed_rank;
+mod job;
 mod json;
 pub mod lives;
 mod manifest;

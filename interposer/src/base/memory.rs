@@ -21,7 +21,8 @@ pub fn read_word(address: usize) -> Option<usize> {
 pub fn read_each<const LENGTH: usize>(addresses: &[usize], targets: &mut [[u8; LENGTH]]) -> bool {
     let bytes = targets.as_flattened_mut();
     let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-    let remote = Vec::from_iter(addresses.iter().map(|address| libc::iovec { iov_base: *address as _, iov_len: LENGTH }));
+    let remote =
+        Vec::from_iter(addresses.iter().map(|address| libc::iovec { iov_base: *address as _, iov_len: LENGTH }));
     // SAFETY: Linux writes only to `targets`, and stops at the first address that cannot be read.
     let read = unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, remote.as_ptr(), remote.len() as _, 0) };
     read == bytes.len() as isize

@@ -30,7 +30,12 @@ pub fn start(process: &'static Process) {
     // Reading an environment variable on the new thread could race with the job's `setenv`. So the logger and the
     // checks for profilers are each called here, which makes them read and cache their variables.
     log::debug(format_args!("starting the background thread"));
-    _ = (profilers::under_ncu(), profilers::under_nsys(), profilers::nsys_captures_by_nvtx(), profilers::has_one_queue());
+    _ = (
+        profilers::under_ncu(),
+        profilers::under_nsys(),
+        profilers::nsys_captures_by_nvtx(),
+        profilers::has_one_queue(),
+    );
     // The thread starts with signals blocked, so that the job's handlers never run on it.
     let thread = std::thread::Builder::new().name("rangeshim".into());
     match signals::blocked(|| thread.spawn(move || guard::contain(|| run(process)))) {

@@ -35,7 +35,9 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         // We do not know what a graph holds unless we saw it being captured, and the job may have built it node by
         // node. Such a graph is only forwarded, but like every launch it must wait while we attach or detach CUPTI.
         let Some(nodes) = nodes else {
-            return tracing::around_launch(stream, Launched::Other, KERNELS_OF_AN_UNKNOWN_GRAPH, || thread.in_driver.during(forward));
+            return tracing::around_launch(stream, Launched::Other, KERNELS_OF_AN_UNKNOWN_GRAPH, || {
+                thread.in_driver.during(forward)
+            });
         };
         // A launch on a stream that is being captured runs nothing, and makes this graph a part of the new one.
         if guard::contain(|| capture::records(stream)) == Some(true) {
@@ -52,7 +54,12 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
             let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
             let forward = || {
-                tracing::around_launch(stream, if has_nccl { Launched::NcclGraph } else { Launched::Other }, nodes.len(), forward)
+                tracing::around_launch(
+                    stream,
+                    if has_nccl { Launched::NcclGraph } else { Launched::Other },
+                    nodes.len(),
+                    forward,
+                )
             };
             let launch = || graphs::on_success(forward, || ranges::record_kernels(names, stream));
             ranges::around_kernel(thread, stream, Grid::default(), work, launch)

@@ -39,7 +39,11 @@ struct StoredPolicy {
 #[serde(tag = "kind", rename_all = "snake_case")]
 enum StoredMode {
     Markers,
-    Counters { metrics: String, each: bool, cupti: Option<PathBuf> },
+    Counters {
+        metrics: String,
+        each: bool,
+        cupti: Option<PathBuf>,
+    },
     Time,
     Explain {
         steps: u32,
@@ -75,7 +79,9 @@ impl StoredPolicy {
             StoredMode::Markers => Mode::Markers,
             StoredMode::Counters { metrics, each, cupti } => Mode::Counters { metrics: metrics.parse()?, each, cupti },
             StoredMode::Time => Mode::Time,
-            StoredMode::Explain { steps: steps @ 1..=StepCount::MOST, watch, cupti } => Mode::Explain { steps, watch: watch.parse()?, cupti },
+            StoredMode::Explain { steps: steps @ 1..=StepCount::MOST, watch, cupti } => {
+                Mode::Explain { steps, watch: watch.parse()?, cupti }
+            }
             StoredMode::Explain { .. } => return Err(Fault::Damaged),
         };
         Ok(Policy {
@@ -206,7 +212,10 @@ mod tests {
 
     #[test]
     fn a_policy_reads_back() {
-        let explain = Policy { mode: Mode::Explain { steps: 4, watch: "1.5".parse().unwrap(), cupti: Some("/cupti".into()) }, ..Policy::default() };
+        let explain = Policy {
+            mode: Mode::Explain { steps: 4, watch: "1.5".parse().unwrap(), cupti: Some("/cupti".into()) },
+            ..Policy::default()
+        };
         for policy in [sample(), Policy { mode: Mode::Time, ..sample() }, explain, Policy::default()] {
             assert_eq!(decode(&encode(&policy).unwrap()).unwrap(), policy);
         }

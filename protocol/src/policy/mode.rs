@@ -99,7 +99,9 @@ impl Mode {
                 ModeVariables { metrics: metrics.to_string(), each: if *each { "1" } else { "" }.into(), ..unset }
             }
             Mode::Time => ModeVariables { time: "1".into(), ..unset },
-            Mode::Explain { steps, watch, .. } => ModeVariables { explain: steps.to_string(), watch: watch.to_string(), ..unset },
+            Mode::Explain { steps, watch, .. } => {
+                ModeVariables { explain: steps.to_string(), watch: watch.to_string(), ..unset }
+            }
         }
     }
 

@@ -118,7 +118,11 @@ mod tests {
     #[test]
     fn explaining_takes_every_rank_and_no_selector() {
         let given = Overrides { explain: Some(StepCount(5)), select: "send".parse().ok(), ..Overrides::default() };
-        let expected = Policy { ranks: Ranks::All, mode: Mode::Explain { steps: 5, watch: WatchTime::Usual, cupti: None }, ..Policy::default() };
+        let expected = Policy {
+            ranks: Ranks::All,
+            mode: Mode::Explain { steps: 5, watch: WatchTime::Usual, cupti: None },
+            ..Policy::default()
+        };
         assert_eq!(Policy::default().overridden(given), expected);
     }
 }

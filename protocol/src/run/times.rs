@@ -214,7 +214,11 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
 
 /// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. Samples
 /// of the host are added to `host`. A last line that was cut off is left out.
-pub fn read(path: &Path, host: &mut HostRecord, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
+pub fn read(
+    path: &Path,
+    host: &mut HostRecord,
+    visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample),
+) -> io::Result<()> {
     // Check that `path` is a plain file, since opening a FIFO would block. `length` fails for anything else.
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);

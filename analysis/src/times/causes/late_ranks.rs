@@ -100,7 +100,8 @@ impl LateRanks {
         };
         // A rank with a hiccup or two is not named beside one that pauses far more.
         let least_ns = LEAST_SHARE_OF_THE_WORST * totals.values().copied().fold(0.0, f64::max);
-        self.pauses.retain(|it| it.lost_ns >= LONG_PAUSE_NS || (is_worth_telling(it.rank) && totals[&it.rank] >= least_ns));
+        self.pauses
+            .retain(|it| it.lost_ns >= LONG_PAUSE_NS || (is_worth_telling(it.rank) && totals[&it.rank] >= least_ns));
         let has_several_ranks = self.pauses.iter().any(|pause| pause.rank != self.pauses[0].rank);
         if has_several_ranks && is_on_the_host(ranks, stretch, &self.pauses) == Some(false) {
             self.pauses.clear();
@@ -167,7 +168,8 @@ impl LateRanks {
             let own = delays.iter().filter(|delay| stretch.spans[delay.span].phase == phase.phase);
             let own = Vec::from_iter(own.map(|delay| Delay { lost_ns: excess_ns(ranks, stretch, delay), ..*delay }));
             if own.len() >= FEWEST_DELAYS && own.len() as f64 >= FREQUENT_DELAYS_SHARE * phase.places.len() as f64 {
-                let cost_ns = own.iter().map(|delay| delay.lost_ns).sum::<f64>() / stretch.steps_in(&phase.places) as f64;
+                let cost_ns =
+                    own.iter().map(|delay| delay.lost_ns).sum::<f64>() / stretch.steps_in(&phase.places) as f64;
                 phase.stragglers.push(SteadyDelay { rank: own[0].rank, cost_ns });
             } else {
                 self.pauses.extend(own);

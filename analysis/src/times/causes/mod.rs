@@ -126,7 +126,11 @@ impl Watch {
             watched_ns: stretch.time_in(&stretch.watched),
             start_up_ns: stretch.start_up_ns,
             whole_ns: since_start(whole.end),
-            left_out: ends.zip(starts).filter(|(end, start)| end < start).map(|it| since_start(it.0)..since_start(it.1)).collect(),
+            left_out: ends
+                .zip(starts)
+                .filter(|(end, start)| end < start)
+                .map(|it| since_start(it.0)..since_start(it.1))
+                .collect(),
             includes_traced_steps: stretch.watched.iter().any(|at| stretch.spans[*at].tracing == Tracing::Traced),
             causes,
             phases: phase_times::of(stretch, ranks.iter().find(|rank| rank.rank == leader)),
@@ -145,8 +149,10 @@ struct CauseMaker<'a> {
 impl CauseMaker<'_> {
     /// One cause of each kind, whether or not any time went to it.
     fn causes(&self, stragglers: &[Straggler]) -> Vec<Cause> {
-        let Ledger { waits, own, transfer_ns, unsplit_ns, lines } = Ledger::of(self.ranks, self.stretch, self.late, self.is_traced);
-        let left_over_if = |kinds: &[LeftOver]| if kinds.contains(&self.late.left_over) { waits.left_over_ns } else { 0.0 };
+        let Ledger { waits, own, transfer_ns, unsplit_ns, lines } =
+            Ledger::of(self.ranks, self.stretch, self.late, self.is_traced);
+        let left_over_if =
+            |kinds: &[LeftOver]| if kinds.contains(&self.late.left_over) { waits.left_over_ns } else { 0.0 };
         let slight_waits_ns = waits.brief_ns + left_over_if(&[LeftOver::Slight]);
         let communication_ns = transfer_ns + slight_waits_ns;
         let exposed_ns = if self.is_traced { communication_ns } else { 0.0 };
@@ -175,7 +181,10 @@ impl CauseMaker<'_> {
                 ..self.plain(CauseKind::Host, own.idle_ns + waits.bound_by_host_ns)
             },
             self.plain(CauseKind::Transfer { waiting_share: self.share(slight_waits_ns) }, exposed_ns),
-            Cause { kernel: self.kernel_with_most(|times| times.iter().sum()), ..self.plain(CauseKind::Compute, own.compute_ns) },
+            Cause {
+                kernel: self.kernel_with_most(|times| times.iter().sum()),
+                ..self.plain(CauseKind::Compute, own.compute_ns)
+            },
             self.plain(CauseKind::Unknown(largest.0), unexplained.iter().map(|(_, time_ns)| time_ns).sum()),
         ]
     }
@@ -201,12 +210,14 @@ impl CauseMaker<'_> {
     fn pauses(&self, time_ns: f64) -> Cause {
         let pauses = &self.late.pauses;
         let spans = Vec::from_iter(BTreeSet::from_iter(pauses.iter().map(|pause| pause.span)));
-        let steps_between = |pair: &[usize]| self.stretch.spans[pair[0]..pair[1]].iter().map(|it| it.steps).sum::<u64>();
+        let steps_between =
+            |pair: &[usize]| self.stretch.spans[pair[0]..pair[1]].iter().map(|it| it.steps).sum::<u64>();
         let has_steps = !self.stretch.phases.is_empty();
         let kind = CauseKind::Pause {
             times: spans.len(),
             usual_ns: median_ns(pauses.iter().map(|pause| pause.lost_ns)) as u64,
-            every_steps: rangeshim_timeline::median(spans.windows(2).map(steps_between)).filter(|_| has_steps && spans.len() > 2),
+            every_steps: rangeshim_timeline::median(spans.windows(2).map(steps_between))
+                .filter(|_| has_steps && spans.len() > 2),
         };
         self.blaming(pauses, kind, time_ns)
     }
@@ -214,7 +225,8 @@ impl CauseMaker<'_> {
     fn imbalance(&self, time_ns: f64) -> Cause {
         let is_on_hosts = self.late.left_over == LeftOver::ImbalanceOnHosts;
         let range = |times: &[f64]| {
-            let least_ns = if times.len() < self.ranks.len() { 0.0 } else { times.iter().copied().fold(f64::INFINITY, f64::min) };
+            let least_ns =
+                if times.len() < self.ranks.len() { 0.0 } else { times.iter().copied().fold(f64::INFINITY, f64::min) };
             times.iter().copied().fold(0.0, f64::max) - least_ns
         };
         let kernel = if is_on_hosts { None } else { self.kernel_with_most(range) };

@@ -41,7 +41,8 @@ pub struct RankPauses {
 
 /// The stragglers of all phases, the one that costs most time first.
 pub fn stragglers(ranks: &[RankSteps], stretch: &Stretch, late: &LateRanks, is_traced: bool) -> Vec<Straggler> {
-    let total_ns = |phase: &PhaseStragglers, it: &SteadyDelay| (it.cost_ns * stretch.steps_in(&phase.places) as f64) as u64;
+    let total_ns =
+        |phase: &PhaseStragglers, it: &SteadyDelay| (it.cost_ns * stretch.steps_in(&phase.places) as f64) as u64;
     let all = late.phases.iter().flat_map(|phase| phase.stragglers.iter().map(move |it| (phase, it)));
     let mut all = Vec::from_iter(all);
     all.sort_by_cached_key(|(phase, it)| Reverse(total_ns(phase, it)));
@@ -58,7 +59,8 @@ pub fn stragglers(ranks: &[RankSteps], stretch: &Stretch, late: &LateRanks, is_t
         let is_among_the_worst = place < MOST_WITH_LINES;
         let (cause, kernel) = match traced_cause {
             Some((SlowCause::Unknown, None)) | None => {
-                let is_its_host = is_among_the_worst && late_ranks::is_on_the_host(ranks, stretch, &delays) == Some(true);
+                let is_its_host =
+                    is_among_the_worst && late_ranks::is_on_the_host(ranks, stretch, &delays) == Some(true);
                 (if is_its_host { SlowCause::Host } else { SlowCause::Unknown }, None)
             }
             Some(found) => found,
@@ -73,7 +75,8 @@ pub fn stragglers(ranks: &[RankSteps], stretch: &Stretch, late: &LateRanks, is_t
 pub fn pauses(ranks: &[RankSteps], late: &LateRanks) -> Vec<RankPauses> {
     let mut by_rank = BTreeMap::<usize, RankPauses>::new();
     for pause in &late.pauses {
-        let own = by_rank.entry(pause.rank).or_insert(RankPauses { rank: ranks[pause.rank].rank, times: 0, longest_ns: 0 });
+        let own =
+            by_rank.entry(pause.rank).or_insert(RankPauses { rank: ranks[pause.rank].rank, times: 0, longest_ns: 0 });
         own.times += 1;
         own.longest_ns = own.longest_ns.max(pause.lost_ns as u64);
     }

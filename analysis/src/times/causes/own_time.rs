@@ -67,7 +67,13 @@ impl OwnTime {
     }
 
     /// Adds the own time of `rank` in untraced spans, each given by its index and by how many of its steps to add.
-    fn add_untraced(&mut self, rank: &RankSteps, stretch: &Stretch, spans: &[(usize, f64)], like: Option<&TracedSteps>) {
+    fn add_untraced(
+        &mut self,
+        rank: &RankSteps,
+        stretch: &Stretch,
+        spans: &[(usize, f64)],
+        like: Option<&TracedSteps>,
+    ) {
         let own_ns: f64 = spans.iter().map(|(at, steps)| steps * rank.spans[*at].own_on_the_gpu_ns()).sum();
         let steps: f64 = spans.iter().map(|(_, steps)| steps).sum();
         let places = Vec::from_iter(spans.iter().map(|(at, _)| *at));

@@ -196,11 +196,13 @@ impl LaunchCounts<'_> {
         let usual_all = median(gaps.iter().map(Range::len))?;
         let slack = (usual_large / GAP_SLACK_PART).min(if is_by_size { GAP_SLACK_BY_SIZE } else { usize::MAX });
         let slack_of_all = (usual_all / GAP_SLACK_PART).max(MOST_LOGGING_LAUNCHES);
-        gaps.retain(|gap| large_in(gap).abs_diff(usual_large) <= slack && gap.len().abs_diff(usual_all) <= slack_of_all);
+        gaps.retain(|gap| {
+            large_in(gap).abs_diff(usual_large) <= slack && gap.len().abs_diff(usual_all) <= slack_of_all
+        });
         // Logging takes little time. Small launches that come with a long delay are the end of something larger.
-        let typical_ns = |is_longer: bool| median(gaps.iter().filter(|it| (it.len() > usual_all) == is_longer).map(time_of));
-        if usual_large == 1 && typical_ns(true)
-            > typical_ns(false).map(|time| time.saturating_mul(LOGGING_STEP_RATIO))
+        let typical_ns =
+            |is_longer: bool| median(gaps.iter().filter(|it| (it.len() > usual_all) == is_longer).map(time_of));
+        if usual_large == 1 && typical_ns(true) > typical_ns(false).map(|time| time.saturating_mul(LOGGING_STEP_RATIO))
         {
             gaps.retain(|gap| gap.len() <= usual_all);
         }

@@ -91,7 +91,8 @@ impl Rhythm {
             (0 < earlier && earlier < ends.len()).then(|| ends[earlier - 1].1)
         };
         let launches = steps.first().map_or(0, |step| step.end.saturating_sub(step.start) as usize);
-        let steps = Vec::from_iter(steps.iter().filter_map(|step| Some(end_before(step.start)?..end_before(step.end)?)));
+        let steps =
+            Vec::from_iter(steps.iter().filter_map(|step| Some(end_before(step.start)?..end_before(step.end)?)));
         let (Some(first), Some(last)) = (steps.first(), steps.last()) else { return Rhythm::default() };
         let marker = leader.samples.iter().find(|sample| sample.end() == first.end);
         let marker = marker.map_or((Op::AllReduce, 0), |it| (leader.kind_of(it).call.op, it.size.unwrap_or(0)));
@@ -132,7 +133,8 @@ fn end_if_start_up(marker: &Marker, launches: &[Launch]) -> Option<usize> {
 /// compile or tune kernels.
 fn warm_up_steps(marker: &Marker, launches: &[Launch]) -> usize {
     let is_slow = |gap: &Range<usize>| {
-        launches[gap.end].end.saturating_sub(launches[gap.start].end) as f64 > WARM_UP_STEP_RATIO * marker.step_ns as f64
+        launches[gap.end].end.saturating_sub(launches[gap.start].end) as f64
+            > WARM_UP_STEP_RATIO * marker.step_ns as f64
     };
     let early = &marker.gaps[..MOST_WARM_UP_STEPS.min(marker.gaps.len() / 2)];
     let slow_ones = early.iter().rposition(is_slow).map_or(0, |last| last + 1);

@@ -107,7 +107,8 @@ impl Conductor {
         if self.length.is_some() {
             return Some(length.saturating_sub(untraced));
         }
-        let missing_steps = |it: SeenSteps| Duration::from_nanos(it.step_ns) * FEWEST_STEPS.saturating_sub(it.untraced) as u32;
+        let missing_steps =
+            |it: SeenSteps| Duration::from_nanos(it.step_ns) * FEWEST_STEPS.saturating_sub(it.untraced) as u32;
         let for_steps = steps.map(missing_steps).unwrap_or_default();
         Some(length.saturating_sub(since_start_up).max(SHORTEST_UNTRACED.saturating_sub(untraced)).max(for_steps))
     }

@@ -48,13 +48,18 @@ pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     if launch.is_dry_run() {
         // Whoever runs the printed line has no command to give the orders, so the job follows its fixed schedule.
-        let policy = explain_policy(arguments.steps, length.map_or(WatchTime::Usual, WatchTime::For), policy.mode.cupti().map(Into::into))?;
+        let policy = explain_policy(
+            arguments.steps,
+            length.map_or(WatchTime::Usual, WatchTime::For),
+            policy.mode.cupti().map(Into::into),
+        )?;
         return launch.dry_run(|run_path| [launch.job.with_policy(&policy, run_path)]);
     }
     let job = launch.job.clone();
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
-    let conducting = Conducting::new(&run.dir.path, Conductor::new(arguments.steps.unwrap_or(StepCount::USUAL.0), length));
+    let conducting =
+        Conducting::new(&run.dir.path, Conductor::new(arguments.steps.unwrap_or(StepCount::USUAL.0), length));
     let command = job.with_policy(&policy, &run.dir.path).command();
     attend(run, command, conducting, arguments.stop_after, arguments.format)
 }
@@ -101,7 +106,14 @@ impl ResultProbe for Conducting {
 
 impl Conducting {
     fn new(run: &Path, conductor: Conductor) -> Conducting {
-        Conducting { run: run.into(), rank: FollowedRank::new(run), conductor, first_call: None, ended_at: None, told: None }
+        Conducting {
+            run: run.into(),
+            rank: FollowedRank::new(run),
+            conductor,
+            first_call: None,
+            ended_at: None,
+            told: None,
+        }
     }
 
     fn time_to_notice(&self) -> Duration {

@@ -21,9 +21,7 @@ pub fn context(watch: &Watch, results: &RunResults) -> Value {
     let names = Names::of(&results.report.job);
     let blames_ranks = |cause: &&Cause| matches!(cause.kind, CauseKind::Straggler | CauseKind::Pause { .. });
     let blamed = Vec::from_iter(watch.causes.iter().filter(blames_ranks).flat_map(|cause| cause.ranks.iter().copied()));
-    let timeline = |(rank, picture): &&(RankId, Vec<Slice>)| {
-        json!({"rank": names.number(*rank), "slow": blamed.contains(rank), "areas": areas(picture)})
-    };
+    let timeline = |(rank, picture): &&(RankId, Vec<Slice>)| json!({"rank": names.number(*rank), "slow": blamed.contains(rank), "areas": areas(picture)});
     let x = |time_ns: u64| SLICES as f64 * time_ns as f64 / watch.whole_ns.max(1) as f64;
     json!({
         "causes": Vec::from_iter(watch.causes.iter().map(|cause| cause_row(cause, results))),
@@ -51,7 +49,8 @@ fn cause_row(cause: &Cause, results: &RunResults) -> Value {
 /// The ranks that get a timeline: up to half are `blamed` ones, and the rest are spread evenly over the others.
 fn shown<'a>(watch: &'a Watch, blamed: &[RankId]) -> Vec<&'a (RankId, Vec<Slice>)> {
     let first_blamed = &blamed[..blamed.len().min(RANKS_SHOWN / 2)];
-    let (mut shown, others): (Vec<_>, Vec<_>) = watch.pictures.iter().partition(|(rank, _)| first_blamed.contains(rank));
+    let (mut shown, others): (Vec<_>, Vec<_>) =
+        watch.pictures.iter().partition(|(rank, _)| first_blamed.contains(rank));
     let room = (RANKS_SHOWN - shown.len()).min(others.len());
     shown.extend((0..room).map(|at| others[at * others.len() / room]));
     shown.sort_by_key(|(rank, _)| *rank);
@@ -60,7 +59,12 @@ fn shown<'a>(watch: &'a Watch, blamed: &[RankId]) -> Vec<&'a (RankId, Vec<Slice>
 
 /// The parts of a slice with their CSS classes, from the bottom up. What they leave is idle time.
 fn parts(slice: &Slice) -> [(&'static str, u32); 4] {
-    let parts = [("compute", slice.compute), ("transfer", slice.transfer), ("waiting", slice.waiting), ("unknown", slice.unknown)];
+    let parts = [
+        ("compute", slice.compute),
+        ("transfer", slice.transfer),
+        ("waiting", slice.waiting),
+        ("unknown", slice.unknown),
+    ];
     parts.map(|(class, part)| (class, part.into()))
 }
 

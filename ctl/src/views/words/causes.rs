@@ -3,7 +3,8 @@
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::{
-    BlamedLine, Cause, CauseKind, DataLoaderUse, HostLine, PhaseKind, PhaseTimes, SlowCause, Straggler, Unexplained, Watch,
+    BlamedLine, Cause, CauseKind, DataLoaderUse, HostLine, PhaseKind, PhaseTimes, SlowCause, Straggler, Unexplained,
+    Watch,
 };
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{KernelName, size};
@@ -60,7 +61,9 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
                 (_, Some(kernel)) => format!(": their GPUs have uneven work, most of all in {kernel}"),
                 _ => String::new(),
             };
-            format!("Ranks hold each other up in turn, a different rank from step to step, for {part} of the time{why}.")
+            format!(
+                "Ranks hold each other up in turn, a different rank from step to step, for {part} of the time{why}."
+            )
         }
         CauseKind::Pause { times, usual_ns, every_steps } => {
             let verbs = if is_one { "pauses" } else { "pause" };
@@ -85,7 +88,9 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
             let most = kernel.map_or(String::new(), |kernel| format!(", most of all in {kernel}"));
             format!("The GPUs compute for {part} of the time{most}.")
         }
-        CauseKind::Unknown(why) => format!("The record cannot account for {part} of the time: {}.", unexplained(*why).0),
+        CauseKind::Unknown(why) => {
+            format!("The record cannot account for {part} of the time: {}.", unexplained(*why).0)
+        }
     }
 }
 
@@ -145,7 +150,13 @@ fn why_slow(report: &Report, names: Names) -> String {
         [] => ".".into(),
         [only] => format!(". It is late {}.", why(only)),
         [worst, next, ..] => {
-            format!(". Rank {} is late {}. Rank {} is late {}.", names.number(worst.rank), why(worst), names.number(next.rank), why(next))
+            format!(
+                ". Rank {} is late {}. Rank {} is late {}.",
+                names.number(worst.rank),
+                why(worst),
+                names.number(next.rank),
+                why(next)
+            )
         }
     }
 }
@@ -216,7 +227,9 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
         main.count,
         share(main.share),
     ));
-    let other = |it: &PhaseTimes| format!("{}, {} steps of {}, {}", phase_name(it), it.count, time(it.median_ns), share(it.share));
+    let other = |it: &PhaseTimes| {
+        format!("{}, {} steps of {}, {}", phase_name(it), it.count, time(it.median_ns), share(it.share))
+    };
     if !others.is_empty() {
         all.push(format!("Other phases: {}.", Vec::from_iter(others.iter().map(other)).join("; ")));
     }
@@ -229,6 +242,8 @@ pub fn kernel_selector(name: &KernelName) -> String {
     const LONGEST_GLOB: usize = 200;
     let is_plain = |text: &str| text.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
     let whole = if name.demangled.contains('<') || !is_plain(&name.base) { &name.mangled } else { &name.base };
-    let glob = String::from_iter(whole.chars().take(LONGEST_GLOB).map(|it| if it.is_ascii_alphanumeric() || it == '_' { it } else { '?' }));
+    let glob = String::from_iter(
+        whole.chars().take(LONGEST_GLOB).map(|it| if it.is_ascii_alphanumeric() || it == '_' { it } else { '?' }),
+    );
     format!("kernel={glob}{},skip=2", if whole.chars().count() > LONGEST_GLOB { "*" } else { "" })
 }

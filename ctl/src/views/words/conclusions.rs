@@ -18,9 +18,11 @@ pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No G
 pub fn conclusions(report: &Report) -> Vec<String> {
     let times = &report.times;
     let mut all = times.watch.as_ref().map_or_else(|| late_ranks(report), |watch| cause_sentences(watch, report));
-    let is_uneven = times.watch.iter().flat_map(|watch| &watch.causes).any(|cause| {
-        matches!(cause.kind, CauseKind::Pause { .. } | CauseKind::Imbalance { .. })
-    });
+    let is_uneven = times
+        .watch
+        .iter()
+        .flat_map(|watch| &watch.causes)
+        .any(|cause| matches!(cause.kind, CauseKind::Pause { .. } | CauseKind::Imbalance { .. }));
     if let Some(why) = times.cannot_tell {
         all.push(format!("Whether a rank is slow cannot be told: {}.", cannot_tell(why)));
     } else if times.stragglers.is_empty() && !times.timings.is_empty() && !is_uneven {
@@ -83,6 +85,8 @@ fn pause_sentence(longest: &RankPauses, others: &[RankPauses], names: Names) -> 
     };
     match others {
         [] => format!("{own}."),
-        _ => format!("{own}; so did {}, for less.", some_ranks(&Vec::from_iter(others.iter().map(|it| it.rank)), names)),
+        _ => {
+            format!("{own}; so did {}, for less.", some_ranks(&Vec::from_iter(others.iter().map(|it| it.rank)), names))
+        }
     }
 }

@@ -26,9 +26,12 @@ pub fn for_cause(cause: &Cause, results: &RunResults) -> NextStep {
         (CauseKind::Unknown(why), ..) => advice(causes::unexplained(*why).1),
         (CauseKind::Transfer { .. }, ..) => {
             // A series may be exposed only because it waits for a late rank, and then its counters would say nothing.
-            let transfer_ns = |at: &usize| series[*at].parts.exposed_ns.saturating_sub(series[*at].parts.exposed_wait_ns);
+            let transfer_ns =
+                |at: &usize| series[*at].parts.exposed_ns.saturating_sub(series[*at].parts.exposed_wait_ns);
             match (0..series.len()).rev().max_by_key(transfer_ns).map(|at| &series[at]) {
-                Some(costliest) => counters("the series that costs most", &costliest.selector.to_string(), costliest.rank, results),
+                Some(costliest) => {
+                    counters("the series that costs most", &costliest.selector.to_string(), costliest.rank, results)
+                }
                 None => advice("`rangeshim list` shows the job's calls, and how to select each."),
             }
         }
@@ -38,7 +41,9 @@ pub fn for_cause(cause: &Cause, results: &RunResults) -> NextStep {
         }
         (_, None, Some(blamed)) => {
             let site = &blamed.line.site;
-            let place = site.line.map_or(format!("what comes before the launch in {}", site.function), |line| format!("{}:{line}", site.file));
+            let place = site.line.map_or(format!("what comes before the launch in {}", site.function), |line| {
+                format!("{}:{line}", site.file)
+            });
             advice(&output::plain(&format!("Read {place}").replace('\n', " ")))
         }
         (CauseKind::Compute, None, None) => advice("A trace of a whole step would name the kernels."),

@@ -71,11 +71,15 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::NoAnswerYet => {
             "the latest policy has no answer yet; the job is still running, so ask again soon".into()
         }
-        ProblemKind::StillWatching => "the job is still being watched, so this answer is from what has been seen so far".into(),
+        ProblemKind::StillWatching => {
+            "the job is still being watched, so this answer is from what has been seen so far".into()
+        }
         ProblemKind::WatchCutShort { killed, exit_code } => {
             let how = match exit_code {
                 Some(code) => format!("crashed, with exit code {code},"),
-                None if !killed.is_empty() => format!("crashed or was killed, on {},", names.ranks(killed.iter().copied())),
+                None if !killed.is_empty() => {
+                    format!("crashed or was killed, on {},", names.ranks(killed.iter().copied()))
+                }
                 None => "ended".into(),
             };
             format!("the job {how} before the watch was over, so this answer is from what was seen until then")

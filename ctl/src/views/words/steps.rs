@@ -3,8 +3,8 @@
 use rangeshim_analysis::job::{Job, RankId};
 use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, RankParts, StepSeries, Straggler, TimesResult, Timing};
 
-use super::{calls, causes};
 use super::names::Names;
+use super::{calls, causes};
 use crate::base::output::{significant, time};
 
 pub const TIMINGS_FOOTNOTE: &str = "Times are medians of GPU time, and waits are means, without each row's first use.\nTransfer is the time \

@@ -38,7 +38,15 @@ pub struct UnwrittenLines {
 
 impl RequestLines {
     pub fn new(request: Request, began: u64) -> RequestLines {
-        RequestLines { request, began, unwritten: Vec::new(), kinds: HashMap::new(), kinds_described: 0, host: HostWriter::default(), least_lead: None }
+        RequestLines {
+            request,
+            began,
+            unwritten: Vec::new(),
+            kinds: HashMap::new(),
+            kinds_described: 0,
+            host: HostWriter::default(),
+            least_lead: None,
+        }
     }
 
     pub fn take_unwritten(&mut self) -> Option<UnwrittenLines> {

@@ -62,7 +62,12 @@ pub fn end() -> Option<LaunchLog> {
 /// Runs `forward`, the driver's launch of one kernel or graph. While `explain` is tracing, the launch is logged, and
 /// first waits if CUPTI is being attached or detached. It puts about this many `kernels` on the GPU.
 #[inline]
-pub fn around_launch(stream: Stream, launched: Launched, kernels: usize, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+pub fn around_launch(
+    stream: Stream,
+    launched: Launched,
+    kernels: usize,
+    forward: impl FnOnce() -> CudaResult,
+) -> CudaResult {
     if !switches::tracing() {
         return forward();
     }

@@ -60,7 +60,8 @@ impl Schedule {
         if state == Some(State::Open) {
             let kernels = progress.kernels_traced?;
             self.traced += progress.elapsed;
-            let is_full = self.traced >= self.steps * TRACE_FOR_A_STEP || kernels >= self.steps as usize * KERNELS_FOR_A_STEP;
+            let is_full =
+                self.traced >= self.steps * TRACE_FOR_A_STEP || kernels >= self.steps as usize * KERNELS_FOR_A_STEP;
             return (is_full && self.traced >= shortest_trace).then_some(State::Closed);
         }
         if !self.is_from_start || self.silence < LONGEST_SILENCE {
@@ -86,7 +87,8 @@ mod tests {
         let mut changes = Vec::new();
         for second in 1..1000 {
             let kernels_traced = changes.last().map(|opened| (second - opened) as usize * kernels_a_second);
-            let progress = Progress { elapsed: Duration::from_secs(1), has_made_calls: is_calling(second), kernels_traced };
+            let progress =
+                Progress { elapsed: Duration::from_secs(1), has_made_calls: is_calling(second), kernels_traced };
             if let Some(next) = schedule.advance(state, progress, Duration::from_secs(2)) {
                 state = Some(next);
                 changes.push(second);

@@ -99,8 +99,10 @@ impl Python {
                 layout: LAYOUTS.iter().find(|layout| version.to_bytes().starts_with(layout.version.as_bytes()))?,
                 is_initialized: transmute::<usize, IsInitialized>(function(c"Py_IsInitialized")?),
                 thread_state: transmute::<usize, ThreadState>(function(c"PyGILState_GetThisThreadState")?),
-                main_interpreter: function(c"PyInterpreterState_Main").map(|it| transmute::<usize, MainInterpreter>(it)),
-                newest_thread: function(c"PyInterpreterState_ThreadHead").map(|it| transmute::<usize, NewestThread>(it)),
+                main_interpreter: function(c"PyInterpreterState_Main")
+                    .map(|it| transmute::<usize, MainInterpreter>(it)),
+                newest_thread: function(c"PyInterpreterState_ThreadHead")
+                    .map(|it| transmute::<usize, NewestThread>(it)),
             })
         }
     }
