@@ -67,7 +67,7 @@ class Job:
         while not (files := list(self.run.glob("traces/*.trace"))):
             starts += self.starts("asked", 1)
         trace = json.loads(files[0].read_text())
-        assert trace["work"], trace["unavailable"]
+        assert trace["work_records"], trace["unavailable"]
         return step_ns(starts, trace["from"], trace["to"])
 
 

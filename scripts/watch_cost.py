@@ -21,7 +21,7 @@ from pathlib import Path
 
 JOBS = Path(__file__).parent.parent / "tests/gpu/jobs"
 # A job notices a new policy within the first of these times.
-SETTLING_SECONDS, BURST_SECONDS = 0.7, 0.6
+SETTLING_SECONDS, BURST_SECONDS = 0.9, 0.6
 
 Process = subprocess.Popen[str]
 
@@ -73,9 +73,11 @@ def measure(rangeshim: str, rounds: int, job: list[str], nccl: str, step: Callab
         finally:
             process.terminate()
             process.wait()
-    low, median, high = statistics.quantiles(ratios)
+    low, _, high = statistics.quantiles(ratios)
     print(f"  a plain step takes {statistics.median(plain) * 1e3:.2f} ms")
-    print(f"  a watched one {median:.3f} times that, with quartiles of {low:.3f} and {high:.3f}", flush=True)
+    # Where calls are timed in bursts, some watched steps cost more than others, so only the mean is fair.
+    mean = statistics.mean(ratios)
+    print(f"  a watched one {mean:.3f} times that, with quartiles of {low:.3f} and {high:.3f}", flush=True)
 
 
 def main() -> None:

@@ -156,8 +156,8 @@ pub const LEAST_LINE_SHARE: f64 = 0.05;
 
 // Traces
 
-/// A thread counts as launching work for this long after it has begun a launch, unless it begins another sooner.
-pub const HOST_BUSY_AFTER_A_LAUNCH_NS: i64 = 500_000;
+/// A copy that takes less than this is all latency, like that of `.item()`. It counts as idle time, which the host causes.
+pub const BRIEF_COPY_NS: u64 = 10_000;
 /// CUPTI's times for the GPU may be this far behind the host's, so that a kernel seems to start before its launch.
 pub const GPU_CLOCK_ERROR_NS: i64 = 2_000_000;
 /// A trace is used only if it has recorded kernels for this share of the launches. Not all are required, since other

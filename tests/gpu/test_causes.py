@@ -24,6 +24,7 @@ class Case:
     fault: str = "none"
     kind: str | None = None
     ranks: tuple[int, ...] = ()
+    world_size: int = 2
 
     def __str__(self):
         return f"{Path(self.script).stem}-{self.fault}"
@@ -31,7 +32,7 @@ class Case:
 
 FAULTY = [
     Case("hf_trainer.py", "loader", "straggler", (1,)),
-    Case("hf_trainer.py", "lengths", "imbalance", (0, 1)),
+    Case("hf_trainer.py", "lengths", "imbalance", (0, 1, 2, 3), world_size=4),
     Case("trl_grpo.py", "pause", "pause", (1,)),
     Case("lightning_ddp.py", "item", "host", (0, 1)),
     Case("titan.py", "loader", "host", (0, 1)),
@@ -52,7 +53,7 @@ def start(request, tmp_path_factory):
         for later in cases[cases.index(case) :][: 1 + STARTED_AHEAD]:
             if later not in started:
                 bench = Bench(tmp_path_factory.mktemp(str(later), numbered=False))
-                job = torchrun(f"planted/{later.script}", later.fault)
+                job = torchrun(f"planted/{later.script}", later.fault, ranks=later.world_size)
                 started[later] = bench, Job(bench, "job", [bench.binary, "explain", "--out", "run", "--", *job])
         return started[case]
 

@@ -29,7 +29,7 @@ def losses_through_windows(bench, name, wanted, env):
             time.sleep(0.03)
             for trace in job.close_window():
                 assert trace["unavailable"] is None
-                has_kernels = any(kernel is not None for kernel, *_ in trace["work"])
+                has_kernels = any(kernel is not None for kernel, *_ in trace["work_kinds"])
                 traced, empty = traced + has_kernels, empty + (not has_kernels)
             assert empty < wanted
             if job.number % 25 == 0 or traced >= wanted:

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use rangeshim_protocol::Op;
+use rangeshim_protocol::times::BURST;
 use rangeshim_timeline::median;
 
 use super::cover::Cover;
@@ -27,6 +28,8 @@ pub struct WatchProgress {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SeenSteps {
     pub step_ns: u64,
+    /// The share of the time since start-up that the steps of all phases take, with rests and tracing.
+    pub share: f64,
     pub untraced: usize,
     pub traced: usize,
     /// How many have begun since the moment that the caller has asked about.
@@ -40,13 +43,20 @@ pub struct SeenSteps {
 impl WatchProgress {
     /// `mark` is an earlier value of [`WatchProgress::now`].
     pub fn of(timed: &Timed, mark: i64) -> WatchProgress {
-        let Rhythm { during, phases } = Rhythm::of(timed);
+        let Rhythm { mut during, phases } = Rhythm::of(timed);
+        // After so many calls the rank may be resting between bursts, and then only its host's samples show that time passes.
+        if let Some(latest) = timed.host.samples.last().filter(|_| timed.samples.len() as u64 >= BURST / 4) {
+            during.end = during.end.max(latest.time);
+        }
         let disturbed = Cover::of(timed.disturbed.iter().cloned());
         let length = |range: &Range<i64>| range.end.abs_diff(range.start);
+        let all_steps = phases.iter().flat_map(|phase| &phase.steps);
+        let in_steps = Cover::of(all_steps.chain(&timed.rests).chain(&timed.disturbed).cloned());
         let steps = phases.first().map(|phase| {
             let count = |holds: &dyn Fn(&Range<i64>) -> bool| phase.steps.iter().filter(|step| holds(step)).count();
             SeenSteps {
                 step_ns: median(phase.steps.iter().map(length)).unwrap_or(0),
+                share: in_steps.within(&during) as f64 / length(&during).max(1) as f64,
                 untraced: count(&|step| disturbed.within(step) == 0),
                 traced: count(&|step| disturbed.within(step) == length(step)),
                 since_mark: count(&|step| step.start >= mark),

@@ -30,7 +30,7 @@ const SPANS_WITHOUT_STEPS: i64 = 16;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tracing {
     Untraced,
-    /// Some rank was being traced, or was being held to attach or detach CUPTI.
+    /// Some rank was being traced, was being held to attach or detach CUPTI, or was between two bursts of timed calls.
     Disturbed,
     /// All ranks were in the window that the report is of.
     Traced,
@@ -72,6 +72,8 @@ pub struct Stretch {
     pub typical: Vec<usize>,
     /// How long the job had been making timed calls when the first span began.
     pub start_up_ns: u64,
+    /// Whether the job made so many calls that they were timed only in bursts.
+    pub is_in_bursts: bool,
 }
 
 impl Stretch {
@@ -104,6 +106,7 @@ struct RankCoverage {
     timed: Range<i64>,
     in_the_window: Option<Range<i64>>,
     disturbed: Vec<Range<i64>>,
+    has_rested: bool,
     has_a_trace: bool,
     is_mostly_graphs: bool,
 }
@@ -128,7 +131,8 @@ impl Coverage {
         let own = RankCoverage {
             origin: overview.clocks.origin(timed),
             in_the_window: timed.extent(|sample| sample.launch().is_some()),
-            disturbed: timed.disturbed.clone(),
+            disturbed: timed.disturbed.iter().chain(&timed.rests).cloned().collect(),
+            has_rested: !timed.rests.is_empty(),
             has_a_trace: timed.activity.is_some(),
             is_mostly_graphs: in_graphs_ns > MOST_GRAPH_SHARE * since_ns as f64,
             timed: extent,
@@ -187,6 +191,7 @@ impl Coverage {
         let watched = self.watched(&spans);
         let studied = self.studied(&spans, &watched);
         let typical = nearest_to_the_median(&spans, &studied, wanted);
+        let is_in_bursts = self.ranks.values().any(|rank| rank.has_rested);
         (!watched.is_empty()).then_some(Stretch {
             spans,
             phases: rhythm.phases,
@@ -194,6 +199,7 @@ impl Coverage {
             studied,
             typical,
             start_up_ns,
+            is_in_bursts,
         })
     }
 

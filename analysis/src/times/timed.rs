@@ -30,18 +30,23 @@ pub struct Timed {
     /// When `explain` traced the rank or tried to, in any window. Each runs from the end of the last launch before that
     /// to the start of the first after it.
     pub disturbed: Vec<Range<i64>>,
+    /// When `explain` timed no calls, between two [bursts](rangeshim_protocol::times::BURST).
+    pub rests: Vec<Range<i64>>,
 }
 
 /// The GPU's times are put on the host's clock by what was seen of the two in this last part of a record, since they
 /// drift apart.
 const CLOCKS_COMPARED_FOR_NS: i64 = 30_000_000_000;
 
+/// Bursts are so long that no file has room for more rests than this.
+const MOST_RESTS: usize = 1024;
+
 /// What a traced rank did besides its timed launches.
 #[derive(Clone, Default)]
 pub struct Activity {
     /// The kernels that are not NCCL's.
     pub kernels: Vec<TracedKernel>,
-    /// Copies and memsets.
+    /// Copies and memsets, but for brief ones.
     pub copies: Vec<Range<i64>>,
     /// NCCL's kernels that belong to no timed launch, or to a CUDA graph whose calls could not be told apart.
     pub other_nccl: Vec<Range<i64>>,
@@ -83,7 +88,7 @@ impl Timed {
     }
 
     /// Completes what has been read from a file: puts the launches on the clock of the host's samples and of the trace,
-    /// and finds when tracing disturbed the rank.
+    /// and finds when tracing disturbed the rank, and when timing rested.
     pub fn settle(&mut self) {
         let last = self.samples.last().map_or(0, |sample| sample.start);
         let lately = self.samples.iter().filter(|sample| sample.start >= last.saturating_sub(CLOCKS_COMPARED_FOR_NS));
@@ -101,6 +106,13 @@ impl Timed {
             }
             previous_end = run[run.len() - 1].end();
         }
+        let rest_before = |first: &Sample| {
+            // Launches on other streams can overtake the first of a burst, but not by half the rest.
+            let middle = first.start.saturating_sub_unsigned(first.extra.as_ref()?.rested_ns? / 2);
+            let earlier = self.samples.iter().filter(|sample| sample.start < middle);
+            Some(earlier.map(|sample| sample.start).max()?..first.start)
+        };
+        self.rests = self.samples.iter().filter_map(rest_before).take(MOST_RESTS).collect();
     }
 
     /// From the start of the rank's first launch to the end of its last, among those that are `counted`.

@@ -9,7 +9,8 @@
 //!   -> kernel       the Nth of NCCL's kernels on a stream is that of the Nth such launch on it
 //! ```
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use rangeshim_protocol::KernelName;
@@ -17,7 +18,7 @@ use rangeshim_protocol::times::{Extra, LaunchKind, Sample, WindowLaunch};
 use rangeshim_protocol::trace::{HostCall, Launched, Trace, Work};
 
 use super::timed::{Activity, Timed, TracedKernel};
-use crate::thresholds::{GPU_CLOCK_ERROR_NS, HOST_BUSY_AFTER_A_LAUNCH_NS, LEAST_RECORDED_SHARE};
+use crate::thresholds::{BRIEF_COPY_NS, GPU_CLOCK_ERROR_NS, LEAST_RECORDED_SHARE};
 
 /// Why a trace that a process has saved is of no use.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -125,7 +126,7 @@ impl<'a> TraceIndex<'a> {
     ///
     /// They are paired by order: kernels run in launch order on each stream, and graphs on each device.
     fn of(trace: &'a Trace) -> TraceIndex<'a> {
-        let names = trace.names.iter().map(|name| Arc::new(KernelName::new(name))).collect();
+        let names = trace.names.iter().map(|name| demangled(name)).collect();
         let mut index =
             TraceIndex { trace, names, launches: BTreeMap::new(), is_claimed: vec![false; trace.work.len()] };
         // The trace's NCCL kernels are put in a queue for each device and stream, in the order in which they ran, to be
@@ -172,7 +173,8 @@ impl<'a> TraceIndex<'a> {
     /// that was recorded. CUPTI can lose all the kernels of one thread.
     fn lacks_kernels(&self) -> bool {
         let last = self.launches.keys().map(|(_, start)| *start).max();
-        let launched = self.trace.calls.iter().filter(|call| Some(call.start) <= last).count();
+        let earlier = self.trace.calls.iter().filter(|call| Some(call.start) <= last);
+        let launched: u64 = earlier.map(|call| 1 + u64::from(call.followers)).sum();
         // Count the GPU work that CUPTI has recorded, to compare it with the number of launches by the host. Copies and
         // memsets, which have no name, count only inside a CUDA graph (`node != 0`), because the host's count includes
         // launches of graphs.
@@ -193,7 +195,7 @@ impl<'a> TraceIndex<'a> {
             let Some(first) = self.kernels_of(launch).first().map(|at| &self.trace.work[*at]) else {
                 // The trace has no kernel for this launch. That casts doubt on the trace only if the launch was of a
                 // CUDA graph or of one of NCCL's own kernels, because we look for no other kernels.
-                has_missed_one |= kind.graph || KernelName::new(&kind.kernel).is_nccl();
+                has_missed_one |= kind.graph || demangled(&kind.kernel).is_nccl();
                 continue;
             };
             let has_its_name = kind.graph || self.name_of(first).is_some_and(|name| name.mangled == kind.kernel);
@@ -278,6 +280,7 @@ impl<'a> TraceIndex<'a> {
             }
             let during = shifted(work.start, work.end);
             match self.name_of(work) {
+                None if work.end.abs_diff(work.start) < BRIEF_COPY_NS => {}
                 None => activity.copies.push(during),
                 Some(name) if name.is_nccl() => activity.other_nccl.push(during),
                 Some(name) => activity.kernels.push(TracedKernel { name: name.clone(), blocks: work.blocks, during }),
@@ -286,11 +289,18 @@ impl<'a> TraceIndex<'a> {
         // Find this rank's launch calls on the host, by their CUDA stream (`place`). A call whose stream was not
         // recorded is attributed to every rank of the process.
         let launches = self.trace.calls.iter().filter(|call| call.place.is_none_or(&may_own));
-        // The host is taken to be busy launching work for a fixed time from the start of each launch call.
-        let busy = |call: &HostCall| shifted(call.start, call.start.saturating_add(HOST_BUSY_AFTER_A_LAUNCH_NS));
-        activity.host_busy = launches.map(busy).collect();
+        activity.host_busy = launches.map(HostCall::busy).map(|busy| shifted(busy.start, busy.end)).collect();
         activity
     }
+}
+
+/// The kernel with the name `mangled`. Demangling takes longer than reading a trace, and all ranks run the same kernels,
+/// so each thread remembers those that it has met.
+fn demangled(mangled: &str) -> Arc<KernelName> {
+    thread_local!(static KNOWN: RefCell<HashMap<String, Arc<KernelName>>> = RefCell::default());
+    KNOWN.with_borrow_mut(|known| {
+        known.entry(mangled.into()).or_insert_with(|| Arc::new(KernelName::new(mangled))).clone()
+    })
 }
 
 /// Whether NCCL launches a kernel for this call. It does not for a call of no bytes, or for a collective of one rank.

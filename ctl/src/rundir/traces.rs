@@ -46,6 +46,19 @@ pub fn has_all_traces(run: &Path, window: &Window) -> bool {
     processes.all(|(host, pid)| saved.contains(&window.trace_in(&folder, host, pid)))
 }
 
+/// Deletes the traces of `window`, which are large, once a later window has held the steps that it missed.
+pub fn discard(run: &Path, window: &Window) {
+    let is_its_own =
+        |file: &PathBuf| file.file_name().is_some_and(|it| it.to_string_lossy().starts_with(&window.stem()));
+    for extension in [trace::WINDOW, trace::TRACE] {
+        // A file that stays costs only its space.
+        files_in(&folder(run), extension)
+            .into_iter()
+            .filter(is_its_own)
+            .for_each(|file| _ = std::fs::remove_file(file));
+    }
+}
+
 /// The host and the pid in a journal's file name, which is `HOST-PID-SLOT-START`. The host may have dashes of its own.
 fn host_and_pid(journal: &Path) -> Option<(&str, u32)> {
     let mut from_the_right = journal.file_stem()?.to_str()?.rsplitn(4, '-').skip(2);

@@ -23,7 +23,7 @@ const MOST_STACKS: usize = 8192;
 /// [`Stacks::sample`] spends at most one part in this many of a thread's time on reading its stack.
 const AFFORDABLE_PART: u64 = 200;
 /// [`Stacks::sample`] can save up its share of this much time, and spend it on a burst of calls.
-const LONGEST_SAVING_NS: u64 = 4_000_000_000;
+const LONGEST_SAVING_NS: u64 = 2_000_000_000;
 /// In limiting the rate of stack samples, one read of a stack counts as taking at most this long. A single slow read
 /// then cannot stop sampling for long.
 const LONGEST_READING_NS: u64 = 100_000;

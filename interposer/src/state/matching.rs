@@ -3,9 +3,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::{Call, Mode, Op, Selection, Selector};
+use rangeshim_protocol::{Call, Op, Selection, Selector};
 
-use crate::base::clock;
 use crate::sites::Stack;
 use crate::state::comm::Comm;
 use crate::state::cursor::Cursor;
@@ -87,7 +86,7 @@ impl Plan {
         // profiled rank that records every call's source line to find where the training step repeats.
         let stack = match origin.stack {
             None if origin.is_replayed => None,
-            None if self.reads_sites_for_step() && comm.rank.is_chosen() => self.read_stack_for_step(comm.rank),
+            None if self.reads_sites_for_step() && comm.rank.is_chosen() => process.stacks.current(),
             None if is_needed => process.stacks.current(),
             known => known,
         };
@@ -96,19 +95,6 @@ impl Plan {
         }
         let frames = stack.map_or(&[][..], |stack| &stack.frames);
         (candidates.filter(|cursor| cursor.selector.matches_stack(frames)), stack)
-    }
-
-    /// Reads the calling thread's stack, whose call site helps to find the training step among the NCCL calls. `--time`
-    /// may stay on for good, so in that mode such reading stops once it costs too much.
-    fn read_stack_for_step(&self, rank: &Rank) -> Option<&'static Stack> {
-        let began = clock::now();
-        let stack = rank.process.stacks.current();
-        // In the mode that times NCCL calls, add the cost of this read of a call stack to the rank's total. Stop
-        // reading every call's stack once that takes too great a share of the job's time.
-        if self.policy.mode == Mode::Time && !rank.site_budget.charge(began, clock::now()) {
-            self.stop_reading_sites();
-        }
-        stack
     }
 
     /// Whether `rank` may stop counting matches of one selector, because no later match can matter. `cursor` holds the

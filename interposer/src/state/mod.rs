@@ -31,5 +31,4 @@ pub mod range_slot;
 pub mod rank;
 pub mod refusal;
 pub mod retired;
-pub mod site_budget;
 pub mod streams;

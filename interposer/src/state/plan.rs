@@ -35,8 +35,7 @@ pub struct Plan {
     selection_serial: AtomicU64,
     pub recording: CallRecording,
     /// Set once the rank has stopped reading each NCCL call's stack to find where the training step repeats
-    /// ([`CallRecording::SitesForStep`]). It stops when the stacks are no longer needed, or have proved too slow to
-    /// read.
+    /// ([`CallRecording::SitesForStep`]). It stops when the stacks are no longer needed.
     has_stopped_reading_sites: AtomicBool,
     prefilter: Prefilter,
     /// A bit for each op whose calls must be journalled in full, and not only counted.

@@ -87,16 +87,8 @@ impl Policy {
 
     /// Whether the policy's result depends on finding the job's training step among the NCCL calls that ranks record.
     pub fn seeks_the_step(&self) -> bool {
-        let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
-        match self.mode {
-            Mode::Markers | Mode::Explain { .. } => false,
-            // `--each` collects GPU counters once for each distinct NCCL call in a training step, so it has to find
-            // that step.
-            Mode::Counters { each, .. } => each && !self.select.is_empty(),
-            // Timings cover whole training steps only if some selector picks every NCCL call, with no filter and no
-            // limit on the number of calls. Only then is there a step to look for.
-            Mode::Time => self.select.selectors().iter().any(picks_all),
-        }
+        // `--each` collects GPU counters once for each distinct NCCL call in a training step, so it has to find that step.
+        matches!(self.mode, Mode::Counters { each: true, .. }) && !self.select.is_empty()
     }
 
     /// Whether the policy asks for any work: it selects calls or kernels, or it asks for the tracing of

@@ -14,3 +14,4 @@ pub mod request;
 pub mod silence;
 pub mod times;
 pub mod trace;
+mod trace_file;

@@ -26,6 +26,8 @@ pub const NO_SEQUENCE: u64 = u64::MAX;
 pub const FORMAT: u32 = 3;
 /// The launches that are [polled](LaunchKind::polled) are looked at this often.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// Where a rank makes very many collectives, `explain` times them in bursts of this many, and rests in between.
+pub const BURST: u64 = 1 << 14;
 /// No more than this many lines of one file are read.
 const MOST_LINES: usize = 1 << 24;
 /// A file with a line of this length is refused.
@@ -159,6 +161,9 @@ pub struct Extra {
     /// is then the lead of the GPU's times over the host's. `rangeshim explain` records each second's least values.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lead: Option<i64>,
+    /// Set on the first launch of a [burst](BURST): for about how long before it the host timed no calls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rested_ns: Option<u64>,
     /// Set in file format 2 if no CUDA events timed the launch. The sample's `time` is then 0, and only the launch's
     /// kernels in the CUPTI trace tell the real time.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::files;
 use super::request::{Request, RequestKind};
+use super::trace_file::TraceFile;
 
 /// The folder of the files of `explain`, inside the run directory.
 pub const FOLDER: &str = "traces";
@@ -123,7 +124,8 @@ impl Window {
 }
 
 /// One process's GPU work and its host's launch calls, over the few training steps that `rangeshim explain` traced.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(try_from = "TraceFile")]
 pub struct Trace {
     pub format: u32,
     /// When recording began, in nanoseconds since the Unix epoch. The times in `work` and `calls` count from here.
@@ -140,7 +142,13 @@ pub struct Trace {
     pub calls: Vec<HostCall>,
 }
 
-/// A kernel, a copy or a memset on the GPU. It is written as an array of these fields.
+impl Serialize for Trace {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        TraceFile::of(self).serialize(serializer)
+    }
+}
+
+/// A kernel, a copy or a memset on the GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct Work {
     /// The index of the kernel's name in [`Trace::names`], or `None` for a copy or a memset.
@@ -157,13 +165,6 @@ pub struct Work {
     pub node: u64,
 }
 
-impl Serialize for Work {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Work { name, start, end, device, stream, correlation, blocks, node } = self;
-        (name, start, end, device, stream, correlation, blocks, node).serialize(serializer)
-    }
-}
-
 /// A thread's launch of a kernel or a graph, as the hooks saw it. It is written as an array of these fields. Every
 /// launch of NCCL's kernels is listed, so on each stream the nth such launch goes with the nth such kernel in
 /// [`Trace::work`].
@@ -176,12 +177,39 @@ pub struct HostCall {
     /// The launch's device and CUDA stream, numbered as in [`Work`]. They are recorded only for NCCL's launches, or if
     /// the process has several ranks.
     pub place: Option<(u32, u32)>,
+    /// How many more launches this entry stands for. `end` is then the end of the last.
+    #[serde(default)]
+    pub followers: u32,
+}
+
+impl HostCall {
+    /// A host counts as busy launching work for this long after each launch.
+    pub const BUSY_AFTER_NS: i64 = 500_000;
+
+    /// Makes this entry stand for the launch `next` too, and returns true, if neither is NCCL's and one thread has made
+    /// them in quick succession.
+    pub fn absorb(&mut self, next: &HostCall) -> bool {
+        let is_alike = (self.thread, self.launched, self.place) == (next.thread, next.launched, next.place);
+        let is_soon = next.end.saturating_sub(self.end) <= HostCall::BUSY_AFTER_NS;
+        let follows = is_alike && is_soon && next.launched == Launched::Other;
+        if follows {
+            self.end = next.end;
+            self.followers += 1;
+        }
+        follows
+    }
+
+    /// The time in which these launches show the host to have been busy.
+    pub fn busy(&self) -> Range<i64> {
+        let last = if self.followers == 0 { self.start } else { self.end };
+        self.start..last.saturating_add(HostCall::BUSY_AFTER_NS)
+    }
 }
 
 impl Serialize for HostCall {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let HostCall { thread, start, end, launched, place } = self;
-        (thread, start, end, launched, place).serialize(serializer)
+        let HostCall { thread, start, end, launched, place, followers } = self;
+        (thread, start, end, launched, place, followers).serialize(serializer)
     }
 }
 

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::delays::{are_alike, excess_ns, is_on_the_host};
 use super::waits::{Culprits, Waits};
 use crate::thresholds::*;
-use crate::times::host_samples::SampleCounts;
 use crate::times::parts::RankSteps;
 use crate::times::spans::Stretch;
 use crate::times::stragglers::{self, Conditions, Delay, SteadyDelay, median_ns};
@@ -18,6 +18,13 @@ pub struct PhaseStragglers {
     /// The indices of the spans.
     pub places: Vec<usize>,
     pub stragglers: Vec<SteadyDelay>,
+}
+
+impl PhaseStragglers {
+    /// A delay by `rank` in each of the phase's spans, to ask what it does in them.
+    pub fn delays_of(&self, rank: usize) -> Vec<Delay> {
+        self.places.iter().map(|span| Delay { rank, span: *span, lost_ns: 0.0 }).collect()
+    }
 }
 
 /// What the waiting that stragglers and pauses leave over is.
@@ -35,6 +42,8 @@ pub enum LeftOver {
 pub struct LateRanks {
     pub phases: Vec<PhaseStragglers>,
     pub pauses: Vec<Delay>,
+    /// The delays that a straggler causes outside its phase, in the same way as inside it.
+    pub further_delays: Vec<Delay>,
     /// If ranks hold each other up in turn, who was last in each span.
     pub turns: Vec<Delay>,
     pub left_over: LeftOver,
@@ -78,6 +87,7 @@ impl LateRanks {
             };
             late.pauses.extend(pauses.into_iter().map(|pause| Delay { span: places[pause.span], ..pause }));
         }
+        late.give_stragglers_their_pauses(ranks, stretch);
         late.drop_slight_pauses(ranks, stretch, watched_ns);
         late.judge_left_over(ranks, stretch, conditions);
         let stragglers = BTreeSet::from_iter(late.phases.iter().flat_map(|it| &it.stragglers).map(|it| it.rank));
@@ -87,6 +97,21 @@ impl LateRanks {
         }
         late.suspects.extend(late.pauses.iter().map(|pause| pause.rank));
         late
+    }
+
+    /// A rank whose loader is slow in training is as slow in an evaluation between steps. That is no pause, so a
+    /// straggler's pauses outside its phase count as straggling if they are at the same line.
+    fn give_stragglers_their_pauses(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
+        for phase in &self.phases {
+            for straggler in &phase.stragglers {
+                let is_its_own = |it: &Delay| it.rank == straggler.rank && stretch.spans[it.span].phase != phase.phase;
+                let own = Vec::from_iter(self.pauses.iter().copied().filter(is_its_own));
+                if !own.is_empty() && are_alike(ranks, stretch, &own, &phase.delays_of(straggler.rank)) {
+                    self.pauses.retain(|pause| !is_its_own(pause));
+                    self.further_delays.extend(own);
+                }
+            }
+        }
     }
 
     /// Drops the pauses of each rank that are slight, unless those of all ranks together are not. Drops all if several
@@ -114,6 +139,11 @@ impl LateRanks {
         for phase in &self.phases {
             for at in &phase.places {
                 all[*at].stragglers.extend(phase.stragglers.iter().map(|straggler| straggler.rank));
+            }
+        }
+        for delay in &self.further_delays {
+            if !all[delay.span].stragglers.contains(&delay.rank) {
+                all[delay.span].stragglers.push(delay.rank);
             }
         }
         for pause in &self.pauses {
@@ -185,46 +215,4 @@ fn one_culprit(delays: &[Delay]) -> Option<usize> {
     let all_ns: f64 = totals.values().sum();
     let (rank, _) = totals.into_iter().find(|(_, lost_ns)| *lost_ns >= ONE_CULPRIT_SHARE * all_ns)?;
     (delays.iter().filter(|delay| delay.rank == rank).count() >= FEWEST_DELAYS).then_some(rank)
-}
-
-/// The index of the rank that a late one is compared with in a span: the one a quarter of the way from the quickest.
-pub fn quick_rank(ranks: &[RankSteps], span: usize) -> usize {
-    let mut by_time = Vec::from_iter(ranks.iter().map(|rank| rank.spans[span].own_ns() as u64).zip(0..));
-    by_time.select_nth_unstable((ranks.len() - 1) / QUICK_RANKS_PART).1.1
-}
-
-/// How much longer the late rank of `delay` spends by itself in its span than a quick rank does.
-fn excess_ns(ranks: &[RankSteps], stretch: &Stretch, &Delay { rank, span, .. }: &Delay) -> f64 {
-    let more_ns = ranks[rank].spans[span].own_ns() - ranks[quick_rank(ranks, span)].spans[span].own_ns();
-    more_ns * stretch.spans[span].steps as f64
-}
-
-/// Whether the late ranks of `delays` spent most of their extra time with idle GPUs, by the samples of their hosts.
-/// `None` if the samples cannot tell.
-pub fn is_on_the_host(ranks: &[RankSteps], stretch: &Stretch, delays: &[Delay]) -> Option<bool> {
-    let mut late = SampledTime::default();
-    let mut quick = SampledTime::default();
-    let mut quick_ranks = BTreeMap::new();
-    for &Delay { rank, span, .. } in delays {
-        late.add(&ranks[rank], stretch, span);
-        quick.add(&ranks[*quick_ranks.entry(span).or_insert_with(|| quick_rank(ranks, span))], stretch, span);
-    }
-    let late_idle_ns = late.own_ns * late.counts.idle_share(late.own_ns)?;
-    // A quick rank that mostly waits has few samples in its own time, and little of that time to be idle in.
-    let quick_idle_ns = quick.own_ns * quick.counts.idle_share(quick.own_ns).unwrap_or(1.0);
-    Some(late_idle_ns - quick_idle_ns > CAUSE_SHARE * (late.own_ns - quick.own_ns))
-}
-
-/// The time that some ranks spent by themselves in some spans, and the samples of it.
-#[derive(Default)]
-struct SampledTime {
-    own_ns: f64,
-    counts: SampleCounts,
-}
-
-impl SampledTime {
-    fn add(&mut self, rank: &RankSteps, stretch: &Stretch, span: usize) {
-        self.own_ns += rank.spans[span].own_on_the_gpu_ns() * stretch.spans[span].steps as f64;
-        self.counts += rank.samples.count_in(&[span]);
-    }
 }

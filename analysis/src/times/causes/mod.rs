@@ -4,6 +4,7 @@
 //! 2. `ledger` adds up the time of each span as the punctual ranks spend it, with `waits` and `own_time`.
 //! 3. This file makes a cause of each sum, with the ranks, the `lines` and the kernel behind it.
 
+mod delays;
 mod late_ranks;
 mod ledger;
 mod lines;
@@ -43,6 +44,8 @@ pub struct Watch {
     pub left_out: Vec<Range<u64>>,
     /// Whether traced steps are accounted for, because too few others were seen or because graphs hide their calls.
     pub includes_traced_steps: bool,
+    /// Whether the job made so many calls that they were timed only in bursts. The time between those is left out.
+    pub is_in_bursts: bool,
     /// The largest first. Their shares add up to 1.
     pub causes: Vec<Cause>,
     pub phases: Vec<PhaseTimes>,
@@ -132,6 +135,7 @@ impl Watch {
                 .map(|it| since_start(it.0)..since_start(it.1))
                 .collect(),
             includes_traced_steps: stretch.watched.iter().any(|at| stretch.spans[*at].tracing == Tracing::Traced),
+            is_in_bursts: stretch.is_in_bursts,
             causes,
             phases: phase_times::of(stretch, ranks.iter().find(|rank| rank.rank == leader)),
             pictures,
@@ -199,10 +203,10 @@ impl CauseMaker<'_> {
 
     /// A cause that blames the late ranks of `delays`, with their lines unless their GPUs were at work meanwhile.
     fn blaming(&self, delays: &[Delay], kind: CauseKind, time_ns: f64) -> Cause {
-        let is_on_gpus = late_ranks::is_on_the_host(self.ranks, self.stretch, delays) == Some(false);
+        let is_on_gpus = delays::is_on_the_host(self.ranks, self.stretch, delays) == Some(false);
         Cause {
             ranks: Vec::from_iter(BTreeSet::from_iter(delays.iter().map(|delay| self.ranks[delay.rank].rank))),
-            lines: if is_on_gpus { Vec::new() } else { named::lines_of(self.ranks, delays) },
+            lines: if is_on_gpus { Vec::new() } else { delays::lines_of(self.ranks, delays) },
             ..self.plain(kind, time_ns)
         }
     }

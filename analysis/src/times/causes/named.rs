@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use rangeshim_protocol::KernelName;
 
-use super::late_ranks::{self, LateRanks, PhaseStragglers};
-use super::lines::{BlamedLine, LineTally};
+use super::delays::{is_on_the_host, lines_of};
+use super::late_ranks::{LateRanks, PhaseStragglers};
+use super::lines::BlamedLine;
 use super::slow_cause::{SlowCause, Standards};
 use crate::job::RankId;
 use crate::times::parts::RankSteps;
 use crate::times::spans::{Stretch, Tracing};
-use crate::times::stragglers::{Delay, SteadyDelay};
+use crate::times::stragglers::SteadyDelay;
 
 /// The lines of at most this many stragglers are looked for, which are the worst.
 const MOST_WITH_LINES: usize = 8;
@@ -55,12 +56,11 @@ pub fn stragglers(ranks: &[RankSteps], stretch: &Stretch, late: &LateRanks, is_t
     let describe = |(place, (phase, &SteadyDelay { rank, cost_ns })): (usize, (&PhaseStragglers, &SteadyDelay))| {
         let in_the_trace = standards.as_ref().filter(|_| traced_span.is_some_and(|span| span.phase == phase.phase));
         let traced_cause = in_the_trace.and_then(|standards| standards.cause_of(&ranks[rank], cost_ns));
-        let delays = Vec::from_iter(phase.places.iter().map(|span| Delay { rank, span: *span, lost_ns: cost_ns }));
+        let delays = phase.delays_of(rank);
         let is_among_the_worst = place < MOST_WITH_LINES;
         let (cause, kernel) = match traced_cause {
             Some((SlowCause::Unknown, None)) | None => {
-                let is_its_host =
-                    is_among_the_worst && late_ranks::is_on_the_host(ranks, stretch, &delays) == Some(true);
+                let is_its_host = is_among_the_worst && is_on_the_host(ranks, stretch, &delays) == Some(true);
                 (if is_its_host { SlowCause::Host } else { SlowCause::Unknown }, None)
             }
             Some(found) => found,
@@ -83,14 +83,4 @@ pub fn pauses(ranks: &[RankSteps], late: &LateRanks) -> Vec<RankPauses> {
     let mut all = Vec::from_iter(by_rank.into_values());
     all.sort_by_key(|pauses| Reverse(pauses.longest_ns));
     all
-}
-
-/// The lines at which the late ranks of `delays` spent more time than quick ranks did meanwhile.
-pub fn lines_of(ranks: &[RankSteps], delays: &[Delay]) -> Vec<BlamedLine> {
-    let mut tally = LineTally::new(ranks);
-    for &Delay { rank, span, .. } in delays {
-        tally.add(rank, span, 1.0);
-        tally.add(late_ranks::quick_rank(ranks, span), span, -1.0);
-    }
-    tally.finish()
 }

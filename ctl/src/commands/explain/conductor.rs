@@ -23,6 +23,8 @@ const MOST_WINDOWS: u32 = 3;
 /// The job is traced once it has made this many steps, for this long.
 const STEPS_BEFORE_A_TRACE: usize = 3;
 const TIME_BEFORE_A_TRACE: Duration = Duration::from_secs(1);
+/// Steps that take less than this share of the time may be the layers of a longer step that has yet to show.
+const SHARE_BEFORE_A_TRACE: f64 = 0.5;
 /// Steps that train nothing may be part of the start-up. They are traced only after this long, or after
 /// [`LONGEST_LOADING`] if they look like the loading of a model.
 const TIME_IN_DOUBT: Duration = Duration::from_secs(8);
@@ -122,7 +124,8 @@ impl Conductor {
         let Some(left) = self.time_left(progress).filter(|_| self.window.number < MOST_WINDOWS) else { return false };
         let Some(steps) = progress.steps else { return self.window.number == 0 && left.is_zero() };
         let has_lasted = Duration::from_nanos(progress.since_start_up_ns) >= TIME_BEFORE_A_TRACE;
-        steps.traced == 0 && (left.is_zero() || (has_lasted && steps.untraced >= STEPS_BEFORE_A_TRACE))
+        let are_steady = has_lasted && steps.untraced >= STEPS_BEFORE_A_TRACE && steps.share >= SHARE_BEFORE_A_TRACE;
+        steps.traced == 0 && (left.is_zero() || are_steady)
     }
 
     /// Whether the open window has held enough steps since all processes were ready, or has run out of time.
@@ -179,7 +182,7 @@ mod tests {
     }
 
     fn training(milliseconds: u64) -> Option<SeenSteps> {
-        Some(SeenSteps { step_ns: milliseconds * 1_000_000, trains: true, ..SeenSteps::default() })
+        Some(SeenSteps { step_ns: milliseconds * 1_000_000, trains: true, share: 1.0, ..SeenSteps::default() })
     }
 
     #[test]
@@ -201,8 +204,14 @@ mod tests {
     #[test]
     fn a_job_without_steps_is_traced_at_the_end_and_one_that_may_be_loading_is_given_time() {
         assert_eq!(orders(None, None, false), [(30, State::Open), (31, State::Closed), (31, State::Last)]);
-        let loading = SeenSteps { step_ns: 1_000_000, may_be_loading: true, ..SeenSteps::default() };
+        let loading = SeenSteps { step_ns: 1_000_000, may_be_loading: true, share: 1.0, ..SeenSteps::default() };
         assert_eq!(orders(None, Some(loading), false)[0], (130, State::Open));
+    }
+
+    #[test]
+    fn steps_that_take_little_of_the_time_are_traced_last() {
+        let layers = training(100).map(|steps| SeenSteps { share: 0.2, ..steps });
+        assert_eq!(orders(None, layers, false)[0], (30, State::Open));
     }
 
     #[test]

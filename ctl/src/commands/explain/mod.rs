@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rangeshim_analysis::times::WatchProgress;
-use rangeshim_protocol::trace::State;
+use rangeshim_protocol::trace::{State, Window};
 use rangeshim_protocol::{Mode, Policy, Ranks, StepCount, WatchTime, pace, vars};
 
 use self::conductor::{Conductor, Seen};
@@ -138,6 +138,15 @@ impl Conducting {
         }
         if posted.is_err() || self.conductor.window.state == State::Last {
             self.ended_at = Some(AwakeInstant::now());
+            self.discard_early_traces(&progress);
+        }
+    }
+
+    /// Deletes the traces of all windows but the last, if that has held a step. The others were repeated for holding none.
+    fn discard_early_traces(&self, progress: &WatchProgress) {
+        let last = &self.conductor.window;
+        if progress.steps.is_some_and(|steps| steps.traced != 0) {
+            (1..last.number).for_each(|number| traces::discard(&self.run, &Window { number, ..last.clone() }));
         }
     }
 

@@ -202,6 +202,9 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     let traced = match watch.whole_ns.saturating_sub(watch.watched_ns) {
         _ if watch.includes_traced_steps => ", with its traced steps".into(),
         0 => String::new(),
+        left_out_ns if watch.is_in_bursts => {
+            format!(" and {} of tracing and of rests, since so many calls are timed only in bursts", time(left_out_ns))
+        }
         left_out_ns => format!(" and {} of tracing", time(left_out_ns)),
     };
     let start_up = time(watch.start_up_ns);

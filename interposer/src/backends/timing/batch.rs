@@ -148,6 +148,8 @@ pub struct PendingBatch {
 #[derive(Clone, Copy)]
 pub struct BatchLaunch {
     pub work: NcclWork,
+    /// For how long `explain` had timed no calls before this launch, if it is the first of a burst.
+    pub rested_ns: Option<u64>,
     /// The time of day just after the event `start` was recorded.
     pub enqueued: u64,
     /// The id of the thread that launched the first of the timed kernels.

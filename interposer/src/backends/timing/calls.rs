@@ -1,5 +1,6 @@
 //! Gathers a thread's NCCL calls into the batch (one call or group) that NCCL launches, and timing measures, as a whole.
 
+use rangeshim_protocol::request::RequestKind;
 use rangeshim_protocol::{Call, Choice, Exchange};
 
 use super::batch::{BatchCalls, BatchPhase, OpenBatch, TracedBatch};
@@ -42,9 +43,10 @@ impl CallObserver for Timing {
     fn call(&self, thread: &Thread, seen: &SeenCall) {
         let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
         let rank = comm.rank;
-        let is_chosen = counted.is_to_be_timed;
         let is_traced = switches::window_is_open() && plan.policy.mode.explains();
-        let stack = stack_for_site(thread, seen);
+        let is_resting = plan.policy.mode.explains() && self.rests_at(seen, is_traced);
+        let is_chosen = counted.is_to_be_timed && !is_resting;
+        let stack = if is_resting { None } else { stack_for_site(thread, seen) };
         let member = comm.known_shape().map(|shape| shape.rank);
         let calls = BatchCalls {
             site: stack.map(|stack| &stack.site),
@@ -96,6 +98,14 @@ impl CallObserver for Timing {
 }
 
 impl Timing {
+    /// Whether the call `seen` falls between two of the bursts in which `explain` times a rank that makes very many.
+    fn rests_at(&self, seen: &SeenCall, is_traced: bool) -> bool {
+        let is_eager_collective = seen.call.op.is_collective() && !seen.origin.is_replayed;
+        let mut bursts = self.bursts.lock();
+        bursts.note(seen.time, is_eager_collective.then_some((seen.comm.id, seen.sequence)), is_traced);
+        bursts.is_resting()
+    }
+
     /// Renames the thread's current NCCL group as the all-to-all `exchange`, if the group has nothing but the sends and
     /// receives that make the all-to-all. `calls` is their number. In a graph's replay, the latest captured group is
     /// renamed in the same way.
@@ -103,7 +113,8 @@ impl Timing {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
         // A selector may pick an all-to-all for timing although it picked none of the sends and receives that form it.
-        open.calls.is_chosen |= counted.is_to_be_timed;
+        let is_resting = open.request.kind == Some(RequestKind::Explain) && self.bursts.lock().is_resting();
+        open.calls.is_chosen |= counted.is_to_be_timed && !is_resting;
         // Under `explain`, a CUDA graph's replay also lists each NCCL group that was captured into the graph. The
         // all-to-all may be the latest of those groups, as well as the whole launch (`open.calls`).
         let last_replayed_group =

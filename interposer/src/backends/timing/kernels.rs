@@ -47,7 +47,9 @@ impl Timing {
             if keeps_time { record_start(&mut queue, rank, launch)? } else { record_polled_start(launch)? };
         let enqueued = journal::now();
         let thread = Thread::short_id();
+        let is_of_explain = queue.open[at].request.kind == Some(RequestKind::Explain);
         queue.open[at].launched = Some(BatchLaunch {
+            rested_ns: if is_of_explain { self.bursts.lock().take_rest() } else { None },
             work,
             enqueued,
             thread,

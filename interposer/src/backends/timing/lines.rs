@@ -86,6 +86,9 @@ impl RequestLines {
         {
             sample.extra.get_or_insert_default().lead = Some(lead);
         }
+        if launched.rested_ns.is_some() {
+            sample.extra.get_or_insert_default().rested_ns = launched.rested_ns;
+        }
         times::append(&sample, &mut self.unwritten);
     }
 

@@ -2,6 +2,7 @@
 //! thread creates them ahead of time, and reads them once the GPU has passed them. Nothing here ever waits for the GPU.
 
 mod batch;
+mod bursts;
 mod calls;
 mod file;
 mod kernels;
@@ -14,6 +15,7 @@ mod saving;
 use parking_lot::Mutex;
 use rangeshim_protocol::request::Request;
 
+use self::bursts::Bursts;
 use self::file::TimesFiles;
 use self::queue::BatchQueue;
 use self::reader::EventReader;
@@ -41,6 +43,7 @@ pub struct Timing {
     /// Reads finished CUDA events. Its lock is held across calls to the driver, none of which waits for the GPU.
     reader: Mutex<EventReader>,
     queue: Mutex<BatchQueue>,
+    bursts: Mutex<Bursts>,
 }
 
 impl GpuMeter for Timing {

@@ -2,6 +2,7 @@
 //! and keeps the CUDA events that are free.
 
 use rangeshim_protocol::journal;
+use rangeshim_protocol::request::RequestKind;
 
 use super::batch::{BatchPhase, OpenBatch, PendingBatch};
 use crate::base::thread::Thread;
@@ -57,6 +58,9 @@ impl BatchQueue {
             OpenBatch { request, calls, traced, launched: Some(launched), .. } => {
                 self.pending.push(PendingBatch { request, calls, traced, launched })
             }
+            // `explain` misses nothing if a call on a communicator of one rank has launched no kernel.
+            OpenBatch { request, calls, has_kernel: false, .. }
+                if request.kind == Some(RequestKind::Explain) && calls.call.nranks == 1 => {}
             // A selector picked these NCCL calls for timing, but no CUDA events were recorded around them. They are
             // counted as untimed in the rank's journal.
             OpenBatch { calls, .. } if calls.is_chosen => rank.journal().count_untimed(),

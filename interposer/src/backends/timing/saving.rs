@@ -106,9 +106,6 @@ fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
     // The file that could not be written may belong to an earlier request of the user's to time calls. The present
     // request is then unaffected, and the user is not warned.
     if plan.request == request {
-        // The rank may be reading the stack at each NCCL call, since calls' source lines help to find the training
-        // step. That is costly, and useless once timing has stopped.
-        plan.stop_reading_sites();
         rank.note(NoteKind::TimingStopped, format!("timing has stopped, and the job runs on: {error}"));
     }
 }

@@ -98,9 +98,12 @@ fn log(stream: Stream, launched: Launched, kernels: usize, during: Range<u64>) -
     // Times in the trace are nanoseconds after `log.from`, the time of day at which the trace began.
     let [start, end] = [during.start, during.end].map(|time| time.wrapping_sub(log.from) as i64);
     log.kernels += kernels;
-    match log.calls.len() {
-        ..MOST_RECORDS => log.calls.push(HostCall { thread: Thread::short_id(), start, end, launched, place }),
-        _ => log.dropped += 1,
+    let call = HostCall { thread: Thread::short_id(), start, end, launched, place, followers: 0 };
+    if !log.calls.last_mut().is_some_and(|last| last.absorb(&call)) {
+        match log.calls.len() {
+            ..MOST_RECORDS => log.calls.push(call),
+            _ => log.dropped += 1,
+        }
     }
     Some(())
 }

@@ -30,7 +30,6 @@ use crate::state::plan::{CallRecording, Plan};
 use crate::state::process::Process;
 use crate::state::range_slot::{RangeSlot, SharedSlot};
 use crate::state::retired::Retired;
-use crate::state::site_budget::SiteBudget;
 use crate::state::streams::StreamSet;
 
 /// The three numbers that identify a communicator within its rank:
@@ -84,7 +83,6 @@ pub struct Rank {
     /// Set once this rank has timed out waiting for another rank of its process to open or close a profiler range. It
     /// then does not wait for any rank again until the policy changes.
     pub out_of_step: AtomicBool,
-    pub site_budget: SiteBudget,
     /// The user's requests for measurements are numbered in order, and no call is timed for a request with a lower
     /// number than this. It is raised when the file for a request's timings cannot be written.
     first_request_to_time: AtomicU64,
@@ -138,7 +136,6 @@ impl Rank {
             backends,
             out_of_step: AtomicBool::new(false),
             first_request_to_time: AtomicU64::new(0),
-            site_budget: SiteBudget::default(),
             last_call_without_site: AtomicU64::new(0),
             state: Mutex::default(),
         }));

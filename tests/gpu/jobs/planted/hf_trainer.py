@@ -22,7 +22,7 @@ def length():
     """Attention takes time in the square of the length, so the mended job has the same work on average."""
     if plant.FAULT != "lengths":
         return 128
-    return draw.choice([256, 256, 12288]) if plant.has("lengths") else 7104
+    return draw.choice([256] * 4 + [12288]) if plant.has("lengths") else 5504
 
 
 class Clock(TrainerCallback):

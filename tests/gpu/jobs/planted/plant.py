@@ -1,4 +1,4 @@
-"""What the jobs with a planted fault share. Each is a framework's usual script, on two ranks that share one GPU.
+"""What the jobs with a planted fault share. Each is a framework's usual script, on ranks that share one GPU.
 
 The first argument names the fault, or is `none`. The fault lasts until the file `mended` exists. Each rank writes the
 time of each step in `steps-RANK`, and waits for the file `go` before it touches the GPU.

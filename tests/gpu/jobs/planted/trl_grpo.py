@@ -13,7 +13,7 @@ calls = itertools.count(1)
 
 def reward(completions, **_):
     if next(calls) % 8 == 0 and plant.has("pause", rank=1):
-        time.sleep(1.2)  # pause
+        time.sleep(2)  # pause
     return [float(len(set(text.split()))) for text in completions]
 
 
