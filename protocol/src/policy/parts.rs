@@ -8,7 +8,7 @@ use super::marker::Marker;
 use super::metrics::Metrics;
 use super::mode::{Mode, ModeOverrides, StepCount, Switch, WatchTime};
 use super::ranks::Ranks;
-use super::selector::{Selection, Selector};
+use super::selector::Selection;
 use crate::text::spelling::InputError;
 use crate::vars;
 
