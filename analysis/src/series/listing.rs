@@ -1,10 +1,11 @@
 //! The result of `rangeshim list`: a row for each series (a recurring call), and one for each distinct training step.
 
-use std::cmp::Reverse;
+use std::cmp::Ordering;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use rangeshim_protocol::{Call, Selector};
+use rangeshim_timeline::Timeline;
 use rangeshim_timeline::history::{History, Stretch};
 use rangeshim_timeline::series::{Series, SizeClass};
 
@@ -37,7 +38,8 @@ pub struct ListedSeries {
     pub calls: u64,
     /// How often the call is made in one training step: 0 if only outside the step, and `None` if no step was found.
     pub per_step: Option<u64>,
-    /// This row's share of the bytes of a training step, or of all bytes if no step was found.
+    /// This row's share of the bytes that the first of `ranks` moved from the end of warm-up to the end of its last
+    /// step, in the steps or between them. If no step was found, it is the share of all bytes.
     pub share: f64,
     pub ranks: Vec<RankId>,
     pub selector: Selector,
@@ -93,8 +95,7 @@ impl Listing {
             }
         }
         let mut series = Vec::from_iter(all_series.into_values());
-        // Calls outside the step (`Some(0)` times per step) go last. Otherwise those with most bytes go first.
-        series.sort_by_key(|series| (series.per_step == Some(0), Reverse(series.bytes), series.call));
+        series.sort_by(ListedSeries::order);
         let mut steps = Vec::from_iter(all_steps.into_values());
         steps.sort_by_key(|step| step.ranks[0]);
         Listing { series, steps, kernels: None, is_exact: stretches.iter().all(Stretch::is_from_start) }
@@ -123,14 +124,7 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     let first_call = operations[step.warm()].number;
     let past_the_last_call = calls.last()?.number + 1;
     let next_step = operations.get(step.warm() + step.length()).map_or(past_the_last_call, |next| next.number);
-    // The total bytes of one recurring call, from the end of warm-up to the end of the last training step. It is used
-    // to find what share of the traffic comes from calls that are no part of the step, such as an evaluation's.
-    let bytes_amid_steps = |series: &Series| -> f64 {
-        let amid_steps = series.members.iter().filter(|at| (step.warm()..step.pattern.end()).contains(at));
-        amid_steps.map(|at| operations[*at].call.size.unwrap_or(0) as f64).sum()
-    };
-    let all_bytes: f64 = timeline.series.iter().map(bytes_amid_steps).sum();
-    let outside: f64 = timeline.series.iter().filter(|series| series.in_step.is_empty()).map(bytes_amid_steps).sum();
+    let with_shares = timeline.series.iter().zip(shares_of_bytes(timeline));
     Some(ListedStep {
         calls_before: first_call - 1,
         calls: next_step - first_call,
@@ -139,8 +133,21 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
         ranks: Vec::new(),
         may_be_part: step.may_be_part,
         doubtful_parts: step.doubtful_parts,
-        share_outside: outside / all_bytes.max(1.0),
+        share_outside: with_shares.filter(|(series, _)| series.in_step.is_empty()).map(|(_, share)| share).sum(),
     })
+}
+
+/// For each series of `timeline`, its share of the bytes from the end of warm-up to the end of the last step. So an
+/// evaluation or a checkpoint between two steps counts, and start-up and shutdown do not. With no step, all calls count.
+fn shares_of_bytes(Timeline { operations, step, series }: &Timeline) -> Vec<f64> {
+    let counted = step.as_ref().map_or(0..operations.len(), |step| step.warm()..step.pattern.end());
+    let bytes_of = |series: &Series| -> u128 {
+        let members = series.members.iter().filter(|at| counted.contains(at));
+        members.map(|at| u128::from(operations[*at].call.size.unwrap_or(0))).sum()
+    };
+    let bytes = Vec::from_iter(series.iter().map(bytes_of));
+    let all_bytes = bytes.iter().sum::<u128>().max(1);
+    bytes.iter().map(|own| *own as f64 / all_bytes as f64).collect()
 }
 
 /// A row for each recurring call of one rank. `stretch` holds the consecutive calls that were analysed.
@@ -148,10 +155,8 @@ fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     let with_selectors = stretch.timeline.series.iter().zip(selectors::for_each_series(stretch));
     let mut all =
         Vec::from_iter(with_selectors.map(|(series, selector)| describe(job, rank, stretch, series, selector)));
-    // `describe` has left a number of bytes in each row's `share`. Dividing by this total turns that into a fraction.
-    let all_bytes: f64 = all.iter().map(|series| series.share).sum();
-    for series in &mut all {
-        series.share = if all_bytes > 0.0 { series.share / all_bytes } else { 0.0 };
+    for (series, share) in all.iter_mut().zip(shares_of_bytes(&stretch.timeline)) {
+        series.share = share;
     }
     // The analysed calls may be only part of the run. Add rows for the kinds of call that are not among them, from the
     // per-kind counts that the rank's journal keeps for the whole run.
@@ -161,7 +166,7 @@ fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
 
 /// The row of `rangeshim list` for `series`, one recurring call of `rank`. `series.members` are its occurrences, and
 /// `series.in_step` those within one training step, both as indices into the analysed operations of `stretch`. The
-/// row's `share` is still in bytes, and the caller divides it by the total.
+/// row's `share` is left for the caller to fill.
 fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector: Selector) -> ListedSeries {
     let journal = &rank.journal;
     let operations = &stretch.timeline.operations;
@@ -180,9 +185,6 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     listed.per_step = per_step;
     // Rows are sorted by `bytes`: what this call moves in one training step, or in one occurrence if it is in no step.
     listed.bytes = (mean_size as u64).saturating_mul(per_step.unwrap_or(1).max(1));
-    // For now `share` holds bytes: those of this call in one training step, or of all its occurrences if no step was
-    // found.
-    listed.share = mean_size as f64 * per_step.unwrap_or(calls) as f64;
     // An evaluation may make the same call from another source line, so call sites are taken from the training step's
     // calls, if there are any.
     let typical = if series.in_step.is_empty() { &series.members } else { &series.in_step };
@@ -228,6 +230,15 @@ impl ListedSeries {
             selector,
             bytes: call.size.unwrap_or(0),
         }
+    }
+
+    /// The order of the rows. The step's calls come first, by their bytes in a step. The others follow by their share,
+    /// so that an evaluation's calls come before those of start-up, and then by their size.
+    fn order(&self, other: &ListedSeries) -> Ordering {
+        let is_outside = |series: &ListedSeries| series.per_step == Some(0);
+        let by_share = if is_outside(self) { other.share.total_cmp(&self.share) } else { Ordering::Equal };
+        let by_place = is_outside(self).cmp(&is_outside(other));
+        by_place.then(by_share).then(other.bytes.cmp(&self.bytes)).then(self.call.cmp(&other.call))
     }
 
     /// Adds the row for the same recurring call on another rank.

@@ -8,6 +8,8 @@ mod facts;
 mod key;
 pub mod listing;
 pub mod selectors;
+#[cfg(test)]
+mod tests;
 
 pub use self::facts::{CallFacts, SizeRange};
 pub use self::key::{LaunchShape, SeriesKey};
