@@ -45,3 +45,20 @@ fn a_selector_for_the_other_kind_of_all_to_all_is_told_so() {
     sandbox.job("select=alltoall", EXCHANGE).said_once("which op=alltoallv matches");
     sandbox.job("select=alltoallv", "alltoall").said_once("An even all-to-all is op=alltoall");
 }
+
+#[test]
+fn those_that_leave_out_empty_transfers_are_one_row_whose_selector_picks_a_whole_group() {
+    let to_one = |count| format!("( 0/send:4:0 0/recv:4:0 0/send:{count}:1 1/recv:{count}:0 1/send:4:1 1/recv:4:1 )");
+    let to_zero = |count| format!("( 0/send:3:0 0/recv:3:0 0/recv:{count}:1 1/send:{count}:0 1/send:3:1 1/recv:3:1 )");
+    let groups = [to_one(2), EXCHANGE.into(), to_zero(5), to_one(7), PIPELINE.into(), to_one(3), to_zero(4)];
+    let script = groups.map(|group| format!("{group} allreduce:64")).join(" ");
+    let sandbox = Sandbox::new();
+    let listing = sandbox.rangeshim(&format!("list --format json -- JOB {script}")).succeeded().json();
+    let rows = listing["collectives"].as_array().unwrap();
+    let seen = Vec::from_iter(rows.iter().map(|row| json!([row["op"], row["calls"], row["per_step"], row["ranks"]])));
+    assert_eq!(seen, [json!(["allreduce", 7, 1, [0, 1]]), json!(["alltoallv", 7, 1, [0, 1]])]);
+    let selector = "op=send+recv,dtype=float32,nranks=2,comm=0,skip=7";
+    assert_eq!(rows[1]["selector"], selector);
+    let start = "SendRecv AllReduce SendRecv AllReduce [ SendRecv ] AllReduce";
+    assert!(timeline(selector, &script).starts_with(start));
+}

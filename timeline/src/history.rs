@@ -20,6 +20,7 @@ use rangeshim_protocol::journal::{Recent, Snapshot};
 
 use super::Timeline;
 use super::operations::{self, Operation, OperationKind};
+use super::routing::RoutedPlaces;
 use super::steps::{self, Step};
 use super::thresholds::*;
 
@@ -42,6 +43,9 @@ impl Patience {
 pub struct History {
     /// The latest copy of the rank's journal, with its calls taken out.
     pub journal: Snapshot,
+    /// Whether all-to-alls that leave out empty transfers count as exchanges. By default they do not, so that the
+    /// operations are those that selectors and timings see.
+    joins_routed_exchanges: bool,
     /// The rank's latest calls, with none missing between them.
     latest: Vec<Recent>,
     /// The rank's first calls. This stays empty for as long as `latest` begins with them.
@@ -107,6 +111,17 @@ impl Stretch<'_> {
 }
 
 impl History {
+    /// An empty history in which an all-to-all that leaves out empty transfers is one operation, whichever peers it has.
+    pub fn with_routed_exchanges() -> History {
+        History { joins_routed_exchanges: true, ..History::default() }
+    }
+
+    /// The operations that some consecutive `calls` of this rank make.
+    fn operations(&self, calls: &[Recent]) -> Vec<Operation> {
+        let routed = self.joins_routed_exchanges.then(|| RoutedPlaces::find(calls, &self.journal));
+        operations::of(calls, &self.journal, &routed.unwrap_or_default())
+    }
+
     /// Returns the number of the last call that has been read, or 0 if none has.
     pub fn seen(&self) -> u64 {
         self.latest.last().map_or(0, |last| last.number)
@@ -170,7 +185,7 @@ impl History {
             return;
         }
         self.last_judged_call = self.seen();
-        let operations = operations::of(&self.latest, &self.journal);
+        let operations = self.operations(&self.latest);
         let Some(step) = steps::find(&operations) else {
             self.current = None;
             self.candidate = None;
@@ -213,7 +228,7 @@ impl History {
     /// Finds the training step in the rank's latest calls, and sorts those calls into series that each do the same
     /// work.
     pub fn latest_timeline(&self) -> Timeline {
-        Timeline::new(operations::of(&self.latest, &self.journal))
+        Timeline::new(self.operations(&self.latest))
     }
 
     /// Returns the consecutive NCCL calls (a "stretch") that show the rank's training step best, with the step found in
@@ -224,7 +239,7 @@ impl History {
     /// rank's first call, but only if it ends in the same step that `latest` shows. Otherwise `latest` is returned,
     /// with or without a step.
     pub fn stretch(&self) -> Stretch<'_> {
-        let operations = operations::of(&self.latest, &self.journal);
+        let operations = self.operations(&self.latest);
         // Do not accept a repeating pattern of calls as the training step if it seems to be only a part of a step that
         // is too long to find. That may show now, or have shown in an earlier search, which then set `rejected_length`.
         let is_whole_step =
@@ -232,7 +247,7 @@ impl History {
         let latest_step = steps::find(&operations).filter(is_whole_step);
         // `self.first` is a copy of the rank's very first NCCL calls, which is saved when they are dropped from
         // `self.latest`. Search it for a training step too. Until then it is empty, and so gives no step.
-        let early = Timeline::new(operations::of(&self.first, &self.journal));
+        let early = Timeline::new(self.operations(&self.first));
         if let Some(latest_step) = &latest_step
             && let Some(early_step) = &early.step
             // Prefer the rank's first NCCL calls to its latest only if both show the same training step. The step must

@@ -22,6 +22,7 @@ mod lengthening;
 mod measures;
 pub mod operations;
 pub mod periods;
+mod routing;
 pub mod series;
 pub mod steps;
 mod sweeps;

@@ -1,6 +1,6 @@
 //! Turns a rank's calls into operations. Each call is one operation, except in an *exchange*: a group of sends and
 //! receives that covers a whole communicator, as PyTorch's uneven all-to-all does. Those calls are one operation
-//! together.
+//! together. So are those of an all-to-all that leaves out empty transfers, which `routing` finds.
 //!
 //! On a communicator of two ranks, with brackets for NCCL groups:
 //!
@@ -10,8 +10,9 @@
 //! ```
 
 use rangeshim_protocol::journal::{Recent, Snapshot, TextId};
-use rangeshim_protocol::{Call, Dtype, Op};
+use rangeshim_protocol::{Call, Dtype, Exchange, Op};
 
+use super::routing::{Place, RoutedPlaces};
 use super::thresholds::SCALAR_BYTES;
 
 /// One NCCL call of a rank, or one of its exchanges: a group of sends and receives that makes an all-to-all.
@@ -27,6 +28,11 @@ pub struct Operation {
     /// Whether this is an all-to-all of grouped sends and receives that differ in size, so that its total size differs
     /// between ranks.
     pub is_uneven: bool,
+    /// Whether this is a routed exchange: an all-to-all whose peers change from call to call, because it leaves out
+    /// empty transfers.
+    pub is_routed: bool,
+    /// Whether this routed exchange has left out a peer, so that the selector `op=alltoallv` does not count it.
+    pub omits_peers: bool,
     /// Whether this operation is in the same NCCL group as the operation before it.
     pub joins_group: bool,
     /// The id, in the rank's journal, of the place in the job's code that made the call.
@@ -52,7 +58,18 @@ impl Operation {
     /// different classes never count as the same recurring work.
     pub fn new(call: Call, class: u32, number: u64, time: u64) -> Operation {
         let kind = OperationKind { op: call.op, dtype: call.dtype, nranks: call.nranks, peer: call.peer, class };
-        Operation { call, kind, number, time, is_uneven: false, joins_group: false, site: None, choice: None }
+        Operation {
+            call,
+            kind,
+            number,
+            time,
+            is_uneven: false,
+            is_routed: false,
+            omits_peers: false,
+            joins_group: false,
+            site: None,
+            choice: None,
+        }
     }
 
     /// Makes an operation of `call`, with the communicator, number, time, call site and NCCL algorithm of the journal's
@@ -84,13 +101,14 @@ pub fn reduces_scalars(call: &Call) -> bool {
 }
 
 /// Turns `calls` into operations, by joining the sends and receives of each all-to-all exchange into one. The calls
-/// must be consecutive calls of the rank that wrote `journal`.
-pub fn of(calls: &[Recent], journal: &Snapshot) -> Vec<Operation> {
+/// must be consecutive calls of the rank that wrote `journal`. Groups from the `routed` places are exchanges whichever
+/// peers they have.
+pub(crate) fn of(calls: &[Recent], journal: &Snapshot, routed: &RoutedPlaces) -> Vec<Operation> {
     let mut operations = Vec::with_capacity(calls.len());
     for group in calls.chunk_by(Recent::is_grouped_with) {
         match group {
-            [lone] => operations.push(Operation::from_entry(lone, lone.call)),
-            _ => add_group(group, journal, &mut operations),
+            [lone] if !lone.call.op.is_point_to_point() => operations.push(Operation::from_entry(lone, lone.call)),
+            _ => add_group(group, journal, routed, &mut operations),
         }
     }
     operations
@@ -104,7 +122,7 @@ struct GroupTransfers {
 
 /// Appends the calls of one NCCL `group` to `operations`. Sends and receives that make an all-to-all exchange on a
 /// communicator become a single operation, in the place of the first of them.
-fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operation>) {
+fn add_group(group: &[Recent], journal: &Snapshot, routed: &RoutedPlaces, operations: &mut Vec<Operation>) {
     let group_start = operations.len();
     // In an NCCL group, the sends and receives on one communicator may together make an all-to-all, which becomes a
     // single operation. That is decided at the first of them, and is remembered here for each communicator, so that the
@@ -121,10 +139,12 @@ fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operatio
             }
         } else {
             let exchange = journal.exchange_in(group, comm);
-            examined_comms.push(GroupTransfers { comm, are_exchange: exchange.is_some() });
-            operations.push(match exchange {
-                Some(it) => Operation { is_uneven: it.is_uneven, ..Operation::from_entry(entry, it.call) },
-                None => alone,
+            let place = routed.routed_place(group, comm);
+            examined_comms.push(GroupTransfers { comm, are_exchange: exchange.is_some() || place.is_some() });
+            operations.push(match (place, exchange) {
+                (Some(place), _) => routed_exchange(group, entry, place, exchange),
+                (None, Some(it)) => Operation { is_uneven: it.is_uneven, ..Operation::from_entry(entry, it.call) },
+                (None, None) => alone,
             });
         }
     }
@@ -132,4 +152,14 @@ fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operatio
     for later in &mut operations[group_start + 1..] {
         later.joins_group = true;
     }
+}
+
+/// The routed exchange that `group` makes at `place`. `first` is its first transfer, and `whole` is set if the
+/// transfers happen to cover every member.
+fn routed_exchange(group: &[Recent], first: &Recent, place: Place, whole: Option<Exchange>) -> Operation {
+    let transfers =
+        group.iter().map(|it| &it.call).filter(|it| it.comm == first.call.comm && it.op.is_point_to_point());
+    let call = whole.map_or_else(|| Exchange::call_of(&first.call, transfers), |whole| whole.call);
+    let plain = Operation::from_entry(first, call);
+    Operation { is_uneven: true, is_routed: true, omits_peers: whole.is_none(), site: place.site, ..plain }
 }

@@ -43,6 +43,9 @@ pub struct ListedSeries {
     pub share: f64,
     pub ranks: Vec<RankId>,
     pub selector: Selector,
+    /// Whether this is an all-to-all that leaves out empty transfers. Each rank then makes its own number of sends and
+    /// receives, so the `skip=` of `selector` is that of the first of `ranks`.
+    pub is_routed: bool,
     /// The bytes that this row's calls move in one training step, or that one call moves if they are in no step.
     bytes: u64,
 }
@@ -81,7 +84,7 @@ impl Listing {
             // merged into rows.
             let is_exact = stretch.is_from_start();
             for series in series_of(job, rank, stretch) {
-                let selector = is_exact.then(|| selector_terms(&series.selector));
+                let selector = (is_exact && !series.is_routed).then(|| selector_terms(&series.selector));
                 // Ranks share a row if one launcher numbered them, and they make the same call equally often in a step,
                 // with the same selector.
                 match all_series.entry((rank.id.world, series.key, series.per_step, selector)) {
@@ -90,7 +93,7 @@ impl Listing {
                 }
             }
             if let Some(step) = step_of(stretch) {
-                let key = (rank.id.world, step.calls, is_exact.then_some(step.calls_before));
+                let key = (rank.id.world, StepKey::of(&step, stretch));
                 all_steps.entry(key).or_insert(step).ranks.push(rank.id);
             }
         }
@@ -105,6 +108,28 @@ impl Listing {
     pub fn with_kernels(self, job: &Job) -> Listing {
         let names = job.current_ranks().flat_map(|rank| &rank.journal.kernel_names);
         Listing { kernels: Some(names.cloned().collect()), ..self }
+    }
+}
+
+/// What the steps of two ranks must have in common to share a row.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum StepKey {
+    /// `before` is known only if the analysed calls reach back to the rank's first.
+    Calls { in_step: u64, before: Option<u64> },
+    /// The step has all-to-alls that leave out empty transfers, so its number of calls differs between ranks by chance.
+    Routed { operations: usize },
+}
+
+impl StepKey {
+    fn of(listed: &ListedStep, stretch: &Stretch) -> StepKey {
+        let Timeline { operations, step, series } = &stretch.timeline;
+        let is_routed = series.iter().flat_map(|series| &series.in_step).any(|at| operations[*at].is_routed);
+        match step {
+            Some(step) if is_routed => StepKey::Routed { operations: step.length() },
+            _ => {
+                StepKey::Calls { in_step: listed.calls, before: stretch.is_from_start().then_some(listed.calls_before) }
+            }
+        }
     }
 }
 
@@ -179,7 +204,9 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
 
     // The row of `rangeshim list` describes the same occurrence of the call that `selector` would profile, which is one
     // past warm-up if there is any.
-    let mut listed = ListedSeries::new(job, rank, operations[selectors::example(series)].call, calls, selector);
+    let example = &operations[selectors::example(series)];
+    let mut listed = ListedSeries::new(job, rank, example.call, calls, selector);
+    listed.is_routed = example.is_routed;
     listed.key.sizes = series.sizes;
     listed.sizes = SizeRange::of(own().filter_map(|it| it.call.size));
     listed.per_step = per_step;
@@ -228,6 +255,7 @@ impl ListedSeries {
             share: 0.0,
             ranks: vec![rank.id],
             selector,
+            is_routed: false,
             bytes: call.size.unwrap_or(0),
         }
     }

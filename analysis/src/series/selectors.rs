@@ -146,6 +146,9 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     let omitted = Vec::from_iter(picks.iter().map(|pick| OmittedTerms::of(*pick, operations)));
     let skips = count_earlier_matches(stretch, picks, &omitted);
     let selector = |((pick, omitted), skip): ((&Pick, &OmittedTerms), u64)| {
+        if operations[pick.at].is_routed {
+            return for_routed_exchange(stretch, &operations[pick.at], *omitted);
+        }
         let mut selector = Selector::for_calls_like(&operations[pick.at].call, skip);
         if omitted.size {
             // A call whose size varies is normally picked by `skip=`, its position among similar calls since the job
@@ -157,6 +160,18 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
         if omitted.comm { selector.on_any_comm() } else { selector }
     };
     picks.iter().zip(&omitted).zip(skips).map(selector).collect()
+}
+
+/// A selector for an all-to-all that leaves out empty transfers. `op=alltoallv` would miss it, so this picks its first
+/// send or receive, and the range then holds its whole NCCL group.
+fn for_routed_exchange(stretch: &Stretch, exchange: &Operation, omitted: OmittedTerms) -> Selector {
+    let mut selector = Selector::for_calls_like(&exchange.call.without_size(), 0).on_transfers();
+    if omitted.comm {
+        selector = selector.on_any_comm();
+    }
+    let earlier = stretch.calls.iter().take_while(|recent| recent.number < exchange.number);
+    selector.skip = earlier.filter(|recent| selector.matches(&recent.call)).count() as u64;
+    selector
 }
 
 /// The `skip=` of the selector for each operation in `picks`: how many earlier calls in `stretch` it matches too.
@@ -175,7 +190,8 @@ fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTe
     // A selector can match an all-to-all made of grouped sends and receives as a whole, or its single sends and
     // receives. So earlier matches are counted both among the plain `calls` and among such all-to-alls (`exchanges`).
     let calls = stretch.calls.iter().map(|recent| (recent.number, &recent.call));
-    let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
+    let is_whole_exchange = |it: &&Operation| it.call.op == Op::AllToAllV && !it.omits_peers;
+    let exchanges = operations.iter().filter(is_whole_exchange).map(|it| (it.number, &it.call));
     let mut counts = HashMap::new();
     let mut skips = vec![0; picks.len()];
     // `counts` tallies the calls so far that a selector could not tell apart. A picked call's `skip=` is its tally just

@@ -1,5 +1,6 @@
 //! The rows of `rangeshim list` for made-up jobs.
 
+use rangeshim_made_up::Random;
 use rangeshim_protocol::journal::{Details, Recent, Snapshot};
 use rangeshim_protocol::{Call, Op};
 use rangeshim_timeline::history::History;
@@ -8,6 +9,9 @@ use super::listing::Listing;
 use crate::job::tests::{job, record};
 
 const RANKS: u32 = 4;
+
+/// How many bytes each rank sends to each.
+type Routes = [[u64; RANKS as usize]; RANKS as usize];
 
 /// The calls of one rank, on one communicator of all ranks.
 #[derive(Default)]
@@ -26,6 +30,19 @@ impl Calls {
         self
     }
 
+    /// Makes the all-to-all in which each rank sends `bytes[from][to]`, as `rank` does if it leaves out empty transfers.
+    fn exchange(&mut self, rank: usize, bytes: &Routes) -> &mut Calls {
+        let group = self.0.len() as u16 + 1;
+        for (peer, of_peer) in bytes.iter().enumerate() {
+            for (op, size) in [(Op::Send, bytes[rank][peer]), (Op::Recv, of_peer[rank])] {
+                if size != 0 {
+                    self.add(op, size, Some(peer as u32), group);
+                }
+            }
+        }
+        self
+    }
+
     /// Makes `count` steps that each move 4,000 bytes.
     fn steps(&mut self, count: usize) -> &mut Calls {
         for _ in 0..count {
@@ -40,7 +57,7 @@ fn list(ranks: &[Calls]) -> Listing {
     let job = job((0..ranks.len() as u32).map(|rank| record(rank, Some(RANKS), &[(7, RANKS, rank)], 5)), &[]);
     let mut histories = Vec::new();
     for (rank, calls) in job.ranks().iter().zip(ranks) {
-        let mut history = History::default();
+        let mut history = History::with_routed_exchanges();
         history.extend(Snapshot { recent: calls.0.clone(), ..rank.journal.clone() });
         histories.push(history);
     }
@@ -88,4 +105,37 @@ fn with_no_step_a_share_is_of_all_bytes() {
     let mut calls = Calls::default();
     calls.collective(Op::Broadcast, 2000).steps(2);
     assert_eq!(shares(&list(&[calls])), [(Op::AllGather, 0.6), (Op::Broadcast, 0.2), (Op::ReduceScatter, 0.2)]);
+}
+
+/// The calls of a job with 30 steps of two exchanges and an all-reduce. Half of the transfers between ranks are empty.
+fn experts(seed: u32) -> Vec<Calls> {
+    let mut random = Random::new(seed);
+    let mut ranks = Vec::from_iter((0..RANKS).map(|_| Calls::default()));
+    for _ in 0..30 {
+        let mut bytes =
+            |is_own: bool| if is_own || random.below(2) == 0 { 100 * (1 + random.below(20) as u64) } else { 0 };
+        let there: Routes = std::array::from_fn(|from| std::array::from_fn(|to| bytes(from == to)));
+        let back: Routes = std::array::from_fn(|from| std::array::from_fn(|to| there[to][from]));
+        for (rank, calls) in ranks.iter_mut().enumerate() {
+            calls.exchange(rank, &there).exchange(rank, &back).collective(Op::AllReduce, 500);
+        }
+    }
+    ranks
+}
+
+#[test]
+fn experts_that_leave_out_empty_transfers_have_one_row_and_one_step_for_all_ranks() {
+    for seed in 0..20 {
+        let ranks = experts(seed);
+        let listing = list(&ranks);
+        // A call of the first step may have a size like no later one's. It is then listed as start-up, with no share.
+        let past_warm_up = listing.series.iter().filter(|it| it.share > 0.0);
+        let rows = Vec::from_iter(past_warm_up.map(|it| (it.call.op, it.per_step, it.ranks.len())));
+        assert_eq!(rows, [(Op::AllToAllV, Some(2), 4), (Op::AllReduce, Some(1), 4)], "seed {seed}");
+        assert_eq!(Vec::from_iter(listing.steps.iter().map(|it| (it.repeats, it.ranks.len()))), [(30, 4)]);
+        // The selector skips rank 0's transfers up to its second all-reduce, which ends the warm-up.
+        let end_of_warm_up = ranks[0].0.iter().filter(|it| it.call.op == Op::AllReduce).nth(1).unwrap().number;
+        let expected = format!("op=send+recv,nranks=4,comm=0,skip={}", end_of_warm_up - 2);
+        assert_eq!(listing.series[0].selector.to_string(), expected);
+    }
 }

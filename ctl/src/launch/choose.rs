@@ -68,7 +68,7 @@ fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
     let is_chosen = |id: &RankId| {
         survey.job.rank(*id).is_some_and(|rank| ranks.contains(id.number, rank.journal.identity.local_rank))
     };
-    let moves_data = |series: &&ListedSeries| series.call.nranks > 1 && series.call.size != Some(0);
+    let moves_data = |series: &&ListedSeries| series.call.nranks > 1 && series.sizes.greatest != Some(0);
     // A series is a set of like NCCL calls. `listing` has those of the training step first, with the most bytes first.
     // So this finds the busiest series that moves data between ranks and involves a rank to profile.
     let row = listing.series.iter().filter(moves_data).find(|series| series.ranks.iter().any(is_chosen));

@@ -192,7 +192,7 @@ fn read_new_calls(histories: &mut Histories, folder: &Path) -> Result<()> {
     for file in rundir::journal_files(folder)? {
         let seen = histories.get(&file).map_or(0, History::seen);
         if let Ok(journal) = journal::read_with(&file, Calls::After(seen)) {
-            histories.entry(file).or_default().extend(journal);
+            histories.entry(file).or_insert_with(History::with_routed_exchanges).extend(journal);
         }
     }
     Ok(())

@@ -61,25 +61,27 @@ impl Exchange {
             return None;
         }
 
-        let mut size = bytes_sent(transfers);
+        let mut call = Exchange::call_of(&first, calls());
         if lacks_only_self {
             // An all-to-all's size includes the share that a rank sends to itself. This group of sends and receives has
             // no such send, so estimate that share as the mean of the sends to the other ranks.
-            size = size.map(|sent| sent.saturating_add(sent / u64::from(nranks - 1)));
+            call.size = call.size.map(|sent| sent.saturating_add(sent / u64::from(nranks - 1)));
         }
-        let dtype = if calls().all(|call| call.dtype == first.dtype) { first.dtype } else { None };
         Some(Exchange {
-            call: Call { op: Op::AllToAllV, size, dtype, peer: None, ..first },
+            call,
             sequence: exchange_sequence(transfers, member),
             is_uneven: calls().any(|call| call.size != first.size),
         })
     }
-}
 
-/// Adds up the sizes of the sends among `transfers`. Returns `None` if a size is unknown, or the sum overflows.
-fn bytes_sent(transfers: &[(Call, u64)]) -> Option<u64> {
-    let mut sends = transfers.iter().filter(|(call, _)| call.op == Op::Send);
-    sends.try_fold(0u64, |sum, (call, _)| sum.checked_add(call.size?))
+    /// The `alltoallv` call that stands for `transfers`, which begin with `first`. Its size is the sum of the sends,
+    /// and is `None` if a size is unknown or the sum overflows.
+    pub fn call_of<'a>(first: &Call, mut transfers: impl Iterator<Item = &'a Call> + Clone) -> Call {
+        let mut sends = transfers.clone().filter(|call| call.op == Op::Send);
+        let size = sends.try_fold(0u64, |sum, call| sum.checked_add(call.size?));
+        let dtype = if transfers.all(|call| call.dtype == first.dtype) { first.dtype } else { None };
+        Call { op: Op::AllToAllV, size, dtype, peer: None, ..*first }
+    }
 }
 
 /// Works out how many all-to-all exchanges came before the one made of `transfers`, from their sequence numbers.

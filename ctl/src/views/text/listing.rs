@@ -36,6 +36,10 @@ pub fn listing(listing: &Listing, names: Names) -> String {
     if regular.iter().any(|it| it.call.op.has_algorithm() && it.call.nranks > 1 && it.facts.choices.is_empty()) {
         text += &format!("Where a collective has no protocol, it is {}.\n", calls::NAME_DOES_NOT_TELL);
     }
+    if listing.series.iter().any(|it| it.is_routed) {
+        text += "An alltoallv with op=send+recv leaves out empty transfers. Its skip= and the step's are those of the \
+            first rank shown, and hold only if tokens are routed alike in the next run.\n";
+    }
     text.extend(listing.steps.iter().map(|step| step_line(step, names)));
     if let Some(kernels) = &listing.kernels {
         text += "\nKernels\n";

@@ -92,6 +92,11 @@ impl Selector {
         Selector { size, ..self }
     }
 
+    /// Returns this selector with `op=send+recv` in place of its own `op=` term.
+    pub fn on_transfers(self) -> Selector {
+        Selector { ops: Some(1 << Op::Send as u32 | 1 << Op::Recv as u32), ..self }
+    }
+
     /// Returns this selector without its `comm=` term.
     pub fn on_any_comm(self) -> Selector {
         Selector { comm: None, ..self }
