@@ -35,8 +35,7 @@ pub fn page(results: &RunResults, comparison: Option<&Comparison>) -> Result<Str
         warnings.push(conclusions::STAND_INS.into());
     }
     warnings.truncate(MOST_ROWS);
-    let compared =
-        |it: &Comparison| json!({"other": it.other_run, "columns": Comparison::COLUMNS, "rows": it.cells(significant)});
+    let compared = |it: &Comparison| json!({"other": it.other_run, "summary": it.summary, "columns": Comparison::COLUMNS, "rows": it.readable_cells()});
 
     let mut environment = Environment::new();
     environment.add_template("report.html", include_str!("report.html"))?;

@@ -31,6 +31,19 @@ pub fn kind_name(kind: &CauseKind) -> &'static str {
     }
 }
 
+/// The name of a kind of cause for people, with which a line can begin.
+pub fn title(kind: &CauseKind) -> &'static str {
+    match kind {
+        CauseKind::Straggler => "Waiting for stragglers",
+        CauseKind::Imbalance { .. } => "Waiting for ranks in turn",
+        CauseKind::Pause { .. } => "Waiting for pauses",
+        CauseKind::Host => "Idle GPUs",
+        CauseKind::Transfer { .. } => "Communication",
+        CauseKind::Compute => "Compute",
+        CauseKind::Unknown(_) => "Not accounted for",
+    }
+}
+
 /// `ranks` as in `rank 1` or `ranks 3-7`. Many that do not lie together are only counted.
 pub fn some_ranks(ranks: &[RankId], names: Names) -> String {
     let listed = names.ranks(ranks.iter().copied());
