@@ -156,6 +156,8 @@ pub const LEAST_LINE_SHARE: f64 = 0.05;
 
 // Traces
 
+/// A line is a stall if the host launches a kernel in less than this share of its samples there.
+pub const MOST_LAUNCHING_IN_A_STALL: f64 = 0.1;
 /// A copy that takes less than this is all latency, like that of `.item()`. It counts as idle time, which the host causes.
 pub const BRIEF_COPY_NS: u64 = 10_000;
 /// CUPTI's times for the GPU may be this far behind the host's, so that a kernel seems to start before its launch.

@@ -34,7 +34,7 @@ const EXAMPLE: &str =
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show where a step's time goes, which rank slows it, and what to profile next
+    /// Show where all of a job's time goes, largest cause first, and what to read or profile next
     Explain(Explain),
     /// Profile the selection under Nsight Compute
     #[command(after_help = EXAMPLE)]

@@ -131,8 +131,11 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
         _ if !is_asked_for => {}
         Some(_) if is_under_way && !is_answer_owed => problems.warn(ProblemKind::NoAnswerYet),
         Some(why) => {
-            let why =
-                if why == NoStep::NoNccl && records.has_unreadable_journals { NoStep::JournalsMissing } else { why };
+            let why = match (why, records.failed_with) {
+                (NoStep::NoNccl, _) if records.has_unreadable_journals => NoStep::JournalsMissing,
+                (NoStep::EndedTooSoon, Some(exit_code)) => NoStep::Crashed(exit_code),
+                _ => why,
+            };
             problems.add(if is_answer_owed { Severity::Error } else { Severity::Warning }, ProblemKind::NoStep(why));
         }
         None if is_under_way => problems.warn(ProblemKind::StillWatching),

@@ -79,3 +79,28 @@ impl Lanes<'_> {
         slices
     }
 }
+
+/// Lowers the compute of all `slices` alike, until it is at most `share` of their time. Samples take a GPU for busy from
+/// a kernel's launch to its end, so they would draw a job of short kernels as computing while it is idle.
+pub fn limit_compute(slices: &mut [Slice], share: f64) {
+    let drawn: f64 = slices.iter().map(|slice| f64::from(slice.compute)).sum();
+    let allowed = share * f64::from(u8::MAX) * slices.len() as f64;
+    if drawn > allowed {
+        slices.iter_mut().for_each(|slice| slice.compute = (f64::from(slice.compute) * allowed / drawn).round() as u8);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn compute_is_drawn_for_no_more_than_its_share() {
+        let limited = |share: f64| {
+            let mut slices = [200, 0, 100, 0].map(|compute| Slice { compute, ..Slice::default() });
+            limit_compute(&mut slices, share);
+            slices.map(|slice| slice.compute)
+        };
+        assert_eq!([limited(30.0 / 1020.0), limited(0.5)], [[20, 0, 10, 0], [200, 0, 100, 0]]);
+    }
+}

@@ -66,6 +66,8 @@ pub enum NoStep {
     NoNccl,
     NoKernelLaunched,
     EndedTooSoon,
+    /// The job failed with this exit code before it could be watched.
+    Crashed(i32),
 }
 
 /// Something that the results leave out, or in which they may mislead.

@@ -2,7 +2,7 @@
 //! bandwidth and its late ranks.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::times::Sample;
@@ -19,6 +19,8 @@ use crate::thresholds::{FEWEST_OCCURRENCES, LEAST_WAIT_SHARE, TURNS_IN_ONE_WAIT}
 /// NCCL's usual algorithm, protocol and channels for a recurring call are taken from about this many of its launches,
 /// since they are slow to compare.
 const SAMPLES_FOR_THE_CHOICE: usize = 1000;
+/// A site is left out of a timing if another has made over this many times as many of its launches.
+const RARE_SITE_RATIO: usize = 50;
 
 /// One recurring call, as the members of one communicator have timed it.
 pub struct Timing {
@@ -216,7 +218,13 @@ impl PartialTiming {
         // refer to. Consecutive launches with the same entry are taken as one, which saves insertions into the set.
         let numbers: BTreeSet<_> = samples.chunk_by(|one, next| one.kind == next.kind).map(|run| run[0].kind).collect();
         let kinds = || numbers.iter().map(|number| &timed.kinds[*number as usize]);
-        let sites = kinds().filter_map(|kind| kind.site.clone()).collect();
+        // A site that has made next to none of the launches, as one of the start-up has, is not the recurring call's.
+        let with_a_site = samples.iter().filter(|sample| timed.kind_of(sample).site.is_some());
+        let mut counts = BTreeMap::<u32, usize>::new();
+        with_a_site.for_each(|sample| *counts.entry(sample.kind).or_default() += 1);
+        let most = counts.values().copied().max().unwrap_or(0);
+        counts.retain(|_, count| *count * RARE_SITE_RATIO >= most);
+        let sites = counts.keys().filter_map(|kind| timed.kinds[*kind as usize].site.clone()).collect();
         let mut facts = CallFacts { sites, ..CallFacts::default() };
         // The algorithm, protocol and channel count that NCCL usually chooses for this call are found from an evenly
         // spaced subset of its launches, because comparing them is slow. The list of all that it has ever chosen,

@@ -9,8 +9,7 @@
 //!   -> kernel       the Nth of NCCL's kernels on a stream is that of the Nth such launch on it
 //! ```
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rangeshim_protocol::KernelName;
@@ -31,8 +30,12 @@ pub enum Untraced {
 
 /// Attaches a kernel trace to `ranks`, which are those of one process. `trace` is what the process has saved, if
 /// anything, of one window (a few steps traced by `explain`). The launches of other windows are left out. If the trace
-/// is of no use, the ranks keep the times of their CUDA events.
-pub fn attach_trace(ranks: &mut [Timed], trace: Option<&Trace>) -> Result<(), Untraced> {
+/// is of no use, the ranks keep the times of their CUDA events. `demangled` gives the kernel of a mangled name.
+pub fn attach_trace(
+    ranks: &mut [Timed],
+    trace: Option<&Trace>,
+    demangled: fn(&str) -> Arc<KernelName>,
+) -> Result<(), Untraced> {
     let window = trace.map_or(0..0, |trace| trace.from..trace.to);
     for timed in ranks.iter_mut() {
         // Drop the NCCL launches that were made in another period of tracing than the one that `trace` covers.
@@ -40,7 +43,7 @@ pub fn attach_trace(ranks: &mut [Timed], trace: Option<&Trace>) -> Result<(), Un
         // `launch()`, and are kept.
         timed.samples.retain(|sample| sample.launch().is_none_or(|launch| window.contains(&launch.from)));
     }
-    let outcome = trace.map_or(Ok(()), |trace| apply(ranks, trace));
+    let outcome = trace.map_or(Ok(()), |trace| apply(ranks, TraceIndex::of(trace, demangled)));
     for untraced in ranks.iter_mut().filter(|timed| timed.activity.is_none()) {
         // This rank has no usable kernel trace. Its NCCL launches that no CUDA events have timed are dropped, because
         // only a trace could have given their times.
@@ -56,16 +59,16 @@ impl Timed {
     }
 }
 
-/// Checks that `trace` is complete and fits the launches of `ranks`. If so, gives each NCCL launch the times of its
+/// Checks that the trace of `index` is complete and fits the launches of `ranks`. If so, gives each NCCL launch the times of its
 /// kernels, and assigns the trace's other kernels and its copies to the ranks that may have launched them.
-fn apply(ranks: &mut [Timed], trace: &Trace) -> Result<(), Untraced> {
+fn apply(ranks: &mut [Timed], mut index: TraceIndex) -> Result<(), Untraced> {
+    let trace = index.trace;
     if let Some(why) = &trace.unavailable {
         return Err(Untraced::Unavailable(why.clone()));
     }
     if trace.dropped != 0 {
         return Err(Untraced::RecordsDropped);
     }
-    let mut index = TraceIndex::of(trace);
     if index.lacks_kernels() || !ranks.iter().all(|timed| index.fits(timed)) {
         return Err(Untraced::KernelsDoNotFitLaunches);
     }
@@ -125,7 +128,7 @@ impl<'a> TraceIndex<'a> {
     /// `launches` maps each such call's thread and start time to its kernels: one, or all of NCCL's in a CUDA graph.
     ///
     /// They are paired by order: kernels run in launch order on each stream, and graphs on each device.
-    fn of(trace: &'a Trace) -> TraceIndex<'a> {
+    fn of(trace: &'a Trace, demangled: fn(&str) -> Arc<KernelName>) -> TraceIndex<'a> {
         let names = trace.names.iter().map(|name| demangled(name)).collect();
         let mut index =
             TraceIndex { trace, names, launches: BTreeMap::new(), is_claimed: vec![false; trace.work.len()] };
@@ -195,7 +198,7 @@ impl<'a> TraceIndex<'a> {
             let Some(first) = self.kernels_of(launch).first().map(|at| &self.trace.work[*at]) else {
                 // The trace has no kernel for this launch. That casts doubt on the trace only if the launch was of a
                 // CUDA graph or of one of NCCL's own kernels, because we look for no other kernels.
-                has_missed_one |= kind.graph || demangled(&kind.kernel).is_nccl();
+                has_missed_one |= kind.graph || KernelName::new(&kind.kernel).is_nccl();
                 continue;
             };
             let has_its_name = kind.graph || self.name_of(first).is_some_and(|name| name.mangled == kind.kernel);
@@ -292,15 +295,6 @@ impl<'a> TraceIndex<'a> {
         activity.host_busy = launches.map(HostCall::busy).map(|busy| shifted(busy.start, busy.end)).collect();
         activity
     }
-}
-
-/// The kernel with the name `mangled`. Demangling takes longer than reading a trace, and all ranks run the same kernels,
-/// so each thread remembers those that it has met.
-fn demangled(mangled: &str) -> Arc<KernelName> {
-    thread_local!(static KNOWN: RefCell<HashMap<String, Arc<KernelName>>> = RefCell::default());
-    KNOWN.with_borrow_mut(|known| {
-        known.entry(mangled.into()).or_insert_with(|| Arc::new(KernelName::new(mangled))).clone()
-    })
 }
 
 /// Whether NCCL launches a kernel for this call. It does not for a call of no bytes, or for a collective of one rank.

@@ -4,11 +4,13 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rangeshim_analysis::job::{Job, Rank, RankId, Writer};
 use rangeshim_analysis::requests::LatestRequest;
 use rangeshim_analysis::times::{self as analysis, Recordings, Timed, TimedRanks, Untraced};
+use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::{Calls, Snapshot};
 use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::request::Request;
@@ -245,7 +247,7 @@ impl ProcessFiles {
                 }
                 // Take the times of the ranks' NCCL kernels from the process's CUPTI trace, and drop the launches that
                 // were traced in other training steps. If the trace is unusable, `untraced` gets the reason.
-                process.untraced = analysis::attach_trace(&mut process.ranks, trace.as_ref().ok()).err();
+                process.untraced = analysis::attach_trace(&mut process.ranks, trace.as_ref().ok(), demangled).err();
             }
             // No CUPTI trace is read here, so drop the NCCL kernel launches that were not timed by CUDA events. Only a
             // trace could have given their durations.
@@ -253,6 +255,14 @@ impl ProcessFiles {
         }
         process
     }
+}
+
+/// The kernel with the name `mangled`. Demangling takes longer than reading a trace, and all ranks run the same kernels,
+/// so each is demangled once.
+fn demangled(mangled: &str) -> Arc<KernelName> {
+    static KNOWN: Mutex<BTreeMap<String, Arc<KernelName>>> = Mutex::new(BTreeMap::new());
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    known.entry(mangled.into()).or_insert_with(|| Arc::new(KernelName::new(mangled))).clone()
 }
 
 /// Tells the user how much of a large run's files of timed calls has been read. The analysis goes through them twice,

@@ -2,6 +2,7 @@
 //! it.
 
 use std::collections::HashSet;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::trace::{self, Window};
@@ -11,6 +12,18 @@ use super::paths::files_in;
 
 pub fn folder(run: &Path) -> PathBuf {
     run.join(trace::FOLDER)
+}
+
+/// Makes the calling command the one that gives the orders in `run`, and returns false if another already is.
+pub fn claim_orders(run: &Path) -> bool {
+    let folder = folder(run);
+    let claim = std::fs::create_dir_all(&folder).and_then(|()| std::fs::File::create_new(folder.join("conductor")));
+    !claim.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
+}
+
+/// The latest order in `run`, if any can be read.
+pub fn current(run: &Path) -> Option<Window> {
+    trace::read(&folder(run).join(trace::CURRENT)).ok()
 }
 
 /// Whether any process says that its GPU has not yet reached the work that `window` traces.

@@ -14,4 +14,3 @@ pub mod request;
 pub mod silence;
 pub mod times;
 pub mod trace;
-mod trace_file;

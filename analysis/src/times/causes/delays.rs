@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use rangeshim_protocol::Site;
+
 use super::lines::{BlamedLine, LineTally};
 use crate::thresholds::{CAUSE_SHARE, QUICK_RANKS_PART};
 use crate::times::host_samples::SampleCounts;
@@ -19,14 +21,10 @@ pub fn lines_of(ranks: &[RankSteps], delays: &[Delay]) -> Vec<BlamedLine> {
     tally.finish()
 }
 
-/// Whether `one` and `other` are delays of one making: both on the GPU, or both at the same line. If nothing is known of
-/// either, they are taken to be.
-pub fn are_alike(ranks: &[RankSteps], stretch: &Stretch, one: &[Delay], other: &[Delay]) -> bool {
-    let place = |delays: &[Delay]| {
-        let is_on_the_gpu = is_on_the_host(ranks, stretch, delays) == Some(false);
-        lines_of(ranks, delays).into_iter().next().filter(|_| !is_on_the_gpu).map(|blamed| blamed.line.site)
-    };
-    place(one) == place(other)
+/// The line at which the late ranks of `delays` lose most time, unless their GPUs are at work meanwhile.
+pub fn main_line(ranks: &[RankSteps], stretch: &Stretch, delays: &[Delay]) -> Option<Site> {
+    let is_on_the_gpu = is_on_the_host(ranks, stretch, delays) == Some(false);
+    lines_of(ranks, delays).into_iter().next().filter(|_| !is_on_the_gpu).map(|blamed| blamed.line.site)
 }
 
 /// The index of the rank that a late one is compared with in a span: the one a quarter of the way from the quickest.

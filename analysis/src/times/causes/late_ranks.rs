@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::delays::{are_alike, excess_ns, is_on_the_host};
+use super::delays::{excess_ns, is_on_the_host, main_line};
 use super::waits::{Culprits, Waits};
 use crate::thresholds::*;
 use crate::times::parts::RankSteps;
@@ -42,7 +42,7 @@ pub enum LeftOver {
 pub struct LateRanks {
     pub phases: Vec<PhaseStragglers>,
     pub pauses: Vec<Delay>,
-    /// The delays that a straggler causes outside its phase, in the same way as inside it.
+    /// The long delays that stragglers cause now and then, in the same way as their steady ones.
     pub further_delays: Vec<Delay>,
     /// If ranks hold each other up in turn, who was last in each span.
     pub turns: Vec<Delay>,
@@ -78,6 +78,9 @@ impl LateRanks {
                 let mut found = stragglers::compare(&parts, &spans, conditions);
                 let steps = stretch.steps_in(places) as f64;
                 found.stragglers.retain(|it| it.cost_ns * steps >= LEAST_WATCHED_SHARE * watched_ns);
+                // A lesser straggler may only be in a heavier stage of a pipeline than the ranks that it is compared with.
+                let worst_ns = found.stragglers.iter().map(|it| it.cost_ns).fold(0.0, f64::max);
+                found.stragglers.retain(|it| 2.0 * it.cost_ns > worst_ns || !is_quickest_of_its_kind(ranks, it.rank));
                 phase.stragglers = found.stragglers;
                 if number == 0 {
                     late.is_unsure = found.is_unsure;
@@ -100,15 +103,24 @@ impl LateRanks {
     }
 
     /// A rank whose loader is slow in training is as slow in an evaluation between steps. That is no pause, so a
-    /// straggler's pauses outside its phase count as straggling if they are at the same line.
+    /// straggler's pauses count as straggling if they are at its usual line. Where neither has a line, as on a slow GPU,
+    /// those outside the straggler's phase do.
     fn give_stragglers_their_pauses(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
         for phase in &self.phases {
             for straggler in &phase.stragglers {
-                let is_its_own = |it: &Delay| it.rank == straggler.rank && stretch.spans[it.span].phase != phase.phase;
-                let own = Vec::from_iter(self.pauses.iter().copied().filter(is_its_own));
-                if !own.is_empty() && are_alike(ranks, stretch, &own, &phase.delays_of(straggler.rank)) {
-                    self.pauses.retain(|pause| !is_its_own(pause));
-                    self.further_delays.extend(own);
+                let own = Vec::from_iter(self.pauses.iter().copied().filter(|pause| pause.rank == straggler.rank));
+                if own.is_empty() {
+                    continue;
+                }
+                let mut usual = phase.delays_of(straggler.rank);
+                usual.retain(|delay| own.iter().all(|pause| pause.span != delay.span));
+                let line = main_line(ranks, stretch, &usual);
+                if line == main_line(ranks, stretch, &own) {
+                    let is_straggling = |pause: &mut Delay| {
+                        pause.rank == straggler.rank
+                            && (line.is_some() || stretch.spans[pause.span].phase != phase.phase)
+                    };
+                    self.further_delays.extend(self.pauses.extract_if(.., is_straggling));
                 }
             }
         }
@@ -206,6 +218,13 @@ impl LateRanks {
             }
         }
     }
+}
+
+/// Whether the trace shows other ranks that run the same kernels as the one at the index `rank`, and all are slower.
+fn is_quickest_of_its_kind(ranks: &[RankSteps], rank: usize) -> bool {
+    let own = &ranks[rank];
+    let alike = ranks.iter().filter(|other| other.rank != own.rank && other.kernels.workload == own.kernels.workload);
+    alike.map(|other| other.typical.own_ns()).reduce(f64::min).is_some_and(|least_ns| least_ns > own.typical.own_ns())
 }
 
 /// The index of the rank that has caused nearly all of `delays`, if one has.

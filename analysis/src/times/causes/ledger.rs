@@ -47,12 +47,7 @@ impl<'a> Ledger<'a> {
                     ledger.lines.add(rank, span, share);
                 }
             }
-            // The times between steps are not alike, so a trace of one says nothing of another.
-            let has_a_trace = |at: &usize| {
-                let span = &stretch.spans[*at];
-                is_traced && span.tracing == Tracing::Traced && span.phase.is_some() && span.phase == phase.phase
-            };
-            let traced = Vec::from_iter((0..stretch.spans.len()).filter(has_a_trace));
+            let traced = traced_spans(stretch, phase.phase, is_traced);
             for (rank, shares) in ranks.iter().zip(&shares_of_ranks) {
                 ledger.own.add(rank, stretch, shares, &traced);
             }
@@ -68,4 +63,24 @@ impl<'a> Ledger<'a> {
         self.waits.left_over_ns += steps * waits.left_over_ns;
         self.waits.bound_by_host_ns += steps * waits.bound_by_host_ns;
     }
+}
+
+/// The indices of the spans of `phase` that have a trace. The times between steps are not alike, so a trace of one says
+/// nothing of another, and they get none.
+fn traced_spans(stretch: &Stretch, phase: Option<usize>, is_traced: bool) -> Vec<usize> {
+    let has_a_trace = |at: &usize| {
+        let span = &stretch.spans[*at];
+        is_traced && span.tracing == Tracing::Traced && span.phase.is_some() && span.phase == phase
+    };
+    (0..stretch.spans.len()).filter(has_a_trace).collect()
+}
+
+/// For which share of the watched time `rank` computes, by the rule that the ledger follows.
+pub fn computing_share(rank: &RankSteps, stretch: &Stretch, late: &LateRanks, is_traced: bool) -> f64 {
+    let mut own = OwnTime::default();
+    for phase in &late.phases {
+        let whole_spans = Vec::from_iter(phase.places.iter().map(|span| (*span, 1.0)));
+        own.add(rank, stretch, &whole_spans, &traced_spans(stretch, phase.phase, is_traced));
+    }
+    own.compute_ns / stretch.time_in(&stretch.watched).max(1) as f64
 }

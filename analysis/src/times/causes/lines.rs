@@ -1,11 +1,12 @@
 //! Finds the lines at which hosts were while their GPUs were idle.
 
 use std::collections::BTreeMap;
+use std::ops::AddAssign;
 
 use rangeshim_protocol::Site;
 
-use crate::thresholds::LEAST_LINE_SHARE;
-use crate::times::host_lines::{DataLoaderUse, HostLine};
+use crate::thresholds::{LEAST_LINE_SHARE, MOST_LAUNCHING_IN_A_STALL};
+use crate::times::host_lines::HostLine;
 use crate::times::parts::RankSteps;
 
 const MOST_LINES: usize = 5;
@@ -16,13 +17,31 @@ pub struct BlamedLine {
     pub line: HostLine,
     /// The line's share of the sampled time of its cause.
     pub share: f64,
+    /// Whether the host launches next to nothing there, as when it sleeps, reads or waits.
+    pub is_a_stall: bool,
+}
+
+/// Weighted counts of the samples at one line.
+#[derive(Clone, Copy, Default)]
+struct LineCounts {
+    all: f64,
+    with_an_idle_gpu: f64,
+    launching: f64,
+}
+
+impl AddAssign for LineCounts {
+    fn add_assign(&mut self, other: LineCounts) {
+        self.all += other.all;
+        self.with_an_idle_gpu += other.with_an_idle_gpu;
+        self.launching += other.launching;
+    }
 }
 
 /// Counts the samples at each line of each rank.
 pub struct LineTally<'a> {
     ranks: &'a [RankSteps],
-    /// For each rank and each of its lines, the samples in which its GPU was idle, and all samples.
-    counts: Vec<Vec<[f64; 2]>>,
+    /// For each rank, and each of its lines.
+    counts: Vec<Vec<LineCounts>>,
 }
 
 impl<'a> LineTally<'a> {
@@ -35,12 +54,15 @@ impl<'a> LineTally<'a> {
     pub fn add(&mut self, rank: usize, span: usize, weight: f64) {
         let samples = &self.ranks[rank].samples;
         let counts = &mut self.counts[rank];
-        counts.resize(samples.lines.len(), [0.0; 2]);
+        counts.resize(samples.lines.len(), LineCounts::default());
+        let weight_if = |holds: bool| if holds { weight } else { 0.0 };
         for moment in samples.in_span(span) {
             if let Some(line) = moment.line {
-                let [idle, all] = &mut counts[line as usize];
-                *idle += if moment.is_idle == Some(true) { weight } else { 0.0 };
-                *all += weight;
+                counts[line as usize] += LineCounts {
+                    all: weight,
+                    with_an_idle_gpu: weight_if(moment.is_idle == Some(true)),
+                    launching: weight_if(moment.is_launching),
+                };
             }
         }
     }
@@ -48,25 +70,32 @@ impl<'a> LineTally<'a> {
     /// The lines with most samples of an idle GPU, most first. If no sample has found one idle, as in a job so short
     /// that all its steps were traced, all samples count.
     pub fn finish(self) -> Vec<BlamedLine> {
-        let has_idle_samples = self.counts.iter().flatten().any(|[idle, _]| *idle > 0.0);
-        let mut by_line = BTreeMap::<&HostLine, f64>::new();
+        let has_idle_samples = self.counts.iter().flatten().any(|counts| counts.with_an_idle_gpu > 0.0);
+        let blame = |counts: &LineCounts| if has_idle_samples { counts.with_an_idle_gpu } else { counts.all };
+        let mut by_line = BTreeMap::<&HostLine, LineCounts>::new();
         for (rank, counts) in self.ranks.iter().zip(&self.counts) {
-            for (line, [idle, all]) in rank.samples.lines.iter().zip(counts) {
-                *by_line.entry(line).or_default() += if has_idle_samples { idle } else { all };
+            for (line, counts) in rank.samples.lines.iter().zip(counts) {
+                *by_line.entry(line).or_default() += *counts;
             }
         }
-        by_line.retain(|_, count| *count > 0.0);
-        let all: f64 = by_line.values().sum();
-        let mut by_site = BTreeMap::<(&Site, Option<DataLoaderUse>), Vec<(&HostLine, f64)>>::new();
-        for (line, count) in by_line {
-            by_site.entry((&line.site, line.data_loader)).or_default().push((line, count));
+        by_line.retain(|_, counts| blame(counts) > 0.0);
+        let all: f64 = by_line.values().map(blame).sum();
+        // A comprehension is a function of its own on the same line. Only a native site is told by its function.
+        let mut by_site = BTreeMap::<_, Vec<(&HostLine, LineCounts)>>::new();
+        for (line, counts) in by_line {
+            let Site { file, line: number, function, .. } = &line.site;
+            by_site.entry((file, number.ok_or(function), line.data_loader)).or_default().push((line, counts));
         }
-        let blamed = |lines: Vec<(&HostLine, f64)>| {
-            let count: f64 = lines.iter().map(|(_, count)| count).sum();
-            let inside = lines.iter().find(|(_, own)| 2.0 * own > count).and_then(|(line, _)| line.inside.clone());
-            BlamedLine { line: HostLine { inside, ..lines[0].0.clone() }, share: count / all }
+        let blamed = |lines: Vec<(&HostLine, LineCounts)>| {
+            let mut sum = LineCounts::default();
+            lines.iter().for_each(|(_, counts)| sum += *counts);
+            let (line, most) = lines.into_iter().max_by(|one, other| blame(&one.1).total_cmp(&blame(&other.1)))?;
+            let inside = line.inside.clone().filter(|_| 2.0 * blame(&most) > blame(&sum));
+            let is_a_stall = sum.launching < MOST_LAUNCHING_IN_A_STALL * sum.all;
+            Some(BlamedLine { line: HostLine { inside, ..line.clone() }, share: blame(&sum) / all, is_a_stall })
         };
-        let mut lines = Vec::from_iter(by_site.into_values().map(blamed).filter(|it| it.share >= LEAST_LINE_SHARE));
+        let mut lines = Vec::from_iter(by_site.into_values().filter_map(blamed));
+        lines.retain(|line| line.share >= LEAST_LINE_SHARE);
         lines.sort_by(|one, other| other.share.total_cmp(&one.share));
         lines.truncate(MOST_LINES);
         lines

@@ -15,6 +15,7 @@ mod slow_cause;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::discriminant;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ pub use self::named::{RankPauses, Straggler};
 pub use self::phase_times::{PhaseKind, PhaseTimes};
 pub use self::slow_cause::SlowCause;
 use super::parts::RankSteps;
-use super::picture::Slice;
+use super::picture::{self, Slice};
 use super::spans::{Stretch, Tracing};
 use super::stragglers::{Delay, median_ns};
 use crate::job::RankId;
@@ -76,7 +77,10 @@ pub enum CauseKind {
         /// After how many steps a pause usually recurs, if there are enough to tell.
         every_steps: Option<u64>,
     },
-    Host,
+    Host {
+        /// Set for the host time that is left once a stall, which takes most of it, has been made a cause of its own.
+        is_beside_a_stall: bool,
+    },
     Transfer {
         /// The share of the watched time, within this cause's, in waits that are too slight to blame anyone for.
         waiting_share: f64,
@@ -113,7 +117,12 @@ impl Watch {
         is_traced: bool,
     ) -> Watch {
         let whole = stretch.during();
-        let pictures = ranks.iter_mut().map(|rank| (rank.rank, std::mem::take(&mut rank.whole_picture))).collect();
+        let picture_of = |rank: &mut RankSteps| {
+            let mut slices = std::mem::take(&mut rank.whole_picture);
+            picture::limit_compute(&mut slices, ledger::computing_share(rank, stretch, late, is_traced));
+            (rank.rank, slices)
+        };
+        let pictures = ranks.iter_mut().map(picture_of).collect();
         let mut causes = CauseMaker { ranks, stretch, late, is_traced }.causes(stragglers);
         causes.retain(|cause| cause.share > 0.0);
         // Each span's parts are whole nanoseconds of its mean step, so their sum can fall a little short.
@@ -141,6 +150,18 @@ impl Watch {
             pictures,
         }
     }
+
+    /// The causes, with those of one kind added up under the largest of them.
+    pub fn causes_by_kind(&self) -> Vec<Cause> {
+        let mut all = Vec::<Cause>::new();
+        for cause in &self.causes {
+            match all.iter_mut().find(|known| discriminant(&known.kind) == discriminant(&cause.kind)) {
+                Some(known) => known.share += cause.share,
+                None => all.push(cause.clone()),
+            }
+        }
+        all
+    }
 }
 
 struct CauseMaker<'a> {
@@ -151,7 +172,7 @@ struct CauseMaker<'a> {
 }
 
 impl CauseMaker<'_> {
-    /// One cause of each kind, whether or not any time went to it.
+    /// The causes of every kind, whether or not any time went to it.
     fn causes(&self, stragglers: &[Straggler]) -> Vec<Cause> {
         let Ledger { waits, own, transfer_ns, unsplit_ns, lines } =
             Ledger::of(self.ranks, self.stretch, self.late, self.is_traced);
@@ -170,6 +191,7 @@ impl CauseMaker<'_> {
         ];
         let largest = unexplained.into_iter().fold(unexplained[0], |most, it| if it.1 > most.1 { it } else { most });
         let worst = stragglers.first();
+        let [host, other_host_work] = self.hosts(own.idle_ns + waits.bound_by_host_ns, lines.finish());
         vec![
             Cause {
                 ranks: Vec::from_iter(BTreeSet::from_iter(stragglers.iter().map(|straggler| straggler.rank))),
@@ -179,11 +201,8 @@ impl CauseMaker<'_> {
             },
             self.pauses(waits.for_pauses_ns),
             self.imbalance(left_over_if(&[LeftOver::Imbalance, LeftOver::ImbalanceOnHosts])),
-            Cause {
-                ranks: self.ranks.iter().map(|rank| rank.rank).collect(),
-                lines: lines.finish(),
-                ..self.plain(CauseKind::Host, own.idle_ns + waits.bound_by_host_ns)
-            },
+            host,
+            other_host_work,
             self.plain(CauseKind::Transfer { waiting_share: self.share(slight_waits_ns) }, exposed_ns),
             Cause {
                 kernel: self.kernel_with_most(|times| times.iter().sum()),
@@ -209,6 +228,20 @@ impl CauseMaker<'_> {
             lines: if is_on_gpus { Vec::new() } else { delays::lines_of(self.ranks, delays) },
             ..self.plain(kind, time_ns)
         }
+    }
+
+    /// Divides the time that hosts leave the GPUs idle at `lines`. If most of it is a stall at one line, mending that
+    /// gains no more than the stall's own time, so the hosts' other work is a second cause.
+    fn hosts(&self, time_ns: f64, mut lines: Vec<BlamedLine>) -> [Cause; 2] {
+        let cause = |is_beside_a_stall, part: f64, mut lines: Vec<BlamedLine>| {
+            lines.iter_mut().for_each(|line| line.share /= part);
+            let ranks = self.ranks.iter().map(|rank| rank.rank).collect();
+            Cause { ranks, lines, ..self.plain(CauseKind::Host { is_beside_a_stall }, part * time_ns) }
+        };
+        let stall_share = lines.first().filter(|line| line.is_a_stall && line.share > 0.5).map(|line| line.share);
+        let others = if stall_share.is_some() { lines.split_off(1) } else { Vec::new() };
+        let share = stall_share.unwrap_or(1.0);
+        [cause(false, share, lines), cause(true, 1.0 - share, others)]
     }
 
     fn pauses(&self, time_ns: f64) -> Cause {

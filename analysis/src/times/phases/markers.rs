@@ -115,8 +115,17 @@ fn is_a_layer_of(inner: &Marker, outer: &Marker, launches: &[Launch]) -> bool {
     let step = &launches[outer.gaps[outer.gaps.len() / 2].clone()];
     let alike = || step.iter().filter(|launch| launch.call == example.call && !is_small(launch.size, example.size));
     let has_two_origins = alike().any(|launch| (launch.thread, launch.site) != (example.thread, example.site));
-    let is_lone = inner.launches == 1 && inner.covered_ns() < NEARLY_AS_MUCH_COVERED * outer.covered_ns();
-    is_lone && (has_two_origins || step.len() - alike().count() < FEWEST_LAUNCHES_OF_AN_EVALUATION)
+    let least_ns = NEARLY_AS_MUCH_COVERED * outer.covered_ns();
+    let is_lone = inner.launches == 1 && inner.covered_ns() < least_ns;
+    // Pauses that are frequent lengthen most of the steps of `outer`, but not the median one of `inner`.
+    let with_pauses_ns: f64 = inner.gaps.iter().map(|gap| time_of(launches, gap) as f64).sum();
+    let has_an_evaluation = step.len() - alike().count() >= FEWEST_LAUNCHES_OF_AN_EVALUATION;
+    is_lone && (has_two_origins || (!has_an_evaluation && with_pauses_ns < least_ns))
+}
+
+/// The time from the end of the launch that begins `gap` to the end of the one that ends it.
+fn time_of(launches: &[Launch], gap: &Range<usize>) -> u64 {
+    launches[gap.end].end.saturating_sub(launches[gap.start].end).max(0) as u64
 }
 
 fn is_small(size: u64, beside: u64) -> bool {
@@ -188,7 +197,7 @@ impl LaunchCounts<'_> {
         let large_before =
             self.large_before.entry(scale).or_insert_with(|| running_count(launches, |it| !is_small(it.size, scale)));
         let large_in = |gap: &Range<usize>| (large_before[gap.end] - large_before[gap.start]) as usize;
-        let time_of = |gap: &Range<usize>| launches[gap.end].end.saturating_sub(launches[gap.start].end).max(0) as u64;
+        let time_of = |gap: &Range<usize>| time_of(launches, gap);
 
         let mut gaps = Vec::from_iter(places.windows(2).map(|pair| pair[0]..pair[1]));
         gaps.retain(|gap| self.taken_before[gap.start] == self.taken_before[gap.end]);

@@ -67,12 +67,12 @@ impl Rhythm {
         launches[..first.gaps[0].start].iter_mut().for_each(|launch| launch.is_taken = true);
 
         let least_ns = LEAST_PHASE_SHARE * end.saturating_sub(rhythm.during.start) as f64;
-        let mut next = Some(first);
-        while let Some(marker) = next.take() {
-            let trains = marker.reduces_gradients && rhythm.phases.is_empty();
-            rhythm.phases.push(Phase { trains, ..take(&marker, launches) });
-            if rhythm.phases.len() < MOST_PHASES {
-                next = markers::best(launches).filter(|marker| marker.covered_ns() >= least_ns);
+        rhythm.phases.push(Phase { trains: first.reduces_gradients, ..take(&first, launches) });
+        for _ in 1..MOST_PHASES {
+            let Some(marker) = markers::best(launches).filter(|it| it.covered_ns() >= least_ns) else { break };
+            let phase = take(&marker, launches);
+            if !are_layers(&marker, &rhythm.phases[0]) {
+                rhythm.phases.push(phase);
             }
         }
         rhythm.phases.retain(|phase| !phase.steps.is_empty());
@@ -116,6 +116,13 @@ fn take(marker: &Marker, launches: &mut [Launch]) -> Phase {
         launches[gap.clone()].iter_mut().for_each(|launch| launch.is_taken = true);
     }
     Phase { steps, marker: (example.op, example.size), launches: marker.launches, trains: false }
+}
+
+/// Whether the steps of `marker` are only the layers of those steps of `main` that were not regular, such as the first
+/// after each evaluation. They then reduce gradients, and never last for longer than one such step.
+fn are_layers(marker: &Marker, main: &Phase) -> bool {
+    let mut runs = marker.gaps.chunk_by(|one, next| one.end == next.start);
+    marker.reduces_gradients && runs.all(|run| run[run.len() - 1].end - run[0].start < main.launches)
 }
 
 /// If the steps of `marker` are only part of the start-up, as when weights are broadcast or NCCL is warmed up, returns

@@ -1,1 +1,64 @@
+use rangeshim_protocol::Op::{AllGather, AllReduce, Broadcast, ReduceScatter};
 
+use super::*;
+use crate::times::tests::job::PlayedJob;
+
+const MS: i64 = 1_000_000;
+const LARGE: u64 = 8 << 20;
+
+/// The rhythm of a job that makes `calls`, each after so many milliseconds.
+fn rhythm(calls: impl IntoIterator<Item = (i64, Op, u64)>) -> Rhythm {
+    let mut job = PlayedJob::new(2, 0);
+    for (milliseconds, op, size) in calls {
+        job.idle(0, milliseconds * MS);
+        job.size = size;
+        job.collective(op, &[0, 1], 0);
+    }
+    Rhythm::of(&job.ranks[0])
+}
+
+/// Each phase's launches in a step, its usual step in milliseconds, and whether it trains.
+fn phases(rhythm: &Rhythm) -> Vec<(usize, i64, bool)> {
+    let usual = |phase: &Phase| rangeshim_timeline::median(phase.steps.iter().map(|it| (it.end - it.start) as u64));
+    rhythm.phases.iter().map(|phase| (phase.launches, usual(phase).unwrap() as i64 / MS, phase.trains)).collect()
+}
+
+/// A step of 70 ms, through six equal layers and an embedding.
+fn sharded_step() -> Vec<(i64, Op, u64)> {
+    let mut calls = [(5, AllGather, LARGE), (5, ReduceScatter, LARGE)].repeat(6);
+    calls.push((10, ReduceScatter, LARGE / 2));
+    calls
+}
+
+#[test]
+fn a_step_is_neither_one_layer_nor_the_steps_between_two_logs() {
+    let ten_steps = [sharded_step().repeat(10), vec![(0, AllReduce, 4); 2]].concat();
+    assert_eq!(phases(&rhythm(ten_steps.repeat(8))), [(13, 70, true)]);
+}
+
+#[test]
+fn broadcasts_compiling_and_the_first_steps_are_start_up() {
+    let loading = vec![(1, Broadcast, LARGE); 200];
+    let found = rhythm([loading, vec![(30_000, AllGather, LARGE)], sharded_step().repeat(20)].concat());
+    assert_eq!(phases(&found), [(13, 70, true)]);
+    assert!((30_200..30_400).contains(&(found.during.start / MS)), "{:?}", found.during);
+}
+
+#[test]
+fn evaluations_between_steps_are_a_second_phase() {
+    let evaluation = vec![(20, AllGather, LARGE / 4); 30];
+    let found = rhythm([sharded_step().repeat(20), evaluation].concat().repeat(5));
+    assert_eq!(phases(&found), [(13, 70, true), (1, 20, false)]);
+}
+
+#[test]
+fn two_calls_or_none_make_no_phase() {
+    assert!(rhythm([]).phases.is_empty() && rhythm([(1, AllReduce, 4); 2]).phases.is_empty());
+}
+
+#[test]
+fn a_step_of_one_call_stays_the_step_although_it_pauses_as_often_as_it_logs() {
+    let ten_steps = [vec![(20, AllReduce, LARGE); 4], vec![(500, AllReduce, LARGE)], vec![(20, AllReduce, LARGE); 5]];
+    let ten_steps = [ten_steps.concat(), vec![(0, AllReduce, 4)]].concat();
+    assert_eq!(phases(&rhythm(ten_steps.repeat(20))), [(1, 20, true)]);
+}

@@ -19,6 +19,8 @@ pub struct PlayedJob {
     beside: Vec<i64>,
     /// For the members of each communicator, its id and the sequence number of its latest operation.
     pub sequences: BTreeMap<Vec<usize>, (u64, u64)>,
+    /// The size of the calls that follow.
+    pub size: u64,
     names: BTreeMap<&'static str, Arc<KernelName>>,
     /// How many launches the first rank had made when each step began.
     step_starts: Vec<u64>,
@@ -43,6 +45,7 @@ impl PlayedJob {
             now: vec![0; ranks],
             beside: vec![0; ranks],
             sequences: BTreeMap::new(),
+            size: 8,
             names: BTreeMap::new(),
             step_starts: Vec::new(),
         }
@@ -84,6 +87,8 @@ impl PlayedJob {
                 kernel,
                 site,
                 choice,
+                polled: false,
+                thread: 0,
             });
             timed.kinds.len() - 1
         });
@@ -96,7 +101,7 @@ impl PlayedJob {
             sequence,
             start,
             time,
-            size: Some(8),
+            size: Some(self.size),
             extra: Some(Box::new(extra)),
         });
     }

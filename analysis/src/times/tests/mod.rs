@@ -1,4 +1,5 @@
-mod job;
+mod causes;
+pub(super) mod job;
 mod recorded;
 mod seeded;
 
@@ -6,9 +7,9 @@ use rangeshim_protocol::Op;
 
 use self::job::PlayedJob;
 use self::recorded::RecordedJob;
-use super::boundaries::StepBoundaries;
-use super::overview::{Coverage, CoveredSteps};
 use super::parts::{self, RankSteps};
+use super::phases::Rhythm;
+use super::spans::{Coverage, Stretch};
 use super::{CannotTell, Overview, Parts, RankPauses, SlowCause, Timed, TimesResult};
 use crate::job::RankId;
 
@@ -35,21 +36,20 @@ fn named(found: &TimesResult) -> Vec<(u32, SlowCause, i64)> {
 }
 
 /// The covered steps, which lack the first and the last, and what each rank did in them. Each kind of launch is a series.
-fn measured(job: &PlayedJob) -> (CoveredSteps, Vec<RankSteps>) {
-    let boundaries = StepBoundaries::Listed(job.steps());
+fn measured(job: &PlayedJob) -> (Stretch, Vec<RankSteps>) {
     let mut overview = Overview::default();
     let mut coverage = Coverage::default();
     for timed in &job.ranks {
         overview.add(timed);
-        coverage.add(&overview, timed, (timed.rank.number == 0).then_some(&boundaries));
+        coverage.add(&overview, timed, (timed.rank.number == 0).then(|| Rhythm::listed(timed, &job.steps())));
     }
     overview.align();
-    let steps = coverage.steps(&overview, 3).unwrap();
+    let steps = coverage.stretch(&overview, 3).unwrap();
     let measure = |timed: &Timed| {
         let of_kind = |kind| Vec::from_iter(timed.samples.iter().filter(|sample| sample.kind == kind));
         let by_kind = Vec::from_iter((0..timed.kinds.len() as u32).map(of_kind));
         let series = Vec::from_iter(by_kind.iter().map(Vec::as_slice));
-        parts::measure(timed, timed.activity.as_ref(), &series, &overview, &steps)
+        parts::measure(timed, timed.activity.as_ref(), &series, &overview, &steps, 0)
     };
     let ranks = job.ranks.iter().map(measure).collect();
     (steps, ranks)

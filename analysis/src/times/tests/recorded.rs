@@ -22,7 +22,7 @@ impl RecordedJob {
     pub fn of(played: &PlayedJob) -> RecordedJob {
         let journal = |(place, timed): (usize, &Timed)| {
             let identity = Identity { rank: place as u32, ..Identity::default() };
-            let mut journal = Snapshot { identity, ..Snapshot::default() };
+            let mut journal = Snapshot { identity, untallied: timed.samples.len() as u64, ..Snapshot::default() };
             journal.origin.host = timed.header.host.clone();
             journal.origin.pid = timed.header.pid;
             for (members, &(id, _)) in &played.sequences {
@@ -68,7 +68,8 @@ impl RecordedJob {
         for rank in job.ranks() {
             self.times[rank.journal.origin.pid as usize].rank = rank.id;
         }
-        let (result, _) = study(&job, &InMemory { times: self.times, untraced: BTreeMap::new() }, vec![self.window]);
+        let (result, _) =
+            study(&job, &InMemory { times: self.times, untraced: BTreeMap::new() }, vec![self.window], true);
         (job, result)
     }
 }

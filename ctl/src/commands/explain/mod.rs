@@ -80,6 +80,9 @@ struct Conducting {
     run: PathBuf,
     rank: FollowedRank,
     conductor: Conductor,
+    /// Whether this command gives the orders, once that is settled. Commands that were started by hand on several nodes
+    /// share a run directory, and all but one only follow.
+    gives_orders: Option<bool>,
     /// When the job was first seen to have timed a call.
     first_call: Option<AwakeInstant>,
     ended_at: Option<AwakeInstant>,
@@ -92,7 +95,11 @@ impl ResultProbe for Conducting {
     /// has had time to.
     fn is_complete(&mut self) -> bool {
         let Some(ended_at) = self.ended_at else {
-            self.conduct();
+            if *self.gives_orders.get_or_insert_with(|| traces::claim_orders(&self.run)) {
+                self.conduct();
+            } else {
+                self.follow();
+            }
             return false;
         };
         let window = &self.conductor.window;
@@ -110,6 +117,7 @@ impl Conducting {
             run: run.into(),
             rank: FollowedRank::new(run),
             conductor,
+            gives_orders: None,
             first_call: None,
             ended_at: None,
             told: None,
@@ -118,6 +126,14 @@ impl Conducting {
 
     fn time_to_notice(&self) -> Duration {
         TIME_TO_NOTICE + 3 * pace::poll_interval(self.rank.count_of_ranks())
+    }
+
+    /// Takes note once another command has ended the watch.
+    fn follow(&mut self) {
+        if let Some(last) = traces::current(&self.run).filter(|window| window.state == State::Last) {
+            self.conductor.window = last;
+            self.ended_at = Some(AwakeInstant::now());
+        }
     }
 
     fn conduct(&mut self) {

@@ -55,7 +55,9 @@ struct WatchedCause {
 impl WatchedRun {
     /// `None` unless `report` is of a run of `explain`.
     pub fn of(report: &Report) -> Option<WatchedRun> {
-        let Watch { watched_ns, includes_traced_steps, phases, causes, .. } = report.times.watch.as_ref()?;
+        let watch = report.times.watch.as_ref()?;
+        let Watch { watched_ns, includes_traced_steps, phases, .. } = watch;
+        let causes = watch.causes_by_kind();
         let names = Names::of(&report.job);
         let phases = phases.iter().filter(|phase| phase.count > 0).map(|phase| Phase {
             name: causes::phase_name(phase),

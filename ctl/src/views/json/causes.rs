@@ -54,7 +54,7 @@ impl<'a> CauseJson<'a> {
     }
 }
 
-fn site(BlamedLine { line, share }: &BlamedLine) -> SiteJson<'_> {
+fn site(BlamedLine { line, share, .. }: &BlamedLine) -> SiteJson<'_> {
     SiteJson {
         site: Site { via: line.inside.as_ref().map(|inside| inside.function.clone()), ..line.site.clone() },
         share: *share,

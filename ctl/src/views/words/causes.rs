@@ -24,7 +24,7 @@ pub fn kind_name(kind: &CauseKind) -> &'static str {
         CauseKind::Straggler => "straggler",
         CauseKind::Imbalance { .. } => "imbalance",
         CauseKind::Pause { .. } => "pause",
-        CauseKind::Host => "host",
+        CauseKind::Host { .. } => "host",
         CauseKind::Transfer { .. } => "transfer",
         CauseKind::Compute => "compute",
         CauseKind::Unknown(_) => "unknown",
@@ -37,7 +37,7 @@ pub fn title(kind: &CauseKind) -> &'static str {
         CauseKind::Straggler => "Waiting for stragglers",
         CauseKind::Imbalance { .. } => "Waiting for ranks in turn",
         CauseKind::Pause { .. } => "Waiting for pauses",
-        CauseKind::Host => "Idle GPUs",
+        CauseKind::Host { .. } => "Idle GPUs",
         CauseKind::Transfer { .. } => "Communication",
         CauseKind::Compute => "Compute",
         CauseKind::Unknown(_) => "Not accounted for",
@@ -88,9 +88,10 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
             let why = place.map_or(String::new(), |place| format!(": the host is {place}"));
             format!("{who} {verbs} {how_often}, which holds up the others for {part} of the time{why}.")
         }
-        CauseKind::Host => {
+        CauseKind::Host { is_beside_a_stall } => {
+            let another = if *is_beside_a_stall { "another " } else { "" };
             let why = place.map_or(String::new(), |place| format!(": they are {place}"));
-            format!("The GPUs are idle for {part} of the time, waiting for their hosts{why}.")
+            format!("The GPUs are idle for {another}{part} of the time, waiting for their hosts{why}.")
         }
         CauseKind::Transfer { waiting_share } if *waiting_share >= 0.01 => format!(
             "Communication takes {part} of the time while nothing computes; {} of the time is in slight waits for peers.",
@@ -235,7 +236,7 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     let differs = |traced_ns: &u64| traced_ns.abs_diff(main.median_ns) > main.median_ns / 20;
     let traced_ns = report.times.step.as_ref().filter(|step| step.time_ns == main.median_ns).map(|step| step.traced_ns);
     all.push(format!(
-        "A step{of_kind} is {}, up to the {op} of {}. It takes {}{}; {} such steps take {} of the time.",
+        "A step{of_kind} is {}, up to the {op} of {}. It usually takes {}{}; {} such steps take {} of the time.",
         counted(main.launches as u64, "NCCL launch", "NCCL launches"),
         size::format(bytes),
         time(main.median_ns),

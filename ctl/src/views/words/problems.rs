@@ -51,7 +51,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         }
         ProblemKind::CallsUntimed { rank, count } => format!(
             "{} of {} could not be timed: NCCL launched no kernel that could be told to be the call's, or more than {} \
-             were waiting to be read, or the GPU had not finished it at the end, or it was a send or a receive under \
+             were waiting to be read, or the GPU had not finished it at the end, or `--time` met a send or a receive under \
              CUDA_DEVICE_MAX_CONNECTIONS=1, where timing one can hang the job",
             counted(*count, "call", "calls"),
             names.rank(*rank),
@@ -241,8 +241,9 @@ fn untraced(why: &Untraced) -> String {
 }
 
 /// The words for `why` `explain` has nothing to account for.
-fn no_step(why: NoStep) -> &'static str {
-    match why {
+fn no_step(why: NoStep) -> String {
+    String::from(match why {
+        NoStep::Crashed(code) => return format!("the job crashed, with exit code {code}, before it could be watched"),
         NoStep::JournalsMissing => "journals are missing or damaged",
         NoStep::NoNccl => NO_NCCL,
         NoStep::NoKernelLaunched => {
@@ -252,5 +253,5 @@ fn no_step(why: NoStep) -> &'static str {
             "the job ended, or stopped making NCCL calls, before all ranks had been watched for any time after its start-up. \
              Give it more steps"
         }
-    }
+    })
 }

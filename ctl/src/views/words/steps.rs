@@ -97,7 +97,7 @@ pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
     }
     if let Some(watch) = &times.watch {
         add(None, "watch", "time", watch.watched_ns);
-        for cause in &watch.causes {
+        for cause in watch.causes_by_kind() {
             add(None, "cause", causes::kind_name(&cause.kind), (cause.share * watch.watched_ns as f64) as u64);
         }
     }
@@ -105,6 +105,9 @@ pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
     // The first argument is the rank that a time belongs to. It is `None` for a time of the whole job, such as the
     // training step's duration or a mean over all ranks.
     add(None, "step", "time", step.time_ns);
+    if step.traced_ns != step.time_ns {
+        add(None, "step", "traced_time", step.traced_ns);
+    }
     let of_ranks = step.ranks.iter().map(|it| (Some(it.rank), it.parts));
     for (rank, parts) in [(None, step.mean())].into_iter().chain(of_ranks) {
         PART_NAMES.into_iter().zip(part_times(&parts)).for_each(|(name, time_ns)| add(rank, "step", name, time_ns));

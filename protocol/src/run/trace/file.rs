@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::trace::{HostCall, Trace, Work};
+use super::{HostCall, Trace, Work};
 
 #[derive(Serialize, Deserialize)]
 pub struct TraceFile {

@@ -11,6 +11,8 @@
 //!
 //! Times are nanoseconds since the Unix epoch.
 
+mod file;
+
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -19,9 +21,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
 
+use self::file::TraceFile;
 use super::files;
 use super::request::{Request, RequestKind};
-use super::trace_file::TraceFile;
 
 /// The folder of the files of `explain`, inside the run directory.
 pub const FOLDER: &str = "traces";
