@@ -22,7 +22,7 @@ from pathlib import Path
 
 JOB = [sys.executable, str(Path(__file__).parent.parent / "tests/gpu/jobs/host_bound.py")]
 ROUNDS, BURST_SECONDS = 60, 0.02
-# Longer than `explain` needs to be sure of the step.
+# Longer than `explain` watches and traces the job.
 ASKED_SECONDS = 6.0
 
 
@@ -62,7 +62,8 @@ class Job:
 
     def explain(self) -> float:
         """Runs steps until they have been traced, and returns their time inside the window."""
-        subprocess.run([self.rangeshim, "policy", "set", self.policy, "--explain", "--steps", "20"], check=True)
+        flags = ["--explain", "--steps", "1", "--for", "1s"]
+        subprocess.run([self.rangeshim, "policy", "set", self.policy, *flags], check=True)
         starts = self.starts("asked", ASKED_SECONDS)
         while not (files := list(self.run.glob("traces/*.trace"))):
             starts += self.starts("asked", 1)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from conftest import assert_measured, torchrun
-from windows import START_SECONDS, Job, LeaderlessJob
+from windows import START_SECONDS, Job, OrderedJob
 
 JOB = torchrun("profiles_on_request.py")
 
@@ -28,11 +28,12 @@ def test_explain_counters_and_torch_profiler_each_work_after_an_explain(bench):
         return json.loads(subprocess.run(line, capture_output=True, timeout=20, check=False).stdout or "{}")
 
     def has_answer(steps):
-        step = report().get("step")
-        return step and step["steps"] == steps and len(step["ranks"]) == 2
+        found = report()
+        is_over = not any("still" in warning for warning in found.get("warnings", []))
+        return is_over and (step := found.get("step")) and step["steps"] == steps and len(step["ranks"]) == 2
 
     def explain(steps):
-        bench.rangeshim("policy", "set", "job.policy", "--explain", "--steps", steps)
+        bench.rangeshim("policy", "set", "job.policy", "--explain", "--steps", steps, "--for", "2s")
         job.wait_until(lambda: has_answer(steps), f"an answer over {steps} steps")
         assert all(rank["compute_ns"] > 0 for rank in report()["step"]["ranks"])
 
@@ -59,7 +60,7 @@ def test_explain_counters_and_torch_profiler_each_work_after_an_explain(bench):
 
 
 def test_torch_profiler_gets_all_its_kernels_when_it_starts_inside_a_window(bench):
-    with LeaderlessJob(bench, "run", JOB, 2) as job:
+    with OrderedJob(bench, "run", JOB, 2) as job:
         job.await_start()
         job.open_window()
         job.await_tracing()
@@ -69,7 +70,7 @@ def test_torch_profiler_gets_all_its_kernels_when_it_starts_inside_a_window(benc
 
 @pytest.mark.skipif("RANGESHIM_TEST_CUPTI_13_0_48" not in os.environ, reason="it needs that CUPTI, named there")
 def test_with_a_cupti_that_cannot_be_detached_the_answer_comes_from_timed_calls(bench):
-    flags = ["--cupti", os.environ["RANGESHIM_TEST_CUPTI_13_0_48"], "--stop-after", "--format", "json"]
+    flags = ["--cupti", os.environ["RANGESHIM_TEST_CUPTI_13_0_48"], "--stop-after", "--for", "3s", "--format", "json"]
     report = json.loads(bench.rangeshim("explain", *flags, "--", *JOB).stdout)
     assert report["step"] is None and report["timings"] and report["next"]
     assert any("13.0 Update 1" in warning for warning in report["warnings"])

@@ -9,7 +9,7 @@ import time
 
 import pytest
 from conftest import torchrun
-from windows import START_SECONDS, Job, LeaderlessJob
+from windows import START_SECONDS, Job, OrderedJob
 
 OLD_CUPTIS = [path for path in os.environ.get("RANGESHIM_TEST_OLD_CUPTIS", "").split(":") if path]
 # Each job's command, and its number of ranks.
@@ -20,7 +20,7 @@ PLAIN_LOSSES = {name: set() for name in JOBS}
 
 def losses_through_windows(bench, name, wanted, env):
     command, ranks = JOBS[name]
-    with LeaderlessJob(bench, "soaked", command, ranks, env) as job:
+    with OrderedJob(bench, "soaked", command, ranks, env) as job:
         job.await_start()
         began, traced, empty = time.monotonic(), 0, 0
         while traced < wanted:

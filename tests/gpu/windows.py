@@ -1,4 +1,4 @@
-"""Opens and closes the windows of `explain` by hand, far more often than its leader would."""
+"""Opens and closes the windows of `explain` by hand, far more often than the command would."""
 
 import json
 import subprocess
@@ -42,19 +42,19 @@ class Job:
         return result
 
 
-class LeaderlessJob(Job):
-    """A job under `explain` in which no rank is numbered 0, so that none opens windows by itself."""
+class OrderedJob(Job):
+    """A job under `explain` that waits for orders, and gets them from the test."""
 
     def __init__(self, bench, name, command, ranks, env=None):
         library = subprocess.run([bench.binary, "lib-path"], capture_output=True, text=True, check=True).stdout.strip()
         self.traces, self.ranks, self.number = bench.folder / name / "traces", ranks, 0
         self.traces.mkdir(parents=True)
-        ours = {"LD_PRELOAD": library, "RANGESHIM_EXPLAIN": "3", "RANGESHIM_DIR": name, "RANGESHIM_RANK": "1"}
+        ours = {"LD_PRELOAD": library, "RANGESHIM_EXPLAIN": "3", "RANGESHIM_DIR": name, "RANGESHIM_FOR": "ordered"}
         super().__init__(bench, name, command, ours | (env or {}))
 
     def _write(self, state):
-        window = {"format": 2, "request": 0, "leader": 1, "number": self.number, "host": "test", "pid": 1}
-        window |= {"state": state, "wanted": 3, "step_ns": 10**8, "steps": [], "is_settled": False}
+        window = {"format": 3, "request": 0, "ordinal": 1, "id": 0, "number": self.number, "host": "", "pid": 0}
+        window |= {"state": state, "wanted": 3, "step_ns": 10**8}
         (self.traces / "next").write_text(json.dumps(window))
         (self.traces / "next").rename(self.traces / "current")
 

@@ -5,7 +5,7 @@
 //! second   the job shows                    the order
 //! 0        broadcasts, then compiling
 //! 41       a first step
-//! 43       three more, for over a second    open window 1
+//! 43       three more                       open window 1
 //! 44       six steps since all were ready   close it
 //! 61       20 s since the first step        end the watch
 //! ```
@@ -22,7 +22,7 @@ use rangeshim_protocol::trace::{self, SPARE_STEPS, State, Window};
 const MOST_WINDOWS: u32 = 3;
 /// The job is traced once it has made this many steps, for this long.
 const STEPS_BEFORE_A_TRACE: usize = 3;
-const TIME_BEFORE_A_TRACE: Duration = Duration::from_secs(1);
+const TIME_BEFORE_A_TRACE: Duration = Duration::from_millis(200);
 /// Steps that take less than this share of the time may be the layers of a longer step that has yet to show.
 const SHARE_BEFORE_A_TRACE: f64 = 0.5;
 /// Steps that train nothing may be part of the start-up. They are traced only after this long, or after
@@ -187,7 +187,7 @@ mod tests {
 
     #[test]
     fn a_job_is_traced_early_and_watched_for_twenty_seconds() {
-        assert_eq!(orders(None, training(100), false), [(11, State::Open), (11, State::Closed), (30, State::Last)]);
+        assert_eq!(orders(None, training(100), false), [(10, State::Open), (11, State::Closed), (30, State::Last)]);
     }
 
     #[test]

@@ -30,6 +30,7 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
+const SAVE_EARLY_TIMES_EVERY: Duration = Duration::from_millis(100);
 /// A watch ends after this long even if nobody says so, as when the command has been killed.
 const LONGEST_WATCH: Duration = Duration::from_secs(2 * 3600);
 /// Under the fixed schedule, the other processes get this long to attach CUPTI once they have seen a window.
@@ -109,6 +110,7 @@ struct Explainer {
     cupti: Result<ActivityApi, Untraced>,
     began: Instant,
     next_poll: Instant,
+    saved_at: Instant,
     notice: WindowNotice,
     /// The latest window of this request that the process has heard of.
     current: Option<Window>,
@@ -157,6 +159,7 @@ impl Explainer {
             cupti,
             began: now,
             next_poll: now,
+            saved_at: now,
             part: None,
             last_joined: 0,
             schedule,
@@ -173,6 +176,7 @@ impl Explainer {
         if self.sampler.is_some() && Instant::now() >= self.next_poll {
             let interval = pace::poll_interval(self.process.world_size()).max(LOOK_EVERY);
             self.next_poll = Instant::now() + interval;
+            self.save_early_times();
             self.read_notice();
             self.follow_schedule(interval);
             self.obey();
@@ -204,6 +208,15 @@ impl Explainer {
         // that CUPTI is attached, to run before CUPTI's own.
         if part.has_begun() && !had_begun {
             register_at_exit();
+        }
+    }
+
+    /// Saves the times of calls sooner than usual until the first order has come, so that the command finds the steps
+    /// of a short job in time to trace some.
+    fn save_early_times(&mut self) {
+        if self.schedule.is_none() && self.current.is_none() && self.saved_at.elapsed() >= SAVE_EARLY_TIMES_EVERY {
+            self.saved_at = Instant::now();
+            self.process.tick_backends();
         }
     }
 
