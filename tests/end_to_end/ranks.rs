@@ -3,11 +3,11 @@
 use std::fs;
 use std::process::Command;
 
-use rangeshim_protocol::files;
 use rangeshim_protocol::journal::{Flags, RangeState, Snapshot};
 use rangeshim_protocol::reading::{self, Reading};
+use rangeshim_protocol::{files, times};
 
-use crate::requests::{await_last_window, windows};
+use crate::requests::await_last_window;
 use crate::support::{CUDA, NCCL, Sandbox, eventually};
 
 /// The processes that made a range.
@@ -94,15 +94,18 @@ fn a_rank_that_loses_its_number_withdraws_the_reading_that_it_has_begun() {
 }
 
 #[test]
-fn a_rank_that_loses_the_number_0_hands_the_lead_of_explain_over() {
+fn explain_goes_on_when_a_rank_loses_the_number_0_and_covers_the_ranks_by_their_new_numbers() {
     let sandbox = crate::explain::with_cupti();
-    let _running = sandbox.start(&mut server(&sandbox, "explain=3 cupti=lib64"));
-    eventually(|| !windows(&sandbox).is_empty(), || "a window of the second pair".into());
+    let _running = sandbox.start(&mut server(&sandbox, "explain=1 for=500ms cupti=lib64"));
+    eventually(|| sandbox.path("run").join(times::FOLDER).exists(), || "times of the second pair".into());
     fs::write(sandbox.path("warm"), "").unwrap();
-    let last = await_last_window(&sandbox);
-    let journals = sandbox.journals("run");
-    let leader = journals.iter().find(|journal| journal.origin.pid == last.pid).unwrap();
-    assert_eq!((leader.identity.rank, leader.comms[1].rank), (0, 0));
+    await_last_window(&sandbox);
+    let report = || sandbox.rangeshim("report run --format json");
+    eventually(|| report().json()["step"].is_object(), || report().out);
+    let step = report().json()["step"].take();
+    let ranks = Vec::from_iter(step["ranks"].as_array().unwrap().iter().map(|it| &it["rank"]));
+    assert_eq!(ranks, [0, 1, 2, 3]);
+    assert_eq!(step["series"][0]["op"], "allreduce");
 }
 
 #[test]

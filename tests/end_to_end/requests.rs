@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use rangeshim_protocol::hosts::HostRecord;
 use rangeshim_protocol::journal::Snapshot;
 use rangeshim_protocol::note::NoteKind;
 use rangeshim_protocol::reading::{self, Reading};
@@ -54,7 +55,7 @@ fn timed_ops(sandbox: &Sandbox) -> Vec<(Option<Request>, Vec<Op>)> {
     for file in files_in(sandbox, times::FOLDER, times::EXTENSION) {
         let mut request = None;
         let mut ops = Vec::new();
-        let read = times::read(&file, &mut |header, kinds, sample| {
+        let read = times::read(&file, &mut HostRecord::default(), &mut |header, kinds, sample| {
             if header.rank == 0 {
                 request = header.request;
                 ops.push(kinds[sample.kind as usize].call.op);
@@ -69,8 +70,8 @@ fn timed_ops(sandbox: &Sandbox) -> Vec<(Option<Request>, Vec<Op>)> {
     found
 }
 
-/// The windows of `explain` that have closed.
-pub fn windows(sandbox: &Sandbox) -> Vec<Window> {
+/// The windows of `explain` that have opened.
+fn windows(sandbox: &Sandbox) -> Vec<Window> {
     files_in(sandbox, trace::FOLDER, trace::WINDOW).iter().map(|file| trace::read(file).unwrap()).collect()
 }
 
@@ -93,7 +94,7 @@ fn every_journal_and_result_names_its_request_and_clearing_the_policy_makes_none
     assert_eq!(requests(&sandbox), [counting; 2]);
     assert_eq!(Reading::read(&files_in(&sandbox, reading::FOLDER, "json")[0]).unwrap().request, counting);
 
-    let serial = job.change_policy("set policy --explain");
+    let serial = job.change_policy("set policy --explain --for 500ms --steps 1");
     let explaining = Request { serial, ordinal: 2, kind: Some(RequestKind::Explain) };
     assert_eq!(await_last_window(&sandbox).answers(), explaining);
     assert_eq!(requests(&sandbox), [explaining; 2]);
@@ -181,10 +182,11 @@ fn explain_tells_calls_apart_by_their_sites_as_list_does_and_reads_no_stack_afte
     let program = sandbox.compile("two_sites.c", "two_sites", &[NCCL, CUDA]);
     let _running = sandbox.start(&mut sandbox.preloaded(program, "policy=policy dir=run"));
     eventually(|| sandbox.journals("run").first().is_some_and(|it| it.logged_calls > 100), || "calls".into());
-    sandbox.rangeshim("policy set policy --explain --cupti lib64").succeeded();
-    let steps = await_last_window(&sandbox).steps;
-    assert!(!steps.is_empty() && steps.iter().all(|step| step.end - step.start == 8), "{steps:?}");
+    sandbox.rangeshim("policy set policy --explain --for 2s --steps 1 --cupti lib64").succeeded();
+    await_last_window(&sandbox);
     eventually(|| latest_sites(&sandbox, 16) == ["?"; 16], || "calls without sites".into());
+    let answer = sandbox.rangeshim("report run").succeeded().out;
+    assert!(answer.contains("is 8 NCCL launches"), "{answer}");
 }
 
 #[test]
@@ -227,7 +229,7 @@ fn a_report_is_of_the_latest_request_and_never_gives_an_earlier_answer_for_it() 
     eventually(|| sandbox.path("run").exists() && sandbox.journals("run").len() == 3, || running.printed());
     let await_straggler =
         |rank: u32| eventually(|| stragglers(&sandbox).0 == json!([rank]), || stragglers(&sandbox).1.out);
-    sandbox.rangeshim("policy set policy --explain").succeeded();
+    sandbox.rangeshim("policy set policy --explain --for 2s").succeeded();
     await_straggler(1);
 
     // The job stands still, so neither of these can have an answer, whether or not the ranks have noticed it.

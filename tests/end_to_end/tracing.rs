@@ -1,6 +1,6 @@
 //! CUPTI is attached and detached without harm to the job. The stand-in CUPTI aborts wherever the real one may crash or hang.
 //!
-//! No rank is numbered 0 here, so none leads, and the tests open and close the windows themselves.
+//! The jobs here have no schedule of their own, and the tests open and close the windows as the command would.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -13,17 +13,17 @@ use crate::explain::with_cupti;
 use crate::support::{CUDA, JOB, LIBRARY, NCCL, Sandbox, eventually};
 
 fn explained_job(sandbox: &Sandbox, program: impl AsRef<OsStr>, settings: &str) -> Command {
-    let mut command = sandbox.preloaded(program, &format!("explain=3 dir=run rank=1 {settings}"));
+    let mut command = sandbox.preloaded(program, &format!("explain=3 for=ordered dir=run {settings}"));
     command.env("CUDA_HOME", sandbox.path(""));
     command
 }
 
-fn write_window(sandbox: &Sandbox, window: Window) {
-    let window = Window { format: trace::FORMAT, wanted: 3, ..window };
-    files::write_json(&sandbox.path("run/traces/current"), &window, u64::MAX).unwrap();
+fn post_window(sandbox: &Sandbox, number: u32, state: State) {
+    let window = Window { format: trace::FORMAT, ordinal: 1, number, state, wanted: 3, ..Window::default() };
+    window.post(&sandbox.path("run/traces"), u64::MAX).unwrap();
 }
 
-/// A process ignores the window that it finds when it starts. So this one keeps changing until it `has_been_noticed`.
+/// Opens a window, and waits until it `has_been_noticed`.
 fn open_window(sandbox: &Sandbox, number: u32, has_been_noticed: impl Fn() -> bool) {
     // A process that has no communicator leaves a window at once.
     let has_communicators = || {
@@ -31,17 +31,12 @@ fn open_window(sandbox: &Sandbox, number: u32, has_been_noticed: impl Fn() -> bo
         !journals.is_empty() && journals.iter().all(|journal| !journal.comms.is_empty())
     };
     eventually(has_communicators, || "communicators".into());
-    let mut step_ns = 0;
-    let write_and_look = || {
-        step_ns += 1;
-        write_window(sandbox, Window { number, state: State::Open, step_ns, ..Window::default() });
-        has_been_noticed()
-    };
-    eventually(write_and_look, || format!("window {number} to be noticed"));
+    post_window(sandbox, number, State::Open);
+    eventually(has_been_noticed, || format!("window {number} to be noticed"));
 }
 
 fn close_window(sandbox: &Sandbox, number: u32) {
-    write_window(sandbox, Window { number, state: State::Closed, ..Window::default() });
+    post_window(sandbox, number, State::Closed);
 }
 
 fn count(sandbox: &Sandbox, process: u32, event: &str) -> usize {
