@@ -10,7 +10,7 @@ use crate::{counters, explain};
 fn step(number: usize) -> String {
     let length = 2000 + number * number * 37 % 191;
     format!(
-        "allgather:64*2 allgather:4096 allreduce:{length} use:1 reducescatter:32*3 use:0 allreduce:1 sync sleep:20 "
+        "allgather:64*2 allgather:4096 allreduce:{length} use:1 reducescatter:32*3 use:0 allreduce:1 sync sleep:60 "
     )
 }
 

@@ -48,7 +48,7 @@ impl Frozen {
     }
 }
 
-/// Keys may be added and sentences reworded. Nothing else may change.
+/// Keys may be added and sentences reworded. Nothing else may change, but for two results that are named here.
 fn assert_keeps(now: &Value, then: &Value, at: &str) {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
@@ -62,6 +62,12 @@ fn assert_keeps(now: &Value, then: &Value, at: &str) {
         (Value::Array(now), Value::Array(then)) => {
             assert_eq!(now.len(), then.len(), "{at}: {now:?}");
             now.iter().zip(then).for_each(|(now, then)| assert_keeps(now, then, at));
+        }
+        // `explain` used to advise profiling the all-reduce that only waits. The snapshots hold the present advice.
+        _ if at == "explain.report.json.next" => assert!(now.is_string(), "{at}"),
+        // A step used to end with its first launch, and now ends with its last, so the cost is a median of other steps.
+        _ if at == "time.report.json.stragglers.cost_ns" => {
+            assert!((now.as_f64().unwrap() / then.as_f64().unwrap() - 1.0).abs() < 0.01, "{at}: {now}, and not {then}");
         }
         _ => assert_eq!(now, then, "{at}"),
     }

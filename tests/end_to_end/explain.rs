@@ -34,20 +34,24 @@ fn paced(step: &str) -> String {
     format!("yield meet {step} ")
 }
 
-/// Gives 30 steps, which are too few for the step to be sure. The last 20 wait until a window has opened, since a library
-/// that was held up while it sought the step rests for ten times as long.
+/// A watch that is over after eight steps of [`STEP`], when the job is traced.
+pub const BRIEFLY: &str = "--for 500ms";
+
+/// Gives 30 steps of 60 ms or more, for a job that is watched [`BRIEFLY`]. The last 18 wait until a window has opened, so
+/// that the job cannot end before a slow command has seen its steps.
 pub fn short_script(step: impl Fn(usize) -> String) -> String {
-    let [first, rest] = [0..10, 10..30].map(|numbers| String::from_iter(numbers.map(|at| paced(&step(at)))));
+    let [first, rest] = [0..12, 12..30].map(|numbers| String::from_iter(numbers.map(|at| paced(&step(at)))));
     format!("{first} awaitrun:{}/{} {rest}", trace::FOLDER, trace::CURRENT)
 }
 
 /// The result for a script on the virtual clock.
 pub fn explained_script(sandbox: &Sandbox, script: &str, variables: &[(&str, &str)]) -> Value {
-    let mut explain = on_virtual_clock(sandbox, command(sandbox, &format!("explain --format json -- JOB {script}")));
+    let arguments = format!("explain {BRIEFLY} --format json -- JOB {script}");
+    let mut explain = on_virtual_clock(sandbox, command(sandbox, &arguments));
     sandbox.finish(explain.envs(variables.iter().copied())).succeeded().json()
 }
 
-/// The result for a job that ends before its step is sure.
+/// The result for a short job that repeats `step`.
 fn explained(sandbox: &Sandbox, job: &str, step: &str, variables: &[(&str, &str)]) -> Value {
     explained_script(sandbox, &format!("{job} {} kernel:last sync", short_script(|_| step.into())), variables)
 }
@@ -70,21 +74,27 @@ fn assert_that_the_host_of_rank_1_is_late(report: &Value, ranks: usize) {
     assert_eq!(Vec::from_iter(parts), [waiting, late, waiting][..ranks]);
 }
 
+#[track_caller]
+pub fn cause<'a>(report: &'a Value, kind: &str) -> &'a Value {
+    let mut causes = report["causes"].as_array().unwrap().iter();
+    causes.find(|it| it["kind"] == kind).unwrap_or_else(|| panic!("there is no {kind} in {}", report["causes"]))
+}
+
 fn warns_of(report: &Value, text: &str) -> bool {
     report["warnings"].as_array().unwrap().iter().any(|warning| warning.as_str().unwrap().contains(text))
 }
 
 #[test]
-fn it_answers_while_the_job_runs_on_and_its_last_line_works() {
+fn it_answers_while_the_job_runs_on_and_its_next_steps_work() {
     let sandbox = with_cupti();
     let job = format!("-n 3 {} say:ended", paced(&format!("{STEP} finish:go")).repeat(900));
     let running =
-        sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &format!("explain --steps 4 -- JOB {job}"))));
+        sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &format!("explain --for 2s --steps 4 -- JOB {job}"))));
     running.wait_for("the job runs on");
     std::fs::write(sandbox.path("go"), "").unwrap();
     let done = running.wait().succeeded();
     let lines: Vec<_> = done.out.lines().collect();
-    assert!(lines[0].starts_with("Rank 1 is a straggler") && lines[0].contains("its host is late"), "{}", done.out);
+    assert!(lines[0].starts_with("Rank 1 is a straggler") && lines[0].contains("since its host"), "{}", done.out);
     assert!(lines.len() <= 24 && done.err.contains("ended") && !done.err.contains("warning"), "{done:?}");
 
     let report = sandbox.rangeshim("report --format json").succeeded().json();
@@ -94,10 +104,14 @@ fn it_answers_while_the_job_runs_on_and_its_last_line_works() {
         json!([4, true, "allreduce", 1])
     );
     assert_that_the_host_of_rank_1_is_late(&report, 3);
-    let selector =
-        lines.last().unwrap().strip_prefix("rangeshim counters --select ").unwrap().split(' ').next().unwrap();
-    sandbox.job(&format!("select={selector}"), &format!("-n 3 {}", STEP.repeat(3)));
-    assert!(sandbox.timeline(0).ends_with("busy [ AllReduce ]"), "{}", sandbox.timeline(0));
+    assert_eq!(lines.last(), Some(&"Read what comes before the launch in perform"));
+
+    for (kind, selected) in [("compute", "AllReduce [ busy ] AllGather"), ("transfer", "[ All")] {
+        let next = cause(&report, kind)["next"].as_str().unwrap();
+        let selector = next.strip_prefix("rangeshim counters --select ").unwrap().split(' ').next().unwrap();
+        sandbox.job(&format!("select={selector}"), &format!("-n 3 {}", STEP.repeat(3)));
+        assert!(sandbox.timeline(0).contains(selected), "{}", sandbox.timeline(0));
+    }
 }
 
 #[test]
@@ -109,7 +123,7 @@ fn a_group_is_selected_by_its_first_call_and_a_window_that_is_not_whole_gives_wa
 
     let traces = std::path::Path::new(report["run"].as_str().unwrap()).join("traces");
     let file = rangeshim_protocol::files::with_extension(&traces, trace::WINDOW).unwrap().remove(0);
-    let untraced = trace::Window { number: 99, is_settled: true, ..trace::read(&file).unwrap() };
+    let untraced = trace::Window { number: 99, ..trace::read(&file).unwrap() };
     std::fs::write(traces.join("later").with_extension(trace::WINDOW), serde_json::to_vec(&untraced).unwrap()).unwrap();
     assert_eq!(sandbox.rangeshim("report --format json").succeeded().json()["step"], report["step"]);
 }
@@ -118,12 +132,11 @@ fn a_group_is_selected_by_its_first_call_and_a_window_that_is_not_whole_gives_wa
 fn a_short_job_is_explained_in_every_format_and_beside_another() {
     let sandbox = with_cupti();
     let report = explained(&sandbox, "", STEP, &[]);
-    assert!(report["step"]["settled"] == false && warns_of(&report, "may be a micro-batch"));
     assert_that_the_host_of_rank_1_is_late(&report, 2);
     let run = report["run"].as_str().unwrap();
     let shown = |flags: &str| sandbox.rangeshim(&format!("report {flags}")).succeeded();
     let page = shown("--format html").out;
-    let order = ["Rank 1 is a straggler", "<h2>One step", "Where the time goes", "Series, most exposed"]
+    let order = ["Rank 1 is a straggler", "<h2>The whole watch", "<h2>Causes", "<h2>One traced step", "The parts of a step", "Series, most exposed"]
         .map(|it| page.find(it).unwrap());
     assert!(order.is_sorted());
     let events = shown("--format perfetto").json()["traceEvents"].take();
@@ -249,7 +262,7 @@ fn explained_through_the_policy_file(steps: u32) -> Value {
     let job = format!("run --out run --policy policy -- JOB say:ready {}", paced(STEP).repeat(900));
     let running = sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &job)));
     running.wait_for("ready");
-    sandbox.rangeshim(&format!("policy set policy --explain --steps {steps}")).succeeded();
+    sandbox.rangeshim(&format!("policy set policy --explain --for 1s --steps {steps}")).succeeded();
     assert_eq!(sandbox.rangeshim("policy show policy --format json").json()["explain"], steps.to_string());
     let report = || sandbox.rangeshim("report run --format json");
     eventually(|| report().json()["step"]["ranks"][1].is_object(), || report().out);
@@ -276,7 +289,7 @@ fn two_nodes_give_one_answer_and_can_stop_after_it() {
     let meeting = format!("explain-{}", std::process::id());
     let script = format!("yield {STEP}").repeat(900);
     let nodes = [0, 1].map(|rank: u32| {
-        let arguments = format!("explain --out run --stop-after --format json -- JOB -m {meeting} {script}");
+        let arguments = format!("explain --for 1s --out run --stop-after --format json -- JOB -m {meeting} {script}");
         let slurm = [
             ("SLURM_PROCID", &rank.to_string()[..]),
             ("SLURM_NTASKS", "2"),

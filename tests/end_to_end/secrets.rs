@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::explain::{self, STEP, with_cupti};
+use crate::explain::{self, with_cupti};
 use crate::support::{JOB, Sandbox};
 
 const SECRETS: [&str; 3] = ["HF_TOKEN=hf_SECRET1", "--api-key", "SECRET2"];
@@ -19,7 +19,9 @@ fn assert_no_file_has_a_secret(sandbox: &Sandbox) {
 #[test]
 fn the_next_command_gives_the_job_every_byte_again_but_those_of_its_secrets() {
     let sandbox = with_cupti();
-    fs::write(sandbox.path("job"), format!("printf '%s\\0' \"$@\" >arguments; exec {JOB} {}", STEP.repeat(30)))
+    // The largest cause is a kernel, so that the next step is a command.
+    let step = "0/busy:2 1/busy:70 allgather:100 busy:2 allreduce:1000 sync ";
+    fs::write(sandbox.path("job"), format!("printf '%s\\0' \"$@\" >arguments; exec {JOB} {}", step.repeat(30)))
         .unwrap();
     let odd = [&b"\t"[..], b"a\r\x1b[0m\n", b"caf\xe9", b"it's $HOME!"];
     let mut command = explain::command(&sandbox, "explain --out run -- sh job");

@@ -1,5 +1,7 @@
 //! The words for the answer of `explain`: each cause of the watched time, what to do about it, and what was watched.
 
+pub mod next_steps;
+
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::{
@@ -9,7 +11,7 @@ use rangeshim_analysis::times::{
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{KernelName, size};
 
-use super::names::Names;
+use super::Names;
 use super::numbers::{share, shortened};
 use crate::base::output::time;
 
