@@ -30,7 +30,7 @@ pub fn command(sandbox: &Sandbox, arguments: &str) -> Command {
 
 /// Before this step, all ranks wait until their libraries have had a turn. So all are watching before a window opens, join
 /// it within a step however slow the machine is, and have a moment at which none is ahead of another.
-fn paced(step: &str) -> String {
+pub fn paced(step: &str) -> String {
     format!("yield meet {step} ")
 }
 
@@ -67,7 +67,8 @@ fn stragglers(report: &Value) -> Value {
 fn assert_that_the_host_of_rank_1_is_late(report: &Value, ranks: usize) {
     let step = &report["step"];
     assert_eq!(stragglers(report), json!([[1, "host", 60.0]]), "{step}{}", report["stragglers_unknown"]);
-    assert_eq!(step["time_ns"], 64_200_000);
+    assert_eq!(millis(&step["time_ns"]), 64.2);
+    assert_eq!(step["traced_time_ns"], 64_200_000);
     let keys = ["compute_ns", "exposed_ns", "exposed_wait_ns", "copies_ns", "idle_ns"];
     let parts = step["ranks"].as_array().unwrap().iter().map(|rank| keys.map(|key| rank[key].as_u64().unwrap()));
     let (waiting, late) = ([4_000_000, 60_200_000, 60_000_000, 0, 0], [4_000_000, 200_000, 0, 0, 60_000_000]);
@@ -75,12 +76,12 @@ fn assert_that_the_host_of_rank_1_is_late(report: &Value, ranks: usize) {
 }
 
 #[track_caller]
-pub fn cause<'a>(report: &'a Value, kind: &str) -> &'a Value {
+fn cause<'a>(report: &'a Value, kind: &str) -> &'a Value {
     let mut causes = report["causes"].as_array().unwrap().iter();
     causes.find(|it| it["kind"] == kind).unwrap_or_else(|| panic!("there is no {kind} in {}", report["causes"]))
 }
 
-fn warns_of(report: &Value, text: &str) -> bool {
+pub fn warns_of(report: &Value, text: &str) -> bool {
     report["warnings"].as_array().unwrap().iter().any(|warning| warning.as_str().unwrap().contains(text))
 }
 
@@ -88,8 +89,8 @@ fn warns_of(report: &Value, text: &str) -> bool {
 fn it_answers_while_the_job_runs_on_and_its_next_steps_work() {
     let sandbox = with_cupti();
     let job = format!("-n 3 {} say:ended", paced(&format!("{STEP} finish:go")).repeat(900));
-    let running =
-        sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &format!("explain --for 2s --steps 4 -- JOB {job}"))));
+    let running = sandbox
+        .start(&mut on_virtual_clock(&sandbox, command(&sandbox, &format!("explain --for 2s --steps 4 -- JOB {job}"))));
     running.wait_for("the job runs on");
     std::fs::write(sandbox.path("go"), "").unwrap();
     let done = running.wait().succeeded();
@@ -136,8 +137,15 @@ fn a_short_job_is_explained_in_every_format_and_beside_another() {
     let run = report["run"].as_str().unwrap();
     let shown = |flags: &str| sandbox.rangeshim(&format!("report {flags}")).succeeded();
     let page = shown("--format html").out;
-    let order = ["Rank 1 is a straggler", "<h2>The whole watch", "<h2>Causes", "<h2>One traced step", "The parts of a step", "Series, most exposed"]
-        .map(|it| page.find(it).unwrap());
+    let order = [
+        "Rank 1 is a straggler",
+        "<h2>The whole watch",
+        "<h2>Causes",
+        "<h2>One traced step",
+        "The parts of a step",
+        "Series, most exposed",
+    ]
+    .map(|it| page.find(it).unwrap());
     assert!(order.is_sorted());
     let events = shown("--format perfetto").json()["traceEvents"].take();
     assert!(
@@ -148,8 +156,9 @@ fn a_short_job_is_explained_in_every_format_and_beside_another() {
             .any(|it| it["name"] == *name))
     );
     assert!(shown("--format csv").out.contains("\n1,step,,,,,,,,,idle,"));
-    let first = shown(&format!("--compare {run} --format json")).json()["rows"][0].take();
-    assert_eq!((&first["subject"], &first["ratio"]), (&json!("step"), &json!(1.0)));
+    let rows = shown(&format!("--compare {run} --format json")).json()["rows"].take();
+    let step = rows.as_array().unwrap().iter().find(|row| row["subject"] == "step").unwrap();
+    assert_eq!(step["ratio"], 1.0);
 }
 
 #[test]
@@ -201,7 +210,7 @@ fn hosts_that_have_ended_their_communicators_long_before_their_gpus_are_done_are
 }
 
 #[test]
-fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
+fn without_a_whole_trace_it_says_why_and_tells_what_times_and_samples_of_the_hosts_can() {
     for (sandbox, variables, why) in [
         (Sandbox::new(), &[][..], "no usable CUPTI"),
         (with_cupti(), &[("CUPTI_DROPS", "1")], "records were dropped"),
@@ -211,22 +220,25 @@ fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
     ] {
         let report = explained(&sandbox, "", STEP, variables);
         assert!(warns_of(&report, why) && field(&report, "step").is_null() && report["next"].is_string(), "{report}");
-        assert_eq!(stragglers(&report), json!([[1, "unknown", 60.0]]), "{}", report["stragglers_unknown"]);
+        assert_eq!(stragglers(&report), json!([[1, "host", 60.0]]), "{}", report["stragglers_unknown"]);
     }
 }
 
+/// The library then polls its events, and so its times are those of the real clock.
 #[test]
-fn with_one_hardware_queue_no_event_holds_it_up_while_cupti_has_the_times_nor_ever_at_a_receive() {
-    let (one_queue, step) = ([("CUDA_DEVICE_MAX_CONNECTIONS", "1")], format!("0/send:4:1 1/recv:4:0 {STEP}"));
-    let sandbox = with_cupti();
-    assert_eq!(stragglers(&explained(&sandbox, "", &step, &one_queue)), json!([[1, "host", 60.0]]));
-    let trace = sandbox.trace(0).join("\n");
-    let traced = Vec::from_iter(trace.split("attach").skip(1).filter_map(|rest| rest.split("detach").next()));
-    assert!(!traced.is_empty() && traced.iter().all(|window| !window.contains("queue held")));
-
-    let untraced = explained(&Sandbox::new(), "", &step, &one_queue);
-    let ops = BTreeSet::from_iter(untraced["timings"].as_array().unwrap().iter().filter_map(|it| it["op"].as_str()));
-    assert_eq!(ops, ["allgather", "allreduce"].into());
+fn with_one_hardware_queue_no_event_holds_it_up_and_all_calls_are_timed_with_or_without_a_trace() {
+    let script =
+        "0/send:4:1 1/recv:4:0 busy:2 allgather:100 1/sync 1/sleep:100 busy:2 allreduce:1000 sync ".repeat(300);
+    for (sandbox, is_traced) in [(with_cupti(), true), (Sandbox::new(), false)] {
+        let mut explain = command(&sandbox, &format!("explain --for 1s --stop-after --format json -- JOB {script}"));
+        let report = sandbox.finish(explain.env("CUDA_DEVICE_MAX_CONNECTIONS", "1")).succeeded().json();
+        let named =
+            Vec::from_iter(report["stragglers"].as_array().unwrap().iter().map(|it| [&it["rank"], &it["cause"]]));
+        assert_eq!(json!([named, report["step"].is_object()]), json!([[[1, "host"]], is_traced]), "{report}");
+        let ops = BTreeSet::from_iter(report["timings"].as_array().unwrap().iter().filter_map(|it| it["op"].as_str()));
+        assert_eq!(ops, ["allgather", "allreduce", "recv", "send"].into());
+        assert!([0, 1].iter().all(|process| !sandbox.trace(*process).join("\n").contains("queue held")));
+    }
 }
 
 #[test]
@@ -307,11 +319,11 @@ fn two_nodes_give_one_answer_and_can_stop_after_it() {
 }
 
 #[test]
-fn a_job_with_no_step_and_bad_flags_are_errors_that_name_the_cause() {
+fn a_job_with_nothing_to_watch_and_bad_flags_are_errors_that_name_the_cause() {
     let sandbox = with_cupti();
     for (arguments, cause) in [
         ("explain -- true", "no process of the job made an NCCL communicator"),
-        ("explain -- JOB allreduce gather", "no step showed"),
+        ("explain -- JOB allreduce", "Give it more steps"),
         ("explain --steps 0 -- true", "1..=100"),
         ("explain --cupti nowhere -- true", "bad --cupti"),
         ("policy set policy --explain --select send", "cannot be used with"),
@@ -322,13 +334,23 @@ fn a_job_with_no_step_and_bad_flags_are_errors_that_name_the_cause() {
 }
 
 #[test]
+fn a_job_with_no_step_is_told_so_and_nobody_is_blamed() {
+    let done = with_cupti().rangeshim("explain -- JOB allreduce gather").succeeded();
+    assert!(done.out.contains("No step repeats") && done.out.contains("slow cannot be told"), "{}", done.out);
+}
+
+#[test]
 fn a_run_that_has_lost_its_times_or_traces_is_not_taken_for_one_that_ended_early() {
     let sandbox = with_cupti();
     let run = explained(&sandbox, "", STEP, &[])["run"].take();
-    for (folder, cause) in [("times", "times/ has been lost"), ("traces", "windows in traces/ are missing")] {
+    // The times alone still give an answer.
+    for (folder, cause, has_an_answer) in
+        [("times", "times/ has been lost", false), ("traces", "windows in traces/ are missing", true)]
+    {
         let (place, aside) = (std::path::Path::new(run.as_str().unwrap()).join(folder), sandbox.path(folder));
         std::fs::rename(&place, &aside).unwrap();
-        sandbox.rangeshim("report").failed_with(cause);
+        let done = sandbox.rangeshim("report").said_once(cause);
+        assert!((done.code == 0) == has_an_answer && !done.err.contains("the job ended"), "{done:?}");
         std::fs::rename(&aside, &place).unwrap();
     }
 }
@@ -341,7 +363,8 @@ fn ranks_that_ended_before_they_saved_a_trace_are_not_said_to_have_launched_no_k
     for file in rangeshim_protocol::files::with_extension(&traces, trace::TRACE).unwrap() {
         std::fs::remove_file(file).unwrap();
     }
-    sandbox.rangeshim("report").failed_with("before all ranks had traced one");
+    let done = sandbox.rangeshim("report").succeeded().said_once("traces/ have not been saved");
+    assert!(done.out.starts_with("Rank 1 is a straggler") && !done.err.contains("launched a kernel"), "{done:?}");
 }
 
 #[test]
@@ -363,17 +386,17 @@ fn a_series_selector_counts_the_calls_of_other_series_that_it_matches() {
         let range = &sandbox.rangeshim("report --format json").json()["ranges"][0];
         (range["calls"].as_u64().unwrap(), range["size"].as_u64().unwrap())
     };
-    let group = |_| "allreduce:100*3 gather sync 1/sleep:40 ( allreduce:100 allreduce:200 ) sync".to_owned();
+    let group = |_| "allreduce:100*3 gather sync 1/sleep:60 ( allreduce:100 allreduce:200 ) sync".to_owned();
     assert_eq!(picked(&group), (2, 400));
     let length = |at: usize| 800 + (230 + at * at * 37) % 499;
-    let (_, size) = picked(&|at| format!("allreduce:1000 gather sync 1/sleep:40 allreduce:{} reduce sync", length(at)));
+    let (_, size) = picked(&|at| format!("allreduce:1000 gather sync 1/sleep:60 allreduce:{} reduce sync", length(at)));
     assert!((0..30).any(|at| 4 * length(at) == size as usize) && size != 4000, "{size}");
 }
 
 #[test]
 fn ranks_that_no_call_links_to_rank_0_are_named() {
     let sandbox = with_cupti();
-    let step = "busy:20 allreduce:10 allgather:20 sync ";
+    let step = "busy:60 allreduce:10 allgather:20 sync ";
     assert!(warns_of(&explained(&sandbox, "-n 4 cut:1:2 use:1", step, &[]), "links ranks 2-3 to rank 0"));
     assert!(!warns_of(&explained(&sandbox, "-n 4", step, &[]), "links ranks"));
 }

@@ -5,6 +5,7 @@
 
 mod agreement;
 mod bad_input;
+mod causes;
 mod clusters;
 mod commands;
 mod compatibility;

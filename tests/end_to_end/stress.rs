@@ -221,7 +221,8 @@ fn a_fork_waits_while_the_library_registers_an_exit_handler_or_opens_a_library()
     let forker = sandbox.compile("forks_inside_libc.c", "forker.so", &[]);
     let said = |line: &str| sandbox.finish(explain::command(&sandbox, line).env("LD_PRELOAD", &forker)).succeeded().err;
     let steps = explain::short_script(|_| explain::STEP.into());
-    let errors = said("run --select reduce -- JOB reduce") + &said(&format!("explain {} -- JOB {steps} kernel:last sync", explain::BRIEFLY));
+    let errors = said("run --select reduce -- JOB reduce")
+        + &said(&format!("explain {} -- JOB {steps} kernel:last sync", explain::BRIEFLY));
     assert!(!errors.contains("forked inside"), "{errors}");
     for call in ["atexit", "getpwuid_r", "dlopen of libcuda", "dlopen of librangeshim", "dlopen of libcupti"] {
         assert!(errors.contains(&format!("a fork waited for {call}")), "{call}: {errors}");

@@ -127,6 +127,9 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
     let is_asked_for = is_answer_owed || latest.request.kind == Some(RequestKind::Explain) || times.window.is_some();
     let is_over = times.window.as_ref().is_some_and(|window| window.state == trace::State::Last);
     let is_under_way = records.job.is_running() && !is_over;
+    // Only a window says that the watch has ended, so without the windows it is not known whether the job ended first.
+    let has_lost_windows =
+        times.window.is_none() && times.gaps.iter().any(|gap| matches!(gap, TimesGap::Untraced { .. }));
     match times.no_step {
         _ if !is_asked_for => {}
         Some(_) if is_under_way && !is_answer_owed => problems.warn(ProblemKind::NoAnswerYet),
@@ -139,7 +142,7 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
             problems.add(if is_answer_owed { Severity::Error } else { Severity::Warning }, ProblemKind::NoStep(why));
         }
         None if is_under_way => problems.warn(ProblemKind::StillWatching),
-        None if !is_over && latest.request.kind.is_some() => {
+        None if !is_over && !has_lost_windows && latest.request.kind.is_some() => {
             let killed = records.job.current_ranks().filter(|rank| rank.life == Life::Killed);
             let killed = killed.map(|rank| rank.id).collect();
             problems.warn(ProblemKind::WatchCutShort { killed, exit_code: records.failed_with });

@@ -193,7 +193,7 @@ pub fn place(HostLine { site, inside, data_loader }: &HostLine) -> String {
     let at = shortened(&site.short_text());
     match (data_loader, inside) {
         // A native thread's stack is known only at its launches.
-        _ if site.line.is_none() => format!("on its way to the launch in {at}"),
+        _ if site.line.is_none() => format!("on the way to the launch in {at}"),
         (Some(DataLoaderUse::WaitingForWorkers), _) => format!("at {at}, waiting for a DataLoader's workers"),
         (Some(DataLoaderUse::Loading), _) => format!("at {at}, loading data in a DataLoader that has no workers"),
         (None, Some(inside)) => format!("at {at}, inside {}", shortened(&inside.short_text())),
