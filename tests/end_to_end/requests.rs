@@ -1,5 +1,6 @@
 //! Each policy that asks for something is a request, and each result says which request it answers.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
@@ -203,13 +204,16 @@ fn each_tells_calls_apart_by_their_sites_as_list_does_and_reads_no_stack_afterwa
 }
 
 #[test]
-fn timing_every_call_journals_every_site_and_timing_some_calls_journals_none() {
-    let step = ["layer", "layer", "layer", "layer", "layer", "layer", "layer", "optimizer"];
-    for (select, expected) in [("count=all", step), ("count=all,every=2", ["?"; 8])] {
+fn timing_journals_no_site_and_the_timings_have_them() {
+    for select in ["count=all", "count=all,every=3"] {
         let sandbox = Sandbox::new();
         let program = sandbox.compile("two_sites.c", "two_sites", &[NCCL, CUDA]);
         sandbox.finish(sandbox.preloaded(program, &format!("time=1 select={select} dir=run")).arg("5")).succeeded();
-        assert_eq!(latest_sites(&sandbox, 40), expected.repeat(5));
+        assert_eq!(latest_sites(&sandbox, 40), ["?"; 40]);
+        let report = sandbox.rangeshim("report run --format json").succeeded().json();
+        let sites = report["timings"].as_array().unwrap().iter().flat_map(|timing| timing["sites"].as_array().unwrap());
+        let functions = BTreeSet::from_iter(sites.map(|site| site["function"].as_str().unwrap()));
+        assert_eq!(functions, ["layer", "optimizer"].into(), "{select}");
     }
 }
 
@@ -224,8 +228,8 @@ fn a_report_is_of_the_latest_request_and_never_gives_an_earlier_answer_for_it() 
     let sandbox = explain::with_cupti();
     sandbox.compile("movable_straggler.c", "job", &[NCCL, CUDA]);
     fs::write(sandbox.path("slow1"), "").unwrap();
-    let running = sandbox
-        .start(&mut on_virtual_clock(&sandbox, explain::command(&sandbox, "run --out run --policy policy -- ./job")));
+    let run = explain::command(&sandbox, "run --out run --policy policy -- ./job");
+    let running = sandbox.start(on_virtual_clock(&sandbox, run).env("RANGESHIM_LOG", "info"));
     eventually(|| sandbox.path("run").exists() && sandbox.journals("run").len() == 3, || running.printed());
     let await_straggler =
         |rank: u32| eventually(|| stragglers(&sandbox).0 == json!([rank]), || stragglers(&sandbox).1.out);
@@ -245,8 +249,10 @@ fn a_report_is_of_the_latest_request_and_never_gives_an_earlier_answer_for_it() 
     fs::remove_file(sandbox.path("hold")).unwrap();
     await_straggler(2);
 
-    // The calls after a `clear` have no sites, and so seem to be of another step than the timed ones.
+    // Clearing the policy is no request, so the answer stays while the job goes on untimed.
+    let adoptions = || running.printed().matches("new policy:").count();
+    let before = adoptions();
     sandbox.rangeshim("policy clear policy").succeeded();
-    eventually(|| latest_sites(&sandbox, 40) == ["?"; 40], || "calls without sites".into());
+    eventually(|| adoptions() == before + 3, || running.printed());
     assert_eq!(stragglers(&sandbox).0, json!([2]));
 }

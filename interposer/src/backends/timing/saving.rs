@@ -114,7 +114,9 @@ fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
 fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
     let directory = rank.process.settings.directory.as_ref().ok_or(io::Error::other("RANGESHIM_DIR is not set"))?;
     let origin = origin::now();
-    let path = directory.join(times::FOLDER).join(origin::file_name(&origin, rank.slot, times::EXTENSION));
+    // The files of two requests can be made within one tick of the clock, so the time alone does not set them apart.
+    let ending = format!("{}.{}", lines.request.ordinal, times::EXTENSION);
+    let path = directory.join(times::FOLDER).join(origin::file_name(&origin, rank.slot, &ending));
     let header = Header {
         format: times::FORMAT,
         host: origin.host,
