@@ -11,16 +11,11 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use self::figures::{FigureName, RunFigures, Section, Values};
-use self::watches::{WatchedRun, Watches};
+use self::watches::{LEAST_CHANGE, MOST_CHANGES_TOLD, WatchedRun, Watches};
 use super::words::numbers::share;
 use crate::base::output::{self, cell};
 use crate::cli::Format;
 use crate::rundir::RunResults;
-
-/// A difference under this share of the larger value is not called a change, since two runs of one job differ too.
-const LEAST_CHANGE: f64 = 0.05;
-/// The summary names at most this many causes or figures.
-const MOST_CHANGES_TOLD: usize = 3;
 
 /// The measurements of two runs, paired by the call or the part of a training step that they describe.
 #[derive(Serialize)]

@@ -17,10 +17,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::{Cause, CauseKind, PhaseKind, Watch};
 
-use super::{LEAST_CHANGE, MOST_CHANGES_TOLD};
 use crate::base::output::time;
 use crate::views::words::numbers::share;
 use crate::views::words::{Names, causes};
+
+/// A difference under this share of the larger value is not called a change, since two runs of one job differ too.
+pub const LEAST_CHANGE: f64 = 0.05;
+/// The summary names at most this many causes or figures.
+pub const MOST_CHANGES_TOLD: usize = 3;
 
 /// What is compared of one run's watch.
 #[derive(Clone, Default)]

@@ -3,7 +3,7 @@
 use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::{CannotTell, CauseKind, RankPauses, Straggler, Watch};
 
-use super::causes::{self, some_ranks};
+use super::explain::causes::{self, some_ranks};
 use super::names::Names;
 use crate::base::output::time;
 

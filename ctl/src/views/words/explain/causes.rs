@@ -1,7 +1,5 @@
 //! The words for the answer of `explain`: each cause of the watched time, what to do about it, and what was watched.
 
-pub mod next_steps;
-
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::{
@@ -11,9 +9,9 @@ use rangeshim_analysis::times::{
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{KernelName, size};
 
-use super::Names;
-use super::numbers::{share, shortened};
 use crate::base::output::time;
+use crate::views::words::names::Names;
+use crate::views::words::numbers::{share, shortened};
 
 /// A sentence lists at most this many ranks. If there are more, it only says how many.
 const MOST_LISTED: usize = 8;

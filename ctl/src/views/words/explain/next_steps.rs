@@ -4,9 +4,9 @@
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::times::{Cause, CauseKind};
 
+use super::causes;
 use crate::base::{output, secrets, shell};
 use crate::rundir::RunResults;
-use crate::views::words::causes;
 
 pub struct NextStep {
     /// What `text` is for, if it is a command.

@@ -1,0 +1,4 @@
+//! The words for the answer of `explain`.
+
+pub mod causes;
+pub mod next_steps;
