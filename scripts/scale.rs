@@ -90,6 +90,8 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
                         via: None,
                     }),
                     choice: None,
+                    polled: false,
+                    thread: 0,
                 },
                 &mut lines,
             );

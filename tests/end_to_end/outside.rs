@@ -160,7 +160,8 @@ fn a_cupti_that_needs_a_driver_is_not_called_without_one() {
         run(&format!("counters --dry-run --select send --cupti {cupti} -- true")).succeeded().said_once(why);
         let done = run(&format!("counters --select reduce --cupti {cupti} -- JOB reduce*3 0/say:finished"));
         done.failed_with(why).said_once("finished");
-        let done = run(&format!("explain --cupti {cupti} -- JOB {}", crate::explain::STEP.repeat(20)));
+        let steps = crate::explain::short_script(|_| crate::explain::STEP.into());
+        let done = run(&format!("explain {} --cupti {cupti} -- JOB {steps}", crate::explain::BRIEFLY));
         assert!(done.succeeded().err.contains(why));
     }
 }
