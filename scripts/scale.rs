@@ -1,14 +1,18 @@
 //! `cargo bench --bench scale`: how `report` and `status` fare on the generated run directories of
-//! 1,000 and of 10,000 ranks, and of a long run. It needs no GPU, and 7 GB under `target/`.
+//! 1,000 and of 10,000 ranks, of a long run, and of real runs of `explain` that are copied to 1,000 ranks. It needs no GPU,
+//! and 7 GB under `target/`. With the argument `explain`, it measures only the last.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
+use rangeshim_protocol::hosts::HostRecord;
 use rangeshim_protocol::journal::{Details, Identity, Journal, Origin, Pause, Streams};
 use rangeshim_protocol::times::{self, Header, LaunchKind, Sample};
-use rangeshim_protocol::{Call, Dtype, Op, Site};
+use rangeshim_protocol::trace::{self, Window};
+use rangeshim_protocol::{Call, Dtype, Op, Site, files};
 
 const MOST_SECONDS: f64 = 10.0;
 const MOST_MIB: i64 = 1024;
@@ -27,14 +31,10 @@ const CULPRIT: u32 = 77;
 /// A rank of a job with three crossed groups: 8 neighbours, every 8th of 200 ranks, and every 200th of all.
 /// Eight ranks are in all three together, and make the long run.
 fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
-    let mut journal = Journal::in_memory(Journal::DEFAULT_CALLS).ok_or(std::io::ErrorKind::OutOfMemory)?;
-    let (host, mut lines) = (format!("node{}", rank / 8), Vec::new());
-    journal.begin(&Origin { host: host.clone(), pid: rank, program: "python".into(), started: 1, original: None });
-    journal
-        .set_identity(&Identity { rank, local_rank: rank % 8, world_size: Some(world), source: "RANK".into() }, true);
+    let mut journal = begin_journal(rank, world)?;
+    let (host, mut lines) = (host_of(rank), Vec::new());
     journal.set_selection(&"count=all".parse().map_err(std::io::Error::other)?);
     journal.count_timed(0);
-    journal.set_gpu(u128::from(rank) + 1);
     journal.begin_pulse(2, 0, 1);
     let comms = [
         (100_000 + u64::from(rank % 200), world / 200, rank / 200),
@@ -45,7 +45,6 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
         8 => ([1, 2, 3].map(|id| (id, 8, rank)), LONG_RUN, LONG_RUN),
         _ => (comms, CALLS, TIMED),
     };
-    let name = format!("{host}-{rank}-0-1");
     let slots = [0, 1, 2].map(|index| journal.add_comm(index, comms[index as usize].0, ""));
     for (slot, (_, nranks, place)) in slots.into_iter().zip(comms) {
         journal.set_comm_shape(slot, nranks, place);
@@ -113,8 +112,83 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
     }
     let streams = if rank == CULPRIT { Streams::Idle } else { Streams::Busy };
     journal.set_pause(journal.activity(), Pause { length: Duration::from_secs(9), streams, ..Pause::default() });
+    save_rank(run, rank, &journal, &lines)
+}
+
+fn host_of(rank: u32) -> String {
+    format!("node{}", rank / 8)
+}
+
+fn begin_journal(rank: u32, world: u32) -> std::io::Result<Journal> {
+    let mut journal = Journal::in_memory(Journal::DEFAULT_CALLS).ok_or(std::io::ErrorKind::OutOfMemory)?;
+    journal.begin(&Origin { host: host_of(rank), pid: rank, program: "python".into(), started: 1, original: None });
+    let identity = Identity { rank, local_rank: rank % 8, world_size: Some(world), source: "RANK".into() };
+    journal.set_identity(&identity, true);
+    journal.set_gpu(u128::from(rank) + 1);
+    Ok(journal)
+}
+
+/// Writes a rank's journal, and the `lines` of its file of times.
+fn save_rank(run: &Path, rank: u32, journal: &Journal, lines: &[u8]) -> std::io::Result<()> {
+    let name = format!("{}-{rank}-0-1", host_of(rank));
     fs::write(run.join(format!("{name}.journal")), journal.bytes())?;
     fs::write(run.join(times::FOLDER).join(format!("{name}.{}", times::EXTENSION)), lines)
+}
+
+/// The runs in `tests/real-runs` that have the largest trace, the most timed calls, and the most kernels of FSDP.
+const REAL_RUNS: [&str; 3] = ["lightning_ddp-item", "jax_sharded-none", "titan-none"];
+const COPIED_RANKS: u32 = 1000;
+
+/// Makes a run of [`COPIED_RANKS`] ranks in `run`, which take turns at the times and traces of the two in `real`.
+fn copy_ranks(real: &Path, run: &Path) -> std::io::Result<()> {
+    let window: Window = trace::read(&real.join(trace::FOLDER).join(trace::CURRENT))?;
+    let [real_traces, traces] = [real, run].map(|folder| folder.join(trace::FOLDER));
+    fs::create_dir_all(run.join(times::FOLDER))?;
+    window.post(&traces, u64::MAX)?;
+    for (first, file) in (0..).zip(files::with_extension(&real.join(times::FOLDER), times::EXTENSION)?) {
+        let header = times::read_header(&file)?.ok_or(std::io::ErrorKind::UnexpectedEof)?;
+        let mut comms = BTreeMap::new();
+        times::read(&file, &mut HostRecord::default(), &mut |_, kinds, sample| {
+            let kind = &kinds[sample.kind as usize];
+            comms.insert(kind.comm_id, Call { nranks: COPIED_RANKS, ..kind.call });
+        })?;
+        let text = fs::read_to_string(&file)?.replace("\"nranks\":2,", &format!("\"nranks\":{COPIED_RANKS},"));
+        let after_the_header = text.split_once('\n').map_or("", |(_, rest)| rest);
+        for rank in (first..COPIED_RANKS).step_by(2) {
+            let mut journal = begin_journal(rank, COPIED_RANKS)?;
+            for (id, call) in &comms {
+                journal.set_comm_shape(journal.add_comm(call.comm, *id, ""), COPIED_RANKS, rank);
+                journal.tally(call);
+            }
+            let (host, mut lines) = (host_of(rank), Vec::new());
+            fs::copy(window.trace_in(&real_traces, &header.host, header.pid), window.trace_in(&traces, &host, rank))?;
+            times::append(&Header { host, pid: rank, rank, journal: Some(1), ..header.clone() }, &mut lines);
+            lines.extend(after_the_header.bytes());
+            save_rank(run, rank, &journal, &lines)?;
+        }
+    }
+    Ok(())
+}
+
+/// Reports on each of the [`REAL_RUNS`] with its ranks copied, and returns whether all meet the goal.
+fn measure_explain() -> std::io::Result<bool> {
+    let mut met = true;
+    for name in REAL_RUNS {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let archive = format!("{}/../tests/real-runs/{name}.tar.gz", env!("CARGO_MANIFEST_DIR"));
+        assert!(Command::new("tar").args(["-xzf", &archive]).current_dir(&folder).status()?.success());
+        let run = folder.path().join("copied");
+        copy_ranks(&folder.path().join(name), &run)?;
+        rustix::fs::sync();
+        let printed =
+            Command::new(env!("CARGO_BIN_EXE_rangeshim")).args(["report", "--format", "json"]).arg(&run).output()?;
+        let report: serde_json::Value = serde_json::from_slice(&printed.stdout)?;
+        assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(COPIED_RANKS as usize));
+        let (seconds, peak) = measure(&["report"], &run)?;
+        println!("report of explain on {COPIED_RANKS} ranks of {name}: {seconds:.2} s and {peak} MiB");
+        met &= seconds < MOST_SECONDS && peak < MOST_MIB;
+    }
+    Ok(met)
 }
 
 /// The seconds and the peak MiB of one command.
@@ -133,12 +207,16 @@ fn measure(arguments: &[&str], run: &Path) -> std::io::Result<(f64, i64)> {
 }
 
 fn main() -> std::io::Result<ExitCode> {
+    let mut met = measure_explain()?;
+    if std::env::args().any(|argument| argument == "explain") {
+        return Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+    }
     let generate = |world: u32| {
         let run = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         fs::create_dir(run.path().join(times::FOLDER))?;
         (0..world).try_for_each(|rank| write_rank(run.path(), rank, world)).map(|()| run)
     };
-    let (runs, mut met) = ([generate(1000)?, generate(10_000)?], true);
+    let runs = [generate(1000)?, generate(10_000)?];
     // Writing those out would otherwise compete with the first commands.
     rustix::fs::sync();
     let status = Command::new(env!("CARGO_BIN_EXE_rangeshim"))

@@ -41,6 +41,7 @@ mod plugin;
 mod races;
 mod ranges;
 mod ranks;
+mod real_runs;
 mod requests;
 mod secrets;
 mod seeded_hangs;

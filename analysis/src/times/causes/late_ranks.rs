@@ -12,6 +12,9 @@ use crate::times::parts::RankSteps;
 use crate::times::spans::Stretch;
 use crate::times::stragglers::{self, Conditions, Delay, SteadyDelay, median_ns};
 
+/// At most this many stragglers are looked for between steps, which bounds the time for a large job.
+const MOST_FOLLOWED: usize = 64;
+
 /// The watched spans of one phase, or those between steps, and the ranks that slow most of them down.
 pub struct PhaseStragglers {
     pub phase: Option<usize>,
@@ -42,7 +45,7 @@ pub enum LeftOver {
 pub struct LateRanks {
     pub phases: Vec<PhaseStragglers>,
     pub pauses: Vec<Delay>,
-    /// The long delays that stragglers cause now and then, in the same way as their steady ones.
+    /// The delays that stragglers cause now and then, or between steps, in the same way as their steady ones.
     pub further_delays: Vec<Delay>,
     /// If ranks hold each other up in turn, who was last in each span.
     pub turns: Vec<Delay>,
@@ -91,6 +94,7 @@ impl LateRanks {
             late.pauses.extend(pauses.into_iter().map(|pause| Delay { span: places[pause.span], ..pause }));
         }
         late.give_stragglers_their_pauses(ranks, stretch);
+        late.follow_stragglers_between_steps(ranks, stretch);
         late.drop_slight_pauses(ranks, stretch, watched_ns);
         late.judge_left_over(ranks, stretch, conditions);
         let stragglers = BTreeSet::from_iter(late.phases.iter().flat_map(|it| &it.stragglers).map(|it| it.rank));
@@ -122,6 +126,21 @@ impl LateRanks {
                     };
                     self.further_delays.extend(self.pauses.extract_if(.., is_straggling));
                 }
+            }
+        }
+    }
+
+    /// The time between steps can hold parts of steps, such as a first layer that follows a generation. Those spans are
+    /// too unlike to be compared, so a straggler counts as one in each where it is about as late as in a step.
+    fn follow_stragglers_between_steps(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
+        let between = stretch.watched_in(None);
+        for &SteadyDelay { rank, cost_ns } in self.phases.iter().flat_map(|phase| &phase.stragglers).take(MOST_FOLLOWED)
+        {
+            let delays = between.iter().map(|&span| Delay { rank, span, lost_ns: cost_ns });
+            let is_as_late = |delay: &Delay| (cost_ns / 2.0..2.0 * cost_ns).contains(&excess_ns(ranks, stretch, delay));
+            for delay in delays.filter(is_as_late) {
+                self.pauses.retain(|pause| (pause.rank, pause.span) != (rank, delay.span));
+                self.further_delays.push(delay);
             }
         }
     }

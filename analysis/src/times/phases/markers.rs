@@ -74,12 +74,13 @@ pub struct Marker {
     /// The median number of launches in a regular gap, the marker's own included.
     pub launches: usize,
     occurrences: usize,
+    covered_ns: u64,
 }
 
 impl Marker {
     /// The time that the regular gaps cover, leaving out whatever has made a few of them longer.
     pub fn covered_ns(&self) -> f64 {
-        self.gaps.len() as f64 * self.step_ns as f64
+        self.covered_ns as f64
     }
 }
 
@@ -120,7 +121,8 @@ fn is_a_layer_of(inner: &Marker, outer: &Marker, launches: &[Launch]) -> bool {
     // Pauses that are frequent lengthen most of the steps of `outer`, but not the median one of `inner`.
     let with_pauses_ns: f64 = inner.gaps.iter().map(|gap| time_of(launches, gap) as f64).sum();
     let has_an_evaluation = step.len() - alike().count() >= FEWEST_LAUNCHES_OF_AN_EVALUATION;
-    is_lone && (has_two_origins || (!has_an_evaluation && with_pauses_ns < least_ns))
+    let is_too_brief_for_a_phase = with_pauses_ns < LEAST_PHASE_SHARE * outer.covered_ns();
+    is_too_brief_for_a_phase || (is_lone && (has_two_origins || (!has_an_evaluation && with_pauses_ns < least_ns)))
 }
 
 /// The time from the end of the launch that begins `gap` to the end of the one that ends it.
@@ -215,9 +217,11 @@ impl LaunchCounts<'_> {
         {
             gaps.retain(|gap| gap.len() <= usual_all);
         }
+        let step_ns = median(gaps.iter().map(time_of))?;
         let marker = Marker {
             reduces_gradients: launches[places[0]].op.reduces() && !is_small(size, self.large_reduction),
-            step_ns: median(gaps.iter().map(time_of))?,
+            step_ns,
+            covered_ns: gaps.iter().map(|gap| time_of(gap).min(step_ns)).fold(0, u64::saturating_add),
             launches: median(gaps.iter().map(Range::len))?,
             occurrences: places.len(),
             gaps,

@@ -1,14 +1,39 @@
-//! A [`Trace`] as its file holds it. A trace has tens of thousands of records of GPU work, of a few dozen kinds. So each
+//! A [`Trace`], and how its file holds it. A trace has tens of thousands of records of GPU work, of a few dozen kinds. So each
 //! kind is described once, and a record's numbers count from those of the record before it.
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::{HostCall, Trace, Work};
+use super::records::{HostCall, Work};
+
+/// One process's GPU work and its host's launch calls, over the few training steps that `rangeshim explain` traced.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(try_from = "TraceFile")]
+pub struct Trace {
+    pub format: u32,
+    /// When recording began, in nanoseconds since the Unix epoch. The times in `work` and `calls` count from here.
+    pub from: u64,
+    /// When recording ended, in nanoseconds since the Unix epoch.
+    pub to: u64,
+    /// If CUPTI gave no activity records, the reason to show to the user.
+    pub unavailable: Option<String>,
+    /// How many records of GPU work or of launch calls are missing, because the trace was full or CUPTI lost them.
+    pub dropped: u64,
+    /// The mangled names of kernels.
+    pub names: Vec<String>,
+    pub work: Vec<Work>,
+    pub calls: Vec<HostCall>,
+}
+
+impl Serialize for Trace {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        TraceFile::of(self).serialize(serializer)
+    }
+}
 
 #[derive(Serialize, Deserialize)]
-pub struct TraceFile {
+struct TraceFile {
     format: u32,
     from: u64,
     to: u64,
@@ -33,7 +58,7 @@ type WorkKind = (Option<u32>, u32, u32, u64, u64);
 type WorkRecord = (usize, i64, i64, i32);
 
 impl TraceFile {
-    pub fn of(trace: &Trace) -> TraceFile {
+    fn of(trace: &Trace) -> TraceFile {
         let mut work_kinds = Vec::new();
         let mut indices = HashMap::new();
         let mut work_records = Vec::new();
@@ -92,7 +117,7 @@ impl TryFrom<TraceFile> for Trace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::run::trace::Launched;
+    use crate::run::trace::records::Launched;
 
     #[test]
     fn a_trace_is_read_as_it_was_written_in_under_twenty_bytes_a_kernel() {

@@ -12,6 +12,7 @@
 //! Times are nanoseconds since the Unix epoch.
 
 mod file;
+mod records;
 
 use std::io;
 use std::ops::Range;
@@ -19,9 +20,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use self::file::TraceFile;
+pub use self::file::Trace;
+pub use self::records::{HostCall, Launched, Work};
 use super::files;
 use super::request::{Request, RequestKind};
 
@@ -123,104 +125,6 @@ impl Window {
     pub fn trace_in(&self, folder: &Path, host: &str, pid: u32) -> PathBuf {
         folder.join(format!("{}{host}-{pid}.{TRACE}", self.stem()))
     }
-}
-
-/// One process's GPU work and its host's launch calls, over the few training steps that `rangeshim explain` traced.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(try_from = "TraceFile")]
-pub struct Trace {
-    pub format: u32,
-    /// When recording began, in nanoseconds since the Unix epoch. The times in `work` and `calls` count from here.
-    pub from: u64,
-    /// When recording ended, in nanoseconds since the Unix epoch.
-    pub to: u64,
-    /// If CUPTI gave no activity records, the reason to show to the user.
-    pub unavailable: Option<String>,
-    /// How many records of GPU work or of launch calls are missing, because the trace was full or CUPTI lost them.
-    pub dropped: u64,
-    /// The mangled names of kernels.
-    pub names: Vec<String>,
-    pub work: Vec<Work>,
-    pub calls: Vec<HostCall>,
-}
-
-impl Serialize for Trace {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        TraceFile::of(self).serialize(serializer)
-    }
-}
-
-/// A kernel, a copy or a memset on the GPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-pub struct Work {
-    /// The index of the kernel's name in [`Trace::names`], or `None` for a copy or a memset.
-    pub name: Option<u32>,
-    pub start: i64,
-    pub end: i64,
-    pub device: u32,
-    pub stream: u32,
-    /// CUPTI's correlation id. It grows with each launch, and is the same for all kernels of one replay of a graph.
-    pub correlation: u32,
-    /// The number of thread blocks in a kernel's grid.
-    pub blocks: u64,
-    /// A number that grows with the kernel's position in its CUDA graph. It is 0 outside a graph.
-    pub node: u64,
-}
-
-/// A thread's launch of a kernel or a graph, as the hooks saw it. It is written as an array of these fields. Every
-/// launch of NCCL's kernels is listed, so on each stream the nth such launch goes with the nth such kernel in
-/// [`Trace::work`].
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-pub struct HostCall {
-    pub thread: u32,
-    pub start: i64,
-    pub end: i64,
-    pub launched: Launched,
-    /// The launch's device and CUDA stream, numbered as in [`Work`]. They are recorded only for NCCL's launches, or if
-    /// the process has several ranks.
-    pub place: Option<(u32, u32)>,
-    /// How many more launches this entry stands for. `end` is then the end of the last.
-    #[serde(default)]
-    pub followers: u32,
-}
-
-impl HostCall {
-    /// A host counts as busy launching work for this long after each launch.
-    pub const BUSY_AFTER_NS: i64 = 500_000;
-
-    /// Makes this entry stand for the launch `next` too, and returns true, if neither is NCCL's and one thread has made
-    /// them in quick succession.
-    pub fn absorb(&mut self, next: &HostCall) -> bool {
-        let is_alike = (self.thread, self.launched, self.place) == (next.thread, next.launched, next.place);
-        let is_soon = next.end.saturating_sub(self.end) <= HostCall::BUSY_AFTER_NS;
-        let follows = is_alike && is_soon && next.launched == Launched::Other;
-        if follows {
-            self.end = next.end;
-            self.followers += 1;
-        }
-        follows
-    }
-
-    /// The time in which these launches show the host to have been busy.
-    pub fn busy(&self) -> Range<i64> {
-        let last = if self.followers == 0 { self.start } else { self.end };
-        self.start..last.saturating_add(HostCall::BUSY_AFTER_NS)
-    }
-}
-
-impl Serialize for HostCall {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let HostCall { thread, start, end, launched, place, followers } = self;
-        (thread, start, end, launched, place, followers).serialize(serializer)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Launched {
-    NcclKernel,
-    NcclGraph,
-    Other,
 }
 
 /// Reads the file of a [`Window`] or of a [`Trace`].

@@ -1,0 +1,53 @@
+//! What `report` says of runs of `explain` that a real GPU has recorded. `tests/gpu/test_causes.py` made each with a
+//! planted fault or none, and measured by the job's own clock what mending the fault gains.
+
+use serde_json::{Value, json};
+
+use crate::support::{REPOSITORY, Sandbox};
+
+/// The largest size of a run's files, for each rank.
+const MOST_BYTES: u64 = 2_000_000;
+
+/// Unpacks the run `name`, and returns its report, which must have no warning.
+fn report(name: &str) -> Value {
+    let sandbox = Sandbox::new();
+    let archive = format!("{REPOSITORY}/tests/real-runs/{name}.tar.gz");
+    sandbox.finish(sandbox.command("tar").args(["-xzf", &archive])).succeeded();
+    let report = sandbox.rangeshim(&format!("report {name} --format json")).succeeded().said_nothing().json();
+    let listed = sandbox.finish(sandbox.command("du").args(["-sb", name])).succeeded().out;
+    let bytes: u64 = listed.split_whitespace().next().unwrap().parse().unwrap();
+    assert!(bytes < MOST_BYTES * report["ranks"].as_array().unwrap().len() as u64, "{name} has {bytes} bytes");
+    assert_eq!(report["phases"][0]["name"], "training", "{name}");
+    report
+}
+
+#[test]
+fn the_first_cause_is_the_planted_fault_with_its_ranks_its_next_step_and_its_gain() {
+    let all: [(&str, &str, &[u32], &str, f64); 8] = [
+        ("hf_trainer-loader", "straggler", &[1], "planted/hf_trainer.py:52", 0.794),
+        ("hf_trainer-lengths", "imbalance", &[0, 1, 2, 3], "counters --select kernel=fmha_cutlassB_", 0.505),
+        ("trl_grpo-pause", "pause", &[1], "planted/trl_grpo.py:16", 0.536),
+        ("lightning_ddp-item", "host", &[0, 1], "planted/lightning_ddp.py:23", 0.896),
+        ("titan-loader", "host", &[0, 1], "planted/titan.py:27", 0.769),
+        ("megatron_core-pause", "pause", &[1], "planted/megatron_core.py:63", 0.652),
+        ("megatron_core-kernel", "straggler", &[1], "counters --select kernel=spin_kernel,skip=2 --ranks 1 ", 0.629),
+        ("jax_sharded-loader", "straggler", &[1], "planted/jax_sharded.py:17", 0.884),
+    ];
+    for (name, kind, ranks, next, gain) in all {
+        let report = report(name);
+        let first = &report["causes"][0];
+        assert_eq!(json!([first["kind"], first["ranks"]]), json!([kind, ranks]), "{name}");
+        assert!(report["next"].as_str().unwrap().contains(next), "{name}: {}", report["next"]);
+        assert!((first["share"].as_f64().unwrap() - gain).abs() < 0.1, "{name}: {}", first["share"]);
+    }
+}
+
+#[test]
+fn nobody_is_blamed_without_a_fault() {
+    for job in ["hf_trainer", "trl_grpo", "lightning_ddp", "titan", "megatron_core", "jax_sharded"] {
+        let report = report(&format!("{job}-none"));
+        let kinds = Vec::from_iter(report["causes"].as_array().unwrap().iter().map(|it| it["kind"].as_str().unwrap()));
+        assert!(kinds.iter().all(|kind| ["host", "transfer", "compute"].contains(kind)), "{job}: {kinds:?}");
+        assert_eq!(json!([report["stragglers"], report["pauses"]]), json!([[], []]), "{job}");
+    }
+}
