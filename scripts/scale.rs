@@ -112,15 +112,15 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
     }
     let streams = if rank == CULPRIT { Streams::Idle } else { Streams::Busy };
     journal.set_pause(journal.activity(), Pause { length: Duration::from_secs(9), streams, ..Pause::default() });
-    save_rank(run, rank, &journal, &lines)
+    save_rank(run, rank, &mut journal, &lines)
 }
 
 fn host_of(rank: u32) -> String {
     format!("node{}", rank / 8)
 }
 
-fn begin_journal(rank: u32, world: u32) -> std::io::Result<Journal> {
-    let mut journal = Journal::in_memory(Journal::DEFAULT_CALLS).ok_or(std::io::ErrorKind::OutOfMemory)?;
+fn begin_journal(rank: u32, world: u32) -> std::io::Result<Box<Journal>> {
+    let journal = Journal::in_memory(Journal::DEFAULT_CALLS).ok_or(std::io::ErrorKind::OutOfMemory)?;
     journal.begin(&Origin { host: host_of(rank), pid: rank, program: "python".into(), started: 1, original: None });
     let identity = Identity { rank, local_rank: rank % 8, world_size: Some(world), source: "RANK".into() };
     journal.set_identity(&identity, true);
@@ -129,7 +129,7 @@ fn begin_journal(rank: u32, world: u32) -> std::io::Result<Journal> {
 }
 
 /// Writes a rank's journal, and the `lines` of its file of times.
-fn save_rank(run: &Path, rank: u32, journal: &Journal, lines: &[u8]) -> std::io::Result<()> {
+fn save_rank(run: &Path, rank: u32, journal: &mut Journal, lines: &[u8]) -> std::io::Result<()> {
     let name = format!("{}-{rank}-0-1", host_of(rank));
     fs::write(run.join(format!("{name}.journal")), journal.bytes())?;
     fs::write(run.join(times::FOLDER).join(format!("{name}.{}", times::EXTENSION)), lines)
@@ -164,7 +164,7 @@ fn copy_ranks(real: &Path, run: &Path) -> std::io::Result<()> {
             fs::copy(window.trace_in(&real_traces, &header.host, header.pid), window.trace_in(&traces, &host, rank))?;
             times::append(&Header { host, pid: rank, rank, journal: Some(1), ..header.clone() }, &mut lines);
             lines.extend(after_the_header.bytes());
-            save_rank(run, rank, &journal, &lines)?;
+            save_rank(run, rank, &mut journal, &lines)?;
         }
     }
     Ok(())
