@@ -112,6 +112,8 @@ pub const LOGGING_STEP_RATIO: u64 = 2;
 pub const NEARLY_AS_MUCH_COVERED: f64 = 0.85;
 /// An evaluation makes at least this many launches. Fewer are the end of a step.
 pub const FEWEST_LAUNCHES_OF_AN_EVALUATION: usize = 4;
+/// Evaluations lie at least this many steps apart. Fewer reductions in a row are the layers of one step.
+pub const FEWEST_STEPS_BETWEEN_EVALUATIONS: usize = 8;
 /// Steps that take under this share of the time are not shown as a phase.
 pub const LEAST_PHASE_SHARE: f64 = 0.02;
 /// Steps were part of the start-up if the job has gone on without them for this many times as long as they took.

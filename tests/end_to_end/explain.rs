@@ -336,8 +336,9 @@ fn a_job_with_nothing_to_watch_and_bad_flags_are_errors_that_name_the_cause() {
 #[test]
 fn a_job_with_no_step_is_told_so_and_nobody_is_blamed() {
     let sandbox = with_cupti();
-    let explain = command(&sandbox, "explain -- JOB allreduce sync sleep:50 gather sync");
-    let done = sandbox.finish(&mut on_virtual_clock(&sandbox, explain)).succeeded();
+    // The first call may come before the watch has begun.
+    let script = "broadcast sync sleep:1500 allreduce sync sleep:50 gather sync";
+    let done = sandbox.finish(&mut command(&sandbox, &format!("explain -- JOB {script}"))).succeeded();
     assert!(done.out.contains("No step repeats") && done.out.contains("slow cannot be told"), "{}", done.out);
 }
 

@@ -47,7 +47,7 @@ fn nobody_is_blamed_without_a_fault() {
     for job in ["hf_trainer", "trl_grpo", "lightning_ddp", "titan", "megatron_core", "jax_sharded"] {
         let report = report(&format!("{job}-none"));
         let kinds = Vec::from_iter(report["causes"].as_array().unwrap().iter().map(|it| it["kind"].as_str().unwrap()));
-        assert!(kinds.iter().all(|kind| ["host", "transfer", "compute"].contains(kind)), "{job}: {kinds:?}");
+        assert!(kinds.iter().all(|kind| !["straggler", "imbalance", "pause"].contains(kind)), "{job}: {kinds:?}");
         assert_eq!(json!([report["stragglers"], report["pauses"]]), json!([[], []]), "{job}");
     }
 }

@@ -13,6 +13,9 @@
 //! R      all, since `l` moves next to nothing  all the time: the marker
 //! l      all                                  all the time, but it reduces no gradients
 //! ```
+//!
+//! In some steps every kind comes several times, as in a pipeline's `s s s r r r`. So a kind may also be a launch with
+//! the one that follows it: here the `r` that an `s` follows.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -40,6 +43,13 @@ pub struct Launch {
     site: u32,
     /// Set once the launch is part of a step of some phase.
     pub is_taken: bool,
+}
+
+impl Launch {
+    /// Whether `other` is the same call, and neither is small beside the other.
+    pub fn is_like(&self, other: &Launch) -> bool {
+        self.call == other.call && !is_small(self.size, other.size) && !is_small(other.size, self.size)
+    }
 }
 
 /// The launches `samples` of the rank `timed`, in the order of their starts.
@@ -74,6 +84,8 @@ pub struct Marker {
     /// The median number of launches in a regular gap, the marker's own included.
     pub launches: usize,
     occurrences: usize,
+    /// Whether its launches are told from others of their kind by the launch that follows.
+    needs_the_next: bool,
     covered_ns: u64,
 }
 
@@ -93,9 +105,11 @@ pub fn best(launches: &[Launch]) -> Option<Marker> {
     let covering_most = |markers: &[&Marker]| markers.iter().map(|it| it.covered_ns()).fold(0.0, f64::max);
     let all = Vec::from_iter(&candidates);
     let least_ns = NEARLY_AS_MUCH_COVERED * covering_most(&all);
-    let most_frequent = all.iter().filter(|it| it.covered_ns() >= least_ns).min_by_key(|it| it.launches)?;
+    let most_frequent =
+        all.iter().filter(|it| it.covered_ns() >= least_ns).min_by_key(|it| (it.launches, it.needs_the_next))?;
 
-    let reductions = Vec::from_iter(candidates.iter().filter(|it| it.reduces_gradients));
+    // A reduction that logging follows would make a step of many.
+    let reductions = Vec::from_iter(candidates.iter().filter(|it| it.reduces_gradients && !it.needs_the_next));
     let least_ns = NEARLY_AS_MUCH_COVERED * covering_most(&reductions);
     // A marker misses up to a step at each end of the record, which counts for more the rarer it is.
     let covers_enough = |it: &&&Marker| it.covered_ns() + it.step_ns as f64 >= least_ns;
@@ -105,7 +119,12 @@ pub fn best(launches: &[Launch]) -> Option<Marker> {
             Marker { reduces_gradients: true, ..(*most_frequent).clone() }
         }
         Some(rarest) => (*rarest).clone(),
-        None => (*most_frequent).clone(),
+        None => {
+            let step = &launches[most_frequent.gaps[most_frequent.gaps.len() / 2].clone()];
+            let largest = launches.iter().filter(|it| it.op.reduces()).map(|it| it.size).max().unwrap_or(0);
+            let reduces_gradients = step.iter().any(|it| it.op.reduces() && !is_small(it.size, largest));
+            Marker { reduces_gradients, ..(*most_frequent).clone() }
+        }
     })
 }
 
@@ -122,7 +141,10 @@ fn is_a_layer_of(inner: &Marker, outer: &Marker, launches: &[Launch]) -> bool {
     let with_pauses_ns: f64 = inner.gaps.iter().map(|gap| time_of(launches, gap) as f64).sum();
     let has_an_evaluation = step.len() - alike().count() >= FEWEST_LAUNCHES_OF_AN_EVALUATION;
     let is_too_brief_for_a_phase = with_pauses_ns < LEAST_PHASE_SHARE * outer.covered_ns();
-    is_too_brief_for_a_phase || (is_lone && (has_two_origins || (!has_an_evaluation && with_pauses_ns < least_ns)))
+    let are_too_few_for_steps = alike().count() < FEWEST_STEPS_BETWEEN_EVALUATIONS && with_pauses_ns < least_ns;
+    is_too_brief_for_a_phase
+        || are_too_few_for_steps
+        || (is_lone && (has_two_origins || (!has_an_evaluation && with_pauses_ns < least_ns)))
 }
 
 /// The time from the end of the launch that begins `gap` to the end of the one that ends it.
@@ -141,17 +163,23 @@ fn candidates(launches: &[Launch]) -> Vec<Marker> {
     for (at, launch) in launches.iter().enumerate().filter(|(_, launch)| !launch.is_taken) {
         for size in [None, Some(launch.size)] {
             for origin in [(None, None), (Some(launch.thread), None), (None, Some(launch.site))] {
-                kinds.entry((launch.call, size, origin)).or_default().push(at);
+                kinds.entry((launch.call, size, origin, None)).or_default().push(at);
             }
         }
+        if let Some(next) = launches.get(at + 1).filter(|next| next.call != launch.call) {
+            kinds.entry((launch.call, None, (None, None), Some(next.call))).or_default().push(at);
+        }
     }
-    let mut kinds = Vec::from_iter(kinds.into_iter().map(|((_, size, _), places)| (places, size.is_some())));
-    kinds.retain(|(places, _)| places.len() > FEWEST_REGULAR_GAPS);
-    // Where two ways of sorting give the same launches, the one without sizes stays.
+    let kinds = kinds.into_iter().map(|((_, size, _, next), places)| (places, next.is_some(), size.is_some()));
+    let mut kinds = Vec::from_iter(kinds.filter(|(places, ..)| places.len() > FEWEST_REGULAR_GAPS));
+    // Where two ways of sorting give the same launches, the plainer one stays.
     kinds.sort_unstable();
     kinds.dedup_by(|one, other| one.0 == other.0);
     let mut counts = LaunchCounts::of(launches);
-    kinds.iter().filter_map(|(places, is_by_size)| counts.marker(places, *is_by_size)).collect()
+    let marker = |(places, needs_the_next, is_by_size): (Vec<usize>, bool, bool)| {
+        Some(Marker { needs_the_next, ..counts.marker(&places, is_by_size || needs_the_next)? })
+    };
+    kinds.into_iter().filter_map(marker).collect()
 }
 
 /// Counts the launches in any gap quickly.
@@ -224,6 +252,7 @@ impl LaunchCounts<'_> {
             covered_ns: gaps.iter().map(|gap| time_of(gap).min(step_ns)).fold(0, u64::saturating_add),
             launches: median(gaps.iter().map(Range::len))?,
             occurrences: places.len(),
+            needs_the_next: false,
             gaps,
         };
         let is_mostly_regular = 2 * marker.gaps.len() >= marker.occurrences;

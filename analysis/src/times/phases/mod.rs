@@ -132,7 +132,10 @@ fn end_if_start_up(marker: &Marker, launches: &[Launch]) -> Option<usize> {
     let last = marker.gaps.last()?.end;
     let since_ns = launches.last()?.end.saturating_sub(launches[last].end) as f64;
     let is_long_over = since_ns > START_UP_OUTLASTED_RATIO * marker.covered_ns();
-    let has_a_successor = || markers::best(&launches[last + 1..]).is_some();
+    let (during, after) = (&launches[marker.gaps[0].start..=last], &launches[last + 1..]);
+    // Calls that were made all along are only the beginning of one more step.
+    let is_new = |next: Marker| !during.iter().any(|launch| launch.is_like(&after[next.gaps[0].end]));
+    let has_a_successor = || markers::best(after).is_some_and(|next| is_long_over || is_new(next));
     ((is_long_over || !marker.reduces_gradients) && has_a_successor()).then_some(last + 1)
 }
 

@@ -1,4 +1,4 @@
-use rangeshim_protocol::Op::{AllGather, AllReduce, Broadcast, ReduceScatter};
+use rangeshim_protocol::Op::{AllGather, AllReduce, AllToAll, Broadcast, Recv, ReduceScatter, Send};
 
 use super::*;
 use crate::times::tests::job::PlayedJob;
@@ -61,4 +61,17 @@ fn a_step_of_one_call_stays_the_step_although_it_pauses_as_often_as_it_logs() {
     let ten_steps = [vec![(20, AllReduce, LARGE); 4], vec![(500, AllReduce, LARGE)], vec![(20, AllReduce, LARGE); 5]];
     let ten_steps = [ten_steps.concat(), vec![(0, AllReduce, 4)]].concat();
     assert_eq!(phases(&rhythm(ten_steps.repeat(20))), [(1, 20, true)]);
+}
+
+#[test]
+fn a_step_in_which_every_call_comes_several_times_is_found_wherever_the_record_ends() {
+    let pipeline = [vec![(0, Send, LARGE); 3], vec![(300, Send, LARGE), (5, Send, LARGE)], vec![(5, Recv, LARGE); 4]];
+    let experts = [vec![(200, AllToAll, LARGE)], vec![(10, AllToAll, LARGE); 7], vec![(20, AllReduce, 2048); 2]];
+    for (step, expected) in [(pipeline.concat(), (9, 325, false)), (experts.concat(), (10, 310, true))] {
+        for more in 0..step.len() {
+            let found = rhythm([step.repeat(30), step[..more].to_vec()].concat());
+            assert_eq!(phases(&found), [expected], "with {more} more");
+            assert!(found.during.start < 1000 * MS);
+        }
+    }
 }

@@ -25,7 +25,7 @@ const STEPS_BEFORE_A_TRACE: usize = 3;
 const TIME_BEFORE_A_TRACE: Duration = Duration::from_millis(200);
 /// Steps that take less than this share of the time may be the layers of a longer step that has yet to show.
 const SHARE_BEFORE_A_TRACE: f64 = 0.5;
-/// Steps that train nothing may be part of the start-up. They are traced only after this long, or after
+/// Steps that train nothing may be part of the start-up. The start-up counts as over only after this long, or after
 /// [`LONGEST_LOADING`] if they look like the loading of a model.
 const TIME_IN_DOUBT: Duration = Duration::from_secs(8);
 const LONGEST_LOADING: Duration = Duration::from_secs(120);
@@ -121,11 +121,14 @@ impl Conductor {
     }
 
     fn needs_a_trace(&self, progress: &WatchProgress) -> bool {
-        let Some(left) = self.time_left(progress).filter(|_| self.window.number < MOST_WINDOWS) else { return false };
-        let Some(steps) = progress.steps else { return self.window.number == 0 && left.is_zero() };
+        let left = self.time_left(progress);
+        let is_last_chance = left == Some(Duration::ZERO);
+        let Some(steps) = progress.steps else { return self.window.number == 0 && is_last_chance };
+        // Steps that may still be start-up get one window, in case they are all that a short job does.
+        let windows = if left.is_some() { MOST_WINDOWS } else { u32::from(!steps.may_be_loading) };
         let has_lasted = Duration::from_nanos(progress.since_start_up_ns) >= TIME_BEFORE_A_TRACE;
         let are_steady = has_lasted && steps.untraced >= STEPS_BEFORE_A_TRACE && steps.share >= SHARE_BEFORE_A_TRACE;
-        steps.traced == 0 && (left.is_zero() || are_steady)
+        self.window.number < windows && steps.traced == 0 && (is_last_chance || are_steady)
     }
 
     /// Whether the open window has held enough steps since all processes were ready, or has run out of time.
@@ -206,6 +209,12 @@ mod tests {
         assert_eq!(orders(None, None, false), [(30, State::Open), (31, State::Closed), (31, State::Last)]);
         let loading = SeenSteps { step_ns: 1_000_000, may_be_loading: true, share: 1.0, ..SeenSteps::default() };
         assert_eq!(orders(None, Some(loading), false)[0], (130, State::Open));
+    }
+
+    #[test]
+    fn steps_that_train_nothing_are_traced_as_early_as_others() {
+        let inference = training(100).map(|steps| SeenSteps { trains: false, ..steps });
+        assert_eq!(orders(None, inference, false), orders(None, training(100), false));
     }
 
     #[test]
