@@ -114,6 +114,8 @@ pub const NEARLY_AS_MUCH_COVERED: f64 = 0.85;
 pub const FEWEST_LAUNCHES_OF_AN_EVALUATION: usize = 4;
 /// Evaluations lie at least this many steps apart. Fewer reductions in a row are the layers of one step.
 pub const FEWEST_STEPS_BETWEEN_EVALUATIONS: usize = 8;
+/// Evaluations lie at least this long apart. Other large calls that come more often are part of each step.
+pub const SHORTEST_TIME_BETWEEN_EVALUATIONS_NS: u64 = 1_000_000_000;
 /// Steps that take under this share of the time are not shown as a phase.
 pub const LEAST_PHASE_SHARE: f64 = 0.02;
 /// Steps were part of the start-up if the job has gone on without them for this many times as long as they took.

@@ -12,7 +12,7 @@ use crate::times::parts::RankSteps;
 use crate::times::spans::Stretch;
 use crate::times::stragglers::{self, Conditions, Delay, SteadyDelay, median_ns};
 
-/// At most this many stragglers are looked for between steps, which bounds the time for a large job.
+/// At most this many stragglers are looked for outside their phases, which bounds the time for a large job.
 const MOST_FOLLOWED: usize = 64;
 
 /// The watched spans of one phase, or those between steps, and the ranks that slow most of them down.
@@ -94,7 +94,7 @@ impl LateRanks {
             late.pauses.extend(pauses.into_iter().map(|pause| Delay { span: places[pause.span], ..pause }));
         }
         late.give_stragglers_their_pauses(ranks, stretch);
-        late.follow_stragglers_between_steps(ranks, stretch);
+        late.follow_stragglers_into_other_phases(ranks, stretch);
         late.drop_slight_pauses(ranks, stretch, watched_ns);
         late.judge_left_over(ranks, stretch, conditions);
         let stragglers = BTreeSet::from_iter(late.phases.iter().flat_map(|it| &it.stragglers).map(|it| it.rank));
@@ -130,15 +130,15 @@ impl LateRanks {
         }
     }
 
-    /// The time between steps can hold parts of steps, such as a first layer that follows a generation. Those spans are
-    /// too unlike to be compared, so a straggler counts as one in each where it is about as late as in a step.
-    fn follow_stragglers_between_steps(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
-        let between = stretch.watched_in(None);
-        for &SteadyDelay { rank, cost_ns } in self.phases.iter().flat_map(|phase| &phase.stragglers).take(MOST_FOLLOWED)
-        {
-            let delays = between.iter().map(|&span| Delay { rank, span, lost_ns: cost_ns });
-            let is_as_late = |delay: &Delay| (cost_ns / 2.0..2.0 * cost_ns).contains(&excess_ns(ranks, stretch, delay));
-            for delay in delays.filter(is_as_late) {
+    /// A step that is not regular is cut up among the other phases and the time between steps. Those spans are too unlike
+    /// to be compared, so a straggler counts as one in each where it is late by a good part of its usual delay.
+    fn follow_stragglers_into_other_phases(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
+        let stragglers = self.phases.iter().flat_map(|phase| phase.stragglers.iter().map(|it| (phase.phase, it)));
+        for (phase, &SteadyDelay { rank, cost_ns }) in stragglers.take(MOST_FOLLOWED) {
+            let elsewhere = stretch.watched.iter().filter(|span| stretch.spans[**span].phase != phase);
+            let delays = elsewhere.map(|&span| Delay { rank, span, lost_ns: cost_ns });
+            let like_its_own = LEAST_SHARE_OF_THE_WORST * cost_ns..2.0 * cost_ns;
+            for delay in delays.filter(|delay| like_its_own.contains(&excess_ns(ranks, stretch, delay))) {
                 self.pauses.retain(|pause| (pause.rank, pause.span) != (rank, delay.span));
                 self.further_delays.push(delay);
             }

@@ -59,8 +59,10 @@ impl Waits {
         };
         let usual_ns = mean(Parts::own_ns);
         let excess_ns = |rank: &usize| (ranks[*rank].spans[span].own_ns() - usual_ns).max(0.0);
+        // A straggler's pause is only what exceeds its usual delay. All of another rank's excess is its pause.
+        let only_pausing = culprits.pausing.iter().filter(|rank| !culprits.stragglers.contains(rank));
         Waits {
-            for_pauses_ns: take(culprits.paused_ns),
+            for_pauses_ns: take(culprits.paused_ns.max(only_pausing.map(excess_ns).sum())),
             for_stragglers_ns: take(culprits.stragglers.iter().map(excess_ns).sum()),
             brief_ns: take(mean(|parts| parts.brief_wait_ns as f64)),
             for_stages_ns: take(mean(|parts| parts.stage_wait_ns as f64)),

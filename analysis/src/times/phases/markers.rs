@@ -140,6 +140,15 @@ fn is_a_layer_of(inner: &Marker, outer: &Marker, launches: &[Launch]) -> bool {
     // Pauses that are frequent lengthen most of the steps of `outer`, but not the median one of `inner`.
     let with_pauses_ns: f64 = inner.gaps.iter().map(|gap| time_of(launches, gap) as f64).sum();
     let has_an_evaluation = step.len() - alike().count() >= FEWEST_LAUNCHES_OF_AN_EVALUATION;
+    // Logging adds only small launches to the steps of `inner`, and evaluations are not as frequent as this.
+    let middle = &outer.gaps[outer.gaps.len() / 2];
+    let is_in_a_gap = |at: &usize| {
+        inner.gaps.get(inner.gaps.partition_point(|gap| gap.end <= *at)).is_some_and(|gap| gap.start <= *at)
+    };
+    let has_other_work = middle.clone().any(|at| !is_in_a_gap(&at) && !is_small(launches[at].size, example.size));
+    if has_other_work && outer.step_ns < SHORTEST_TIME_BETWEEN_EVALUATIONS_NS && outer.launches > inner.launches {
+        return true;
+    }
     let is_too_brief_for_a_phase = with_pauses_ns < LEAST_PHASE_SHARE * outer.covered_ns();
     let are_too_few_for_steps = alike().count() < FEWEST_STEPS_BETWEEN_EVALUATIONS && with_pauses_ns < least_ns;
     is_too_brief_for_a_phase

@@ -2,6 +2,7 @@ mod causes;
 pub(super) mod job;
 mod recorded;
 mod seeded;
+mod shapes;
 
 use rangeshim_protocol::Op;
 
