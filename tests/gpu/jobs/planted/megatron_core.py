@@ -27,7 +27,7 @@ def forward(_, model):
     tokens = torch.randint(VOCABULARY, (BATCH, LENGTH), device="cuda")
     positions = torch.arange(LENGTH, device="cuda").expand(BATCH, -1)
     torch.cuda._sleep(plant.CYCLES_IN_A_MILLISECOND * 40 if plant.has("kernel", rank=1) else 1000)
-    return model(tokens, positions, mask, labels=tokens), lambda losses: (losses.mean(), {"loss": losses.mean().detach()})
+    return model(tokens, positions, mask, labels=tokens), lambda each: (each.mean(), {"loss": each.mean().detach()})
 
 
 gc.disable()

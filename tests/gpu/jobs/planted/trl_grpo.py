@@ -36,4 +36,4 @@ arguments = GRPOConfig(
     report_to="none",
     disable_tqdm=True,
 )
-GRPOTrainer(model, reward, args=arguments, train_dataset=prompts, processing_class=tokenizer, callbacks=[Clock()]).train()
+GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer, callbacks=[Clock()]).train()
