@@ -133,3 +133,15 @@ fn a_bad_length_of_the_watch_is_refused_before_the_job_starts() {
     sandbox.rangeshim("policy set policy --for 2s").failed_with("--explain");
     assert!(!sandbox.path("started").exists() && !sandbox.path("policy").exists());
 }
+
+#[test]
+fn a_short_pipeline_that_reduces_nothing_is_traced_and_its_slow_stage_is_named() {
+    let forward = "0/busy:2 0/send:1000:1 1/recv:1000:0 1/busy:2 ".repeat(3);
+    let backward = "1/busy:2 1/send:1000:0 0/recv:1000:1 0/busy:2 ".repeat(3);
+    let sandbox = with_cupti();
+    let script = format!("{forward} {backward} sync 1/busy:80 sync ").repeat(50);
+    let arguments = format!("explain --format json -- JOB {script}");
+    let report = sandbox.finish(&mut command(&sandbox, &arguments)).succeeded().json();
+    assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(2), "{}", report["warnings"]);
+    assert_eq!(json!([report["causes"][0]["kind"], report["causes"][0]["ranks"]]), json!(["straggler", [1]]));
+}
