@@ -128,7 +128,8 @@ pub const WARM_UP_STEP_RATIO: f64 = 3.0;
 
 // Causes
 
-/// With fewer untraced steps than this, the traced ones are accounted for too.
+/// `explain` leaves traced steps out of its causes, since tracing slows them, unless it has seen fewer untraced steps
+/// than this.
 pub const FEWEST_UNTRACED_STEPS: u64 = 6;
 /// If CUDA graphs that were timed whole take this share of a rank's time, only the trace can tell where it goes.
 pub const MOST_GRAPH_SHARE: f64 = 0.2;

@@ -162,8 +162,9 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     })
 }
 
-/// For each series of `timeline`, its share of the bytes from the end of warm-up to the end of the last step. So an
-/// evaluation or a checkpoint between two steps counts, and start-up and shutdown do not. With no step, all calls count.
+/// Returns each recurring call's share of the bytes that the rank moves from the end of warm-up to the end of its last
+/// step, in the order of the timeline's series.
+/// An evaluation or a checkpoint between two steps counts, and start-up and shutdown do not. With no step, all calls count.
 fn shares_of_bytes(Timeline { operations, step, series }: &Timeline) -> Vec<f64> {
     let counted = step.as_ref().map_or(0..operations.len(), |step| step.warm()..step.pattern.end());
     let bytes_of = |series: &Series| -> u128 {

@@ -23,7 +23,7 @@ pub struct SampledMoment {
 pub struct RankSamples {
     pub lines: Vec<HostLine>,
     moments: Vec<SampledMoment>,
-    /// For each span, the indices of its `moments`.
+    /// For each span of the watched time, the indices into `moments` of the samples that were taken in it.
     of_spans: Vec<Range<u32>>,
 }
 
@@ -100,15 +100,15 @@ impl AddAssign for SampleCounts {
 }
 
 impl SampleCounts {
-    /// For which share of `own_ns`, the time outside exposed communication, the GPU was idle. `None` if the samples are
-    /// too few to tell.
+    /// The share of a rank's own time, outside exposed communication, in which these samples found its GPU idle.
+    /// `own_ns` is the length of that time. Returns `None` if the samples are too few to tell.
     pub fn idle_share(self, own_ns: f64) -> Option<f64> {
         let is_enough =
             self.own >= FEWEST_HOST_SAMPLES && self.own as f64 * INTERVAL_NS >= LEAST_SAMPLED_SHARE * own_ns;
         is_enough.then(|| self.idle as f64 / self.own as f64)
     }
 
-    /// For about how much of `time_ns` the host was launching kernels.
+    /// Estimates how long the host spent launching kernels in the `time_ns` over which these samples were taken.
     pub fn launching_ns(self, time_ns: f64) -> f64 {
         self.launching as f64 * INTERVAL_NS.min(time_ns / self.all.max(1) as f64)
     }

@@ -28,8 +28,15 @@ pub fn current(run: &Path) -> Option<Window> {
 
 /// Whether any process says that its GPU has not yet reached the work that `window` traces.
 pub fn is_any_behind(run: &Path, window: &Window) -> bool {
-    let notices = files_in(&folder(run), trace::BEHIND);
-    notices.iter().filter_map(|notice| notice.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))
+    !files_of(run, window, trace::BEHIND).is_empty()
+}
+
+/// The files with this `extension` that belong to `window`.
+fn files_of(run: &Path, window: &Window, extension: &str) -> Vec<PathBuf> {
+    let stem = window.stem();
+    let mut files = files_in(&folder(run), extension);
+    files.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&stem)));
+    files
 }
 
 /// Reads every window of `run`, under any policy. An error message for each file that cannot be read is added to
@@ -61,14 +68,9 @@ pub fn has_all_traces(run: &Path, window: &Window) -> bool {
 
 /// Deletes the traces of `window`, which are large, once a later window has held the steps that it missed.
 pub fn discard(run: &Path, window: &Window) {
-    let is_its_own =
-        |file: &PathBuf| file.file_name().is_some_and(|it| it.to_string_lossy().starts_with(&window.stem()));
-    for extension in [trace::WINDOW, trace::TRACE] {
+    for file in [trace::WINDOW, trace::TRACE].into_iter().flat_map(|extension| files_of(run, window, extension)) {
         // A file that stays costs only its space.
-        files_in(&folder(run), extension)
-            .into_iter()
-            .filter(is_its_own)
-            .for_each(|file| _ = std::fs::remove_file(file));
+        _ = std::fs::remove_file(file);
     }
 }
 

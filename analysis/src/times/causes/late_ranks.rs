@@ -148,8 +148,7 @@ impl LateRanks {
     /// Drops the pauses of each rank that are slight, unless those of all ranks together are not. Drops all if several
     /// ranks' GPUs were at work during theirs: those are batches of uneven lengths, and no stops.
     fn drop_slight_pauses(&mut self, ranks: &[RankSteps], stretch: &Stretch, watched_ns: f64) {
-        let mut totals = BTreeMap::<usize, f64>::new();
-        self.pauses.iter().for_each(|pause| *totals.entry(pause.rank).or_default() += pause.lost_ns);
+        let totals = lost_by_rank(&self.pauses);
         let all_ns: f64 = totals.values().sum();
         let is_worth_telling = |rank: usize| {
             totals[&rank] >= LEAST_SHARE_OF_PAUSES * watched_ns || all_ns >= LEAST_IMBALANCE_SHARE * watched_ns
@@ -246,10 +245,16 @@ fn is_quickest_of_its_kind(ranks: &[RankSteps], rank: usize) -> bool {
     alike.map(|other| other.typical.own_ns()).reduce(f64::min).is_some_and(|least_ns| least_ns > own.typical.own_ns())
 }
 
+/// The time that each rank's `delays` have lost in all, keyed by the rank's index.
+fn lost_by_rank(delays: &[Delay]) -> BTreeMap<usize, f64> {
+    let mut totals = BTreeMap::new();
+    delays.iter().for_each(|delay| *totals.entry(delay.rank).or_default() += delay.lost_ns);
+    totals
+}
+
 /// The index of the rank that has caused nearly all of `delays`, if one has.
 fn one_culprit(delays: &[Delay]) -> Option<usize> {
-    let mut totals = BTreeMap::<usize, f64>::new();
-    delays.iter().for_each(|delay| *totals.entry(delay.rank).or_default() += delay.lost_ns);
+    let totals = lost_by_rank(delays);
     let all_ns: f64 = totals.values().sum();
     let (rank, _) = totals.into_iter().find(|(_, lost_ns)| *lost_ns >= ONE_CULPRIT_SHARE * all_ns)?;
     (delays.iter().filter(|delay| delay.rank == rank).count() >= FEWEST_DELAYS).then_some(rank)

@@ -75,7 +75,8 @@ fn traced_spans(stretch: &Stretch, phase: Option<usize>, is_traced: bool) -> Vec
     (0..stretch.spans.len()).filter(has_a_trace).collect()
 }
 
-/// For which share of the watched time `rank` computes, by the rule that the ledger follows.
+/// The share of the watched time in which the GPU of `rank` computes, estimated from its trace and its host's samples
+/// as for the cause `compute`.
 pub fn computing_share(rank: &RankSteps, stretch: &Stretch, late: &LateRanks, is_traced: bool) -> f64 {
     let mut own = OwnTime::default();
     for phase in &late.phases {

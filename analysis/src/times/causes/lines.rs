@@ -13,7 +13,8 @@ const MOST_LINES: usize = 5;
 
 #[derive(Clone, Debug)]
 pub struct BlamedLine {
-    /// Its `inside` is set only if most of its time was at that one inner line.
+    /// The line of the job's code. It names a line inside a package that it calls (`inside`) only if most of the blamed
+    /// time was at that one.
     pub line: HostLine,
     /// The line's share of the sampled time of its cause.
     pub share: f64,
@@ -40,7 +41,7 @@ impl AddAssign for LineCounts {
 /// Counts the samples at each line of each rank.
 pub struct LineTally<'a> {
     ranks: &'a [RankSteps],
-    /// For each rank, and each of its lines.
+    /// The counts of samples, indexed by the rank's place in `ranks` and then by the line's place in that rank's lines.
     counts: Vec<Vec<LineCounts>>,
 }
 

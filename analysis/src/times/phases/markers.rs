@@ -14,8 +14,8 @@
 //! l      all                                  all the time, but it reduces no gradients
 //! ```
 //!
-//! In some steps every kind comes several times, as in a pipeline's `s s s r r r`. So a kind may also be a launch with
-//! the one that follows it: here the `r` that an `s` follows.
+//! A step may have no launch that comes only once, such as a pipeline's three sends and then three receives. So a marker
+//! may also be a launch that another kind of launch follows: here the receive before a send.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -86,13 +86,19 @@ pub struct Marker {
     occurrences: usize,
     /// Whether its launches are told from others of their kind by the launch that follows.
     needs_the_next: bool,
-    covered_ns: u64,
+    /// The time that the regular gaps cover, leaving out whatever has made a few of them longer.
+    pub covered_ns: f64,
 }
 
 impl Marker {
-    /// The time that the regular gaps cover, leaving out whatever has made a few of them longer.
-    pub fn covered_ns(&self) -> f64 {
-        self.covered_ns as f64
+    /// The indices of the launches in the middle one of the marker's steps, which stands for all.
+    fn middle_step(&self) -> Range<usize> {
+        self.gaps[self.gaps.len() / 2].clone()
+    }
+
+    /// Whether the launch with the index `at` lies in one of the marker's regular gaps.
+    fn covers(&self, at: usize) -> bool {
+        self.gaps.get(self.gaps.partition_point(|gap| gap.end <= at)).is_some_and(|gap| gap.start <= at)
     }
 }
 
@@ -102,17 +108,17 @@ impl Marker {
 /// is the most frequent launch that does, since a rarer one is as likely to be the logging of many steps.
 pub fn best(launches: &[Launch]) -> Option<Marker> {
     let candidates = candidates(launches);
-    let covering_most = |markers: &[&Marker]| markers.iter().map(|it| it.covered_ns()).fold(0.0, f64::max);
+    let covering_most = |markers: &[&Marker]| markers.iter().map(|it| it.covered_ns).fold(0.0, f64::max);
     let all = Vec::from_iter(&candidates);
     let least_ns = NEARLY_AS_MUCH_COVERED * covering_most(&all);
     let most_frequent =
-        all.iter().filter(|it| it.covered_ns() >= least_ns).min_by_key(|it| (it.launches, it.needs_the_next))?;
+        all.iter().filter(|it| it.covered_ns >= least_ns).min_by_key(|it| (it.launches, it.needs_the_next))?;
 
     // A reduction that logging follows would make a step of many.
     let reductions = Vec::from_iter(candidates.iter().filter(|it| it.reduces_gradients && !it.needs_the_next));
     let least_ns = NEARLY_AS_MUCH_COVERED * covering_most(&reductions);
     // A marker misses up to a step at each end of the record, which counts for more the rarer it is.
-    let covers_enough = |it: &&&Marker| it.covered_ns() + it.step_ns as f64 >= least_ns;
+    let covers_enough = |it: &&&Marker| it.covered_ns + it.step_ns as f64 >= least_ns;
     let rarest = reductions.iter().filter(covers_enough).max_by_key(|it| (it.launches, it.gaps.len()));
     Some(match rarest {
         Some(inner) if is_a_layer_of(inner, most_frequent, launches) => {
@@ -120,7 +126,7 @@ pub fn best(launches: &[Launch]) -> Option<Marker> {
         }
         Some(rarest) => (*rarest).clone(),
         None => {
-            let step = &launches[most_frequent.gaps[most_frequent.gaps.len() / 2].clone()];
+            let step = &launches[most_frequent.middle_step()];
             let largest = launches.iter().filter(|it| it.op.reduces()).map(|it| it.size).max().unwrap_or(0);
             let reduces_gradients = step.iter().any(|it| it.op.reduces() && !is_small(it.size, largest));
             Marker { reduces_gradients, ..(*most_frequent).clone() }
@@ -128,32 +134,31 @@ pub fn best(launches: &[Launch]) -> Option<Marker> {
     })
 }
 
-/// Whether the steps of `inner` are only the layers of those of `outer`, as under tensor parallelism, where one
-/// all-reduce follows another. They are steps themselves if one place makes them all and an evaluation interrupts them.
+/// Whether the gaps of the marker `inner` are only the layers of the longer steps of `outer`. The other reading is that
+/// they are steps themselves, which logging or an evaluation interrupts once in each step of `outer`.
 fn is_a_layer_of(inner: &Marker, outer: &Marker, launches: &[Launch]) -> bool {
     let example = launches[inner.gaps[0].start];
-    let step = &launches[outer.gaps[outer.gaps.len() / 2].clone()];
+    let step = &launches[outer.middle_step()];
     let alike = || step.iter().filter(|launch| launch.call == example.call && !is_small(launch.size, example.size));
-    let has_two_origins = alike().any(|launch| (launch.thread, launch.site) != (example.thread, example.site));
-    let least_ns = NEARLY_AS_MUCH_COVERED * outer.covered_ns();
-    let is_lone = inner.launches == 1 && inner.covered_ns() < least_ns;
+    let least_ns = NEARLY_AS_MUCH_COVERED * outer.covered_ns;
     // Pauses that are frequent lengthen most of the steps of `outer`, but not the median one of `inner`.
     let with_pauses_ns: f64 = inner.gaps.iter().map(|gap| time_of(launches, gap) as f64).sum();
+    let leaves_time_out = with_pauses_ns < least_ns;
+
+    // Logging adds only small launches, and an evaluation comes neither within a second nor within a few steps.
+    let has_other_work = outer.middle_step().any(|at| !inner.covers(at) && !is_small(launches[at].size, example.size));
+    let is_interrupted_too_soon =
+        has_other_work && outer.step_ns < SHORTEST_TIME_BETWEEN_EVALUATIONS_NS && outer.launches > inner.launches;
+    let are_too_few_for_steps = alike().count() < FEWEST_STEPS_BETWEEN_EVALUATIONS && leaves_time_out;
+    let is_too_brief_for_a_phase = with_pauses_ns < LEAST_PHASE_SHARE * outer.covered_ns;
+
+    // Under tensor parallelism one all-reduce follows another, from both passes and with no evaluation between them.
+    let is_lone = inner.launches == 1 && inner.covered_ns < least_ns;
+    let has_two_origins = alike().any(|launch| (launch.thread, launch.site) != (example.thread, example.site));
     let has_an_evaluation = step.len() - alike().count() >= FEWEST_LAUNCHES_OF_AN_EVALUATION;
-    // Logging adds only small launches to the steps of `inner`, and evaluations are not as frequent as this.
-    let middle = &outer.gaps[outer.gaps.len() / 2];
-    let is_in_a_gap = |at: &usize| {
-        inner.gaps.get(inner.gaps.partition_point(|gap| gap.end <= *at)).is_some_and(|gap| gap.start <= *at)
-    };
-    let has_other_work = middle.clone().any(|at| !is_in_a_gap(&at) && !is_small(launches[at].size, example.size));
-    if has_other_work && outer.step_ns < SHORTEST_TIME_BETWEEN_EVALUATIONS_NS && outer.launches > inner.launches {
-        return true;
-    }
-    let is_too_brief_for_a_phase = with_pauses_ns < LEAST_PHASE_SHARE * outer.covered_ns();
-    let are_too_few_for_steps = alike().count() < FEWEST_STEPS_BETWEEN_EVALUATIONS && with_pauses_ns < least_ns;
-    is_too_brief_for_a_phase
-        || are_too_few_for_steps
-        || (is_lone && (has_two_origins || (!has_an_evaluation && with_pauses_ns < least_ns)))
+    let is_tensor_parallel = is_lone && (has_two_origins || (!has_an_evaluation && leaves_time_out));
+
+    is_interrupted_too_soon || are_too_few_for_steps || is_too_brief_for_a_phase || is_tensor_parallel
 }
 
 /// The time from the end of the launch that begins `gap` to the end of the one that ends it.
@@ -196,9 +201,10 @@ struct LaunchCounts<'a> {
     launches: &'a [Launch],
     /// Half of all reduced bytes are in reductions of this size or more.
     large_reduction: u64,
-    /// For each index, how many launches before it are taken.
+    /// For each index into `launches`, how many earlier launches are already part of some phase's steps.
     taken_before: Vec<u32>,
-    /// For a power of two, and then for each index: how many launches before it are not small beside that size.
+    /// Running counts of the launches that are not small beside a size, keyed by that size, which is a power of two.
+    /// Each list says, for each index into `launches`, how many such launches come before it.
     large_before: BTreeMap<u64, Vec<u32>>,
 }
 
@@ -258,7 +264,7 @@ impl LaunchCounts<'_> {
         let marker = Marker {
             reduces_gradients: launches[places[0]].op.reduces() && !is_small(size, self.large_reduction),
             step_ns,
-            covered_ns: gaps.iter().map(|gap| time_of(gap).min(step_ns)).fold(0, u64::saturating_add),
+            covered_ns: gaps.iter().map(|gap| time_of(gap).min(step_ns)).fold(0, u64::saturating_add) as f64,
             launches: median(gaps.iter().map(Range::len))?,
             occurrences: places.len(),
             needs_the_next: false,

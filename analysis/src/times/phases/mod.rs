@@ -69,7 +69,7 @@ impl Rhythm {
         let least_ns = LEAST_PHASE_SHARE * end.saturating_sub(rhythm.during.start) as f64;
         rhythm.phases.push(Phase { trains: first.reduces_gradients, ..take(&first, launches) });
         for _ in 1..MOST_PHASES {
-            let Some(marker) = markers::best(launches).filter(|it| it.covered_ns() >= least_ns) else { break };
+            let Some(marker) = markers::best(launches).filter(|it| it.covered_ns >= least_ns) else { break };
             let phase = take(&marker, launches);
             if !are_layers(&marker, &rhythm.phases[0]) {
                 rhythm.phases.push(phase);
@@ -131,7 +131,7 @@ fn are_layers(marker: &Marker, main: &Phase) -> bool {
 fn end_if_start_up(marker: &Marker, launches: &[Launch]) -> Option<usize> {
     let last = marker.gaps.last()?.end;
     let since_ns = launches.last()?.end.saturating_sub(launches[last].end) as f64;
-    let is_long_over = since_ns > START_UP_OUTLASTED_RATIO * marker.covered_ns();
+    let is_long_over = since_ns > START_UP_OUTLASTED_RATIO * marker.covered_ns;
     let (during, after) = (&launches[marker.gaps[0].start..=last], &launches[last + 1..]);
     // Calls that were made all along are only the beginning of one more step.
     let is_new = |next: Marker| !during.iter().any(|launch| launch.is_like(&after[next.gaps[0].end]));
