@@ -102,18 +102,19 @@ fn a_crash_after_the_answer_is_not_said_to_have_cut_the_watch_short() {
 
 #[test]
 #[ignore = "needs Python"]
-fn the_line_at_which_a_late_python_rank_waits_is_named() {
+fn the_line_at_which_a_late_python_rank_waits_is_named_even_if_it_launches_no_kernel_of_its_own() {
     let job = fixture("slow_loader.py");
     let line = 1 + std::fs::read_to_string(&job).unwrap().lines().position(|line| line.ends_with("# slow")).unwrap();
-    for python in std::env::var("KNOWN_PYTHONS").expect("ci/outside sets it").split(':') {
+    let pythons = std::env::var("KNOWN_PYTHONS").expect("ci/outside sets it");
+    for (python, own_kernels) in pythons.split(':').flat_map(|python| [(python, "1"), (python, "0")]) {
         let sandbox = with_cupti();
         let mut explain = command(&sandbox, &format!("explain --for 2s --stop-after --format json -- {python}"));
-        let report = sandbox.finish(explain.arg(&job).args([CUDA, NCCL])).succeeded().json();
+        let report = sandbox.finish(explain.arg(&job).args([CUDA, NCCL, own_kernels])).succeeded().json();
         let (cause, site) = (&report["causes"][0], &report["causes"][0]["sites"][0]);
         assert_eq!(
             json!([cause["kind"], cause["ranks"], site["file"], site["line"], site["function"]]),
             json!(["straggler", [1], job, line, "load_batch"]),
-            "{python}: {cause}"
+            "{python}, with {own_kernels} own kernels: {cause}"
         );
         assert_eq!(report["next"], format!("Read {}:{line}", job.display()));
     }

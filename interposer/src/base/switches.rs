@@ -15,8 +15,8 @@ pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 /// reaches our start-up code, which reads the settings from the environment.
 ///
 /// ```text
-/// bit   63        62        61       60..32                31..1                 0
-///       AWAITED   TRACING   PROBED   count of Capturing    count of Measuring    BY_NAME
+/// bit   63        62        61       60          59..32               31..1                0
+///       AWAITED   TRACING   PROBED   ONLY_NCCL   count of Capturing   count of Measuring   BY_NAME
 /// ```
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
@@ -34,6 +34,9 @@ const AWAITED: usize = 1 << 63;
 /// The bit of [`LAUNCH_WATCH`] by which the sampler of `rangeshim explain` asks to hear of one launch, which clears it.
 const PROBED: usize = 1 << 61;
 
+/// The bit of [`LAUNCH_WATCH`] that the sampler sets as it starts, and that the first launch outside NCCL clears.
+const ONLY_NCCL: usize = 1 << 60;
+
 static WINDOW_IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 static GATE_IN_USE: AtomicBool = AtomicBool::new(false);
@@ -50,7 +53,7 @@ pub enum WatchReason {
 impl WatchReason {
     /// Returns what must be added to the word [`LAUNCH_WATCH`] to raise this reason's count by one, which is the value
     /// of that count's lowest bit. The word packs a count for each reason to look at kernel launches: `Measuring` in
-    /// bits 1 to 31, and `Capturing` in bits 32 to 60. The other bits are flags.
+    /// bits 1 to 31, and `Capturing` in bits 32 to 59. The other bits are flags.
     const fn unit(self) -> usize {
         match self {
             WatchReason::Measuring => 2,
@@ -85,7 +88,7 @@ pub fn await_a_launch() {
 /// Clears the bit that [`await_a_launch`] sets. Returns true if the bit was still set, which means that no kernel was
 /// launched meanwhile.
 pub fn stop_awaiting_a_launch() -> bool {
-    LAUNCH_WATCH.load(Relaxed) & AWAITED != 0 && LAUNCH_WATCH.fetch_and(!AWAITED, Relaxed) & AWAITED != 0
+    take_bit(AWAITED)
 }
 
 /// Sets or clears the request that the job's next launch report itself to the sampler.
@@ -100,7 +103,23 @@ pub fn is_probed() -> bool {
 /// Whether this launch is the one that the sampler has asked to hear of.
 #[inline]
 pub fn take_probe() -> bool {
-    is_probed() && LAUNCH_WATCH.fetch_and(!PROBED, Relaxed) & PROBED != 0
+    take_bit(PROBED)
+}
+
+/// Sets or clears the request that the job's next launch outside NCCL report itself to the sampler.
+pub fn set_only_nccl_has_launched(is_so: bool) {
+    set_bit(ONLY_NCCL, is_so);
+}
+
+/// Whether all kernels that the process has launched since the sampler started are NCCL's.
+pub fn only_nccl_has_launched() -> bool {
+    LAUNCH_WATCH.load(Relaxed) & ONLY_NCCL != 0
+}
+
+/// Whether this launch, which is made outside NCCL, is the first such launch since the sampler started.
+#[inline]
+pub fn take_first_own_launch() -> bool {
+    take_bit(ONLY_NCCL)
 }
 
 /// Whether the process takes part in a window of `rangeshim explain`: from before its first try to attach CUPTI, until
@@ -138,6 +157,12 @@ fn set_bit(bit: usize, is_set: bool) {
     } else {
         LAUNCH_WATCH.fetch_and(!bit, Relaxed);
     }
+}
+
+/// Clears one `bit` of [`LAUNCH_WATCH`], and returns whether it was set. Of several threads, only one finds it set.
+#[inline]
+fn take_bit(bit: usize) -> bool {
+    LAUNCH_WATCH.load(Relaxed) & bit != 0 && LAUNCH_WATCH.fetch_and(!bit, Relaxed) & bit != 0
 }
 
 pub fn watching_names() -> bool {

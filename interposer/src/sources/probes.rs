@@ -1,5 +1,5 @@
 //! Tells the sampler of `rangeshim explain` which threads and streams launch a rank's kernels. The sampler asks to hear
-//! of one launch for each sample, so all other launches keep their fast path.
+//! of one launch for each sample, and of the first that is not NCCL's, so all other launches keep their fast path.
 
 use crate::base::thread::Thread;
 use crate::base::{guard, switches};
@@ -11,7 +11,8 @@ use crate::sync::capture;
 /// Notes this thread and `stream`, on which it is about to launch, if the sampler has asked for that.
 #[inline]
 pub fn answer(thread: &Thread, stream: Stream) {
-    if switches::take_probe() && !capture::any() {
+    let is_first_own = !thread.in_nccl.is_set() && switches::take_first_own_launch();
+    if (switches::take_probe() || is_first_own) && !capture::any() {
         guard::contain(|| note_launch(thread, stream));
     }
 }

@@ -55,6 +55,7 @@ impl Drop for Sampler {
 fn run(process: &Process, request: Request, must_stop: &AtomicBool) {
     let mut stacks = StackSampler::default();
     let random = RandomState::new();
+    switches::set_only_nccl_has_launched(true);
     for number in 0u64.. {
         // The times between samples vary by up to a half, so that the samples cannot keep step with the job.
         let share = 0.5 + (random.hash_one(number) % 1000) as f64 / 1000.0;
@@ -68,6 +69,7 @@ fn run(process: &Process, request: Request, must_stop: &AtomicBool) {
         process.ranks().for_each(|rank| sample(rank, request, &mut stacks, is_launching));
     }
     switches::set_probed(false);
+    switches::set_only_nccl_has_launched(false);
 }
 
 /// Sleeps for `time`. If calls are timed by polling their events, as they are with one hardware queue, it polls
@@ -85,6 +87,19 @@ fn rest(process: &Process, time: Duration) {
     }
 }
 
+/// Whether `rank` has no work on its GPU other than NCCL's, if that can be told.
+fn is_gpu_idle(rank: &Rank) -> Option<bool> {
+    let streams = &rank.launchers.streams;
+    // A trace tells more exactly when the GPU is idle, and a query would disturb ncu.
+    if switches::tracing() || profilers::under_ncu() {
+        None
+    } else if streams.all().next().is_some() {
+        stream_queries::are_idle(rank.process, streams)
+    } else {
+        switches::only_nccl_has_launched().then_some(true)
+    }
+}
+
 fn sample(rank: &Rank, request: Request, stacks: &mut StackSampler, is_launching: bool) {
     let launchers = &rank.launchers;
     let time = clock::now();
@@ -93,9 +108,7 @@ fn sample(rank: &Rank, request: Request, stacks: &mut StackSampler, is_launching
         Some(stack) => stack.frames.iter().collect(),
         None => stacks.sample(&launchers.busy_threads()),
     };
-    // A trace tells more exactly when the GPU is idle, and a query would disturb ncu.
-    let may_ask = !switches::tracing() && !profilers::under_ncu() && launchers.streams.all().next().is_some();
-    let is_gpu_idle = if may_ask { stream_queries::are_idle(rank.process, &launchers.streams) } else { None };
+    let is_gpu_idle = is_gpu_idle(rank);
     let state = HostState { is_gpu_idle, is_launching, is_stack_of_a_launch: native_stack.is_some() };
     rank.backends.gpu_progress.add_host_sample(request, &SeenHost { time, frames: &frames, state });
 }
