@@ -117,13 +117,24 @@ pub trait GpuProgress: Sync {
     /// while the job's threads are blocked.
     fn poll(&self, rank: &Rank);
 
-    /// Tells whether the GPU is behind with the NCCL calls that are being timed. Returns `None` if it had finished them
-    /// all when it was last checked. Otherwise returns how far it had got: the number, in the rank's journal, of the
-    /// latest finished call among those that `rangeshim explain` traces.
-    fn backlog(&self) -> Option<u64>;
+    /// Tells how far the GPU is behind with the NCCL calls that are being timed. Returns `None` if it had finished them
+    /// all when it was last checked.
+    fn backlog(&self) -> Option<Backlog>;
+
+    /// How many timed launches the GPU had yet to finish when it was last checked.
+    fn launches_queued(&self) -> usize;
 
     /// Keeps a sample of the host, to be saved with the times of `request`.
     fn add_host_sample(&self, request: Request, seen: &SeenHost);
+}
+
+/// How far a GPU has got that has timed NCCL launches left. Any change shows that it is still working.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Backlog {
+    /// How many timed launches it has finished.
+    pub finished: u64,
+    /// The number, in the rank's journal, of the latest finished call among those that `rangeshim explain` traces.
+    pub latest_traced_call: u64,
 }
 
 /// What a rank's host and GPU were doing at one `time` of day.

@@ -21,7 +21,7 @@ use self::queue::BatchQueue;
 use self::reader::EventReader;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{CudaEvent, Driver};
-use crate::state::backend::{GpuMeter, GpuProgress, KernelLaunch, Release, SeenHost};
+use crate::state::backend::{Backlog, GpuMeter, GpuProgress, KernelLaunch, Release, SeenHost};
 use crate::state::plan::{Needs, Plan};
 use crate::state::rank::Rank;
 use crate::sync::nonblocking;
@@ -117,8 +117,12 @@ impl GpuProgress for Timing {
         self.reader.lock().add_host_sample(request, seen);
     }
 
-    fn backlog(&self) -> Option<u64> {
-        let finished = self.reader.lock().latest_call;
-        (!self.queue.lock().pending.is_empty()).then_some(finished)
+    fn backlog(&self) -> Option<Backlog> {
+        let backlog = self.reader.lock().backlog;
+        (self.launches_queued() != 0).then_some(backlog)
+    }
+
+    fn launches_queued(&self) -> usize {
+        self.queue.lock().pending.len()
     }
 }

@@ -22,15 +22,15 @@ use super::overhead::Overhead;
 use crate::base::clock;
 use crate::cuda::driver::{Context, CudaEvent, Driver};
 use crate::state::backend::SeenHost;
+use crate::state::backend::Backlog;
 use crate::state::rank::Rank;
 
 #[derive(Default)]
 pub struct EventReader {
     /// The CUDA events that have been read, and can be recorded again.
     pub spare: Vec<(Context, CudaEvent)>,
-    /// The number, in the rank's journal of calls, of the latest call that the GPU has been seen to finish while
-    /// `explain` was tracing.
-    pub latest_call: u64,
+    /// How far the GPU has been seen to get.
+    pub backlog: Backlog,
     /// The times that have been read for each of the user's latest requests to time calls, by the request's ordinal.
     requests: BTreeMap<u64, RequestTimes>,
     /// For the start event of each polled launch that is under way, the time of day at which it was first seen passed.
@@ -66,10 +66,10 @@ impl EventReader {
         } else {
             self.try_poll_events(driver, batch)
         };
-        // `explain` needs to know how far the GPU has got through the rank's NCCL calls. So for a launch that it
-        // traces, the number of the finished call is kept.
-        if is_finished && let Some(traced) = &batch.traced {
-            self.latest_call = self.latest_call.max(traced.number);
+        if is_finished {
+            let traced_call = batch.traced.as_ref().map_or(0, |traced| traced.number);
+            self.backlog.finished += 1;
+            self.backlog.latest_traced_call = self.backlog.latest_traced_call.max(traced_call);
         }
         is_finished
     }

@@ -242,8 +242,8 @@ fn note_detached() {
 /// Holds the job's threads and waits for the GPU to be idle. The wait lasts as long as `search` allows, and is extended
 /// for as long as the GPU goes on finishing timed calls.
 fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Result<Standstill, NoStandstill> {
-    // `progress` reads the CUDA events anew, and lists for each rank the last timed NCCL call that its GPU has
-    // finished. If two such lists differ, the GPU is still working, and so is worth waiting for.
+    // `progress` reads the CUDA events anew, and lists for each rank how far its GPU has got with its timed NCCL
+    // calls. If two such lists differ, the GPU is still working, and so is worth waiting for.
     let progress = || {
         for rank in process.ranks() {
             as_our_own(|| rank.backends.gpu_progress.poll(rank));
@@ -252,14 +252,16 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
     };
     let mut last_progress = progress();
     let began = Instant::now();
-    let mut deadline = began + search.patience();
+    let most_queued = process.ranks().map(|rank| rank.backends.gpu_progress.launches_queued()).max();
+    let patience = search.patience(most_queued.unwrap_or(0));
+    let mut deadline = began + patience;
     let is_worth_waiting = || {
         if Instant::now() >= deadline {
             let before = std::mem::replace(&mut last_progress, progress());
             if before == last_progress {
                 return false;
             }
-            deadline = Instant::now() + search.patience();
+            deadline = Instant::now() + patience;
         }
         // The wait for an idle GPU, which holds back the job's launches, is given up if the process is exiting, or if
         // the job's own profiler has stopped waiting for us to detach CUPTI.

@@ -13,10 +13,15 @@
 //!
 //! A process in which no kernel is known to wait for a later launch begins at try 0, and any other at try 1. After one
 //! round of 64 tries, the job is left alone for all but a small part of the time.
+//!
+//! A host that is many steps ahead of its GPU refills the queue between two brief tries, so only a long one can succeed.
+//! For such a host, try 1 is as patient as try 16.
 
 use std::time::{Duration, Instant};
 
 const TRIES_IN_A_ROUND: u32 = 64;
+/// A host is far ahead of its GPU if this many of its NCCL launches are queued there.
+const FAR_AHEAD: usize = 16;
 /// Between two tries to find the GPU idle, the job runs for at least this long, so that the next try meets it elsewhere
 /// in its training step.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
@@ -50,12 +55,14 @@ impl StandstillSearch {
 
     /// Returns how long the next try to find the GPU idle may hold the job's threads while the GPU finishes no NCCL
     /// call. Most tries are brief, because a kernel may be waiting for a launch that we hold; every 4th, 16th and 64th
-    /// try waits longer, in case the GPU is only busy.
-    pub fn patience(&self) -> Duration {
+    /// try waits longer, in case the GPU is only busy. `queued` is how many NCCL launches the GPU has yet to finish.
+    pub fn patience(&self, queued: usize) -> Duration {
+        let for_a_late_peer = Duration::from_millis(500).saturating_add(self.step);
         match self.try_number {
             number if number % TRIES_IN_A_ROUND == 0 => Duration::from_secs(4).saturating_add(self.step),
-            number if number % 16 == 0 => Duration::from_millis(500).saturating_add(self.step / 2),
+            number if number % 16 == 0 => for_a_late_peer,
             number if number % 4 == 0 => Duration::from_millis(60),
+            1 if queued >= FAR_AHEAD => for_a_late_peer,
             _ => Duration::from_millis(8),
         }
     }
@@ -87,7 +94,7 @@ mod tests {
         let mut held = Duration::ZERO;
         while !is_over(search) {
             let began = search.next_try;
-            let patience = search.patience();
+            let patience = search.patience(0);
             search.failed(began, began + patience);
             assert!(!search.is_due(began + patience));
             held += patience;
@@ -108,7 +115,16 @@ mod tests {
     #[test]
     fn the_first_try_outlasts_a_step_only_where_no_kernel_should_be_waiting_for_the_host() {
         let step = Duration::from_secs(3);
-        let first = |may_wait| StandstillSearch::new(step, 2, may_wait, Instant::now()).patience();
+        let first = |may_wait| StandstillSearch::new(step, 2, may_wait, Instant::now()).patience(0);
         assert_eq!((first(false), first(true)), (Duration::from_secs(7), Duration::from_millis(8)));
+    }
+
+    #[test]
+    fn a_host_that_is_far_ahead_gets_one_try_at_once_that_outlasts_a_step() {
+        let now = Instant::now();
+        let mut search = StandstillSearch::new(Duration::from_secs(3), 2, true, now);
+        assert_eq!(search.patience(100), Duration::from_millis(3500));
+        search.failed(now, now);
+        assert_eq!(search.patience(100), Duration::from_millis(8));
     }
 }

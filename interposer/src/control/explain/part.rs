@@ -10,6 +10,7 @@ use rangeshim_protocol::trace::Window;
 use crate::backends::tracing::{TraceRecording, Untraced};
 use crate::base::{log, switches};
 use crate::files::{origin, peers, size_limit};
+use crate::state::backend::Backlog;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
@@ -22,7 +23,7 @@ pub struct WindowPart {
     file: PathBuf,
     began: Instant,
     /// How far each rank's GPU had got with its timed NCCL calls when last checked, as [`Rank::backlog`] gives it.
-    backlogs: Vec<Option<u64>>,
+    backlogs: Vec<Option<Backlog>>,
     /// When `backlogs` last changed, which shows that a GPU had finished a call.
     progressed_at: Instant,
     recording: TraceRecording,
@@ -146,5 +147,6 @@ fn calls_made(process: &Process) -> Vec<u64> {
 /// Whether each rank's GPU has finished a given NCCL call. `calls` has a call number for each rank, and the call in
 /// question comes `past` calls after that one. A GPU that has no timed work left counts as having finished.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
-    process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
+    let has_reached = |rank: &Rank, call: u64| rank.backlog().is_none_or(|it| it.latest_traced_call >= call);
+    process.ranks().zip(calls).all(|(rank, number)| has_reached(rank, number + past))
 }

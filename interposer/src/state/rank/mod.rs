@@ -20,7 +20,7 @@ use crate::cuda::driver::Stream;
 use crate::cuda::nccl::Shape;
 use crate::files::claim::Claim;
 use crate::files::store::Store;
-use crate::state::backend::{Backends, BatchStage, Release};
+use crate::state::backend::{Backends, Backlog, BatchStage, Release};
 use crate::state::comm::Comm;
 use crate::state::common_start::CommonStart;
 use crate::state::event::CallOrigin;
@@ -296,10 +296,9 @@ impl Rank {
             || self.backends.meters.iter().any(|meter| meter.holds_gpu())
     }
 
-    /// Tells whether the rank's GPU is behind with the NCCL calls that are being timed. Returns `None` if it had
-    /// finished them all when it was last checked. Otherwise returns how far it had got: the number, in the rank's
-    /// journal, of the latest finished call among those that `rangeshim explain` traces.
-    pub fn backlog(&self) -> Option<u64> {
+    /// Tells how far the rank's GPU is behind with the NCCL calls that are being timed. Returns `None` if it had finished
+    /// them all when it was last checked.
+    pub fn backlog(&self) -> Option<Backlog> {
         self.backends.gpu_progress.backlog()
     }
 
