@@ -106,12 +106,15 @@ pub const GAP_SLACK_PART: usize = 4;
 pub const GAP_SLACK_BY_SIZE: usize = 3;
 /// Logging adds up to this many small launches to a step.
 pub const MOST_LOGGING_LAUNCHES: usize = 16;
-/// A step that logs takes up to this many times as long as one that does not.
-pub const LOGGING_STEP_RATIO: u64 = 2;
+/// A reduction of up to this many bytes is of a few numbers, such as a loss.
+pub const LARGEST_LOGGED_BYTES: u64 = 64;
 /// Two ways to cut a run into steps are equally good if one covers this share of the time that the other does.
 pub const NEARLY_AS_MUCH_COVERED: f64 = 0.85;
 /// An evaluation makes at least this many launches. Fewer are the end of a step.
 pub const FEWEST_LAUNCHES_OF_AN_EVALUATION: usize = 4;
+/// The steps between two evaluations hold at least this share of a rank's work. Gaps that hold less only reduce the
+/// gradients of one step.
+pub const LEAST_WORK_BETWEEN_EVALUATIONS: f64 = 0.25;
 /// Evaluations lie at least this many steps apart. Fewer reductions in a row are the layers of one step.
 pub const FEWEST_STEPS_BETWEEN_EVALUATIONS: usize = 8;
 /// Evaluations lie at least this long apart. Other large calls that come more often are part of each step.
@@ -231,3 +234,5 @@ pub const NEAR_PEAK_PERCENT: f64 = 70.0;
 /// If the shares of the warp stall reasons add up to more than this percentage, they come from passes of counter
 /// collection that did not do the same work.
 pub const MOST_STALL_PERCENT: f64 = 115.0;
+/// A call belongs to a job's unusually long steps alone if this share of its samples falls in them.
+pub const EXCLUSIVE_SHARE: f64 = 0.9;

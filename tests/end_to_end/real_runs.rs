@@ -1,5 +1,6 @@
-//! What `report` says of runs of `explain` that a real GPU has recorded. `tests/gpu/test_causes.py` made each with a
-//! planted fault or none, and measured by the job's own clock what mending the fault gains.
+//! What `report` says of runs of `explain` that a real GPU has recorded. `tests/gpu/test_causes.py` made most, with a
+//! planted fault or none, and measured by the job's own clock what mending the fault gains. Those named `stock-` are of
+//! other projects' own scripts, unchanged.
 
 use serde_json::{Value, json};
 
@@ -50,4 +51,24 @@ fn nobody_is_blamed_without_a_fault() {
         assert!(kinds.iter().all(|kind| !["straggler", "imbalance", "pause"].contains(kind)), "{job}: {kinds:?}");
         assert_eq!(json!([report["stragglers"], report["pauses"]]), json!([[], []]), "{job}");
     }
+}
+
+#[test]
+fn stock_scripts_that_log_and_evaluate_get_their_own_steps_and_blame_nobody() {
+    // The step's time in milliseconds, from the times in torchtitan's log, and from the count of steps in TRL's.
+    for (job, step_ms) in [("trl_sft", 90.0), ("trl_dpo", 230.0), ("titan_fsdp", 68.0), ("titan_tp", 364.0)] {
+        let report = report(&format!("stock-{job}"));
+        let phases = Vec::from_iter(report["phases"].as_array().unwrap().iter().map(|phase| &phase["name"]));
+        assert_eq!(phases, ["training", "evaluation"], "{job}");
+        assert!((report["phases"][0]["time_ns"].as_f64().unwrap() / 1e6 / step_ms - 1.0).abs() < 0.1, "{job}");
+        assert_eq!(json!([report["stragglers"], report["pauses"]]), json!([[], []]), "{job}");
+    }
+}
+
+#[test]
+fn a_rank_that_evaluates_alone_pauses_at_the_line_that_calls_the_evaluation() {
+    let report = report("stock-nanogpt");
+    let pause = report["causes"].as_array().unwrap().iter().find(|cause| cause["kind"] == "pause").unwrap();
+    assert_eq!(json!([pause["ranks"], pause["next"]]), json!([[0], "Read /srv/ml/scripts/nanoGPT/train.py:264"]));
+    assert_eq!(report["stragglers"], json!([]));
 }

@@ -12,6 +12,8 @@ use rangeshim_protocol::hosts::HostRecord;
 use rangeshim_protocol::{Frame, Owner, Site};
 use rustc_hash::FxHashMap;
 
+use crate::thresholds::EXCLUSIVE_SHARE;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostLine {
     /// The innermost line of the user's code, or else of an installed package, or else of anything.
@@ -114,6 +116,29 @@ impl<'a> LineFinder<'a> {
             self.lines.len() as u32 - 1
         });
         *self.indices.entry(frames).or_insert(index)
+    }
+
+    /// For each stack, by its number, the outermost part of it that ends in a site, and that the sampled stacks `all` have
+    /// next to only where they are among `within`. That is the call with which the job does what it does only then.
+    pub fn parts_only_within(&self, all: &[u32], within: &[u32]) -> Vec<Option<u32>> {
+        let callers = Vec::from_iter(self.record.stacks());
+        let count_with_callers = |stacks: &[u32]| {
+            let mut counts = vec![0u32; callers.len() + 1];
+            stacks.iter().filter(|stack| **stack as usize <= callers.len()).for_each(|it| counts[*it as usize] += 1);
+            for (at, (caller, _)) in callers.iter().enumerate().rev().filter(|(at, it)| it.0 as usize <= *at) {
+                counts[*caller as usize] += counts[at + 1];
+            }
+            counts
+        };
+        let [in_all, within] = [all, within].map(count_with_callers);
+        let mut parts = vec![None];
+        for (stack, &(caller, frame)) in (1..).zip(&callers) {
+            let ends_in_a_site = self.of_stacks[stack].site.is_some_and(|(site, _)| site == frame);
+            let is_only_within = f64::from(within[stack]) >= EXCLUSIVE_SHARE * f64::from(in_all[stack].max(1));
+            let outer = parts.get(caller as usize).copied().flatten();
+            parts.push(outer.or((ends_in_a_site && is_only_within).then_some(stack as u32)));
+        }
+        parts
     }
 
     fn native_line(&self, stack: u32) -> Option<HostLine> {

@@ -3,6 +3,7 @@
 use std::ops::{AddAssign, Range};
 
 use rangeshim_protocol::hosts::{self, HostRecord};
+use rangeshim_timeline::median;
 
 use super::host_lines::{HostLine, LineFinder, Purpose};
 use crate::thresholds::{FEWEST_HOST_SAMPLES, LEAST_SAMPLED_SHARE};
@@ -13,6 +14,8 @@ const INTERVAL_NS: f64 = hosts::INTERVAL.as_nanos() as f64;
 pub struct SampledMoment {
     /// An index into [`RankSamples::lines`].
     pub line: Option<u32>,
+    /// Likewise for the outermost line on the stack that the rank runs only in its unusually long spans, if there is one.
+    pub occasional_line: Option<u32>,
     /// Whether the GPU was idle. `None` if that is not known, or if one of NCCL's kernels had the GPU to itself.
     pub is_idle: Option<bool>,
     pub is_launching: bool,
@@ -45,18 +48,29 @@ impl RankSamples {
                 sample.stack = next_launch;
             }
         }
+        let within = |span: &Range<i64>| {
+            let from = samples.partition_point(|sample| sample.time < span.start);
+            let end = span.end;
+            samples[from..].iter().take_while(move |sample| sample.time < end)
+        };
+        let length = |span: &Range<i64>| span.end.abs_diff(span.start);
+        let usual_ns = median(spans.iter().map(length)).unwrap_or(0);
+        let stacks_in_spans_over = |least_ns: u64| {
+            let spans = spans.iter().filter(|span| length(span) > least_ns);
+            Vec::from_iter(spans.flat_map(within).map(|sample| sample.stack))
+        };
+        let [in_all, in_long_spans] = [0, usual_ns.saturating_add(usual_ns / 2)].map(stacks_in_spans_over);
+        let occasional = finder.parts_only_within(&in_all, &in_long_spans);
         let mut moments = Vec::new();
         let mut of_spans = Vec::new();
         for span in spans {
             let first = moments.len() as u32;
-            let from = samples.partition_point(|sample| sample.time < span.start);
-            moments.extend(samples[from..].iter().take_while(|sample| sample.time < span.end).map(|it| {
-                SampledMoment {
-                    line: finder.line_of(it.stack),
-                    is_idle: if is_communicating(it.time) { None } else { it.state.is_gpu_idle },
-                    is_launching: it.state.is_launching,
-                    purpose: finder.purpose_of(it.stack),
-                }
+            moments.extend(within(span).map(|it| SampledMoment {
+                line: finder.line_of(it.stack),
+                occasional_line: occasional.get(it.stack as usize).and_then(|part| finder.line_of((*part)?)),
+                is_idle: if is_communicating(it.time) { None } else { it.state.is_gpu_idle },
+                is_launching: it.state.is_launching,
+                purpose: finder.purpose_of(it.stack),
             }));
             of_spans.push(first..moments.len() as u32);
         }

@@ -21,6 +21,20 @@ pub fn lines_of(ranks: &[RankSteps], delays: &[Delay]) -> Vec<BlamedLine> {
     tally.finish()
 }
 
+/// The lines that the late ranks of `pauses` run only in those, as when one rank evaluates the model by itself.
+///
+/// A host whose GPU is at work waits for it at some usual line, which is not to blame. So only lines that the ranks do not
+/// run in their usual steps count, and only if they fill half of the pauses.
+pub fn lines_only_in(ranks: &[RankSteps], pauses: &[Delay]) -> Vec<BlamedLine> {
+    let mut tally = LineTally::new(ranks);
+    for &Delay { rank, span, .. } in pauses {
+        tally.add_at(|moment| moment.occasional_line, rank, span, 1.0);
+        tally.add_at(|moment| moment.occasional_line, quick_rank(ranks, span), span, -1.0);
+    }
+    let lines = tally.finish_as_shares_of(pauses.iter().map(|pause| pause.lost_ns).sum());
+    if lines.iter().map(|line| line.share).sum::<f64>() >= 0.5 { lines } else { Vec::new() }
+}
+
 /// The line at which the late ranks of `delays` lose most time, unless their GPUs are at work meanwhile.
 pub fn main_line(ranks: &[RankSteps], stretch: &Stretch, delays: &[Delay]) -> Option<Site> {
     let is_on_the_gpu = is_on_the_host(ranks, stretch, delays) == Some(false);

@@ -1,12 +1,13 @@
-//! Finds the lines at which hosts were while their GPUs were idle.
+//! Finds the lines at which hosts were while their GPUs were idle, or while others waited for them.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
-use rangeshim_protocol::Site;
+use rangeshim_protocol::{Site, hosts};
 
 use crate::thresholds::{LEAST_LINE_SHARE, MOST_LAUNCHING_IN_A_STALL};
 use crate::times::host_lines::HostLine;
+use crate::times::host_samples::SampledMoment;
 use crate::times::parts::RankSteps;
 
 const MOST_LINES: usize = 5;
@@ -53,12 +54,17 @@ impl<'a> LineTally<'a> {
     /// Counts the samples of the rank at the index `rank` in one span, each with this `weight`. A negative weight takes
     /// off what a punctual rank does too.
     pub fn add(&mut self, rank: usize, span: usize, weight: f64) {
+        self.add_at(|moment| moment.line, rank, span, weight);
+    }
+
+    /// Like [`LineTally::add`], but counts each sample at the line that `line_of` gives.
+    pub fn add_at(&mut self, line_of: fn(&SampledMoment) -> Option<u32>, rank: usize, span: usize, weight: f64) {
         let samples = &self.ranks[rank].samples;
         let counts = &mut self.counts[rank];
         counts.resize(samples.lines.len(), LineCounts::default());
         let weight_if = |holds: bool| if holds { weight } else { 0.0 };
         for moment in samples.in_span(span) {
-            if let Some(line) = moment.line {
+            if let Some(line) = line_of(moment) {
                 counts[line as usize] += LineCounts {
                     all: weight,
                     with_an_idle_gpu: weight_if(moment.is_idle == Some(true)),
@@ -72,7 +78,16 @@ impl<'a> LineTally<'a> {
     /// that all its steps were traced, all samples count.
     pub fn finish(self) -> Vec<BlamedLine> {
         let has_idle_samples = self.counts.iter().flatten().any(|counts| counts.with_an_idle_gpu > 0.0);
-        let blame = |counts: &LineCounts| if has_idle_samples { counts.with_an_idle_gpu } else { counts.all };
+        self.blamed(|counts| if has_idle_samples { counts.with_an_idle_gpu } else { counts.all }, 0.0)
+    }
+
+    /// The lines with most samples, whatever the GPU did, with their shares of `time_ns`.
+    pub fn finish_as_shares_of(self, time_ns: f64) -> Vec<BlamedLine> {
+        self.blamed(|counts| counts.all, time_ns / hosts::INTERVAL.as_nanos() as f64)
+    }
+
+    /// The lines with most `blame`. Their shares are of the blame of all lines, or of `least_of_all` if that is more.
+    fn blamed(self, blame: impl Fn(&LineCounts) -> f64, least_of_all: f64) -> Vec<BlamedLine> {
         let mut by_line = BTreeMap::<&HostLine, LineCounts>::new();
         for (rank, counts) in self.ranks.iter().zip(&self.counts) {
             for (line, counts) in rank.samples.lines.iter().zip(counts) {
@@ -80,7 +95,7 @@ impl<'a> LineTally<'a> {
             }
         }
         by_line.retain(|_, counts| blame(counts) > 0.0);
-        let all: f64 = by_line.values().map(blame).sum();
+        let all = by_line.values().map(&blame).sum::<f64>().max(least_of_all);
         // A comprehension is a function of its own on the same line. Only a native site is told by its function.
         let mut by_site = BTreeMap::<_, Vec<(&HostLine, LineCounts)>>::new();
         for (line, counts) in by_line {

@@ -220,12 +220,17 @@ impl CauseMaker<'_> {
         Cause { kind, share: self.share(time_ns), ranks: Vec::new(), lines: Vec::new(), kernel: None }
     }
 
-    /// A cause that blames the late ranks of `delays`, with their lines unless their GPUs were at work meanwhile.
+    /// A cause that blames the late ranks of `delays`, with the lines at which they were late.
     fn blaming(&self, delays: &[Delay], kind: CauseKind, time_ns: f64) -> Cause {
         let is_on_gpus = delays::is_on_the_host(self.ranks, self.stretch, delays) == Some(false);
+        let lines = match kind {
+            _ if !is_on_gpus => delays::lines_of(self.ranks, delays),
+            CauseKind::Pause { .. } => delays::lines_only_in(self.ranks, delays),
+            _ => Vec::new(),
+        };
         Cause {
             ranks: Vec::from_iter(BTreeSet::from_iter(delays.iter().map(|delay| self.ranks[delay.rank].rank))),
-            lines: if is_on_gpus { Vec::new() } else { delays::lines_of(self.ranks, delays) },
+            lines,
             ..self.plain(kind, time_ns)
         }
     }

@@ -8,6 +8,7 @@
 //!
 //! Phases are a view of the record. Time that belongs to none is accounted for all the same.
 
+mod choice;
 mod markers;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,8 @@ use crate::thresholds::*;
 /// In a long run, phases are looked for only among this many of the latest launches.
 const LATEST_LAUNCHES: usize = 200_000;
 const MOST_PHASES: usize = 4;
+/// No more markers than this are looked for. Some turn out to be layers, or to take next to no time.
+const MOST_MARKERS: usize = 6;
 /// No more than this many patterns in a row are put down to start-up.
 const MOST_START_UP_PATTERNS: usize = 4;
 
@@ -54,12 +57,12 @@ impl Rhythm {
         let Some(end) = launches.iter().map(|launch| launch.end).max() else { return Rhythm::default() };
         // The first launch sets NCCL up, and so is start-up in any case.
         let mut rhythm = Rhythm { during: launches[0].end..end, phases: Vec::new() };
-        let mut first = markers::best(launches);
+        let mut first = choice::marker_of_steps(launches);
         for _ in 0..MOST_START_UP_PATTERNS {
             let Some(after) = first.as_ref().and_then(|marker| end_if_start_up(marker, launches)) else { break };
             launches = &mut launches[after..];
             rhythm.during.start = launches[0].end;
-            first = markers::best(launches);
+            first = choice::marker_of_steps(launches);
         }
         let Some(mut first) = first else { return rhythm };
         first.gaps.drain(..warm_up_steps(&first, launches));
@@ -68,15 +71,16 @@ impl Rhythm {
 
         let least_ns = LEAST_PHASE_SHARE * end.saturating_sub(rhythm.during.start) as f64;
         rhythm.phases.push(Phase { trains: first.reduces_gradients, ..take(&first, launches) });
-        for _ in 1..MOST_PHASES {
-            let Some(marker) = markers::best(launches).filter(|it| it.covered_ns >= least_ns) else { break };
+        for _ in 1..MOST_MARKERS {
+            let Some(marker) = choice::marker_of_steps(launches) else { break };
             let phase = take(&marker, launches);
-            if !are_layers(&marker, &rhythm.phases[0]) {
+            if marker.covered_ns >= least_ns && !are_layers(&marker, &first, launches) {
                 rhythm.phases.push(phase);
             }
         }
         rhythm.phases.retain(|phase| !phase.steps.is_empty());
         rhythm.phases.sort_by_key(|phase| std::cmp::Reverse(phase.time_ns()));
+        rhythm.phases.truncate(MOST_PHASES);
         rhythm
     }
 
@@ -119,10 +123,12 @@ fn take(marker: &Marker, launches: &mut [Launch]) -> Phase {
 }
 
 /// Whether the steps of `marker` are only the layers of those steps of `main` that were not regular, such as the first
-/// after each evaluation. They then reduce gradients, and never last for longer than one such step.
-fn are_layers(marker: &Marker, main: &Phase) -> bool {
+/// after each evaluation. They then end in a call that those steps make too, and never last for longer than one of them.
+fn are_layers(marker: &Marker, main: &Marker, launches: &[Launch]) -> bool {
+    let example = launches[marker.gaps[0].end];
     let mut runs = marker.gaps.chunk_by(|one, next| one.end == next.start);
-    marker.reduces_gradients && runs.all(|run| run[run.len() - 1].end - run[0].start < main.launches)
+    launches[main.usual_step()].iter().any(|launch| launch.is_like(&example))
+        && runs.all(|run| run[run.len() - 1].end - run[0].start < main.launches)
 }
 
 /// If the steps of `marker` are only part of the start-up, as when weights are broadcast or NCCL is warmed up, returns
@@ -135,7 +141,7 @@ fn end_if_start_up(marker: &Marker, launches: &[Launch]) -> Option<usize> {
     let (during, after) = (&launches[marker.gaps[0].start..=last], &launches[last + 1..]);
     // Calls that were made all along are only the beginning of one more step.
     let is_new = |next: Marker| !during.iter().any(|launch| launch.is_like(&after[next.gaps[0].end]));
-    let has_a_successor = || markers::best(after).is_some_and(|next| is_long_over || is_new(next));
+    let has_a_successor = || choice::marker_of_steps(after).is_some_and(|next| is_long_over || is_new(next));
     ((is_long_over || !marker.reduces_gradients) && has_a_successor()).then_some(last + 1)
 }
 

@@ -151,7 +151,7 @@ impl Training {
     }
 }
 
-fn sample_the_host(timed: &mut Timed, stalls: &[(Range<i64>, u32)], random: &mut Random) {
+pub fn sample_the_host(timed: &mut Timed, stalls: &[(Range<i64>, u32)], random: &mut Random) {
     let busy = Cover::of(timed.activity.iter().flat_map(|it| &it.kernels).map(|kernel| kernel.during.clone()));
     let mut writer = HostWriter::default();
     let (mut time, end) = (0, timed.samples.last().unwrap().end());

@@ -21,8 +21,8 @@ use super::lines::{RequestLines, UnwrittenLines};
 use super::overhead::Overhead;
 use crate::base::clock;
 use crate::cuda::driver::{Context, CudaEvent, Driver};
-use crate::state::backend::SeenHost;
 use crate::state::backend::Backlog;
+use crate::state::backend::SeenHost;
 use crate::state::rank::Rank;
 
 #[derive(Default)]

@@ -245,7 +245,8 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
         share(main.share),
     ));
     let other = |it: &PhaseTimes| {
-        format!("{}, {} steps of {}, {}", phase_name(it), it.count, time(it.median_ns), share(it.share))
+        let launches = counted(it.launches as u64, "launch", "launches");
+        format!("{}, {} ({} steps of {launches} and {})", phase_name(it), share(it.share), it.count, time(it.median_ns))
     };
     if !others.is_empty() {
         all.push(format!("Other phases: {}.", Vec::from_iter(others.iter().map(other)).join("; ")));
