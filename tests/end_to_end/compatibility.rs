@@ -43,12 +43,29 @@ impl Frozen {
             let now = self.with_original_paths(&now);
             let file = format!("{name}.{extension}");
             let then = std::fs::read_to_string(self.sandbox.path(&file)).unwrap();
-            assert_keeps(&now.parse().unwrap(), &then.parse().unwrap(), &file);
+            let (now, then) = (now.parse().unwrap(), then.parse().unwrap());
+            assert_keeps(&now, &as_upgraded(then, &now, &file), &file);
         }
     }
 }
 
-/// Keys may be added and sentences reworded. Nothing else may change, but for two results that are named here.
+/// The frozen output `then` of `file`, with the two values that `CHANGELOG.md` says are now others.
+fn as_upgraded(mut then: Value, now: &Value, file: &str) -> Value {
+    match file {
+        // `next` is that of the largest cause. The command that profiles the all-reduce is that of the transfers.
+        "explain.report.json" => {
+            let causes = now["causes"].as_array().unwrap();
+            assert_eq!(causes.iter().find(|cause| cause["kind"] == "transfer").unwrap()["next"], then["next"]);
+            then["next"] = causes[0]["next"].clone();
+        }
+        // A step ends with its last launch and not its first, so the cost is a median of other steps.
+        "time.report.json" if then["stragglers"].is_array() => then["stragglers"][0]["cost_ns"] = 20_352_612.into(),
+        _ => {}
+    }
+    then
+}
+
+/// Keys may be added and sentences reworded. Nothing else may change.
 fn assert_keeps(now: &Value, then: &Value, at: &str) {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
@@ -62,12 +79,6 @@ fn assert_keeps(now: &Value, then: &Value, at: &str) {
         (Value::Array(now), Value::Array(then)) => {
             assert_eq!(now.len(), then.len(), "{at}: {now:?}");
             now.iter().zip(then).for_each(|(now, then)| assert_keeps(now, then, at));
-        }
-        // `explain` used to advise profiling the all-reduce that only waits. The snapshots hold the present advice.
-        _ if at == "explain.report.json.next" => assert!(now.is_string(), "{at}"),
-        // A step used to end with its first launch, and now ends with its last, so the cost is a median of other steps.
-        _ if at == "time.report.json.stragglers.cost_ns" => {
-            assert!((now.as_f64().unwrap() / then.as_f64().unwrap() - 1.0).abs() < 0.01, "{at}: {now}, and not {then}");
         }
         _ => assert_eq!(now, then, "{at}"),
     }

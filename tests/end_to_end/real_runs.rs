@@ -11,10 +11,16 @@ const MOST_BYTES: u64 = 2_000_000;
 
 /// Unpacks the run `name`, and returns its report, which must have no warning.
 fn report(name: &str) -> Value {
+    let report = report_with_any_warnings(name);
+    assert_eq!(report["warnings"], json!([]), "{name}");
+    report
+}
+
+fn report_with_any_warnings(name: &str) -> Value {
     let sandbox = Sandbox::new();
     let archive = format!("{REPOSITORY}/tests/real-runs/{name}.tar.gz");
     sandbox.finish(sandbox.command("tar").args(["-xzf", &archive])).succeeded();
-    let report = sandbox.rangeshim(&format!("report {name} --format json")).succeeded().said_nothing().json();
+    let report = sandbox.rangeshim(&format!("report {name} --format json")).succeeded().json();
     let listed = sandbox.finish(sandbox.command("du").args(["-sb", name])).succeeded().out;
     let bytes: u64 = listed.split_whitespace().next().unwrap().parse().unwrap();
     assert!(bytes < MOST_BYTES * report["ranks"].as_array().unwrap().len() as u64, "{name} has {bytes} bytes");
@@ -71,4 +77,16 @@ fn a_rank_that_evaluates_alone_pauses_at_the_line_that_calls_the_evaluation() {
     let pause = report["causes"].as_array().unwrap().iter().find(|cause| cause["kind"] == "pause").unwrap();
     assert_eq!(json!([pause["ranks"], pause["next"]]), json!([[0], "Read /srv/ml/scripts/nanoGPT/train.py:264"]));
     assert_eq!(report["stragglers"], json!([]));
+}
+
+/// These runs are of `tests/gpu/jobs/hidden.py`, whose step is four equal layers and a loss.
+#[test]
+fn equal_layers_are_not_taken_for_steps() {
+    for (name, step_ms, late) in [("layers-hidden", 48.0, json!(null)), ("layers-late", 67.0, json!(1))] {
+        let report = report_with_any_warnings(name);
+        // The job has left through `_exit`, with the exit code 0.
+        assert!(report["warnings"][0].as_str().unwrap().starts_with("the job ended before the watch"), "{name}");
+        assert!((report["step"]["time_ns"].as_f64().unwrap() / 1e6 / step_ms - 1.0).abs() < 0.1, "{name}");
+        assert_eq!(json!([report["stragglers"][0]["rank"], report["pauses"]]), json!([late, []]), "{name}");
+    }
 }

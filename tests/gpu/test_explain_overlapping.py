@@ -9,6 +9,9 @@ import sys
 import pytest
 from conftest import JOBS
 
+# A shorter copy counts as idle time. One of about this length may count in one trace and not in another.
+BRIEF_COPY_NS = 10_000
+
 pytestmark = pytest.mark.usefixtures("overlapping")
 
 
@@ -50,7 +53,8 @@ def steps_in_trace(file, per_step):
     threads = {call["args"]["correlation"]: call["tid"] for call in calls}
     work = collections.defaultdict(list)
     for event in events:
-        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+        is_a_copy = event.get("cat") in ("gpu_memcpy", "gpu_memset")
+        if event.get("cat") == "kernel" or (is_a_copy and 1000 * event["dur"] >= BRIEF_COPY_NS):
             work[threads[event["args"]["correlation"]]].append(event)
     for own in work.values():
         nccl = sorted((it for it in own if it["name"].startswith("nccl")), key=lambda it: it["args"]["correlation"])
@@ -69,4 +73,4 @@ def test_fsdp_agrees_with_torch_profiler_which_works_afterwards(bench):
     for part in theirs[0]:
         times, ours = [each[part] for each in theirs], statistics.mean(rank[part] for rank in step["ranks"])
         print("against torch.profiler:", part, ours, "in", min(times), statistics.median(times), max(times))
-        assert abs(ours - statistics.median(times)) <= max(times) - min(times)
+        assert abs(ours - statistics.median(times)) <= max(max(times) - min(times), BRIEF_COPY_NS)

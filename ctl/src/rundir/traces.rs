@@ -80,3 +80,18 @@ fn host_and_pid(journal: &Path) -> Option<(&str, u32)> {
     let pid = from_the_right.next()?.parse().ok()?;
     Some((from_the_right.next()?, pid))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_commands_that_share_a_run_directory_just_one_gives_the_orders() {
+        let run = tempfile::tempdir().unwrap();
+        let claims = std::thread::scope(|scope| {
+            let commands = [(); 8].map(|()| scope.spawn(|| claim_orders(run.path())));
+            commands.map(|command| command.join().unwrap())
+        });
+        assert_eq!(claims.iter().filter(|has_claimed| **has_claimed).count(), 1);
+    }
+}

@@ -72,7 +72,7 @@ fn time_in_gaps_ns(marker: &Marker, launches: &[Launch]) -> f64 {
 
 /// How the gaps of an inner marker lie within one gap of a rarer, outer marker.
 struct Nesting {
-    /// How often the inner marker comes.
+    /// How many inner gaps it holds.
     repeats: usize,
     /// How many launches the outer gap has in all.
     launches: usize,
@@ -82,9 +82,11 @@ struct Nesting {
     adds_only_logging: bool,
     /// The share of the rank's own work that `repeats` usual inner gaps hold.
     work_share: f64,
-    /// Whether the inner gap is a single call that comes from several threads or sites, as the all-reduces of a
+    /// Whether the inner gap is a single call that often comes from another thread or site, as the all-reduces of a
     /// tensor-parallel forward and backward pass do.
     is_of_both_passes: bool,
+    /// Whether the inner marker has a thread of its own, as the reductions in a framework's backward pass have.
+    is_on_another_thread: bool,
     time_ns: u64,
 }
 
@@ -94,8 +96,6 @@ impl Nesting {
         let whole = outer.usual_step();
         let places_before = |end: usize| inner.places.partition_point(|at| *at < end);
         let times = places_before(whole.end) - places_before(whole.start);
-        // Logging can split a run in two, and so add a launch of the marker without adding a step.
-        let repeats = times.min((whole.len() + inner.launches / 2) / inner.launches);
         // A marker misses up to one gap at each end of the record.
         let within = || outer.gaps.iter().map(|gap| places_before(gap.end) - places_before(gap.start)).sum::<usize>();
         let holds_most = || 2 * (within() + 2 * times) > inner.places.len();
@@ -103,10 +103,15 @@ impl Nesting {
             return None;
         }
         let (part, whole) = (&launches[inner.usual_step()], &launches[whole]);
+        // Logging can add launches of the marker's kind without adding a step: small ones, or one that splits a run.
+        let alike = |launches: &[Launch]| launches.iter().filter(|launch| launch.is_like(&part[0])).count();
+        let repeats = times.min((whole.len() + part.len() / 2) / part.len()).min(alike(whole).div_ceil(alike(part)));
         let differences = differences(inner, repeats, whole, launches);
         let in_kinds: usize = differences.iter().map(|(_, more)| more.unsigned_abs()).sum();
-        let mut alike = whole.iter().filter(|launch| launch.is_like(&part[0]));
-        let has_two_origins = alike.any(|launch| (launch.thread, launch.site) != (part[0].thread, part[0].site));
+        let origin = |launch: &Launch| (launch.thread, launch.site);
+        let from_elsewhere =
+            whole.iter().filter(|launch| launch.is_like(&part[0]) && origin(launch) != origin(&part[0]));
+        let has_two_origins = GAP_SLACK_PART * from_elsewhere.count() > alike(whole);
         Some(Nesting {
             repeats,
             launches: whole.len(),
@@ -114,6 +119,7 @@ impl Nesting {
             adds_only_logging: differences.iter().all(|(kind, more)| *more > 0 && kind.may_be_logging()),
             work_share: (repeats as f64 * inner.work_ns(launches) + 1.0) / (outer.work_ns(launches) + 1.0),
             is_of_both_passes: inner.launches == 1 && has_two_origins,
+            is_on_another_thread: whole.iter().any(|launch| launch.thread != part[0].thread),
             time_ns: outer.step_ns,
         })
     }
@@ -130,7 +136,12 @@ impl Nesting {
     }
 
     fn is_logging(&self) -> bool {
-        self.adds_only_logging
+        // A few equal layers and a loss make the same calls as a few steps and a log. Jobs often log at every fifth step,
+        // and seldom after other small numbers of them.
+        let may_be_steps =
+            self.repeats >= FEWEST_STEPS_BETWEEN_EVALUATIONS || self.repeats == 5 || self.is_on_another_thread;
+        may_be_steps
+            && self.adds_only_logging
             && (1..=MOST_LOGGING_LAUNCHES).contains(&self.differing)
             && self.work_share >= NEARLY_AS_MUCH_COVERED
             && !self.is_of_both_passes

@@ -52,6 +52,13 @@ fn evaluations_between_steps_are_a_second_phase() {
 }
 
 #[test]
+fn a_few_equal_layers_and_a_loss_are_one_step_but_five_steps_and_a_log_are_five() {
+    let found =
+        |repeats| phases(&rhythm([vec![(10, AllReduce, LARGE); repeats], vec![(0, AllReduce, 4)]].concat().repeat(30)));
+    assert_eq!([4, 5, 6].map(found), [[(5, 40, true)], [(1, 10, true)], [(7, 60, true)]]);
+}
+
+#[test]
 fn two_calls_or_none_make_no_phase() {
     assert!(rhythm([]).phases.is_empty() && rhythm([(1, AllReduce, 4); 2]).phases.is_empty());
 }

@@ -25,16 +25,15 @@ fn draw_blocks(random: &mut Random) -> Vec<Block> {
     (0..2 + random.below(3)).map(|_| block(random)).collect()
 }
 
-/// Whether a job whose steps are the repeats of one block would make just the same calls: if all other calls are small
-/// gathers and all-reduces, as those of logging are, or if they are few beside twelve repeats, as those of a checkpoint are.
+/// Whether a job whose steps are twelve repeats of one block would make just the same calls: if all other calls are small
+/// gathers and all-reduces, as those of logging are, but for as few as a checkpoint makes.
 fn may_be_many_steps(blocks: &[Block]) -> bool {
-    blocks.iter().enumerate().filter(|(_, (_, repeats))| *repeats > 1).any(|(at, (calls, repeats))| {
+    blocks.iter().enumerate().filter(|(_, (_, repeats))| *repeats == 12).any(|(at, (calls, _))| {
         let others = blocks.iter().enumerate().filter(|(other, _)| *other != at);
-        let others = Vec::from_iter(others.flat_map(|(_, (calls, repeats))| calls.repeat(*repeats)));
+        let others = others.flat_map(|(_, (calls, repeats))| calls.repeat(*repeats));
         let largest = calls.iter().map(|(_, size)| *size).max().unwrap();
         let may_log = |(op, size): &(Op, u64)| *size < largest && [Op::AllGather, Op::AllReduce].contains(op);
-        let checkpoints = others.iter().filter(|call| !may_log(call)).count();
-        checkpoints == 0 || (*repeats == 12 && checkpoints <= 2 * calls.len())
+        others.filter(|call| !may_log(call)).count() <= 2 * calls.len()
     })
 }
 
@@ -62,8 +61,8 @@ fn blames(cause: &Cause, late: usize) -> bool {
     cause.ranks.iter().map(|rank| rank.number as usize).eq([late]) && (cause.share - 0.66).abs() < 0.1
 }
 
-/// Checks that the first cause `is_right` for `percent` of random steps, each given by its blocks and by its calls.
-fn assert_for(percent: usize, is_right: impl Fn(&[Block], &[(Op, u64)], &mut Random) -> bool) {
+/// Checks that the first cause `is_right` for 99 of 100 random steps, each given by its blocks and by its calls.
+fn assert_for_nearly_all(is_right: impl Fn(&[Block], &[(Op, u64)], &mut Random) -> bool) {
     let is_missed = |seed: &u32| {
         let mut random = Random::new(*seed);
         let blocks = draw_blocks(&mut random);
@@ -72,12 +71,12 @@ fn assert_for(percent: usize, is_right: impl Fn(&[Block], &[(Op, u64)], &mut Ran
     };
     let missed = Vec::from_iter((0..JOBS).filter(is_missed));
     println!("missed: {missed:?}");
-    assert!(100 * missed.len() <= (100 - percent) * JOBS as usize);
+    assert!(100 * missed.len() <= JOBS as usize);
 }
 
 #[test]
 fn a_rank_that_is_late_once_in_each_step_is_a_straggler_whatever_calls_follow_the_forward_pass() {
-    assert_for(99, |_, step, random| {
+    assert_for_nearly_all(|_, step, random| {
         let late = random.below(2);
         let cause = first_cause(step, step.len() as i64, late, random);
         cause.kind == CauseKind::Straggler && blames(&cause, late)
@@ -86,7 +85,7 @@ fn a_rank_that_is_late_once_in_each_step_is_a_straggler_whatever_calls_follow_th
 
 #[test]
 fn it_is_one_too_where_only_the_calls_show_the_step_unless_they_are_those_of_many_steps() {
-    assert_for(99, |blocks, step, random| {
+    assert_for_nearly_all(|blocks, step, random| {
         let cause = first_cause(step, 0, 1, random);
         // Of a job that makes many steps with the same calls, it is true that the rank pauses.
         let may_pause = may_be_many_steps(blocks) && matches!(cause.kind, CauseKind::Pause { .. });
@@ -96,8 +95,8 @@ fn it_is_one_too_where_only_the_calls_show_the_step_unless_they_are_those_of_man
 
 #[test]
 fn a_rank_that_stalls_whenever_the_job_logs_pauses_whatever_the_step_holds() {
-    assert_for(98, |_, step, random| {
-        let (late, every) = (random.below(2), [4, 5, 10, 20][random.below(4)]);
+    assert_for_nearly_all(|_, step, random| {
+        let (late, every) = (random.below(2), [5, 8, 10, 20][random.below(4)]);
         let mut job = PlayedJob::new(3, 0);
         for number in 1..=6 * every + 3 {
             for (at, &(op, size)) in step.iter().enumerate() {

@@ -78,7 +78,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
             let how = match exit_code {
                 Some(code) => format!("crashed, with exit code {code},"),
                 None if !killed.is_empty() => {
-                    format!("crashed or was killed, on {},", names.ranks(killed.iter().copied()))
+                    format!("crashed, was killed or called _exit, on {},", names.ranks(killed.iter().copied()))
                 }
                 None => "ended".into(),
             };
