@@ -58,7 +58,8 @@ class Job:
         print(f"{phase}:{seconds}", file=self.process.stdin, flush=True)
         line = next(line for line in self.process.stdout if line.startswith("starts "))
         starts: list[int] = json.loads(line.removeprefix("starts "))[phase]
-        return starts
+        # A hiccup of the host can leave a short burst with a single step, which has no time.
+        return starts if len(starts) > 1 else self.starts(phase, seconds)
 
     def explain(self) -> float:
         """Runs steps until they have been traced, and returns their time inside the window."""

@@ -122,6 +122,7 @@ impl<'a> LineFinder<'a> {
     /// next to only where they are among `within`. That is the call with which the job does what it does only then.
     pub fn parts_only_within(&self, all: &[u32], within: &[u32]) -> Vec<Option<u32>> {
         let callers = Vec::from_iter(self.record.stacks());
+        // A stack's number is higher than its caller's, so one pass from the last adds each count to all outer parts.
         let count_with_callers = |stacks: &[u32]| {
             let mut counts = vec![0u32; callers.len() + 1];
             stacks.iter().filter(|stack| **stack as usize <= callers.len()).for_each(|it| counts[*it as usize] += 1);

@@ -5,11 +5,11 @@
 //! small call:
 //!
 //! ```text
-//! the longer pattern         beside its repeats of `g r`, it has    so the step is
-//! (g r)×10 l                 small calls: logging                   g r
-//! (g r)×50 g×20, in 5 s      other calls, but seldom: an evaluation g r
-//! g×6 (g r)×6, in 0.1 s      other calls, and often: a forward pass the longer pattern
-//! (g r)×10 l, after a gap    the rank's own work: a forward pass    the longer pattern
+//! the longer pattern       beside its repeats, it has                the step is
+//! (g r)×10 l               small calls: logging                      g r
+//! (g r)×50 g×20, in 5 s    other calls, seldom: an evaluation        g r
+//! g×6 (g r)×6, in 0.1 s    other calls, often: a forward pass        the longer pattern
+//! (g r)×10 l               much of the rank's work: a forward pass   the longer pattern
 //! ```
 
 use std::cmp::{Ordering, Reverse};

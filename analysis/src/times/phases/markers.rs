@@ -150,28 +150,33 @@ pub fn candidates(launches: &[Launch]) -> Vec<Marker> {
             }
         }
     }
-    let mut kinds = Vec::from_iter(kinds.into_iter().map(|((_, size, _), places)| (places, false, size.is_some())));
+    let sorting = |size: Option<u64>| if size.is_some() { Sorting::BySize } else { Sorting::Plain };
+    let mut kinds = Vec::from_iter(kinds.into_iter().map(|((_, size, _), places)| (places, sorting(size))));
     // Where two ways of sorting give the same launches, the plainer one stays.
-    let tidy = |kinds: &mut Vec<(Vec<usize>, bool, bool)>| {
-        kinds.retain(|(places, ..)| places.len() > FEWEST_REGULAR_GAPS);
+    let tidy = |kinds: &mut Vec<(Vec<usize>, Sorting)>| {
+        kinds.retain(|(places, _)| places.len() > FEWEST_REGULAR_GAPS);
         kinds.sort_unstable();
         kinds.dedup_by(|one, other| one.0 == other.0);
     };
     tidy(&mut kinds);
-    let runs = kinds.iter().flat_map(|(places, ..)| successors(ends_of_runs(places), |ends| ends_of_runs(ends)));
-    kinds.extend(Vec::from_iter(runs.map(|ends| (ends, true, true))));
+    // Runs can come in runs themselves, as layers do in micro-batches.
+    let runs = kinds.iter().flat_map(|(places, _)| successors(ends_of_runs(places), |ends| ends_of_runs(ends)));
+    kinds.extend(Vec::from_iter(runs.map(|ends| (ends, Sorting::EndsOfRuns))));
     tidy(&mut kinds);
     let mut counts = LaunchCounts::of(launches);
-    let marker = |(places, ends_runs, must_be_exact): (Vec<usize>, bool, bool)| {
-        let marker = Marker { ends_runs, ..counts.marker(&places, must_be_exact)? };
-        // Two runs that are followed by a long break would otherwise make one step of all that lies between their ends.
-        (!ends_runs || 3 * marker.gaps.len() >= 2 * places.len().saturating_sub(1)).then_some(marker)
-    };
-    kinds.into_iter().filter_map(marker).collect()
+    kinds.into_iter().filter_map(|(places, sorting)| counts.marker(&places, sorting)).collect()
 }
 
-/// Those of the indices `places` after which comes a longer gap than the short ones, which are a third of all or more.
-/// `None` if there are too few such to make a marker.
+/// How the launches of one kind were picked, the plainest way first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Sorting {
+    Plain,
+    BySize,
+    EndsOfRuns,
+}
+
+/// Those of the launches at the indices `places` that end a run: the gap after them is longer than a third of all gaps
+/// are. `None` if they are too few to make a marker.
 fn ends_of_runs(places: &[usize]) -> Option<Vec<usize>> {
     let mut gaps = Vec::from_iter(places.windows(2).map(|pair| pair[1] - pair[0]));
     let third = gaps.len() / 3;
@@ -219,8 +224,8 @@ impl LaunchCounts<'_> {
 
     /// The marker that the launches at the indices `places` make, if enough of their gaps are regular. Among many
     /// random sizes some recur at nearly equal gaps by chance, and so do ends of runs, so
-    /// the gaps of those kinds `must_be_exact`.
-    fn marker(&mut self, places: &[usize], must_be_exact: bool) -> Option<Marker> {
+    /// the gaps of any `sorting` but the plain one must be more exact.
+    fn marker(&mut self, places: &[usize], sorting: Sorting) -> Option<Marker> {
         let launches = self.launches;
         let size = median(places.iter().map(|at| launches[*at].size))?;
         let scale = 1 << size.max(1).ilog2();
@@ -233,7 +238,8 @@ impl LaunchCounts<'_> {
         gaps.retain(|gap| self.taken_before[gap.start] == self.taken_before[gap.end]);
         let usual_large = median(gaps.iter().map(large_in))?;
         let usual_all = median(gaps.iter().map(Range::len))?;
-        let slack = (usual_large / GAP_SLACK_PART).min(if must_be_exact { GAP_SLACK_BY_SIZE } else { usize::MAX });
+        let slack =
+            (usual_large / GAP_SLACK_PART).min(if sorting == Sorting::Plain { usize::MAX } else { GAP_SLACK_BY_SIZE });
         let slack_of_all = (usual_all / GAP_SLACK_PART).max(MOST_LOGGING_LAUNCHES);
         gaps.retain(|gap| {
             large_in(gap).abs_diff(usual_large) <= slack && gap.len().abs_diff(usual_all) <= slack_of_all
@@ -245,10 +251,12 @@ impl LaunchCounts<'_> {
             covered_ns: gaps.iter().map(|gap| time_of(gap).min(step_ns)).fold(0, u64::saturating_add) as f64,
             launches: median(gaps.iter().map(Range::len))?,
             places: places.to_vec(),
-            ends_runs: false,
+            ends_runs: sorting == Sorting::EndsOfRuns,
             gaps,
         };
-        let is_mostly_regular = 2 * marker.gaps.len() >= places.len();
+        // Two runs with a long break after them have one regular gap in two, and are no step.
+        let is_mostly_regular = 2 * marker.gaps.len() >= places.len()
+            && (!marker.ends_runs || 3 * marker.gaps.len() >= 2 * (places.len() - 1));
         (marker.gaps.len() >= FEWEST_REGULAR_GAPS && is_mostly_regular).then_some(marker)
     }
 }

@@ -248,3 +248,23 @@ fn the_time_between_two_bursts_of_timed_calls_is_left_out() {
     // Of the other 14 s, the first step and those that the rest cuts short are left out too.
     assert!((12_000..14_000).contains(&(watch.watched_ns as i64 / MS)), "{}", watch.watched_ns);
 }
+
+#[test]
+fn a_pause_on_a_busy_gpu_gets_a_line_only_if_the_rank_is_not_at_that_line_in_other_steps() {
+    for (line, expected) in [(FAULTY_LINE, vec![Some(FAULTY_LINE)]), (USUAL_LINE, vec![])] {
+        let mut job = PlayedJob::new(2, 0);
+        let mut pauses = [Vec::new(), Vec::new()];
+        for step in 1..=100 {
+            (0..2).for_each(|rank| job.compute(rank, "gemm", 1, 50 * MS));
+            if step % 20 == 10 {
+                pauses[1].push((job.now[1]..job.now[1] + 1000 * MS, line));
+                job.compute(1, "gemm", 1, 1000 * MS);
+            }
+            job.collective(Op::AllReduce, &[0, 1], MS);
+        }
+        job.ranks.iter_mut().zip(&pauses).for_each(|(timed, own)| sample_the_host(timed, own, &mut Random::new(0)));
+        let causes = RecordedJob::of(&job).study().1.watch.unwrap().causes;
+        let pause = causes.iter().find(|cause| matches!(cause.kind, CauseKind::Pause { .. })).unwrap();
+        assert_eq!(Vec::from_iter(pause.lines.iter().map(|blamed| blamed.line.site.line)), expected);
+    }
+}
