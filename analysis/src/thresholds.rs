@@ -166,6 +166,8 @@ pub const LEAST_LINE_SHARE: f64 = 0.05;
 
 /// A line is a stall if the host launches a kernel in less than this share of its samples there.
 pub const MOST_LAUNCHING_IN_A_STALL: f64 = 0.1;
+/// A call belongs to a job's unusually long steps alone if this share of its samples falls in them.
+pub const EXCLUSIVE_SHARE: f64 = 0.9;
 /// A copy that takes less than this is all latency, like that of `.item()`. It counts as idle time, which the host causes.
 pub const BRIEF_COPY_NS: u64 = 10_000;
 /// CUPTI's times for the GPU may be this far behind the host's, so that a kernel seems to start before its launch.
@@ -234,5 +236,3 @@ pub const NEAR_PEAK_PERCENT: f64 = 70.0;
 /// If the shares of the warp stall reasons add up to more than this percentage, they come from passes of counter
 /// collection that did not do the same work.
 pub const MOST_STALL_PERCENT: f64 = 115.0;
-/// A call belongs to a job's unusually long steps alone if this share of its samples falls in them.
-pub const EXCLUSIVE_SHARE: f64 = 0.9;

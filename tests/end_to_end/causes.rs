@@ -135,12 +135,10 @@ fn a_bad_length_of_the_watch_is_refused_before_the_job_starts() {
     assert!(!sandbox.path("started").exists() && !sandbox.path("policy").exists());
 }
 
-#[test]
-fn a_short_pipeline_that_reduces_nothing_is_traced_and_its_slow_stage_is_named() {
-    let forward = "0/busy:2 0/send:1000:1 1/recv:1000:0 1/busy:2 ".repeat(3);
-    let backward = "1/busy:2 1/send:1000:0 0/recv:1000:1 0/busy:2 ".repeat(3);
+/// Checks that a pipeline of two stages that runs `script` is traced, and that its second stage is the straggler.
+#[track_caller]
+fn assert_traced_with_a_slow_second_stage(script: &str) {
     let sandbox = with_cupti();
-    let script = format!("{forward} {backward} sync 1/busy:80 sync ").repeat(50);
     let arguments = format!("explain --format json -- JOB {script}");
     let report = sandbox.finish(&mut command(&sandbox, &arguments)).succeeded().json();
     assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(2), "{}", report["warnings"]);
@@ -148,13 +146,16 @@ fn a_short_pipeline_that_reduces_nothing_is_traced_and_its_slow_stage_is_named()
 }
 
 #[test]
+fn a_short_pipeline_that_reduces_nothing_is_traced_and_its_slow_stage_is_named() {
+    let forward = "0/busy:2 0/send:1000:1 1/recv:1000:0 1/busy:2 ".repeat(3);
+    let backward = "1/busy:2 1/send:1000:0 0/recv:1000:1 0/busy:2 ".repeat(3);
+    assert_traced_with_a_slow_second_stage(&format!("{forward} {backward} sync 1/busy:80 sync ").repeat(50));
+}
+
+#[test]
 fn a_pipeline_whose_hosts_are_many_steps_ahead_of_their_gpus_is_traced() {
     let forward = "0/busy:1 0/send:1000:1 1/recv:1000:0 1/busy:1 ".repeat(3);
     let backward = "1/busy:1 1/send:1000:0 0/recv:1000:1 0/busy:1 ".repeat(3);
-    let sandbox = with_cupti();
-    let script = format!("sleep:30 {forward} 1/busy:100 {backward} ").repeat(60);
-    let arguments = format!("explain --format json -- JOB {script} sync");
-    let report = sandbox.finish(&mut command(&sandbox, &arguments)).succeeded().json();
-    assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(2), "{}", report["warnings"]);
-    assert_eq!(json!([report["causes"][0]["kind"], report["causes"][0]["ranks"]]), json!(["straggler", [1]]));
+    let steps = format!("sleep:30 {forward} 1/busy:100 {backward} ").repeat(60);
+    assert_traced_with_a_slow_second_stage(&format!("{steps} sync"));
 }

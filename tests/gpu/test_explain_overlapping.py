@@ -9,7 +9,7 @@ import sys
 import pytest
 from conftest import JOBS
 
-# A shorter copy counts as idle time. One of about this length may count in one trace and not in another.
+# `explain` counts a copy that is shorter than this as idle time.
 BRIEF_COPY_NS = 10_000
 
 pytestmark = pytest.mark.usefixtures("overlapping")
@@ -73,4 +73,4 @@ def test_fsdp_agrees_with_torch_profiler_which_works_afterwards(bench):
     for part in theirs[0]:
         times, ours = [each[part] for each in theirs], statistics.mean(rank[part] for rank in step["ranks"])
         print("against torch.profiler:", part, ours, "in", min(times), statistics.median(times), max(times))
-        assert abs(ours - statistics.median(times)) <= max(max(times) - min(times), BRIEF_COPY_NS)
+        assert abs(ours - statistics.median(times)) <= max(times) - min(times)

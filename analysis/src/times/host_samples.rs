@@ -2,19 +2,26 @@
 
 use std::ops::{AddAssign, Range};
 
-use rangeshim_protocol::hosts::{self, HostRecord};
+use rangeshim_protocol::hosts::{self, HostRecord, HostSample};
 use rangeshim_timeline::median;
 
 use super::host_lines::{HostLine, LineFinder, Purpose};
 use crate::thresholds::{FEWEST_HOST_SAMPLES, LEAST_SAMPLED_SHARE};
 
-const INTERVAL_NS: f64 = hosts::INTERVAL.as_nanos() as f64;
+pub const INTERVAL_NS: f64 = hosts::INTERVAL.as_nanos() as f64;
+
+/// The samples that were taken `during` a time. `samples` must be in order of time.
+pub fn samples_within<'a>(samples: &'a [HostSample], during: &Range<i64>) -> &'a [HostSample] {
+    let later = &samples[samples.partition_point(|sample| sample.time < during.start)..];
+    &later[..later.partition_point(|sample| sample.time < during.end)]
+}
 
 #[derive(Clone, Copy)]
 pub struct SampledMoment {
     /// An index into [`RankSamples::lines`].
     pub line: Option<u32>,
-    /// Likewise for the outermost line on the stack that the rank runs only in its unusually long spans, if there is one.
+    /// The index into [`RankSamples::lines`] of the outermost line on the sample's stack that the rank runs only in its
+    /// unusually long spans, such as the call of an evaluation.
     pub occasional_line: Option<u32>,
     /// Whether the GPU was idle. `None` if that is not known, or if one of NCCL's kernels had the GPU to itself.
     pub is_idle: Option<bool>,
@@ -26,7 +33,7 @@ pub struct SampledMoment {
 pub struct RankSamples {
     pub lines: Vec<HostLine>,
     moments: Vec<SampledMoment>,
-    /// For each span of the watched time, the indices into `moments` of the samples that were taken in it.
+    /// Which of `moments` were sampled in each span of the watch, indexed by the span.
     of_spans: Vec<Range<u32>>,
 }
 
@@ -48,11 +55,7 @@ impl RankSamples {
                 sample.stack = next_launch;
             }
         }
-        let within = |span: &Range<i64>| {
-            let from = samples.partition_point(|sample| sample.time < span.start);
-            let end = span.end;
-            samples[from..].iter().take_while(move |sample| sample.time < end)
-        };
+        let within = |span: &Range<i64>| samples_within(&samples, span).iter();
         let length = |span: &Range<i64>| span.end.abs_diff(span.start);
         let usual_ns = median(spans.iter().map(length)).unwrap_or(0);
         let stacks_in_spans_over = |least_ns: u64| {
@@ -60,7 +63,7 @@ impl RankSamples {
             Vec::from_iter(spans.flat_map(within).map(|sample| sample.stack))
         };
         let [in_all, in_long_spans] = [0, usual_ns.saturating_add(usual_ns / 2)].map(stacks_in_spans_over);
-        let occasional = finder.parts_only_within(&in_all, &in_long_spans);
+        let occasional = finder.occasional_calls(&in_all, &in_long_spans);
         let mut moments = Vec::new();
         let mut of_spans = Vec::new();
         for span in spans {

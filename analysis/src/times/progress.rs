@@ -21,7 +21,7 @@ pub struct WatchProgress {
     pub steps: Option<SeenSteps>,
     /// The end of the rank's latest launch, by its own clock.
     pub now: i64,
-    /// In how many different seconds since start-up the rank has made a launch.
+    /// The number of seconds since start-up in which the rank has made at least one launch.
     pub active_seconds: u64,
 }
 

@@ -58,7 +58,7 @@ impl Span {
 
 /// The time after start-up in which every rank of a set of connected ranks was timed.
 pub struct Stretch {
-    /// In order of time. There is at least one.
+    /// The spans that the time is cut into, earliest first. There is at least one.
     pub spans: Vec<Span>,
     /// The phases that `spans` refer to, without their steps.
     pub phases: Vec<Phase>,
@@ -67,8 +67,8 @@ pub struct Stretch {
     /// The indices of the spans in which the job's step is studied closely. They are of one phase, and are its traced
     /// ones if it has any.
     pub studied: Vec<usize>,
-    /// Those of `studied` whose step time is nearest to the median, the nearest first. The parts of a step are averaged
-    /// over these.
+    /// The indices of the studied spans whose step time is nearest to the median, the nearest first. The parts of a step
+    /// are averaged over these spans.
     pub typical: Vec<usize>,
     /// How long the job had been making timed calls when the first span began.
     pub start_up_ns: u64,
@@ -284,7 +284,8 @@ fn merged(spans: Vec<Span>, most: usize) -> Vec<Span> {
     spans.chunk_by(are_alike).flat_map(|run| run.chunks(steps_in_a_span)).map(join).collect()
 }
 
-/// Those of the `places` in `spans` that hold the `wanted` steps whose time is nearest to the median, the nearest first.
+/// Picks the spans whose step time is nearest to the median, until they hold `wanted` steps. `places` are the indices into
+/// `spans` to pick from. Returns the picked indices, the nearest first.
 fn nearest_to_the_median(spans: &[Span], places: &[usize], wanted: usize) -> Vec<usize> {
     let usual_ns = median(places.iter().map(|at| spans[*at].step_ns())).unwrap_or(0);
     let mut nearest = places.to_vec();

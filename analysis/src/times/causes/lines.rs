@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
-use rangeshim_protocol::{Site, hosts};
+use rangeshim_protocol::Site;
 
 use crate::thresholds::{LEAST_LINE_SHARE, MOST_LAUNCHING_IN_A_STALL};
 use crate::times::host_lines::HostLine;
-use crate::times::host_samples::SampledMoment;
+use crate::times::host_samples::{INTERVAL_NS, SampledMoment};
 use crate::times::parts::RankSteps;
 
 const MOST_LINES: usize = 5;
@@ -83,7 +83,7 @@ impl<'a> LineTally<'a> {
 
     /// The lines with most samples, whatever the GPU did, with their shares of `time_ns`.
     pub fn finish_as_shares_of(self, time_ns: f64) -> Vec<BlamedLine> {
-        self.blamed(|counts| counts.all, time_ns / hosts::INTERVAL.as_nanos() as f64)
+        self.blamed(|counts| counts.all, time_ns / INTERVAL_NS)
     }
 
     /// The lines with most `blame`. Their shares are of the blame of all lines, or of `least_of_all` if that is more.

@@ -27,8 +27,8 @@ pub struct Standards<'a> {
     traced: &'a [usize],
     /// The rank of median speed among those that are not slow.
     usual: &'a RankSteps,
-    /// For each mix of kernels (`KernelTimes::workload`), the rank of median speed among those that run it and are not
-    /// slow.
+    /// The rank of median speed among the punctual ranks that run the same mix of kernels, keyed by that mix
+    /// (`KernelTimes::workload`).
     by_workload: HashMap<u64, &'a RankSteps>,
 }
 

@@ -29,6 +29,7 @@ use rangeshim_timeline::steps::tokens;
 use rustc_hash::FxHashMap;
 
 use crate::thresholds::*;
+use crate::times::host_samples::samples_within;
 use crate::times::timed::Timed;
 
 /// One timed launch, with what tells it from launches of other kinds.
@@ -43,7 +44,8 @@ pub struct Launch {
     pub thread: u32,
     /// Stands for the call's site. It is equal for all launches unless nearly all have a site.
     pub site: u32,
-    /// For how long the rank has worked by itself since its first launch: outside NCCL, and not stalled.
+    /// A running total of the rank's own work up to this launch: its time outside NCCL's kernels, less the time in which
+    /// its host was stalled.
     pub worked_ns: u64,
     /// Set once the launch is part of a step of some phase.
     pub is_taken: bool,
@@ -87,8 +89,7 @@ pub fn launches(timed: &Timed, samples: &[&Sample]) -> Vec<Launch> {
 
 /// The length of `during`, less the share in which the host's `samples` show an idle GPU and no launches.
 fn work_ns(samples: &[HostSample], during: Range<i64>) -> u64 {
-    let later = &samples[samples.partition_point(|sample| sample.time < during.start)..];
-    let within = &later[..later.partition_point(|sample| sample.time < during.end)];
+    let within = samples_within(samples, &during);
     let stalled = within.iter().filter(|it| it.state.is_gpu_idle == Some(true) && !it.state.is_launching).count();
     (during.end.saturating_sub(during.start) as f64 * (1.0 - stalled as f64 / within.len().max(1) as f64)) as u64
 }
@@ -175,8 +176,9 @@ enum Sorting {
     EndsOfRuns,
 }
 
-/// Those of the launches at the indices `places` that end a run: the gap after them is longer than a third of all gaps
-/// are. `None` if they are too few to make a marker.
+/// Finds the last launch of each run of one kind, such as the third of three sends in a row. `places` are the indices of
+/// all launches of that kind. A run ends where the gap to the next is longer than the shortest third of the gaps. Returns
+/// `None` if there are too few runs to make a marker.
 fn ends_of_runs(places: &[usize]) -> Option<Vec<usize>> {
     let mut gaps = Vec::from_iter(places.windows(2).map(|pair| pair[1] - pair[0]));
     let third = gaps.len() / 3;
@@ -190,14 +192,14 @@ struct LaunchCounts<'a> {
     launches: &'a [Launch],
     /// Half of all reduced bytes are in reductions of this size or more.
     large_reduction: u64,
-    /// For each index into `launches`, how many earlier launches are already part of some phase's steps.
+    /// A running count of the launches that are already part of some phase's steps, indexed like `launches`.
     taken_before: Vec<u32>,
     /// Running counts of the launches that are not small beside a size, keyed by that size, which is a power of two.
     /// Each list says, for each index into `launches`, how many such launches come before it.
     large_before: BTreeMap<u64, Vec<u32>>,
 }
 
-/// For each index up to the number of `launches`, how many before it are `counted`.
+/// Returns a list whose entry `n` says how many of the first `n` `launches` are `counted`.
 fn running_count(launches: &[Launch], counted: impl Fn(&Launch) -> bool) -> Vec<u32> {
     let mut counts = vec![0];
     launches.iter().for_each(|launch| counts.push(counts[counts.len() - 1] + u32::from(counted(launch))));
@@ -223,8 +225,8 @@ impl LaunchCounts<'_> {
     }
 
     /// The marker that the launches at the indices `places` make, if enough of their gaps are regular. Among many
-    /// random sizes some recur at nearly equal gaps by chance, and so do ends of runs, so
-    /// the gaps of any `sorting` but the plain one must be more exact.
+    /// random sizes some recur at nearly equal gaps by chance, and so do ends of runs. So the gaps of any `sorting` but
+    /// the plain one must be more exact.
     fn marker(&mut self, places: &[usize], sorting: Sorting) -> Option<Marker> {
         let launches = self.launches;
         let size = median(places.iter().map(|at| launches[*at].size))?;

@@ -21,7 +21,7 @@ use self::markers::{Launch, Marker};
 use super::timed::Timed;
 use crate::thresholds::*;
 
-/// In a long run, phases are looked for only among this many of the latest launches.
+/// Phases are looked for among at most this many of a rank's latest launches, which bounds the time for a long run.
 const LATEST_LAUNCHES: usize = 200_000;
 const MOST_PHASES: usize = 4;
 /// No more markers than this are looked for. Some turn out to be layers, or to take next to no time.
