@@ -119,6 +119,11 @@ impl Marker {
         later.iter().chain(earlier).filter(|gap| gap.len() == self.launches).cloned()
     }
 
+    /// Whether two thirds of the marker's gaps are regular, which is more than gaps of random lengths tend to be.
+    pub fn is_steady(&self) -> bool {
+        3 * self.gaps.len() >= 2 * (self.places.len() - 1)
+    }
+
     /// The indices of the launches in a step that stands for all.
     pub fn usual_step(&self) -> Range<usize> {
         self.usual_gaps().next().unwrap_or_else(|| self.gaps[0].clone())
@@ -184,7 +189,9 @@ fn ends_of_runs(places: &[usize]) -> Option<Vec<usize>> {
     let third = gaps.len() / 3;
     let short = *gaps.select_nth_unstable(third).1;
     let ends = Vec::from_iter(places.windows(2).filter(|pair| pair[1] - pair[0] > short).map(|pair| pair[0]));
-    (ends.len() > FEWEST_REGULAR_GAPS).then_some(ends)
+    // Gaps that only vary by chance, as the lengths of generated texts do, also have a shortest third, but make no runs.
+    let has_equal_gaps = gaps.iter().filter(|gap| **gap == short).count() >= third.max(FEWEST_REGULAR_GAPS + 1);
+    (has_equal_gaps && ends.len() > FEWEST_REGULAR_GAPS).then_some(ends)
 }
 
 /// Counts the launches in any gap quickly.
@@ -257,8 +264,7 @@ impl LaunchCounts<'_> {
             gaps,
         };
         // Two runs with a long break after them have one regular gap in two, and are no step.
-        let is_mostly_regular = 2 * marker.gaps.len() >= places.len()
-            && (!marker.ends_runs || 3 * marker.gaps.len() >= 2 * (places.len() - 1));
+        let is_mostly_regular = 2 * marker.gaps.len() >= places.len() && (!marker.ends_runs || marker.is_steady());
         (marker.gaps.len() >= FEWEST_REGULAR_GAPS && is_mostly_regular).then_some(marker)
     }
 }

@@ -115,3 +115,35 @@ fn a_rank_that_stalls_whenever_the_job_logs_pauses_whatever_the_step_holds() {
         matches!(cause.kind, CauseKind::Pause { .. }) && blames(&cause, late)
     });
 }
+
+#[test]
+fn a_rank_that_is_slow_in_training_between_generations_of_any_length_is_named_wherever_the_record_ends() {
+    let mut missed = Vec::new();
+    for seed in 0..JOBS {
+        let mut random = Random::new(seed);
+        let mut calls = Vec::new();
+        for number in 0..20 {
+            let tokens = if seed % 2 == 0 { 15 + number * number * 7 % 26 } else { 15 + random.below(26) };
+            calls.extend([(1, Op::AllReduce, 128), (0, Op::AllGather, 48)].repeat(tokens));
+            calls.extend([(0, Op::AllGather, 1_200_000), (40, Op::ReduceScatter, 600_000)].repeat(3));
+            calls.push((0, Op::AllReduce, 4));
+        }
+        calls.truncate(calls.len() / 3 + random.below(calls.len() * 2 / 3));
+        let mut job = PlayedJob::new(3, 0);
+        for (milliseconds, op, size) in calls {
+            let noise_percent = if milliseconds < 40 && seed % 4 >= 2 { 60 } else { 3 };
+            for rank in 0..3 {
+                let time = if (milliseconds, rank) == (40, 1) { 100 * MS } else { milliseconds * MS + MS / 20 };
+                job.compute(rank, "gemm", 1, random.about(time, noise_percent));
+            }
+            job.size = size;
+            job.collective(op, &[0, 1, 2], MS / 20);
+        }
+        let cause = first_cause_of(job, &mut random);
+        // The delay takes 54% of the time.
+        if cause.kind != CauseKind::Straggler || cause.ranks[0].number != 1 || (cause.share - 0.54).abs() > 0.1 {
+            missed.push(seed);
+        }
+    }
+    assert!(100 * missed.len() <= JOBS as usize, "missed: {missed:?}");
+}
