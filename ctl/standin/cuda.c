@@ -221,6 +221,19 @@ int cuFuncGetName(const char **name, CUfunction kernel) {
     return kernel->in_library ? INVALID_VALUE : (*name = kernel->name, 0);
 }
 
+static _Atomic CUfunction described;
+static const size_t *described_sizes;
+
+void standin_describe_arguments(CUfunction kernel, const size_t *sizes) { described_sizes = sizes, described = kernel; }
+
+int cuFuncGetParamInfo(CUfunction kernel, size_t index, size_t *offset, size_t *size) {
+    if (kernel != described) return INVALID_VALUE;
+    *offset = 0;
+    for (size_t at = 0; described_sizes[at]; *offset += described_sizes[at++])
+        if (at == index) return *size = described_sizes[at], 0;
+    return INVALID_VALUE;
+}
+
 int cuLibraryGetKernel(CUfunction *out, void *library, const char *name) {
     struct kernel *kernel = malloc(sizeof *kernel);
     *kernel = (struct kernel){strdup(name), NULL, 1};

@@ -12,6 +12,9 @@
  * thread that has no context. Operations take a count as A, and a root or peer as B. The script
  * starts after an `init`, unless its first step is `bare`.
  *
+ * `custom:COUNT[:SIZE]` is an all-reduce that is not NCCL's: vLLM's kernel, which waits for the other ranks in its
+ * set of SIZE neighbours, or for all. After `customname:NAME` that kernel has another name.
+ *
  * These steps keep a job in order on a busy machine, and take no time on the virtual clock:
  *
  *   meet           waits for all ranks, without NCCL; a job with -m has neither this nor `finish`
@@ -20,6 +23,7 @@
  *   awaitrun:FILE  does the same for a file in the run directory
  *   finish:FILE    meets, and if the file exists, all ranks go on at the script's last step */
 #include "standin.h"
+#include "custom_allreduce.h"
 #include "virtual_clock.h"
 
 #include "../../include/rangeshim.h"
@@ -43,7 +47,7 @@ struct rank {
     ncclComm_t comms[MAX_COMMS];
     CUstream streams[STREAMS];
     CUgraph graph;
-    const char *step, *comm_name;
+    const char *step, *comm_name, *custom_name;
 };
 
 static int processes = 2, gpus = 1, threaded, sharing, anonymous, nonblocking, world;
@@ -53,7 +57,7 @@ static struct rank ranks[MAX_DEVICES];
 static pthread_mutex_t poll_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* All processes share this. Each thread that follows the script has a place at the barrier. */
-static struct common { pthread_barrier_t barrier; int has_found_file; } *common;
+static struct common { pthread_barrier_t barrier; int has_found_file; struct signals signals; } *common;
 
 #define IS(word) (!strcmp(name, word))
 #define UNKNOWN (-1)
@@ -188,6 +192,12 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
             ?: cuGraphClone(&graph, parent) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
     static const struct kernel busy = {"busy", stay_busy, 0};
     if IS("busy") return cuLaunchKernel(&busy, 1, 2, 3, 4, 5, 6, 7, stream, (void *[]){(void *)atol(text)}, NULL);
+    if IS("customname") return me->custom_name = strdup(text), 0;
+    if (IS("custom") && common) {
+        int count = 4, size = world;
+        sscanf(text, "%d:%d", &count, &size);
+        return custom_allreduce(&common->signals, me->custom_name, me->number, size, count, stream);
+    }
     if IS("replay") return cuGraphLaunch(me->graph, stream);
     if (!IS("kernel") && !IS("wide")) return UNKNOWN;
     CUfunction kernel;

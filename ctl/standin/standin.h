@@ -65,6 +65,9 @@ int standin_mark(const char *what);
 long standin_launches(void);
 long standin_lifetime(void);
 
+/* Makes cuFuncGetParamInfo answer for this kernel, and for no other. A 0 ends the `sizes` of its arguments. */
+void standin_describe_arguments(CUfunction kernel, const size_t *sizes);
+
 /* While the stand-in CUPTI has set this, it is told of each kernel that was launched meanwhile, once it has run. */
 struct standin_activity {
     const char *name;

@@ -54,7 +54,7 @@ fn every_entry_point_of_the_table_is_hooked_counted_once_and_forwarded_unchanged
             Op::Broadcast | Op::Reduce | Op::Send | Op::Recv | Op::PutSignal => (32, Some(1)),
             Op::Signal => (0, Some(1)),
             Op::WaitSignal => (0, None),
-            Op::AllToAllV => unreachable!("it has no entry point"),
+            Op::AllToAllV | Op::Barrier | Op::Collective => unreachable!("it has no entry point"),
         };
         assert_eq!(
             (range.call().unwrap().size, range.call().unwrap().peer, range.calls),

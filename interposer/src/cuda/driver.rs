@@ -148,6 +148,8 @@ functions! {
     event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: CudaEvent, end: CudaEvent);
     func_get_name = c"cuFuncGetName"(name: &mut *const c_char, function: Function);
     kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
+    func_get_param_info = c"cuFuncGetParamInfo"(function: Function, index: usize, offset: &mut usize, size: &mut usize);
+    kernel_get_param_info = c"cuKernelGetParamInfo"(function: Function, index: usize, offset: &mut usize, size: &mut usize);
 }
 
 impl Driver {
@@ -387,6 +389,17 @@ impl Driver {
             _ = self.exchange_capture_mode(&mut mode);
         }
         result
+    }
+
+    /// Returns the size in bytes of the argument of the kernel `function` with this `index`. It is `None` if the kernel
+    /// has fewer arguments, and before CUDA 12.4.
+    pub fn argument_size(&self, function: Function, index: usize) -> Option<usize> {
+        let mut size = 0;
+        let is_known = kernel_kinds::kinds_of(function).iter().any(|kind| match kind {
+            HandleKind::Function => self.func_get_param_info(function, index, &mut 0, &mut size).is_ok(),
+            HandleKind::Kernel => self.kernel_get_param_info(function, index, &mut 0, &mut size).is_ok(),
+        });
+        is_known.then_some(size)
     }
 
     /// Calls `work` with the mangled name of the kernel `function`, or with `None` if the driver cannot tell it, as

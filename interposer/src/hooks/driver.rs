@@ -10,6 +10,7 @@ use crate::cuda::kernel_kinds::HandleKind;
 use crate::cuda::{kernel_handles, kernel_skip_cache};
 use crate::loader::{ALWAYS_BUSY, Hook, hook};
 use crate::sources::contexts::{self, ContextCall};
+use crate::sources::kernels::Launch;
 use crate::sources::{app, captures, graphs, kernels, replays, streams};
 
 type Ptr = usize;
@@ -47,20 +48,20 @@ define_hooks! {
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr, extra: Ptr
     ) busy(&switches::LAUNCH_WATCH)
-    |_, forward| kernels::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
+    |_, forward| kernels::launch(function, move || Launch { stream: stream.resolve(PER_THREAD), grid: [gx, gy, gz], parameters }, forward);
 
     [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr
     ) busy(&switches::LAUNCH_WATCH)
-    |_, forward| kernels::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
+    |_, forward| kernels::launch(function, move || Launch { stream: stream.resolve(PER_THREAD), grid: [gx, gy, gz], parameters }, forward);
 
     [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
     busy(&switches::LAUNCH_WATCH) |_, forward| {
         // SAFETY: the job has passed `config` to the driver, which is about to read it too. A null `config` is not read
         // here, and is forwarded for the driver to refuse.
         let given = move || unsafe { config.as_ref() }.map_or((Stream(0), [0; 3]), |config| (config.stream, config.grid));
-        kernels::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
+        kernels::launch(function, move || Launch { stream: given().0.resolve(PER_THREAD), grid: given().1, parameters }, forward)
     };
 
     [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {

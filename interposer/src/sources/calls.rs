@@ -20,7 +20,6 @@ use crate::state::backend::{BatchStage, SeenCall};
 use crate::state::choices::AwaitedChoice;
 use crate::state::comm::{self, Comm};
 use crate::state::event::{CallOrigin, Event};
-use crate::state::graphs::GraphNode;
 use crate::state::process::{self, Process};
 use crate::state::rank::{GroupedTransfer, Rank};
 use crate::state::refusal::Refusal;
@@ -213,7 +212,7 @@ fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
         // the journal or a selector may want it later.
         let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
         let stack = if may_need_site { process.stacks.current() } else { None };
-        graphs::add(stream, [GraphNode::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
+        graphs::add_call(stream, comm, call, CallOrigin { is_replayed: true, stack, ..origin });
     } else {
         count(comm, call, stream, origin, thread);
     }

@@ -1,9 +1,13 @@
 //! Updates our table of the NCCL calls and kernels in each CUDA graph, as graphs are captured, instantiated, changed
 //! and destroyed.
 
+use rangeshim_protocol::{Call, KernelName};
+
 use crate::base::thread::Thread;
 use crate::base::{guard, switches};
-use crate::cuda::driver::{CudaResult, Driver, Stream};
+use crate::cuda::driver::{CudaResult, Driver, Grid, Stream};
+use crate::state::comm::Comm;
+use crate::state::event::CallOrigin;
 use crate::state::graphs::{GraphNode, Graphs};
 use crate::state::process::Process;
 
@@ -21,6 +25,16 @@ pub fn add(stream: Stream, nodes: impl IntoIterator<Item = GraphNode>) {
     if let Some((graphs, graph)) = captured_into(stream) {
         graphs.extend(graph, nodes);
     }
+}
+
+/// Notes a call that is about to be captured on `stream`. Its kernel, if it has one, follows.
+pub fn add_call(stream: Stream, comm: &'static Comm, call: Call, origin: CallOrigin) {
+    add(stream, [GraphNode::Call(comm, call, origin)]);
+}
+
+/// Notes a kernel that has just been captured on `stream`.
+pub fn add_kernel(stream: Stream, name: &'static KernelName, _grid: Grid) {
+    add(stream, [GraphNode::Kernel(name)]);
 }
 
 /// Clears our record of the CUDA graph that a capture on `stream` has begun to fill. An old record may exist because

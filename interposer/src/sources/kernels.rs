@@ -18,7 +18,6 @@ use crate::sources::{graphs, probes, streams};
 use crate::state::backend::NcclWork;
 use crate::state::comm;
 use crate::state::event::Event;
-use crate::state::graphs::GraphNode;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, siblings};
@@ -32,15 +31,20 @@ const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen
 const NONBLOCKING_NCCL: &str =
     "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=";
 
+/// The arguments of a kernel launch, apart from the kernel itself.
+#[derive(Clone, Copy)]
+pub struct Launch {
+    pub stream: Stream,
+    pub grid: Grid,
+    /// The address of the driver's `kernelParams`: an array with a pointer to each of the kernel's arguments, or null.
+    pub parameters: usize,
+}
+
 /// Handles a call of any of the driver's kernel launch functions. A kernel that is known to match no selector is
 /// forwarded at once, unless we have another reason than its name to look at the launch. `shape` gives the launch's
 /// stream and grid. It is a closure, so that they are never read for such a kernel.
 #[inline(always)]
-pub fn launch(
-    function: Function,
-    shape: impl Fn() -> (Stream, Grid),
-    mut forward: impl FnMut() -> CudaResult,
-) -> CudaResult {
+pub fn launch(function: Function, shape: impl Fn() -> Launch, mut forward: impl FnMut() -> CudaResult) -> CudaResult {
     if switches::watching_names_only() && kernel_skip_cache::contains(function) {
         // Inside an NCCL call, a profiler range may open only at the call's first kernel launch. In case this launch is
         // inside one, note that a kernel has now been launched.
@@ -54,7 +58,11 @@ pub fn launch(
 /// listed in an open range, or be added to our record of a CUDA graph. It is only forwarded if the launch is our own or
 /// the driver's, or if the kernel is not identified, as when nothing is selected.
 #[cold]
-fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
+fn observe(
+    function: Function,
+    Launch { stream, grid, .. }: Launch,
+    forward: &mut dyn FnMut() -> CudaResult,
+) -> CudaResult {
     // Tell the background thread, which looks for hangs, that the job still launches kernels.
     switches::stop_awaiting_a_launch();
     Thread::with(|thread| {
@@ -79,7 +87,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             let result = ranges::around_kernel(thread, stream, grid, work, forward);
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
-                    true => graphs::add(stream, [GraphNode::Kernel(name)]),
+                    true => graphs::add_kernel(stream, name, grid),
                     false => ranges::record_kernels([name], stream),
                 });
             }

@@ -52,7 +52,7 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         // Launch the graph. Profiler ranges that start at one of its NCCL calls or kernels open before the launch, and
         // those that end at one close after it.
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
-            let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
+            let has_nccl = switches::tracing() && names.clone().any(|name| name.communicates());
             let forward = || {
                 tracing::around_launch(
                     stream,

@@ -126,7 +126,7 @@ impl Plan {
         if cached >> u16::BITS == plan_stamp {
             return Matches { plan: self, bits: cached as u16 };
         }
-        let matches = self.selectors_where(|selector| selector.matches_group(comm.name.as_deref()));
+        let matches = self.selectors_where(|selector| selector.matches_comm(comm.index, comm.name.as_deref()));
         comm.group_matches.store(plan_stamp << u16::BITS | u64::from(matches.bits), Relaxed);
         matches
     }

@@ -9,6 +9,8 @@
 
 use cpp_demangle::{DemangleOptions, Symbol};
 
+use super::families::{Family, KernelArguments, LaunchFacts};
+
 /// The prefixes of the names of NCCL's kernels for collectives, sends and receives, in new and old versions of NCCL.
 const NCCL_PREFIXES: [&str; 4] = ["ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel", "ncclKernel"];
 
@@ -26,6 +28,8 @@ pub struct KernelName {
     pub base: String,
     /// The kernel's whole signature, with its return type and parameters, as profilers print it.
     signature: String,
+    /// Set if the kernel communicates and is not NCCL's.
+    pub family: Option<Family>,
 }
 
 impl KernelName {
@@ -38,7 +42,32 @@ impl KernelName {
         };
         let demangled = demangle(DemangleOptions::new().no_params().no_return_type());
         let signature = demangle(DemangleOptions::new());
-        KernelName { mangled: mangled.into(), base: base_name(&demangled), demangled, signature }
+        let base = base_name(&demangled);
+        KernelName { mangled: mangled.into(), family: Family::of(&signature, &base), base, demangled, signature }
+    }
+
+    /// Returns this name as that of a kernel which waits for peers on the user's word, unless it is known to already.
+    pub fn declared_by_user(self) -> KernelName {
+        if self.communicates() {
+            self
+        } else {
+            KernelName { family: Some(Family::of_users_kernel(&self.base)), ..self }
+        }
+    }
+
+    /// Whether the kernel is NCCL's, or of another [`Family`] that communicates.
+    pub fn communicates(&self) -> bool {
+        self.family.is_some() || self.is_nccl()
+    }
+
+    /// Reads the size and the like from the `arguments` of one launch of this kernel.
+    pub fn read_launch(&self, arguments: &dyn KernelArguments) -> LaunchFacts {
+        self.family.map_or_else(LaunchFacts::default, |family| family.read_launch(&self.signature, arguments))
+    }
+
+    /// The kernel's name with its namespaces, but without template arguments, as in `vllm::cross_reduce`.
+    pub fn qualified(&self) -> String {
+        without_templates(&self.demangled)
     }
 
     /// Whether `glob` matches the whole of any form of the kernel's name. Case is ignored.
@@ -60,18 +89,22 @@ impl KernelName {
 
 /// Strips template arguments and namespaces from a demangled name: `vllm::reduce<float, 8>` gives `reduce`.
 fn base_name(demangled: &str) -> String {
-    let mut without_templates = String::new();
+    let qualified = without_templates(demangled);
+    qualified.rsplit("::").next().unwrap_or(&qualified).trim().into()
+}
+
+fn without_templates(demangled: &str) -> String {
+    let mut stripped = String::new();
     let mut template_depth = 0u32;
     for character in demangled.chars() {
         match character {
             '<' => template_depth += 1,
             '>' if template_depth > 0 => template_depth -= 1,
-            _ if template_depth == 0 => without_templates.push(character),
+            _ if template_depth == 0 => stripped.push(character),
             _ => {}
         }
     }
-    let without_namespaces = without_templates.rsplit("::").next().unwrap_or(&without_templates);
-    without_namespaces.trim().into()
+    stripped
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::dtype::Dtype;
 use super::op::Op;
+use super::provider::Provider;
 use crate::text::size;
 
 /// The arguments of one NCCL call. No pointer is kept, since addresses change between runs, and the same call must
@@ -15,6 +16,7 @@ pub struct Call {
     pub size: Option<u64>,
     pub dtype: Option<Dtype>,
     /// The number of the call's communicator, in the order in which this rank has created its communicators.
+    /// The launch of a kernel that is not NCCL's has the index of an [implied communicator](super::provider).
     pub comm: u32,
     pub nranks: u32,
     /// The rank that the call names within its communicator: the peer of a send or a receive, or a collective's root.
@@ -22,6 +24,16 @@ pub struct Call {
 }
 
 impl Call {
+    #[inline(always)]
+    pub fn provider(&self) -> Provider {
+        Provider::of_comm(self.comm)
+    }
+
+    #[inline(always)]
+    pub fn is_nccl(&self) -> bool {
+        self.provider() == Provider::Nccl
+    }
+
     /// Returns the call with its size left out, to compare calls that may differ in size.
     #[inline]
     pub fn without_size(&self) -> Call {
@@ -31,7 +43,12 @@ impl Call {
     /// Formats the call as `Display` does, but with the text `size` in place of its own size. With the text `varying`,
     /// it gives `allreduce varying float32 comm=0`.
     pub fn with_size_as(&self, size: Option<String>) -> String {
-        let sized = size.zip(self.dtype).map(|(size, dtype)| format!(" {size} {}", dtype.name())).unwrap_or_default();
+        let dtype = self.dtype.map(|dtype| format!(" {}", dtype.name())).unwrap_or_default();
+        if !self.is_nccl() {
+            let size = size.map(|size| format!(" {size}")).unwrap_or_default();
+            return format!("{}{size}{dtype} provider={}", self.op.name(), self.provider().name());
+        }
+        let sized = size.filter(|_| self.dtype.is_some()).map(|size| format!(" {size}{dtype}")).unwrap_or_default();
         let peer = self.peer.map(|peer| format!(" peer={peer}")).unwrap_or_default();
         format!("{}{sized}{peer} comm={}", self.op.name(), self.comm)
     }

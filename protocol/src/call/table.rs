@@ -63,6 +63,9 @@ macro_rules! nccl_operations {
             // This row lists no NCCL function. `alltoallv` is our name for an all-to-all that the job makes as one NCCL
             // group of sends and receives, with all the ranks of a communicator.
             AllToAllV "alltoallv" PerRank Nobody {}
+            // Only kernels that are not NCCL's do these two. A `collective` is one whose operation is not known.
+            Barrier "barrier" Empty Nobody {}
+            Collective "collective" Buffer Nobody {}
         }
     };
 }

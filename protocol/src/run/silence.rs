@@ -79,8 +79,9 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
 /// 2. It has an `at=` term, and calls that pass its other terms have known call sites: list those sites.
 /// 3. Otherwise list the calls that the rank made, with a hint if the user may have named the wrong all-to-all.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
-    let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
-    if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {
+    if !journal.comms.is_empty()
+        && !journal.comms.iter().any(|comm| selector.matches_comm(comm.index, comm.name.as_deref()))
+    {
         return match journal.comms.iter().filter_map(|comm| comm.name.clone()).collect::<BTreeSet<_>>() {
             names if names.is_empty() => {
                 "the job gave NCCL no name for any communicator; select by comm= or nranks=".into()

@@ -185,7 +185,7 @@ impl Collection {
         };
         let session = gpu.session_for(chip, configuration, measurement.partial.as_ref())?;
         // A selected kernel that is not NCCL's does not depend on other ranks, so it need not wait for them.
-        let is_compute = matches!(opening.start.event, Event::Kernel(name, _) if !name.is_nccl());
+        let is_compute = matches!(opening.start.event, Event::Kernel(name, _) if !name.communicates());
         if !is_compute {
             peers.await_arrival();
         }

@@ -9,7 +9,7 @@ use std::fmt;
 
 use wildmatch::WildMatch;
 
-use crate::call::{Call, Dtype, Frame, KernelName, Op};
+use crate::call::{Call, Dtype, Frame, KernelName, Op, Provider};
 use crate::text::size;
 
 /// The kind of thing that a selector matches: NCCL calls, kernel launches, or the job's own profiler starts.
@@ -28,6 +28,10 @@ pub enum Target {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selector {
     pub target: Target,
+    /// A bit for each [`Provider`] whose calls the selector accepts. Without a `provider=` term, that is NCCL alone.
+    providers: u32,
+    /// The globs of a `kernel=` term that stands beside `provider=`. If there are any, one must match the kernel.
+    pub provider_kernels: Vec<String>,
     /// A bit for each [`Op`] that the `op=` term accepts, or `None` without that term.
     ops: Option<u32>,
     /// The least and the greatest size that the selector accepts, in bytes. Both are included.
@@ -49,12 +53,19 @@ pub struct Selector {
     pub every: u64,
     /// How many matching calls or kernels one profiler range holds.
     pub span: u64,
+    /// Whether a range at a match inside a CUDA graph is to hold the graph's whole replay, and not the match alone.
+    pub whole_graph: bool,
 }
+
+const NCCL_ALONE: u32 = 1 << Provider::Nccl as u32;
+const ALL_PROVIDERS: u32 = (1 << Provider::ALL.len()) - 1;
 
 impl Selector {
     /// The selector without terms, which picks the first call of any kind.
     const FIRST_CALL: Selector = Selector {
         target: Target::Calls,
+        providers: NCCL_ALONE,
+        provider_kernels: Vec::new(),
         ops: None,
         size: None,
         dtypes: None,
@@ -67,10 +78,12 @@ impl Selector {
         count: Some(1),
         every: 1,
         span: 1,
+        whole_graph: false,
     };
 
     /// Returns a selector that passes over `skip` NCCL calls like `call`, and picks the next one. "Like" means the same
-    /// op, communicator and communicator size, and the same size, element type and peer where `call` has those.
+    /// op, communicator and communicator size, and the same size, element type and peer where `call` has those. For
+    /// a kernel that is not NCCL's, the provider takes the communicator's place.
     pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
         Selector {
             // `ops` is a bit set of the NCCL operations that the selector accepts. Here it has only the operation of
@@ -78,9 +91,10 @@ impl Selector {
             ops: Some(1 << call.op as u32),
             size: call.size.map(|size| (size, size)),
             dtypes: call.dtype.map(|dtype| 1 << dtype.code()),
-            nranks: Some(call.nranks),
+            providers: 1 << call.provider() as u32,
+            nranks: call.is_nccl().then_some(call.nranks),
             peer: call.peer,
-            comm: Some(call.comm),
+            comm: call.is_nccl().then_some(call.comm),
             skip,
             // The selector's other settings keep their defaults, so it picks just one NCCL call (`count=1`).
             ..Selector::FIRST_CALL
@@ -110,9 +124,15 @@ impl Selector {
     }
 
     /// Whether the selector picks every NCCL call from its first pick to its last. That is so if it has no terms other
-    /// than `skip=` and `count=`.
+    /// than `skip=`, `count=` and `provider=*`.
     pub fn picks_every_call(&self) -> bool {
-        *self == Selector { skip: self.skip, count: self.count, ..Selector::FIRST_CALL }
+        let providers = if self.providers == ALL_PROVIDERS { ALL_PROVIDERS } else { NCCL_ALONE };
+        *self == Selector { skip: self.skip, count: self.count, providers, ..Selector::FIRST_CALL }
+    }
+
+    /// Whether the selector can match the launches of kernels that communicate and are not NCCL's.
+    pub fn reaches_beyond_nccl(&self) -> bool {
+        self.providers != NCCL_ALONE
     }
 
     /// Whether the selector has an `op=` term that names `op`.
@@ -131,6 +151,7 @@ impl Selector {
         matches!(self.target, Target::Calls)
             // `ops` and `dtypes` are sets, with a bit for each operation or element type that the selector accepts.
             && self.ops() & (1 << call.op as u32) != 0
+            && self.providers & (1 << call.provider() as u32) != 0
             && self.size.is_none_or(|(low, high)| call.size.is_some_and(|size| low <= size && size <= high))
             && self.dtypes.is_none_or(|set| call.dtype.is_some_and(|dtype| set & (1 << dtype.code()) != 0))
             && self.nranks.is_none_or(|nranks| nranks == call.nranks)
@@ -138,10 +159,16 @@ impl Selector {
             && self.comm.is_none_or(|comm| comm == call.comm)
     }
 
-    /// Whether a communicator with this `name` passes the selector's `group=` term, if there is one.
-    pub fn matches_group(&self, name: Option<&str>) -> bool {
-        let has_name = |glob: &String| name.is_some_and(|name| WildMatch::new_case_insensitive(glob).matches(name));
-        self.groups.is_empty() || self.groups.iter().any(has_name)
+    /// Whether the communicator with this `index` and `name` passes the selector's `group=` term, and a `kernel=` term
+    /// beside `provider=`. The name of an implied communicator is its kernel's, with namespaces.
+    pub fn matches_comm(&self, index: u32, name: Option<&str>) -> bool {
+        let (group, kernel) = if Provider::of_comm(index) == Provider::Nccl { (name, None) } else { (None, name) };
+        let passes = |globs: &[String], name: Option<&str>| {
+            let fits = |glob: &String| name.is_some_and(|name| WildMatch::new_case_insensitive(glob).matches(name));
+            globs.is_empty() || globs.iter().any(fits)
+        };
+        let base = kernel.and_then(|kernel| kernel.rsplit("::").next());
+        passes(&self.groups, group) && [kernel, base].into_iter().any(|name| passes(&self.provider_kernels, name))
     }
 
     pub fn matches_stack(&self, frames: &[Frame]) -> bool {
@@ -170,6 +197,14 @@ impl fmt::Display for Selector {
                 }
             }
         }
+        match self.providers {
+            NCCL_ALONE => {}
+            ALL_PROVIDERS => terms.push("provider=*".into()),
+            set => {
+                let names = Provider::ALL.iter().filter(|it| set & (1 << **it as u32) != 0).map(|it| it.name());
+                terms.push(format!("provider={}", names.collect::<Vec<_>>().join("+")));
+            }
+        }
         if let Some(set) = self.ops {
             let names = Op::ALL.iter().filter(|op| set & (1 << **op as u32) != 0).map(|op| op.name());
             terms.push(format!("op={}", names.collect::<Vec<_>>().join("+")));
@@ -187,7 +222,7 @@ impl fmt::Display for Selector {
         for (key, value) in [("nranks", self.nranks), ("peer", self.peer), ("comm", self.comm)] {
             terms.extend(value.map(|value| format!("{key}={value}")));
         }
-        for (key, globs) in [("group", &self.groups), ("at", &self.places)] {
+        for (key, globs) in [("kernel", &self.provider_kernels), ("group", &self.groups), ("at", &self.places)] {
             if !globs.is_empty() {
                 terms.push(format!("{key}={}", globs.join("+")));
             }
@@ -204,6 +239,9 @@ impl fmt::Display for Selector {
             if value != 1 {
                 terms.push(format!("{key}={value}"));
             }
+        }
+        if self.whole_graph {
+            terms.push("whole_graph".into());
         }
         // Empty text would not parse back to a selector, so one term is printed with its default value.
         if terms.is_empty() {
@@ -225,8 +263,9 @@ impl Selection {
     /// more.
     pub const MAX_TEXT: usize = 2048;
 
+    /// Selects every call of every provider.
     pub fn every_call() -> Selection {
-        Selection(vec![Selector { count: None, ..Selector::FIRST_CALL }])
+        Selection(vec![Selector { count: None, providers: ALL_PROVIDERS, ..Selector::FIRST_CALL }])
     }
 
     pub fn selectors(&self) -> &[Selector] {

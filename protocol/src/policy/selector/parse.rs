@@ -2,20 +2,22 @@
 
 use std::str::FromStr;
 
+use wildmatch::WildMatch;
+
 use super::{Selection, Selector, Target};
-use crate::call::{Dtype, Op};
+use crate::call::{Dtype, Op, Provider};
 use crate::text::size;
 use crate::text::spelling::{self, InputError};
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "op", "size", "dtype", "nranks", "peer", "comm", "group", "at", "kernel", "except", "skip", "count", "every",
-    "span",
+    "span", "provider",
 ];
 
 /// Keys from two of these sets cannot be in one selector, because they match different things: NCCL calls, kernels, or
-/// the job's own calls to start the profiler.
+/// the job's own calls to start the profiler. Beside `provider`, `kernel` is a filter on calls.
 const KINDS: [&[&str]; 3] =
-    [&["op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
+    [&["provider", "op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
 
 /// The selector keys whose values are globs, as in `kernel=gemm*`.
 const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
@@ -34,12 +36,17 @@ impl FromStr for Selection {
             }
             // Parsing starts from the default selector, which picks the first NCCL call of any kind. Each term, such as
             // `skip=2`, then changes one of its settings. `given` collects the keys of the terms parsed so far.
-            let mut draft = Draft { selector: Selector::FIRST_CALL, given: Vec::new() };
+            let has_provider = terms.iter().any(|term| matches!(split(term), Ok(("provider", ..))));
+            let mut draft = Draft { selector: Selector::FIRST_CALL, given: Vec::new(), has_provider };
             for term in terms {
                 draft.add(term).map_err(|why| InputError(format!("bad selector term `{term}`: {why}")))?;
             }
             if draft.given.contains(&"except") && !draft.given.contains(&"kernel") {
                 return Err(InputError(format!("bad selector `{}`: `except` needs a `kernel` term", part.trim())));
+            }
+            if !draft.selector.provider_kernels.is_empty() && !draft.selector.reaches_beyond_nccl() {
+                let hint = "NCCL's kernels are selected by `kernel` alone, without `provider`";
+                return Err(InputError(format!("bad selector `{}`: {hint}", part.trim())));
             }
             selectors.push(draft.selector);
         }
@@ -62,6 +69,8 @@ impl FromStr for Selection {
 struct Draft {
     selector: Selector,
     given: Vec<&'static str>,
+    /// Whether any of the selector's terms is a `provider=`, also one that is still to come.
+    has_provider: bool,
 }
 
 impl Draft {
@@ -73,7 +82,8 @@ impl Draft {
         }
         // Refuse a key that cannot be in one selector with the key of an earlier term. For example, `op=` selects NCCL
         // calls and `kernel=` selects kernel launches, and no selector does both.
-        if let Some(other) = self.given.iter().find(|other| clash(key, other)) {
+        let kind_of = |key| if key == "kernel" && self.has_provider { "provider" } else { key };
+        if let Some(other) = self.given.iter().find(|other| clash(kind_of(key), kind_of(other))) {
             return Err(format!("`{key}` cannot go with `{other}`; separate selectors with `;`"));
         }
         // An `=`, `<` or `>` inside a term's value suggests a missing comma. But the keys in `GLOBS` take name
@@ -91,7 +101,7 @@ impl Draft {
         }
         if self.given.contains(&key) {
             return Err(match key {
-                "op" | "dtype" | "kernel" | "except" | "group" | "at" => {
+                "op" | "dtype" | "kernel" | "except" | "group" | "at" | "provider" => {
                     format!("`{key}` is given twice; join alternatives with `+`, as in op=send+recv")
                 }
                 _ => format!("`{key}` is given twice; separate selectors with `;`"),
@@ -106,7 +116,17 @@ impl Draft {
         let selector = &mut self.selector;
         match key {
             // The value may list several NCCL operations, as in `op=send+recv`. `any_of` returns them as a bit set.
-            "op" => selector.ops = any_of(value, op_bit)?,
+            "op" => {
+                selector.ops = any_of(value, op_bit)?;
+                if !self.has_provider && selector.names(Op::Barrier) {
+                    return Err("PyTorch's barrier is op=allreduce,size=4; a barrier kernel needs provider=".into());
+                } else if !self.has_provider && selector.names(Op::Collective) {
+                    return Err("NCCL has no such operation; add provider=*".into());
+                }
+            }
+            "provider" => selector.providers = providers(value)?,
+            "whole_graph" => selector.whole_graph = true,
+            "kernel" if self.has_provider => selector.provider_kernels = globs(value, "cross_device_reduce*")?,
             "dtype" => selector.dtypes = any_of(value, dtype_bit)?,
             "app" => selector.target = Target::App,
             "kernel" | "except" => self.add_globs(key, value)?,
@@ -202,25 +222,49 @@ fn globs(value: &str, example: &str) -> Result<Vec<String>, String> {
     Ok(globs)
 }
 
+/// Returns a bit for each provider that one of the globs in `value` matches.
+fn providers(value: &str) -> Result<u32, String> {
+    let mut set = 0;
+    for glob in globs(value, "vllm")? {
+        let word = match spelling::squash(&glob).as_str() {
+            "all" | "any" => "*".into(),
+            "pytorch" => "torch".into(),
+            "tensorrtllm" => "trtllm".into(),
+            "transformerengine" => "te".into(),
+            "jax" => "xla".into(),
+            word => word.to_owned(),
+        };
+        let matched = Provider::ALL.iter().filter(|provider| WildMatch::new(&word).matches(provider.name()));
+        match matched.fold(0, |bits, provider| bits | 1 << *provider as u32) {
+            0 => {
+                let names = Vec::from_iter(Provider::ALL.iter().map(|provider| provider.name()));
+                return Err(format!("`{glob}` is not a provider; {}", spelling::suggest(&word, &names)));
+            }
+            bits => set |= bits,
+        }
+    }
+    Ok(set)
+}
+
 /// Whether two keys cannot be in one selector. Keys clash if they filter different things, as `op` and `kernel` do.
-/// `span`, which sets a profiler range's length, also clashes with `app`, whose ranges run from the job's own start of
+/// `span` and `whole_graph`, which set a range's length, also clash with `app`, whose ranges run from the job's own start of
 /// the profiler to its own stop.
 fn clash(one: &str, other: &str) -> bool {
     let kind = |key: &str| KINDS.iter().position(|keys| keys.contains(&key));
     kind(one).zip(kind(other)).is_some_and(|(one, other)| one != other)
-        || matches!((one, other), ("app", "span") | ("span", "app"))
+        || matches!((one, other), ("app", "span" | "whole_graph") | ("span" | "whole_graph", "app"))
 }
 
 /// Splits a selector's term into its key, its relation and its value: `size>=1M` into `size`, `>=` and `1M`.
 ///
-/// Two kinds of term need no relation. `send+recv`, a list of NCCL operations, stands for `op=send+recv`, and `app`
-/// selects the job's own calls to start the profiler. Any other bare word, or an unknown key, gives an error with a
-/// hint.
+/// `app` and `whole_graph` need no relation, and `send+recv`, a list of operations, stands for `op=send+recv`. Any other
+/// bare word, or an unknown key, gives an error with a hint.
 fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let Some(at) = term.find(['=', '<', '>']) else {
         // `any_of` is called only to check that the word names NCCL operations.
         return match any_of(term, op_bit) {
             _ if term.eq_ignore_ascii_case("app") => Ok(("app", "=", term)),
+            _ if spelling::squash(term) == "wholegraph" => Ok(("whole_graph", "=", term)),
             Ok(_) => Ok(("op", "=", term)),
             Err(why) => Err(explain_bare_word(term).unwrap_or(why)),
         };
@@ -236,6 +280,7 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let key = match spelling::squash(written).as_str() {
         // A collective's root and the peer of a send or receive are stored in the same field.
         "root" => "peer",
+        "wholegraph" => return Err("write `whole_graph` alone, with no value".into()),
         "rank" | "ranks" => {
             return Err("ranks are chosen with --ranks or RANGESHIM_RANKS; `nranks` is a communicator's size".into());
         }
@@ -253,6 +298,8 @@ fn explain_bare_word(term: &str) -> Option<String> {
     let (first, rest) = term.split_once([':', ' ']).unwrap_or((term, "VALUE"));
     if KEYS.contains(&spelling::squash(first).as_str()) {
         Some(format!("did you mean `{first}={}`?", rest.trim()))
+    } else if providers(term).is_ok() {
+        Some(format!("did you mean `provider={term}`?"))
     } else if Dtype::parse(term).is_some() {
         Some(format!("did you mean `dtype={term}`?"))
     } else if term.starts_with(|c: char| c.is_ascii_digit()) {
@@ -277,7 +324,6 @@ fn op_bit(name: &str) -> Result<u32, String> {
         let names: Vec<_> = Op::ALL.iter().map(|op| op.name()).collect();
         let word = spelling::squash(name);
         let hint = match word.as_str() {
-            "barrier" => "PyTorch's barrier is op=allreduce,size=4".into(),
             "sendrecv" | "p2p" => "did you mean `send+recv`?".into(),
             _ => spelling::suggest(word.strip_prefix("nccl").unwrap_or(&word), &names),
         };
