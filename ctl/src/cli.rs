@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use rangeshim_protocol::{InputError, Marker, Metrics, Ranks, Selection, StepCount, WatchTime, duration};
+use rangeshim_protocol::{CommKernels, InputError, Marker, Metrics, Ranks, Selection, StepCount, WatchTime, duration};
 
 /// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
 #[derive(Parser)]
@@ -96,9 +96,10 @@ pub struct Nodes {
 pub struct Choice {
     /// Which calls get a range, as in op=allreduce,size=1MiB..,skip=10. May be repeated
     ///
-    /// Terms: op, size, dtype, nranks, peer and comm match NCCL calls; kernel and except match
-    /// kernels by name; app matches the job's own cudaProfilerStart. skip, count, every and span
-    /// say which matches get a range.
+    /// Terms: op, size, dtype, nranks, peer, comm, group and at match NCCL calls; provider matches
+    /// other libraries' communication too; kernel and except match kernels by name; app matches the
+    /// job's own cudaProfilerStart. skip, count, every and span say which matches get a range, and
+    /// whole_graph makes it hold a CUDA graph's whole replay.
     #[arg(long, value_name = "SELECTOR")]
     pub select: Vec<Selection>,
     /// Which ranks: 0, 1,4-6, all or local:0 [default: 0; all for nsys and --time]
@@ -141,6 +142,10 @@ pub struct Start {
     /// 10m for ncu and list, otherwise never]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub stall_timeout: Option<Duration>,
+    /// A further kernel that waits for peers, and so is to count as communication. May be repeated [default:
+    /// $RANGESHIM_COMM_KERNELS]
+    #[arg(long = "comm-kernel", value_name = "GLOB")]
+    pub comm_kernels: Vec<CommKernels>,
     /// The job's program and arguments. No shell reads them
     #[arg(value_name = "JOB", required = true, last = true)]
     pub job: Vec<OsString>,

@@ -74,6 +74,7 @@ static struct {
     void (*trace)(const char *, ...);
     int (*function)(CUfunction *, CUfunction);
     int (*launch)(const CUlaunchConfig *, CUfunction, void **, void **);
+    int (*on_stream)(CUstream, void (*)(void *), void *);
     int (*device)(int *), (*current)(CUcontext *), (*set_current)(CUcontext), (*retain)(CUcontext *, int);
 } driver;
 
@@ -88,6 +89,7 @@ static void load_driver(void) {
     resolve("cuCtxGetCurrent", &driver.current, 4000, 0, NULL);
     resolve("cuCtxSetCurrent", &driver.set_current, 4000, 0, NULL);
     resolve("cuDevicePrimaryCtxRetain", &driver.retain, 7000, 0, NULL);
+    driver.on_stream = dlsym(library, "cuLaunchHostFunc");
     driver.trace = dlsym(library, "standin_trace");
 }
 
@@ -260,7 +262,9 @@ static void *launch_all(void *parameter) {
         driver.retain(&own, first->comm->device);
         driver.set_current(own);
         driver.function(&first->kernel, first->kernel);
-        driver.launch(&config, first->kernel, (void **)&kernels[i], NULL);
+        /* With $STANDIN_COPY_ENGINES, an all-gather is work on its stream that is no kernel. */
+        if (getenv("STANDIN_COPY_ENGINES") && !strcmp(first->function, "AllGather")) driver.on_stream(first->stream, run, kernels[i]);
+        else driver.launch(&config, first->kernel, (void **)&kernels[i], NULL);
         driver.set_current(callers);
         for (int at = kernels[i]->count; at--;) tell_plugin(first + at);
     }

@@ -24,8 +24,8 @@ mod run;
 
 pub use call::{Call, Choice, Dtype, Exchange, Frame, KernelName, Numbering, Op, OperationKey, Owner, Reduction, Site};
 pub use call::{Computing, Family, KernelArguments, LaunchFacts, Provider};
+pub use policy::{CommKernels, ModeVariables, WatchTime, file as policy_file, metrics};
 pub use policy::{Marker, Metrics, Mode, Overrides, Policy, Ranks, Selection, Selector, StepCount, Switch, Target};
-pub use policy::{ModeVariables, WatchTime, file as policy_file, metrics};
 pub use run::{files, hosts, journal, life, note, pace, process, reading, request, silence, times, trace};
 pub use text::spelling::InputError;
 pub use text::{duration, size, spelling};

@@ -26,6 +26,8 @@ pub const DIR: &str = "RANGESHIM_DIR";
 pub const CALLS: &str = "RANGESHIM_CALLS";
 /// The variable that asks for every call's place in the job's code, and its NCCL protocol, to be recorded.
 pub const SITES: &str = "RANGESHIM_SITES";
+/// The variable that names further kernels that wait for peers.
+pub const COMM_KERNELS: &str = "RANGESHIM_COMM_KERNELS";
 /// The variable that says whether the library acts as NCCL's profiler plugin.
 pub const PLUGIN: &str = "RANGESHIM_PLUGIN";
 /// The variable that gives this process's rank number. It takes precedence over launchers' variables, such as `RANK`.

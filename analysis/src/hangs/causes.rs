@@ -157,7 +157,7 @@ impl<'a> Causes<'a> {
     /// rank may only be at work on something else, so waiting for it need not be a hang.
     fn lack_a_peers_journal(&self, members: &[usize]) -> bool {
         members.iter().map(|member| self.rank(*member)).any(|rank| {
-            rank.journal.comms.iter().any(|comm| {
+            rank.journal.all_comms().any(|comm| {
                 let seen = self.component.job.group_by_id(rank.id, comm.id).map_or(0, |group| group.seen.len());
                 // A peer that is not seen in `comm` may still have a journal file, which had no room to record `comm`.
                 // So also require proof that some file is missing: `comm` has more ranks than all connected ranks with
@@ -199,11 +199,10 @@ impl<'a> Causes<'a> {
         }
         let mut ids_in_use = BTreeSet::new();
         for rank in stuck.iter().map(|member| self.rank(*member)).filter(|rank| !rank.life.has_ended()) {
-            ids_in_use.extend(rank.journal.comms.iter().filter(|comm| !rank.has_left(comm)).map(|comm| comm.id));
+            ids_in_use.extend(rank.journal.all_comms().filter(|comm| !rank.has_left(comm)).map(|comm| comm.id));
         }
-        halted.retain(|member| {
-            self.rank(*member).journal.comms.iter().any(|it| !it.ended && ids_in_use.contains(&it.id))
-        });
+        halted
+            .retain(|member| self.rank(*member).journal.all_comms().any(|it| !it.ended && ids_in_use.contains(&it.id)));
         halted
     }
 
@@ -262,7 +261,7 @@ impl<'a> Causes<'a> {
     fn first_missed_before(&self, obstacle: &Obstacle, absent: &[usize]) -> Option<u64> {
         let Obstacle::Operation(blocked) = obstacle else { return None };
         let Numbering::Collectives { comm: id } = blocked.key.numbering else { return None };
-        let comms = absent.iter().flat_map(|member| &self.rank(*member).journal.comms);
+        let comms = absent.iter().flat_map(|member| self.rank(*member).journal.all_comms());
         let fewest_made = comms.filter(|comm| comm.id == id).map(|comm| comm.collectives).min()?;
         (fewest_made < blocked.key.sequence).then_some(fewest_made)
     }
@@ -311,6 +310,8 @@ impl<'a> Causes<'a> {
         // the hang. The few only seem to have got further: they may be held up at the same point, or have made one call
         // too many.
         let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
+        let is_free = |rank: &Rank| rank.is_at_rest() && rank.is_idle() && rank.life != Life::Exited;
+        let idle = Vec::from_iter(self.component.members().filter(|member| is_free(self.rank(*member))));
         let mut culprits = Vec::new();
         if self.lack_a_peers_journal(&stuck) {
             // The stuck ranks may be waiting for a peer that has no journal file, so nobody is blamed.
@@ -322,6 +323,9 @@ impl<'a> Causes<'a> {
             // Only some ranks are held up, and all of those inside NCCL calls that do not return. They may be creating
             // a communicator that their journals do not show, so nobody is blamed.
             advice = StuckAdvice::UnseenCommunicator;
+        } else if !idle.is_empty() {
+            // A kernel that we do not know may wait for the idle ranks, which would make the stuck ones their victims.
+            advice = StuckAdvice::UnknownKernel { idle: self.component.ids(&idle) };
         } else if stuck.len() < all && !is_a_waited_for_majority {
             // Only some ranks are held up, and all of those by GPU work that does not finish. Blame them, since their
             // GPUs or links are the likely fault.

@@ -14,7 +14,6 @@ mod component;
 mod disagreements;
 mod endings;
 mod habits;
-mod rank_state;
 mod replay;
 mod sides;
 #[cfg(test)]

@@ -62,7 +62,10 @@ struct Layout {
 impl Signature {
     /// What the call `recent` must have in common with the other ranks' calls for the same operation.
     pub fn of(recent: &Recent) -> Signature {
-        let Call { op, size, dtype, peer, .. } = recent.call;
+        // Ranks are only thought to be each other's peers in a kernel that is not NCCL's, and its size is read from
+        // arguments that the kernel never promised. So neither is held against a rank.
+        let Call { op, size, dtype, peer, .. } =
+            if recent.call.is_nccl() { recent.call } else { Call { size: None, dtype: None, ..recent.call } };
         // `Layout` holds the arguments that must be equal on all ranks. A receive is stored as a send with no peer, so
         // that it equals its matching send. For a collective, `peer` holds the root rank.
         let layout = match op.is_point_to_point() {

@@ -62,7 +62,7 @@ impl<'a> Sides<'a> {
         let mut seats = HashMap::<_, Vec<_>>::new();
         let mut oldest = HashMap::new();
         for (member, rank) in component.ranks.iter().enumerate() {
-            for comm in &rank.journal.comms {
+            for comm in rank.journal.all_comms() {
                 seats.entry(comm.id).or_default().push(Seat { member, comm });
             }
             for recent in &rank.journal.recent {

@@ -13,7 +13,9 @@
 
 mod components;
 mod groups;
+mod implied;
 mod rank;
+mod rank_state;
 mod succession;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -25,8 +27,8 @@ use std::sync::Arc;
 
 use rangeshim_protocol::trace::Window;
 
-pub use self::groups::Group;
 use self::groups::Groups;
+pub use self::groups::{Group, Membership};
 pub use self::rank::{GpuUse, Rank, RankId, RankRecord};
 
 #[derive(Default)]
@@ -85,7 +87,9 @@ impl Job {
             job.ranks[first..].sort_by_key(|rank| rank.id);
             job.worlds.push(World { component: found.component, is_replaced, places: first..job.ranks.len() });
         }
-        job.groups = Groups::of(job.ranks.iter().map(|rank| (job.worlds[rank.id.world].component, rank)));
+        let component_of = |rank: &Rank| job.worlds[rank.id.world].component;
+        let implied = implied::resolve(&mut job.ranks, component_of);
+        job.groups = Groups::of(job.ranks.iter().map(|rank| (component_of(rank), rank)), &implied);
         job.find_shared_gpus();
         job
     }
@@ -155,6 +159,16 @@ impl Job {
     /// The members and the name of the communicator that has the number `index` in the recorded calls of `rank`.
     pub fn group_of(&self, rank: &Rank, index: u32) -> Option<&Arc<Group>> {
         self.group_by_id(rank.id, rank.journal.comm(index)?.id)
+    }
+
+    /// The names of the kernels of which it is not sure whom they wait for, each with the worst of its doubts.
+    pub fn kernels_with_doubtful_peers(&self) -> BTreeMap<&str, Membership> {
+        let mut kernels = BTreeMap::new();
+        for group in self.groups.all().filter(|group| group.membership != Membership::Known) {
+            let worst: &mut Membership = kernels.entry(group.kernel.as_deref().unwrap_or_default()).or_default();
+            *worst = group.membership.max(*worst);
+        }
+        kernels
     }
 
     /// The ranks of the processes that have had this pid on this host.

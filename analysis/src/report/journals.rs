@@ -5,7 +5,7 @@ use rangeshim_protocol::journal::{Liveness, Progress, Snapshot};
 use rangeshim_protocol::note::NoteKind;
 
 use super::problems::{ProblemKind, Problems, Severity};
-use crate::job::Rank;
+use crate::job::{Job, Rank};
 
 /// Whether it is an error if a selector has not opened a single profiler range.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +50,13 @@ pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
     }
     if journal.lost_texts != 0 {
         problems.warn(ProblemKind::SitesLost(rank.id));
+    }
+}
+
+/// Warns of each kernel whose launches may have been matched with those of the wrong ranks, or with none.
+pub fn check_peers_of_kernels(job: &Job, problems: &mut Problems) {
+    for (kernel, membership) in job.kernels_with_doubtful_peers() {
+        problems.warn(ProblemKind::PeersInDoubt { kernel: kernel.into(), membership });
     }
 }
 

@@ -63,6 +63,9 @@ impl Report {
             journals::check(rank, owed, &mut problems);
             ranges.extend(marked_ranges(&records.job, rank));
         }
+        if times.as_ref().is_some_and(|times| !times.timings.is_empty()) {
+            journals::check_peers_of_kernels(&records.job, &mut problems);
+        }
         // Add the profiled ranges whose GPU counters the job collected in its own processes, without ncu.
         ranges.extend(readings::ranges(&records, latest));
         readings::check(&records, latest, &mut problems);

@@ -8,7 +8,7 @@ use rangeshim_protocol::note::{Failure, Note};
 use rangeshim_protocol::reading::Reading;
 
 use crate::counters::NoResult;
-use crate::job::RankId;
+use crate::job::{Membership, RankId};
 use crate::times::{NoStep, TimesGap};
 
 pub struct Problem {
@@ -49,6 +49,11 @@ pub enum ProblemKind {
         of_all: u64,
     },
     SitesLost(RankId),
+    /// It is not sure which ranks the kernel with this name waits for.
+    PeersInDoubt {
+        kernel: String,
+        membership: Membership,
+    },
 
     NoNccl,
     NothingMeasured,

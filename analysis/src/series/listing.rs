@@ -55,6 +55,8 @@ pub struct ListedStep {
     /// How many calls come before the first step past warm-up.
     pub calls_before: u64,
     pub calls: u64,
+    /// Whether those counts include the launches of kernels that are not NCCL's.
+    pub reaches_beyond_nccl: bool,
     pub repeats: usize,
     /// The median time from one step's first call to the next's, on the first of `ranks`.
     pub time_ns: Option<u64>,
@@ -153,6 +155,7 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     Some(ListedStep {
         calls_before: first_call - 1,
         calls: next_step - first_call,
+        reaches_beyond_nccl: calls.iter().any(|recent| !recent.call.is_nccl()),
         repeats: step.repeats(),
         time_ns: step.time_ns(operations),
         ranks: Vec::new(),
@@ -228,7 +231,7 @@ fn series_known_from_tallies(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<L
     if rank.journal.logged_calls <= stretch.calls.len() as u64 {
         return Vec::new();
     }
-    let kind = |call: &Call| (call.op, call.dtype, call.nranks, call.peer);
+    let kind = |call: &Call| (call.provider(), call.op, call.dtype, call.nranks, call.peer);
     let seen: HashSet<_> = stretch.calls.iter().map(|recent| kind(&recent.call)).collect();
     let unseen = rank.journal.tallies.iter().filter(|tally| !seen.contains(&kind(&tally.call)));
     unseen
@@ -246,11 +249,15 @@ fn series_known_from_tallies(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<L
 impl ListedSeries {
     /// A row for `calls` calls like `call`, all of one size, with nothing known yet of their part in a step.
     fn new(job: &Job, rank: &Rank, call: Call, calls: u64, selector: Selector) -> ListedSeries {
+        let group = job.group_of(rank, call.comm).cloned();
+        // The calls of a kernel that is not NCCL's have the library's guess at their number of ranks.
+        let call =
+            Call { nranks: group.as_ref().filter(|_| !call.is_nccl()).map_or(call.nranks, |it| it.nranks), ..call };
         ListedSeries {
             key: SeriesKey::new(call, LaunchShape::ONE_OPERATION, SizeClass::Fixed(call.size)),
             call,
             sizes: SizeRange::of(call.size.into_iter()),
-            facts: CallFacts { group: job.group_of(rank, call.comm).cloned(), ..CallFacts::default() },
+            facts: CallFacts { group, ..CallFacts::default() },
             calls,
             per_step: None,
             share: 0.0,

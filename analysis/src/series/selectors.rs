@@ -115,7 +115,9 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
         // A timed NCCL group whose sends and receives have different peers has `None` as its peer. The recorded call's
         // peer is then ignored in the comparison below.
         let peer = timed.key.call.peer.and(first.call.peer);
-        if first.joins_group || (Call { size: None, peer, ..first.call }) != timed.key.call {
+        // The calls of a kernel that is not NCCL's have the library's guess at their number of ranks.
+        let nranks = if first.call.is_nccl() { first.call.nranks } else { timed.key.call.nranks };
+        if first.joins_group || (Call { size: None, peer, nranks, ..first.call }) != timed.key.call {
             return false;
         }
         let length = 1 + operations[at + 1..].iter().take_while(|later| later.joins_group).count();
@@ -157,6 +159,10 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
             let sizes = SizeRange::of(pick.series.members.iter().filter_map(|at| operations[*at].call.size));
             selector = selector.with_sizes(if stretch.is_from_start() { None } else { sizes.bounds() });
         }
+        if !operations[pick.at].call.is_nccl() {
+            // The selector names the provider and no communicator, so it may match that provider's other kernels too.
+            selector.skip = count_matches_before(stretch, &operations[pick.at], &selector);
+        }
         if omitted.comm { selector.on_any_comm() } else { selector }
     };
     picks.iter().zip(&omitted).zip(skips).map(selector).collect()
@@ -169,9 +175,13 @@ fn for_routed_exchange(stretch: &Stretch, exchange: &Operation, omitted: Omitted
     if omitted.comm {
         selector = selector.on_any_comm();
     }
-    let earlier = stretch.calls.iter().take_while(|recent| recent.number < exchange.number);
-    selector.skip = earlier.filter(|recent| selector.matches(&recent.call)).count() as u64;
+    selector.skip = count_matches_before(stretch, exchange, &selector);
     selector
+}
+
+fn count_matches_before(stretch: &Stretch, operation: &Operation, selector: &Selector) -> u64 {
+    let earlier = stretch.calls.iter().take_while(|recent| recent.number < operation.number);
+    earlier.filter(|recent| selector.matches(&recent.call)).count() as u64
 }
 
 /// The `skip=` of the selector for each operation in `picks`: how many earlier calls in `stretch` it matches too.

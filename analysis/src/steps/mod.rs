@@ -54,7 +54,7 @@ fn neighbours<'a>(job: &'a Job, rank: &'a Rank) -> Vec<&'a Rank> {
         && let Some(rank) = pending.pop_front()
     {
         found.push(rank);
-        for group in rank.journal.comms.iter().filter_map(|comm| job.group_by_id(rank.id, comm.id)) {
+        for group in rank.journal.all_comms().filter_map(|comm| job.group_by_id(rank.id, comm.id)) {
             if let Some(&next) = group.seen.iter().find(|member| !known.contains(member)) {
                 known.insert(next);
                 pending.extend(job.rank(next));

@@ -5,10 +5,12 @@
 //! overview of all ranks: their operations joined, one time axis, and the spans on it. The second look divides each
 //! rank's spans into [`Parts`], from which the [`Cause`]s are found.
 
+mod beyond_nccl;
 mod causes;
 mod clocks;
 mod cover;
 mod first_look;
+mod graph_calls;
 mod hidden;
 mod host_lines;
 mod host_samples;

@@ -18,8 +18,10 @@
 
 use std::ops::{AddAssign, Range};
 
+use rangeshim_protocol::Op;
 use rangeshim_protocol::times::{self, Sample};
 
+use super::beyond_nccl;
 use super::cover::Cover;
 use super::hidden;
 use super::host_samples::RankSamples;
@@ -190,7 +192,8 @@ pub fn measure(
     let spans = Vec::from_iter(stretch.spans.iter().map(|span| by_own_clock(&span.during)));
     // Start by dividing the time into compute, copies and idle time, as if there were no NCCL kernels. `account.sweep`
     // below moves the time of NCCL's kernels to communication.
-    let mut account = TimeAccount::new(&spans, stretch, series, activity.unwrap_or(&Activity::default()));
+    let fused = Vec::from_iter(series.iter().flat_map(|it| beyond_nccl::fused_compute(timed, it, &overview.joins)));
+    let mut account = TimeAccount::new(&spans, stretch, series, activity.unwrap_or(&Activity::default()), &fused);
     let noise = Noise { negligible_ns: 0.0, turns: TURNS_IN_ONE_WAIT * other_processes as f64 };
     let mut segments = account.count_launches(timed, series, &overview.joins, noise);
     // These are NCCL's kernels in the trace that belong to no timed launch, so their waiting is not known.
@@ -200,6 +203,11 @@ pub fn measure(
         series: None,
         state: KernelState::Unknown,
     }));
+    if let Some(copies) = activity.map(|it| &it.copies_at_barriers).filter(|copies| !copies.is_empty()) {
+        let barriers = Vec::from_iter(timed.samples.iter().filter(|it| timed.kind_of(it).call.op == Op::Barrier));
+        let transfers = beyond_nccl::transfers_at_barriers(copies, &barriers, &account.compute).into_iter();
+        segments.extend(transfers.map(|during| Segment { during, series: None, state: KernelState::Transferring }));
+    }
     account.sweep(&segments);
 
     let studied_steps = stretch.steps_in(&stretch.studied);
@@ -280,12 +288,19 @@ struct TimeAccount<'a> {
 
 impl<'a> TimeAccount<'a> {
     /// Divides the time intervals `spans` into compute, copies and idle time, as if there were no communication.
-    /// [`TimeAccount::sweep`] then takes the communication out of the copies and the idle time.
-    fn new(spans: &'a [Range<i64>], stretch: &Stretch, series: &[&[&Sample]], activity: &Activity) -> TimeAccount<'a> {
+    /// [`TimeAccount::sweep`] then takes the communication out of the copies and the idle time. `fused` is when
+    /// communicating kernels computed.
+    fn new(
+        spans: &'a [Range<i64>],
+        stretch: &Stretch,
+        series: &[&[&Sample]],
+        activity: &Activity,
+        fused: &[Range<i64>],
+    ) -> TimeAccount<'a> {
         let traced = || activity.kernels.iter().map(|kernel| kernel.during.clone());
         let traced_compute = Cover::of(traced());
         let hiding = Vec::from_iter(series.iter().flat_map(|launches| hidden::estimate(launches, &traced_compute)));
-        let kernels = || traced().chain(hiding.iter().cloned());
+        let kernels = || traced().chain(hiding.iter().chain(fused).cloned());
         let compute = Cover::of(kernels());
         let compute_or_copies = Cover::of(kernels().chain(activity.copies.clone()));
         let marked = |places: &[usize]| {

@@ -48,6 +48,8 @@ pub struct Activity {
     pub kernels: Vec<TracedKernel>,
     /// Copies and memsets, but for brief ones.
     pub copies: Vec<Range<i64>>,
+    /// The copies that carry the data of collectives which have only barriers for kernels. They are not in `copies`.
+    pub copies_at_barriers: Vec<Range<i64>>,
     /// NCCL's kernels that belong to no timed launch, or to a CUDA graph whose calls could not be told apart.
     pub other_nccl: Vec<Range<i64>>,
     /// When the rank's threads were seen to be launching work.

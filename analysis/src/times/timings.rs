@@ -4,6 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use rangeshim_protocol::Computing;
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::times::Sample;
 use rangeshim_timeline::median;
@@ -72,6 +73,7 @@ pub enum TimingFlag {
     IncludesWaiting,
     FirstUse,
     SharedGpu,
+    AlsoComputes,
 }
 
 /// One rank's times of one recurring call, with its waiting for peers included.
@@ -307,6 +309,10 @@ impl PartialTiming {
             (TimingFlag::IncludesWaiting, transfer_ns.is_none()),
             (TimingFlag::FirstUse, self.has_only_first_use),
             (TimingFlag::SharedGpu, gpus().any(|gpu| gpu.is_shared)),
+            (
+                TimingFlag::AlsoComputes,
+                kernels.iter().filter_map(|it| it.family).any(|it| it.computing != Computing::Nothing),
+            ),
         ];
         Timing {
             key,

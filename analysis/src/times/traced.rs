@@ -8,14 +8,18 @@
 //!   -> host launch  is that thread's launch between those times, and has a stream
 //!   -> kernel       the Nth of NCCL's kernels on a stream is that of the Nth such launch on it
 //! ```
+//!
+//! The kernels of other providers that communicate are treated as NCCL's throughout.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rangeshim_protocol::KernelName;
 use rangeshim_protocol::times::{Extra, LaunchKind, Sample, WindowLaunch};
 use rangeshim_protocol::trace::{HostCall, Launched, Trace, Work};
+use rangeshim_protocol::{Call, KernelName, Op};
 
+use super::beyond_nccl;
+use super::graph_calls::{self, Carrier, RanNode};
 use super::timed::{Activity, Timed, TracedKernel};
 use crate::thresholds::{BRIEF_COPY_NS, GPU_CLOCK_ERROR_NS, LEAST_RECORDED_SHARE};
 
@@ -43,7 +47,8 @@ pub fn attach_trace(
         // `launch()`, and are kept.
         timed.samples.retain(|sample| sample.launch().is_none_or(|launch| window.contains(&launch.from)));
     }
-    let outcome = trace.map_or(Ok(()), |trace| apply(ranks, TraceIndex::of(trace, demangled)));
+    let trace = trace.map(|trace| Trace { work: beyond_nccl::without_early_starts(&trace.work), ..trace.clone() });
+    let outcome = trace.map_or(Ok(()), |trace| apply(ranks, TraceIndex::of(&trace, demangled)));
     for untraced in ranks.iter_mut().filter(|timed| timed.activity.is_none()) {
         // This rank has no usable kernel trace. Its NCCL launches that no CUDA events have timed are dropped, because
         // only a trace could have given their times.
@@ -116,6 +121,10 @@ impl RankStreams {
 struct TraceIndex<'a> {
     trace: &'a Trace,
     names: Vec<Arc<KernelName>>,
+    /// For each of `names`, whether the kernel communicates.
+    communicates: Vec<bool>,
+    /// All work of each replay of a CUDA graph, by its correlation id, in the order of the graph's nodes.
+    replays: BTreeMap<u32, Vec<usize>>,
     /// The NCCL kernels of each launch that has ended, by the thread and the start time of the CUDA API call that made
     /// the launch.
     launches: BTreeMap<(u32, i64), Vec<usize>>,
@@ -129,15 +138,22 @@ impl<'a> TraceIndex<'a> {
     ///
     /// They are paired by order: kernels run in launch order on each stream, and graphs on each device.
     fn of(trace: &'a Trace, demangled: fn(&str) -> Arc<KernelName>) -> TraceIndex<'a> {
-        let names = trace.names.iter().map(|name| demangled(name)).collect();
-        let mut index =
-            TraceIndex { trace, names, launches: BTreeMap::new(), is_claimed: vec![false; trace.work.len()] };
+        let names = Vec::from_iter(trace.names.iter().map(|name| demangled(name)));
+        let communicates =
+            (0..).zip(&names).map(|(at, name)| name.is_nccl() || trace.of_providers.contains(&at)).collect();
+        let mut replays = BTreeMap::<u32, Vec<usize>>::new();
+        for (at, work) in trace.work.iter().enumerate().filter(|(_, work)| work.node != 0) {
+            replays.entry(work.correlation).or_default().push(at);
+        }
+        replays.values_mut().for_each(|nodes| nodes.sort_by_key(|at| trace.work[*at].node));
+        let is_claimed = vec![false; trace.work.len()];
+        let mut index = TraceIndex { trace, names, communicates, replays, launches: BTreeMap::new(), is_claimed };
         // The trace's NCCL kernels are put in a queue for each device and stream, in the order in which they ran, to be
         // paired with the host's launch calls. Kernels of CUDA graphs have one queue for each device (with the stream
         // `None`), in which an entry holds all NCCL kernels of one graph launch.
         let mut queues = BTreeMap::<_, BTreeMap<i64, Vec<usize>>>::new();
         for (at, work) in trace.work.iter().enumerate() {
-            if index.name_of(work).is_some_and(|name| name.is_nccl()) {
+            if index.communicating(work).is_some() {
                 let is_in_a_graph = work.node != 0;
                 let queue = queues.entry((work.device, (!is_in_a_graph).then_some(work.stream))).or_default();
                 // The key keeps the queue of NCCL kernels in launch order. For a kernel outside any CUDA graph, it is
@@ -163,6 +179,22 @@ impl<'a> TraceIndex<'a> {
 
     fn name_of(&self, work: &Work) -> Option<&Arc<KernelName>> {
         self.names.get(work.name? as usize)
+    }
+
+    /// The name of `work`, if it is a kernel that communicates.
+    fn communicating(&self, work: &Work) -> Option<&KernelName> {
+        let at = work.name? as usize;
+        self.communicates.get(at)?.then(|| &*self.names[at])
+    }
+
+    /// What has carried out each of `calls` in the replay of a CUDA graph that has the communicating `kernels`.
+    fn carriers(&self, calls: &[Call], kernels: &[usize]) -> Option<Vec<Carrier>> {
+        let replay = self.replays.get(&self.trace.work[*kernels.first()?].correlation)?;
+        let node = |&at: &usize| {
+            let work = &self.trace.work[at];
+            RanNode { at, work, communicating: self.communicating(work) }
+        };
+        graph_calls::carriers(calls, &Vec::from_iter(replay.iter().map(node)))
     }
 
     /// The indices in `trace.work` of the NCCL kernels that `thread` launched during one timed NCCL call, which lasted
@@ -198,7 +230,7 @@ impl<'a> TraceIndex<'a> {
             let Some(first) = self.kernels_of(launch).first().map(|at| &self.trace.work[*at]) else {
                 // The trace has no kernel for this launch. That casts doubt on the trace only if the launch was of a
                 // CUDA graph or of one of NCCL's own kernels, because we look for no other kernels.
-                has_missed_one |= kind.graph || KernelName::new(&kind.kernel).is_nccl();
+                has_missed_one |= kind.graph || !kind.call.is_nccl() || KernelName::new(&kind.kernel).is_nccl();
                 continue;
             };
             let has_its_name = kind.graph || self.name_of(first).is_some_and(|name| name.mangled == kind.kernel);
@@ -215,7 +247,7 @@ impl<'a> TraceIndex<'a> {
     /// Replaces the CUDA-event times of one rank's NCCL launches (`timed.samples`) by the times of their kernels in the
     /// trace, and marks those kernels as assigned (`is_claimed`). A CUDA graph's launch becomes a sample for each NCCL
     /// call in it (its `parts`), where possible. A traced launch with no kernel in the trace is dropped, since its
-    /// times go by another clock.
+    /// times go by another clock, unless it ran on copy engines and so has no other times.
     ///
     /// Returns the streams of the rank's NCCL kernels, and those on which its threads launched anything. They tell
     /// which of the trace's other kernels and copies are this rank's.
@@ -236,8 +268,12 @@ impl<'a> TraceIndex<'a> {
                 timed.samples.push(sample);
                 continue;
             };
-            let kernels = self.kernels_of(launch);
             threads.insert(launch.thread);
+            if timed.kind_of(&sample).kernel == Call::COPY_ENGINES {
+                timed.samples.push(sample);
+                continue;
+            }
+            let kernels = self.kernels_of(launch);
             streams
                 .of_its_nccl_kernels
                 .extend(kernels.iter().map(|at| (trace.work[*at].device, trace.work[*at].stream)));
@@ -246,22 +282,31 @@ impl<'a> TraceIndex<'a> {
             let mut in_graph = sample.extra.as_mut().map(|extra| std::mem::take(&mut extra.parts)).unwrap_or_default();
             in_graph.retain(|part| launches_a_kernel(timed.kind_of(part), part));
             // An ordinary NCCL launch gets the times of its kernel, which is marked as assigned to it. A CUDA graph
-            // with unequal numbers of NCCL calls and NCCL kernels cannot be split into its calls, so it is timed as a
-            // whole. Its kernels stay unassigned, and later count as NCCL work of no known call.
-            if !is_graph || in_graph.len() != kernels.len() {
+            // whose kernels do not fit its calls cannot be split into those, so it is timed as a whole. Its kernels stay
+            // unassigned, and later count as NCCL work of no known call.
+            let calls = Vec::from_iter(in_graph.iter().map(|part| timed.kind_of(part).call));
+            let Some(carriers) = is_graph.then(|| self.carriers(&calls, &kernels)).flatten() else {
                 kernels.iter().for_each(|at| self.is_claimed[*at] = !is_graph);
                 timed.samples.extend(with_times_of(sample, &kernels));
                 continue;
-            }
+            };
             timed.split_replays.extend(with_times_of(sample, &kernels));
-            // Split the launch of a CUDA graph into one timed launch for each NCCL call in it. Its calls and its NCCL
-            // kernels are both listed in the graph's order, so the Nth kernel is that of the Nth call.
-            for (mut part, at) in in_graph.into_iter().zip(kernels) {
-                self.is_claimed[at] = true;
-                let name = self.name_of(&trace.work[at]).map(|name| name.mangled.clone());
-                timed.kinds[part.kind as usize].kernel = name.unwrap_or_default();
+            for (mut part, carrier) in in_graph.into_iter().zip(carriers) {
                 part.extra.get_or_insert_with(Box::<Extra>::default).launch = Some(launch);
-                timed.samples.extend(with_times_of(part, &[at]));
+                let kernel = &mut timed.kinds[part.kind as usize].kernel;
+                match carrier {
+                    Carrier::Kernel(at) => {
+                        self.is_claimed[at] = true;
+                        *kernel = self.name_of(&trace.work[at]).map(|name| name.mangled.clone()).unwrap_or_default();
+                        timed.samples.extend(with_times_of(part, &[at]));
+                    }
+                    Carrier::CopyEngines { during } => {
+                        *kernel = Call::COPY_ENGINES.into();
+                        let time = during.end.abs_diff(during.start);
+                        timed.samples.push(Sample { start: during.start.saturating_add(shift), time, ..part });
+                    }
+                    Carrier::Unknown => {}
+                }
             }
         }
         let of_its_threads = trace.calls.iter().filter(|call| threads.contains(&call.thread));
@@ -275,7 +320,10 @@ impl<'a> TraceIndex<'a> {
         let shift = shift(self.trace, timed);
         let shifted = |start: i64, end: i64| start.saturating_add(shift)..end.saturating_add(shift);
         let mut activity = Activity::default();
-        for (work, is_claimed) in self.trace.work.iter().zip(&self.is_claimed) {
+        let is_barrier =
+            |work: &Work| self.communicating(work).and_then(|it| it.family).is_some_and(|it| it.op == Op::Barrier);
+        let at_barriers = beyond_nccl::copies_at_barriers(&self.trace.work, is_barrier);
+        for ((work, is_claimed), is_at_a_barrier) in self.trace.work.iter().zip(&self.is_claimed).zip(at_barriers) {
             // Skip the kernels that are already assigned to a timed NCCL launch (`is_claimed`), and any work on a
             // stream that belongs to another rank of the process.
             if *is_claimed || !may_own((work.device, work.stream)) {
@@ -283,9 +331,10 @@ impl<'a> TraceIndex<'a> {
             }
             let during = shifted(work.start, work.end);
             match self.name_of(work) {
+                None if is_at_a_barrier => activity.copies_at_barriers.push(during),
                 None if work.end.abs_diff(work.start) < BRIEF_COPY_NS => {}
                 None => activity.copies.push(during),
-                Some(name) if name.is_nccl() => activity.other_nccl.push(during),
+                Some(_) if self.communicating(work).is_some() => activity.other_nccl.push(during),
                 Some(name) => activity.kernels.push(TracedKernel { name: name.clone(), blocks: work.blocks, during }),
             }
         }

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use rangeshim_protocol::journal::Journal;
-use rangeshim_protocol::{ModeVariables, Policy, Switch, duration, vars};
+use rangeshim_protocol::{CommKernels, ModeVariables, Policy, Switch, duration, vars};
 
 use super::program_check::check_program;
 use super::signals;
@@ -140,6 +140,9 @@ fn check_inherited_variables() -> Result<()> {
     }
     if let Some(text) = vars::get(vars::CALLS) {
         Journal::parse_capacity(&text).context(vars::CALLS)?;
+    }
+    if let Some(text) = vars::get(vars::COMM_KERNELS) {
+        text.parse::<CommKernels>().context(vars::COMM_KERNELS)?;
     }
     for name in [vars::SITES, vars::PLUGIN] {
         if let Some(text) = vars::get(name) {

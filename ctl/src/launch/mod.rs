@@ -31,7 +31,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::{Mode, Policy, StepCount, WatchTime};
+use rangeshim_protocol::{Mode, Policy, StepCount, WatchTime, vars};
 
 use self::job::Job;
 use self::role::Role;
@@ -84,7 +84,10 @@ impl<'a> Launch<'a> {
             // refused.
             remote_launchers::check(&start.job)?;
         }
-        let job = Job::preloaded(&start.job)?;
+        let mut job = Job::preloaded(&start.job)?;
+        if !start.comm_kernels.is_empty() {
+            job.set(vars::COMM_KERNELS, Vec::from_iter(start.comm_kernels.iter().map(ToString::to_string)).join("+"));
+        }
         // This warns or fails if the job's workers will not inherit `LD_PRELOAD`, as under Ray.
         check_workers(start, scope, &manifest, &job)?;
         // Decide whether this process acts alone, or as one node or rank that waits for the job's other `rangeshim`

@@ -11,7 +11,7 @@ use rangeshim_analysis::job::{Job, Rank, RankId, Writer};
 use rangeshim_analysis::requests::LatestRequest;
 use rangeshim_analysis::times::{self as analysis, Recordings, Timed, TimedRanks, Untraced};
 use rangeshim_protocol::KernelName;
-use rangeshim_protocol::journal::{Calls, Snapshot};
+use rangeshim_protocol::journal::{Calls, Communicator, Snapshot};
 use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, Header};
@@ -34,6 +34,8 @@ struct TimesFile {
     path: PathBuf,
     rank: RankId,
     header: Header,
+    /// The rank's implied communicators, with the members that the job has found for them.
+    implied_comms: Vec<Communicator>,
 }
 
 /// A run's files of timed NCCL calls.
@@ -54,7 +56,8 @@ impl TimesFiles {
                 Ok(Some(header)) => {
                     let Header { host, pid, journal, rank, .. } = &header;
                     let rank = job.id_of_writer(Writer { host, pid: *pid, journal_started: *journal, number: *rank });
-                    files.push(TimesFile { path, rank, header });
+                    let implied_comms = job.rank(rank).map(|it| it.journal.implied_comms.clone()).unwrap_or_default();
+                    files.push(TimesFile { path, rank, header, implied_comms });
                 }
                 Ok(None) => {}
                 Err(error) => unreadable.push(cut_short(&path, error)),
@@ -231,8 +234,9 @@ impl ProcessFiles {
     fn read(&self) -> ProcessTimes {
         let mut process = ProcessTimes::default();
         for file in &self.times {
-            let (timed, outcome) =
+            let (mut timed, outcome) =
                 read_timed(&file.path, Timed { rank: file.rank, header: file.header.clone(), ..Timed::default() });
+            timed.place_on(&file.implied_comms);
             process.unreadable.extend(outcome.err().map(|error| cut_short(&file.path, error)));
             if !timed.samples.is_empty() {
                 process.ranks.push(timed);

@@ -152,7 +152,7 @@ fn state_of(rank: &Rank, lives: &Lives) -> &'static str {
 /// being in the middle of making a communicator.
 fn latest_of(rank: &Rank) -> Vec<String> {
     let mut latest = Vec::new();
-    for comm in &rank.journal.comms {
+    for comm in rank.journal.all_comms() {
         let ended = if comm.ended { ", ended" } else { "" };
         // The number after `#` is the call's sequence number on its communicator.
         latest.extend(comm.latest.map(|recent| format!("{} #{}{ended}", recent.call, recent.sequence)));

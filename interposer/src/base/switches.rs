@@ -20,9 +20,21 @@ pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 /// ```
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
-/// The bit of [`LAUNCH_WATCH`] that has every kernel's name checked: for a `kernel=` selector, for signs of a
-/// statically linked NCCL, or to find the kernels of a non-blocking communicator.
+/// The bit of [`LAUNCH_WATCH`] that has every kernel's name checked, for one of the reasons in [`WatchedNames`].
 const BY_NAME: usize = 1;
+
+static WATCHING_ALL_NAMES: AtomicBool = AtomicBool::new(true);
+static WATCHING_PROVIDERS: AtomicBool = AtomicBool::new(false);
+
+/// The kernels that the hooks must know by their names.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct WatchedNames {
+    /// Any kernel may matter, NCCL's too: for a `kernel=` selector, for signs of a statically linked NCCL, or to find
+    /// the kernels of a non-blocking communicator.
+    pub all: bool,
+    /// The kernels that communicate and are not NCCL's are to be counted as calls.
+    pub of_providers: bool,
+}
 
 /// The bit of [`LAUNCH_WATCH`] that says that CUPTI is attached, or is about to be, to trace for `rangeshim explain`.
 const TRACING: usize = 1 << 62;
@@ -145,8 +157,14 @@ pub fn set_tracing(is_tracing: bool) {
     set_bit(TRACING, is_tracing);
 }
 
-pub fn set_watching_names(wanted: bool) {
-    set_bit(BY_NAME, wanted);
+/// Sets which kernels the hooks must know by their names, and returns whether that has changed.
+pub fn set_watched_names(wanted: WatchedNames) -> bool {
+    let before = WatchedNames {
+        all: WATCHING_ALL_NAMES.swap(wanted.all, Relaxed),
+        of_providers: WATCHING_PROVIDERS.swap(wanted.of_providers, Relaxed),
+    };
+    set_bit(BY_NAME, wanted.all || wanted.of_providers);
+    before != wanted
 }
 
 /// Sets or clears one `bit` of [`LAUNCH_WATCH`], and leaves the other bits as they are. That word holds all the reasons
@@ -165,11 +183,15 @@ fn take_bit(bit: usize) -> bool {
     LAUNCH_WATCH.load(Relaxed) & bit != 0 && LAUNCH_WATCH.fetch_and(!bit, Relaxed) & bit != 0
 }
 
-pub fn watching_names() -> bool {
-    LAUNCH_WATCH.load(Relaxed) & BY_NAME != 0
+pub fn watching_all_names() -> bool {
+    WATCHING_ALL_NAMES.load(Relaxed)
 }
 
-/// Whether checking kernels' names is the only reason to look at launches. A kernel that is known to match no selector
+pub fn watching_providers() -> bool {
+    WATCHING_PROVIDERS.load(Relaxed)
+}
+
+/// Whether checking kernels' names is the only reason to look at launches. A kernel whose name is known not to matter
 /// can then be forwarded to the driver at once.
 #[inline(always)]
 pub fn watching_names_only() -> bool {
@@ -191,7 +213,7 @@ pub fn set_gate_in_use(in_use: bool) {
 /// captures that are already under way.
 pub fn turn_off() {
     set_gate_in_use(false);
-    set_watching_names(false);
+    set_watched_names(WatchedNames::default());
     set_observing(false);
 }
 

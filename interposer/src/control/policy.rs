@@ -7,6 +7,7 @@ use parking_lot::MutexGuard;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{Policy, Selection, journal};
 
+use crate::base::switches::WatchedNames;
 use crate::base::{guard, switches};
 use crate::cuda::kernel_skip_cache;
 use crate::state::agreed_start::CommStart;
@@ -121,6 +122,12 @@ fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     // A non-blocking communicator launches its kernels later, on a thread of its own. To be timed, those must be
     // recognised by their names.
     let has_deferred_kernels = needs.deferred_kernels && nonblocking::is_expected();
-    switches::set_watching_names(policy.select.has_kernels() || may_be_static || has_deferred_kernels);
+    let watched = WatchedNames {
+        all: policy.select.has_kernels() || may_be_static || has_deferred_kernels,
+        of_providers: process.settings.directory.is_some() || policy.select.reaches_beyond_nccl(),
+    };
+    if switches::set_watched_names(watched) {
+        kernel_skip_cache::forget_all();
+    }
     switches::set_gate_in_use(needs_gate);
 }

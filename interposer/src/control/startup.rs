@@ -7,14 +7,17 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use once_cell::race::OnceBox;
 use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::journal::Journal;
-use rangeshim_protocol::{InputError, Mode, Overrides, Policy, Switch, duration, policy_file, vars};
+use rangeshim_protocol::{CommKernels, InputError, Mode, Overrides, Policy, Switch, duration, policy_file, vars};
 
+use crate::base::switches::WatchedNames;
 use crate::base::thread::Thread;
 use crate::base::{forks, guard, log, switches};
 use crate::control::policy;
-use crate::cuda::kernel_skip_cache;
+use crate::cuda::driver::{Driver, Function};
+use crate::cuda::kernel_skip_cache::{self, CacheEntry};
 use crate::ranges;
 use crate::state::backend::Release;
 use crate::state::comm;
@@ -42,13 +45,33 @@ pub fn process_if_selecting() -> Option<&'static Process> {
         return Some(process());
     }
     // Our hooks start out examining every kernel launch, so that the job's first launch comes here to read the
-    // environment. No selectors are set, so later launches need not be examined.
-    switches::set_watching_names(false);
+    // environment. No selectors are set, so later launches need be examined only if there is a journal to keep.
+    switches::set_watched_names(WatchedNames { all: false, of_providers: vars::path(vars::DIR).is_some() });
     // Another thread may have just started the library, with a policy that needs our hooks to examine each kernel
     // launch. We may have turned that off again by mistake, so recompute from the policy which hooks are active.
     if let Some(process) = Process::existing() {
         policy::refresh_switches(process);
     }
+    None
+}
+
+/// Returns the state of this process to the hook that launches the kernel `function`. If there is a journal to keep, a
+/// kernel that communicates starts the library, as a communicator does. Any other is not looked at again until then.
+pub fn process_for_launch(function: Function) -> Option<&'static Process> {
+    static USERS_KERNELS: OnceBox<CommKernels> = OnceBox::new();
+    let cache_entry = CacheEntry::of(function);
+    // The environment is read at the first launch, and not again for each new kernel.
+    let started = if switches::watching_providers() { Process::existing() } else { process_if_selecting() };
+    if started.is_some() || !switches::watching_providers() || function.0 == 0 {
+        return started;
+    }
+    let users_kernels = USERS_KERNELS
+        .get_or_init(|| Box::new(vars::get(vars::COMM_KERNELS).and_then(|text| text.parse().ok()).unwrap_or_default()));
+    let is_of_a_provider = |name: Option<&str>| name.is_some_and(|name| users_kernels.name_of(name).family.is_some());
+    if !cache_entry.is_skippable() && Driver::get()?.with_kernel_name(function, is_of_a_provider) {
+        return Some(process());
+    }
+    cache_entry.mark_skippable();
     None
 }
 
@@ -69,6 +92,7 @@ fn start() -> &'static Process {
         timeout: setting(vars::WAIT, duration::parse).unwrap_or(DEFAULT_WAIT),
         calls: setting(vars::CALLS, Journal::parse_capacity).unwrap_or(Journal::DEFAULT_CALLS),
         plugin: switch(vars::PLUGIN),
+        comm_kernels: setting(vars::COMM_KERNELS, str::parse).unwrap_or_default(),
         cupti_search: SearchPath::from_environment(),
     };
     match Process::create(settings, policy) {
@@ -76,6 +100,8 @@ fn start() -> &'static Process {
             install_handlers();
             warn_of_settings(process, error);
             policy::refresh_switches(process);
+            // Kernels may have been found skippable before there were selectors to try them against.
+            kernel_skip_cache::forget_all();
             process
         }
         Err(earlier) => earlier,

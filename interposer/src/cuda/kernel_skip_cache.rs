@@ -1,6 +1,6 @@
 //! A cache of the kernels that no selector matches, by handle. The launch hook "skips" such a kernel: it forwards the
-//! launch without looking up the kernel's name. NCCL's own kernels are never skipped, so their names are cached
-//! instead.
+//! launch without looking up the kernel's name. Kernels that communicate are as a rule not skipped, so their names
+//! are cached instead.
 //!
 //! The cache is set-associative and takes no lock. It stores each handle plus a salt, so changing the salt empties it:
 //!
@@ -33,13 +33,13 @@ static SALT: AtomicUsize = AtomicUsize::new(SALT_STEP);
 /// Counts the evictions from the cache's full sets. The count picks the entry to evict from a set, round robin.
 static EVICTIONS: AtomicUsize = AtomicUsize::new(0);
 
-/// Each thread caches the names of up to `2^NAME_BITS` of NCCL's kernels.
+/// Each thread caches the names of up to `2^NAME_BITS` kernels that communicate.
 const NAME_BITS: u32 = 4;
 
 thread_local! {
-    /// The names of the NCCL kernels that this thread has launched lately. Each name's key is the kernel's handle plus
+    /// The names of the communicating kernels that this thread has launched lately. Each name's key is the kernel's handle plus
     /// `SALT`, so that changing `SALT` invalidates them all.
-    static NCCL_NAMES: [Cell<Option<(usize, &'static KernelName)>>; 1 << NAME_BITS] =
+    static RECENT_NAMES: [Cell<Option<(usize, &'static KernelName)>>; 1 << NAME_BITS] =
         const { [const { Cell::new(None) }; 1 << NAME_BITS] };
 }
 
@@ -63,13 +63,18 @@ impl CacheEntry {
         self.set.iter().filter(|way| way.load(Relaxed) == self.entry)
     }
 
-    pub fn nccl_name(&self) -> Option<&'static KernelName> {
-        let (entry, name) = NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].get())?;
+    #[inline(always)]
+    pub fn is_skippable(&self) -> bool {
+        self.matching_ways().next().is_some()
+    }
+
+    pub fn name(&self) -> Option<&'static KernelName> {
+        let (entry, name) = RECENT_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].get())?;
         (entry == self.entry).then_some(name)
     }
 
-    pub fn keep_nccl_name(&self, name: &'static KernelName) {
-        NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].set(Some((self.entry, name))));
+    pub fn keep_name(&self, name: &'static KernelName) {
+        RECENT_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].set(Some((self.entry, name))));
     }
 
     /// Records in the cache that none of the user's selectors matches this kernel, so that its later launches are only
@@ -78,7 +83,7 @@ impl CacheEntry {
     pub fn mark_skippable(&self) {
         // Unless the kernel is cached already, store it in a free entry (one that holds 0) of its cache set. If the set
         // is full, overwrite an entry, chosen round robin.
-        if self.matching_ways().next().is_none() {
+        if !self.is_skippable() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
             let way = free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]);
             way.store(self.entry, Relaxed);
@@ -88,7 +93,7 @@ impl CacheEntry {
 
 #[inline(always)]
 pub fn contains(function: Function) -> bool {
-    CacheEntry::of(function).matching_ways().next().is_some()
+    CacheEntry::of(function).is_skippable()
 }
 
 /// Drops one kernel handle from the cache. The driver has just handed the handle out, and it may have been another

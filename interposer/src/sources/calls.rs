@@ -195,15 +195,18 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
     })
 }
 
-/// Records an NCCL call and tries it against the selectors. If its stream is being captured, the call is instead added
-/// to our record of the CUDA graph, and is counted at each launch of that graph. `real` is the address of NCCL's
-/// function, and tells which loaded copy of libnccl to ask about a communicator that we do not know.
+/// Records an NCCL call. `real` is the address of NCCL's function, and tells which loaded copy of libnccl to ask about a
+/// communicator that we do not know.
 fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
-    let call = arguments.on(comm, shape);
-    let stream = arguments.stream;
     let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group_number() });
+    count_or_capture(comm, arguments.on(comm, shape), arguments.stream, origin, thread);
+}
+
+/// Records a call and tries it against the selectors. If its stream is being captured, the call is instead added to our
+/// record of the CUDA graph, and is counted at each launch of that graph.
+pub fn count_or_capture(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
     if capture::records(stream) {
         let rank = comm.rank;
         let process = comm.rank.process;
@@ -314,7 +317,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
         // A non-blocking communicator launches its kernels after the NCCL call has returned, so to time them our hooks
         // of kernel launches must recognise them by name. Switch that on if it is still off, as it can be when a
         // communicator that was created in an NCCL group has only later proved to be non-blocking.
-        if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
+        if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_all_names() {
             policy::refresh_switches(rank.process);
         }
         let seen = SeenCall {
@@ -335,8 +338,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     let is_measured = is_range_due || counted.is_to_be_timed;
     // Decide whether we want NCCL's choice of algorithm, protocol and channels for this call. NCCL reports that only if
     // we are its profiler plugin, and never for a graph's replay, which does not enter NCCL.
-    let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
-    if wants_choice && plugin_slot::is_offered() {
+    let has_a_choice = call.is_nccl() && call.op.has_algorithm() && !origin.is_replayed;
+    if has_a_choice && (is_measured || rank.process.settings.sites) && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
         choices::expect(AwaitedChoice { comm, call, sequence, number, thread: Some(thread.id()) });
     }
@@ -380,13 +383,13 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
 /// these:
 ///
 /// - None of our code is tracking a call of the group.
-/// - Our hooks of kernel launches are not checking kernels' names.
+/// - Our hooks of kernel launches need not know NCCL's kernels by their names.
 /// - The process has at most one rank, and that rank has no profiler range, not even one that is about to open.
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
     !thread.has_followed_calls.get()
-        && !switches::watching_names()
+        && !switches::watching_all_names()
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
 }
 

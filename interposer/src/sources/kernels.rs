@@ -1,5 +1,5 @@
-//! Handles kernel launches: records those that lie inside a profiler range, and tries kernels against the `kernel=`
-//! selectors.
+//! Handles kernel launches: records those that lie inside a profiler range, tries kernels against the `kernel=`
+//! selectors, and finds those that communicate without being NCCL's.
 
 use once_cell::race::OnceBox;
 use rangeshim_protocol::KernelName;
@@ -11,10 +11,11 @@ use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
 use crate::control::{membership, startup};
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Function, Grid, Stream};
+use crate::cuda::kernel_arguments::LaunchArguments;
 use crate::cuda::kernel_skip_cache;
 use crate::loader::scope;
 use crate::ranges;
-use crate::sources::{graphs, probes, streams};
+use crate::sources::{graphs, probes, providers, streams};
 use crate::state::backend::NcclWork;
 use crate::state::comm;
 use crate::state::event::Event;
@@ -60,7 +61,7 @@ pub fn launch(function: Function, shape: impl Fn() -> Launch, mut forward: impl 
 #[cold]
 fn observe(
     function: Function,
-    Launch { stream, grid, .. }: Launch,
+    Launch { stream, grid, parameters }: Launch,
     forward: &mut dyn FnMut() -> CudaResult,
 ) -> CudaResult {
     // Tell the background thread, which looks for hangs, that the job still launches kernels.
@@ -75,14 +76,20 @@ fn observe(
         else {
             return thread.in_driver.during(forward);
         };
+        let record_as_call = || {
+            // SAFETY: `parameters` is what the job has passed to the launch of `function` that this hook is handling.
+            let arguments = unsafe { LaunchArguments::new(Driver::get()?, function, parameters) };
+            providers::record(name, &arguments, stream, thread)
+        };
+        let is_call = name.family.is_some() && guard::contain(record_as_call).flatten().is_some();
         // This closure forwards the kernel launch, with CUDA events around it if it is being timed, and logs it if
         // `rangeshim explain` is tracing. It then adds the kernel's name to our record of the CUDA graph if the stream
         // is being captured, or else to the record of each profiler range that is open in its context.
         let launch = || {
-            // The kernel counts as NCCL's, and so may be timed, if it is launched inside an NCCL call or has an NCCL
-            // kernel's name. The job's own kernels do not count, even while it has an NCCL group open.
-            let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
-            let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
+            // The kernel may be timed if it is a call itself, is launched inside an NCCL call, or has an NCCL kernel's
+            // name. The job's other kernels are not, even while it has an NCCL group open.
+            let work = (is_call || thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
+            let launched = if name.communicates() { Launched::NcclKernel } else { Launched::Other };
             let forward = || tracing::around_launch(stream, launched, 1, || thread.in_driver.during(forward));
             let result = ranges::around_kernel(thread, stream, grid, work, forward);
             if result.is_success() {
@@ -98,6 +105,7 @@ fn observe(
         // and a profiler range may open before the launch and close after it. If the kernel is launched from inside an
         // NCCL call, such a range does not close until that call returns.
         match matched {
+            _ if is_call => ranges::around_batch(thread, thread.take_batch(), Flags::NONE, launch),
             Some(rank) if thread.in_nccl.is_set() => {
                 open_inside_nccl(rank, thread, is_first_kernel_of_nccl_call);
                 launch()
@@ -145,25 +153,28 @@ struct IdentifiedKernel {
 /// The result's `matched` field is the launching rank if a selector matches. It is never set for a kernel that is only
 /// being captured, or for one of NCCL's that is launched outside any NCCL call.
 ///
-/// A kernel that is not NCCL's and matches no selector is marked as skippable, so that later launches need no lookup.
+/// A kernel that does not communicate and matches no selector is marked as skippable, so that later launches need no lookup.
 fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> Option<IdentifiedKernel> {
-    let process = startup::process_if_selecting()?;
+    let process = startup::process_for_launch(function)?;
     if !switches::observing() || function.0 == 0 {
         return None;
     }
     let driver = Driver::get()?;
     let cache_entry = kernel_skip_cache::CacheEntry::of(function);
-    // Each thread caches the names of the NCCL kernels that it launches; for any other kernel the driver is asked.
-    let (name, is_name_new_to_process) = match cache_entry.nccl_name() {
+    // Each thread caches the names of the communicating kernels that it launches; for any other the driver is asked.
+    let (name, is_name_new_to_process) = match cache_entry.name() {
         Some(name) => (name, false),
-        None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),
+        None => driver.with_kernel_name(function, |name| process.kernel_name(name.unwrap_or(UNNAMED))),
     };
-    if thread.in_nccl.is_set() && name.is_nccl() {
-        cache_entry.keep_nccl_name(name);
+    if name.family.is_some() || (thread.in_nccl.is_set() && name.is_nccl()) {
+        cache_entry.keep_name(name);
     }
     // If nothing, such as a `kernel=` selector, needs kernels to be recognised by name, skip the matching. The caller
     // still needs the kernel's name, to record or time the launch.
-    if !switches::watching_names() {
+    if !switches::watching_all_names() {
+        if name.family.is_none() {
+            cache_entry.mark_skippable();
+        }
         return Some(IdentifiedKernel { name, matched: None });
     }
     // An NCCL kernel that is launched outside any NCCL call that we see comes from a statically linked NCCL, or from
@@ -188,9 +199,9 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
             matched = Some(rank);
         }
     }
-    // NCCL's own kernels are never cached as skippable, because what we must do at their launch depends on the NCCL
-    // call that launches them.
-    if matched.is_none() && !name.is_nccl() {
+    // What we must do at the launch of one of NCCL's kernels depends on the NCCL call that launches it, so those are not
+    // skippable here.
+    if matched.is_none() && !name.communicates() {
         cache_entry.mark_skippable();
     }
     Some(IdentifiedKernel { name, matched })

@@ -11,5 +11,6 @@ pub mod exchanges;
 pub mod graphs;
 pub mod kernels;
 mod probes;
+pub mod providers;
 pub mod replays;
 pub mod streams;

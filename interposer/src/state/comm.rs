@@ -70,13 +70,38 @@ impl Comm {
         name: Option<String>,
         nccl_address: usize,
     ) -> &'static Comm {
-        let CommNumbers { index, lane, slot } = rank.add_comm(id, name.as_deref().unwrap_or_default());
-        let comm = Box::leak(Box::new(Comm {
+        let numbers = rank.add_comm(id, name.as_deref().unwrap_or_default());
+        let copy = scope::object_extent(nccl_address);
+        let comm = Box::leak(Box::new(Comm { nccl_address, copy, device, ..Comm::blank(rank, numbers, id, name) }));
+        // A process may load several copies of libnccl. Once a second one has made a communicator, our hooks must look
+        // up each call's communicator to know which copy to forward to.
+        rank.process.nccl_copies.meet(comm.copy.start);
+        if let Some(shape) = shape {
+            comm.learn(shape);
+        }
+        comm
+    }
+
+    /// Makes the record of the [implied communicator](super::implied_comms) of the kernel with this name. NCCL knows
+    /// nothing of it, so it never gets a handle.
+    pub fn implied(rank: &'static Rank, numbers: CommNumbers, id: u64, kernel: String, shape: Shape) -> &'static Comm {
+        let comm = Box::leak(Box::new(Comm::blank(rank, numbers, id, Some(kernel))));
+        comm.shape.get_or_init(|| Box::new(shape));
+        comm
+    }
+
+    fn blank(
+        rank: &'static Rank,
+        CommNumbers { index, lane, slot }: CommNumbers,
+        id: u64,
+        name: Option<String>,
+    ) -> Comm {
+        Comm {
             handle: AtomicUsize::new(0),
-            nccl_address,
-            copy: scope::object_extent(nccl_address),
+            nccl_address: 0,
+            copy: 0..0,
             rank,
-            device,
+            device: rank.device,
             index,
             lane,
             slot,
@@ -91,14 +116,7 @@ impl Comm {
             by_op: Default::default(),
             transfers: OnceBox::new(),
             targets: [const { AtomicUsize::new(0) }; EntryPoint::COUNT],
-        }));
-        // A process may load several copies of libnccl. Once a second one has made a communicator, our hooks must look
-        // up each call's communicator to know which copy to forward to.
-        rank.process.nccl_copies.meet(comm.copy.start);
-        if let Some(shape) = shape {
-            comm.learn(shape);
         }
-        comm
     }
 
     /// Returns the communicator's size and this rank's number in it, if those are known without asking NCCL.

@@ -20,6 +20,7 @@ pub mod cursor;
 pub mod event;
 pub mod graphs;
 pub mod identity;
+pub mod implied_comms;
 pub mod kernel_names;
 pub mod launchers;
 pub mod matching;

@@ -11,7 +11,7 @@ use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::request::{Request, RequestKind};
-use rangeshim_protocol::{Overrides, Policy};
+use rangeshim_protocol::{CommKernels, KernelName, Overrides, Policy};
 
 use crate::base::thread::{BatchRanks, MAX_RANKS, Thread};
 use crate::files::store::Store;
@@ -87,6 +87,8 @@ pub struct Settings {
     pub sites: bool,
     /// Whether the library is to act as NCCL's profiler plugin, or `None` if the user has not said.
     pub plugin: Option<bool>,
+    /// The kernels that wait for peers on the user's word.
+    pub comm_kernels: CommKernels,
     /// Where to look for CUPTI. The variables are read at start-up, because on the background thread `getenv` could
     /// race with the job's `setenv`.
     pub cupti_search: SearchPath,
@@ -211,6 +213,11 @@ impl Process {
         } else {
             CallRecording::Calls
         }
+    }
+
+    /// Returns a kernel's name in all its forms, and whether this is the first time that the name is seen.
+    pub fn kernel_name(&self, mangled: &str) -> (&'static KernelName, bool) {
+        self.kernel_names.get(mangled, &self.settings.comm_kernels)
     }
 
     pub fn selects_kernels(&self) -> bool {

@@ -17,7 +17,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use rangeshim_protocol::journal::{Communicator, Recent, Snapshot};
-use rangeshim_protocol::{Call, Numbering, OperationKey};
+use rangeshim_protocol::{Call, Numbering, OperationKey, Provider};
 
 /// A rank's NCCL calls, as far as a snapshot of its journal shows them.
 pub struct JournalledRank<'a> {
@@ -105,6 +105,15 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
     }
 }
 
+/// Returns the indices in `members` of the ranks that the kernel of `member`'s implied communicator `comm` may wait for.
+/// It is `None` if too few have ever launched it, counting all of the job's ranks where the kernel does not tell.
+fn launchers_of_kernel(members: &[JournalledRank], member: &JournalledRank, comm: &Communicator) -> Option<Vec<usize>> {
+    let found =
+        Vec::from_iter((0..members.len()).filter(|at| member.journal.shares_comm(comm.id, members[*at].journal)));
+    let needed = if comm.nranks == 0 { members.len() } else { comm.nranks as usize };
+    (found.len() >= needed).then_some(found)
+}
+
 /// Whether all NCCL work that some ranks have launched can finish without any rank making a further call. `members` has
 /// the journal of every rank that we can see, and `waiting` has the indices in it of the ranks in question.
 ///
@@ -140,12 +149,18 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         // (`numbering`) is one communicator's collectives, or the transfers from one rank to another. All ranks that
         // take part in a series must have launched at least `count` of its operations.
         for (numbering, count) in member.counts(last).into_iter().filter(|(_, count)| *count != 0) {
-            let Some(comm) = member.journal.comms.iter().find(|comm| comm.id == numbering.comm()) else { return false };
+            let Some(comm) = member.journal.all_comms().find(|comm| comm.id == numbering.comm()) else { return false };
+            let others = match Provider::of_comm(comm.index) {
+                Provider::Nccl => counterparts(numbering, comm)
+                    .map(|rank| index_by_comm_and_rank.get(&(comm.id, rank)).copied())
+                    .collect(),
+                _ => launchers_of_kernel(members, member, comm),
+            };
+            let Some(others) = others else { return false };
             // Only the latest of the rank's `count` operations in this series of collectives or transfers need be
             // followed to the other ranks. A rank that has launched it has launched the earlier ones too.
             let latest = OperationKey { numbering, sequence: count - 1 };
-            for rank in counterparts(numbering, comm) {
-                let Some(&other) = index_by_comm_and_rank.get(&(comm.id, rank)) else { return false };
+            for other in others {
                 if launched_counts[other].get(&numbering).is_none_or(|theirs| *theirs < count) {
                     return false;
                 }

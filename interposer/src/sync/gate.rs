@@ -1,8 +1,8 @@
 //! Finds a moment at which the profiler can start or stop without a deadlock (rule 8 in `docs/architecture.md`).
 //!
-//! Starting and stopping both wait for the whole GPU, in every context. That never ends if an NCCL kernel there needs
-//! the waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that NCCL has
-//! used is idle. A process-wide flag, the gate, keeps other threads from launching more NCCL work until we are done:
+//! Starting and stopping both wait for the whole GPU, in every context. That never ends if a kernel there needs the
+//! waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that has communicated
+//! is idle and all other work so far has ended. A process-wide flag, the gate, keeps other threads from launching more NCCL work until we are done:
 //!
 //! ```text
 //! our thread    closes the gate, finds work running, opens it  closes it, finds all idle, starts profiling, opens it
@@ -11,14 +11,14 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::base::thread::Thread;
 use crate::base::{guard, wait};
 use crate::cuda::driver::Driver;
 use crate::state::comm::{self, Comm};
 use crate::state::process::Process;
-use crate::sync::{capture, nonblocking};
+use crate::sync::{capture, gpu_work, nonblocking};
 
 static CLOSED: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside a call that launches NCCL work. Threads that came through `try_enter_fast` are counted
@@ -28,6 +28,9 @@ static INSIDE: AtomicUsize = AtomicUsize::new(0);
 /// A thread that wants to launch NCCL work waits at most this long for a profiler's start or stop. It then takes the
 /// profiler to be stuck, and launches anyway.
 const GATE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Even a try that may not wait for NCCL's work gives the GPU this long for its other work.
+const LEAST_WAIT_FOR_OTHER_WORK: Duration = Duration::from_millis(50);
 
 pub fn reset_after_fork() {
     CLOSED.store(false, Relaxed);
@@ -52,6 +55,7 @@ pub fn close() -> Option<GateClosed> {
 /// Closes the gate, which blocks new NCCL launches, at a moment when no NCCL work is running, if one comes within
 /// `timeout`. The gate is reopened between tries, because the running work may need a launch from another thread.
 pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClosed> {
+    let began = Instant::now();
     wait::poll(timeout, || {
         // Another thread has timed out waiting for us, and has begun a stream capture. Querying a stream that is being
         // captured would break the capture, so no stream is queried in this try.
@@ -62,8 +66,24 @@ pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClose
         // Keep new NCCL launches blocked, by returning the guard `closed`, only if no NCCL work is left: no thread is
         // inside a launching call, no non-blocking communicator has a launch to come, and NCCL's streams are idle.
         // Otherwise the guard is dropped, and launches go on until the next try.
-        (is_empty() && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(closed)
+        let is_idle = is_empty() && nonblocking::all_launched(process) && streams_are_idle(process);
+        // Each try gives the other work as long as all earlier tries took, so that a long queue gets time to drain.
+        let patience = began.elapsed().min(timeout.saturating_sub(began.elapsed())).max(LEAST_WAIT_FOR_OTHER_WORK);
+        (is_idle && other_work_ends(process, patience)).then_some(closed)
     })
+}
+
+/// Whether the work that is now on any stream ends within `patience`. A kernel that we do not know may wait for peers
+/// too. If the driver cannot tell, the work is taken to end.
+fn other_work_ends(process: &Process, patience: Duration) -> bool {
+    let Some(driver) = Driver::get() else { return false };
+    let ends = |context| gpu_work::await_end(driver, context, |has_ended| wait::until(patience, has_ended));
+    gpu_work::contexts_of(process, driver).into_iter().all(|context| ends(context) != Some(false))
+}
+
+/// Whether a stream that has communicated has work left, or cannot be asked now.
+pub fn is_communicating(process: &Process) -> bool {
+    capture::has_overtaken() || !is_empty() || !streams_are_idle(process)
 }
 
 /// Whether no thread is inside a call that launches NCCL work.

@@ -5,6 +5,7 @@ pub mod capture;
 pub mod common_start;
 mod enqueued;
 pub mod gate;
+mod gpu_work;
 pub mod nonblocking;
 pub mod siblings;
 pub mod slow_work;

@@ -58,6 +58,10 @@ pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Op
     // trusted only if we know all of this process's calls that are journalled but not yet launched (`is_all`), since
     // any other such call would be mistaken for running work.
     while began.elapsed() < LONGEST && !capture::any() && unlaunched.is_all(rank) && can_end(rank, unlaunched.calls) {
+        // The journals say nothing of other kernels, so those get one ordinary wait after the calls have ended.
+        if !gate::is_communicating(process) {
+            return gate::close_when_idle(process, waited);
+        }
         log::warn(format_args!(
             "rank {} has waited {} s for NCCL work that every member has enqueued; it is slow and not stuck, so the wait goes on",
             rank.identity().rank,

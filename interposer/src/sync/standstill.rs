@@ -4,8 +4,8 @@
 //!
 //! Detaching waits for the whole GPU, without a limit. That never ends if a kernel there needs a launch from one of the
 //! job's threads, which CUPTI blocks meanwhile. So we do the waiting first, by polling, and let the job go on if it
-//! takes too long. Unlike `gate::close_when_idle`, this blocks every launch and waits for every stream. It therefore
-//! also covers kernels that are not NCCL's, and works when the host is always ahead of its GPU.
+//! takes too long. Unlike `gate::close_when_idle`, this blocks every launch, and so
+//! works when the host is always ahead of its GPU.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -16,7 +16,7 @@ use crate::cuda::driver::{Context, Driver};
 use crate::state::process::Process;
 use crate::sync::capture::{self, Exclusion};
 use crate::sync::gate::{self, GateClosed};
-use crate::sync::nonblocking;
+use crate::sync::{gpu_work, nonblocking};
 
 static LAUNCHES_HELD: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside the launch of a kernel or a graph. They are counted while `switches::tracing` is on.
@@ -108,7 +108,7 @@ impl Standstill {
         // Wait for the threads that were already inside a kernel launch to return from it.
         wait_for(|| LAUNCHING.load(SeqCst) == 0, &mut is_worth_waiting)?;
 
-        let contexts = contexts_of(process, driver);
+        let contexts = gpu_work::contexts_of(process, driver);
         let standstill = Standstill { driver, contexts, _launches: launches, _gate: closed, _no_capture: no_capture };
         standstill.await_gpu(&mut is_worth_waiting)?;
         // We track the kernel launches under way only since `begin_counting_launches`. An earlier launch may have been
@@ -122,15 +122,11 @@ impl Standstill {
     /// Waits for all GPU work that has been submitted so far. Only kernel launches are blocked, so the job may have
     /// submitted new memory copies since the last wait.
     pub fn await_gpu(&self, mut is_worth_waiting: impl FnMut() -> bool) -> Result<(), NoStandstill> {
-        let driver = self.driver;
         for &context in &self.contexts {
-            driver.within(context, || {
-                // Record a CUDA event that completes once all work now in the context has ended, on whatever stream. We
-                // poll that event, because we must be able to give up, and a synchronising CUDA call has no timeout.
-                let mark = driver.mark_all_work(context).ok_or(NoStandstill::GpuIsBusy)?;
-                scopeguard::defer!(driver.destroy_event(mark));
-                wait_for(|| driver.has_passed(mark), &mut is_worth_waiting)
-            })?;
+            let wait = |has_ended: &dyn Fn() -> bool| wait_for(has_ended, &mut is_worth_waiting).is_ok();
+            if gpu_work::await_end(self.driver, context, wait) != Some(true) {
+                return Err(NoStandstill::GpuIsBusy);
+            }
         }
         Ok(())
     }
@@ -144,14 +140,4 @@ fn wait_for(mut holds: impl FnMut() -> bool, mut is_worth_waiting: impl FnMut() 
         false => Some(Err(NoStandstill::GpuIsBusy)),
     });
     outcome.unwrap_or(Err(NoStandstill::GpuIsBusy))
-}
-
-/// Returns each GPU's primary context, and any other context in which NCCL has run. The caller has closed `sync::gate`,
-/// which blocks the calls that would destroy them.
-fn contexts_of(process: &Process, driver: &Driver) -> Vec<Context> {
-    let primary = (0..driver.count_devices()).filter_map(|device| driver.primary_context(device));
-    let mut contexts: Vec<_> = primary.chain(process.ranks().flat_map(|rank| rank.streams.contexts())).collect();
-    contexts.sort_by_key(|context| context.address());
-    contexts.dedup();
-    contexts
 }

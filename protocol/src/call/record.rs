@@ -24,6 +24,9 @@ pub struct Call {
 }
 
 impl Call {
+    /// What stands in place of a kernel's name for a call that has run on copy engines.
+    pub const COPY_ENGINES: &str = "(copy engines)";
+
     #[inline(always)]
     pub fn provider(&self) -> Provider {
         Provider::of_comm(self.comm)
@@ -32,6 +35,16 @@ impl Call {
     #[inline(always)]
     pub fn is_nccl(&self) -> bool {
         self.provider() == Provider::Nccl
+    }
+
+    /// The number by which `comm=` selects the call. A kernel that is not NCCL's has none.
+    pub fn comm_number(&self) -> Option<u32> {
+        self.is_nccl().then_some(self.comm)
+    }
+
+    /// Whether NCCL can run this call on copy engines, with no kernel.
+    pub fn may_use_copy_engines(&self) -> bool {
+        self.is_nccl() && matches!(self.op, Op::AllGather | Op::AllToAll | Op::Gather | Op::Scatter)
     }
 
     /// Returns the call with its size left out, to compare calls that may differ in size.

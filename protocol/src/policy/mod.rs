@@ -1,5 +1,6 @@
 //! The *policy*: which NCCL calls or kernels the preloaded library is to profile, on which ranks, and how.
 
+mod comm_kernels;
 pub mod file;
 mod file_version1;
 mod marker;
@@ -9,6 +10,7 @@ mod parts;
 mod ranks;
 mod selector;
 
+pub use self::comm_kernels::CommKernels;
 pub use self::marker::Marker;
 pub use self::metrics::Metrics;
 pub use self::mode::{Mode, ModeVariables, StepCount, Switch, WatchTime};

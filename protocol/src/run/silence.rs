@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use crate::call::{KernelName, Op};
 use crate::policy::{Selection, Selector, Target};
-use crate::run::journal::{Recent, Snapshot};
+use crate::run::journal::{Communicator, Recent, Snapshot};
 use crate::text::spelling::{self, counted};
 
 /// The message that explains why a selector matched nothing lists at most this many of the rank's distinct calls.
@@ -79,9 +79,8 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
 /// 2. It has an `at=` term, and calls that pass its other terms have known call sites: list those sites.
 /// 3. Otherwise list the calls that the rank made, with a hint if the user may have named the wrong all-to-all.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
-    if !journal.comms.is_empty()
-        && !journal.comms.iter().any(|comm| selector.matches_comm(comm.index, comm.name.as_deref()))
-    {
+    let has_the_group = |comm: &Communicator| selector.matches_comm(comm.index, comm.name.as_deref());
+    if !selector.groups.is_empty() && !journal.comms.is_empty() && !journal.comms.iter().any(has_the_group) {
         return match journal.comms.iter().filter_map(|comm| comm.name.clone()).collect::<BTreeSet<_>>() {
             names if names.is_empty() => {
                 "the job gave NCCL no name for any communicator; select by comm= or nranks=".into()
@@ -115,6 +114,10 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
         }
     } else if selector.names(Op::AllToAllV) && ran(Op::AllToAll) {
         ". An even all-to-all is op=alltoall"
+    } else if !selector.reaches_beyond_nccl() && !journal.implied_comms.is_empty() {
+        ". Only a selector with provider= matches a kernel that is not NCCL's"
+    } else if selector.reaches_beyond_nccl() && journal.implied_comms.is_empty() {
+        ". It launched no other kernel that is known to communicate; --comm-kernel names one"
     } else {
         ""
     };

@@ -60,7 +60,7 @@ fn check_gpu_nccl_and_ncu(given_ncu: Option<&Path>) -> Result<()> {
 
 /// The arguments for launching `job`, with the demo's `--out` and `--dry-run`.
 fn start_arguments(demo: &cli::Demo, job: Vec<OsString>) -> cli::Start {
-    cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, job }
+    cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, comm_kernels: Vec::new(), job }
 }
 
 /// Does what `rangeshim ncu --select … -- rangeshim demo-job` does, with the selectors, ranks and marker of `policy`.

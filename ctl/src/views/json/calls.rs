@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::job::{Membership, RankId};
 use rangeshim_analysis::series::{CallFacts, SizeRange};
 use rangeshim_protocol::{Choice, Site};
 use serde::Serialize;
@@ -26,6 +26,8 @@ impl From<SizeRange> for SizesJson {
 #[derive(Serialize)]
 pub struct FactsJson<'a> {
     group: Option<&'a str>,
+    provider_kernel: Option<&'a str>,
+    members_are_known: bool,
     world: Option<usize>,
     sites: &'a BTreeSet<Site>,
     algorithm: Option<&'a str>,
@@ -41,6 +43,8 @@ impl FactsJson<'_> {
         let usual = facts.usual_choice.as_ref();
         FactsJson {
             group: facts.group.as_deref().and_then(|group| group.name.as_deref()),
+            provider_kernel: facts.group.as_deref().and_then(|group| group.kernel.as_deref()),
+            members_are_known: facts.group.as_ref().is_none_or(|group| group.membership == Membership::Known),
             world: names.world(rank),
             sites: &facts.sites,
             algorithm: usual.map(|choice| choice.algorithm.as_str()),

@@ -33,7 +33,10 @@ pub fn listing(listing: &Listing, names: Names) -> String {
     }
     // For a collective of several ranks, NCCL chooses an algorithm and a protocol. `choices` is empty if we have not
     // learnt which, and a footnote then explains the empty cell.
-    if regular.iter().any(|it| it.call.op.has_algorithm() && it.call.nranks > 1 && it.facts.choices.is_empty()) {
+    if regular
+        .iter()
+        .any(|it| it.call.is_nccl() && it.call.op.has_algorithm() && it.call.nranks > 1 && it.facts.choices.is_empty())
+    {
         text += &format!("Where a collective has no protocol, it is {}.\n", calls::NAME_DOES_NOT_TELL);
     }
     if listing.series.iter().any(|it| it.is_routed) {

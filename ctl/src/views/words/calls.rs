@@ -66,7 +66,8 @@ pub fn members(facts: &CallFacts) -> Option<String> {
 
 /// The selector that puts one profiler range around all NCCL calls of the training `step`.
 pub fn selector_of_step(step: &ListedStep) -> String {
-    format!("skip={},span={}", step.calls_before, step.calls)
+    let providers = if step.reaches_beyond_nccl { "provider=*," } else { "" };
+    format!("{providers}skip={},span={}", step.calls_before, step.calls)
 }
 
 pub fn selector_of_kernel(name: &str) -> String {

@@ -57,6 +57,7 @@ pub fn timing_flag_name(flag: TimingFlag) -> &'static str {
         TimingFlag::IncludesWaiting => "includes_waiting",
         TimingFlag::FirstUse => "first_use",
         TimingFlag::SharedGpu => "shared_gpu",
+        TimingFlag::AlsoComputes => "also_computes",
     }
 }
 
@@ -72,6 +73,7 @@ pub fn timing_flag_meaning(flag: TimingFlag) -> &'static str {
         TimingFlag::IncludesWaiting => {
             "its bandwidth can err either way: the time includes waiting, and in a send or a rooted call, data may move outside it"
         }
+        TimingFlag::AlsoComputes => "its kernel also computes, so its data moves faster than its time suggests",
         TimingFlag::FirstUse => "it was timed only once, and that may include waiting for NCCL's set-up",
         TimingFlag::SharedGpu => "ranks shared one GPU, so these times say nothing of the links",
     }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rangeshim_analysis::job::{Group, Job, RankId};
+use rangeshim_analysis::job::{Group, Job, Membership, RankId};
 use rangeshim_protocol::Ranks;
 
 /// A list of ranks in a sentence is cut short after this many characters.
@@ -127,7 +127,12 @@ impl Names {
                 members_in_short(&Vec::from_iter(members.iter().map(|rank| rank.number))) + &self.suffix(world)
             }
         };
-        match &group.name {
+        let members = match group.membership {
+            Membership::Known => members,
+            Membership::Assumed => format!("presumably {members}"),
+            Membership::Unknown => "unknown ranks".into(),
+        };
+        match group.name.as_ref().or(group.kernel.as_ref()) {
             Some(name) => format!("{}: {members}", name.escape_debug()),
             None => members,
         }
@@ -174,7 +179,7 @@ mod tests {
 
     fn text(name: Option<&str>, nranks: u32, seen: impl IntoIterator<Item = u32>) -> String {
         let seen = seen.into_iter().map(|number| RankId { world: 0, number }).collect();
-        Names::default().group(&Group { name: name.map(String::from), nranks, seen })
+        Names::default().group(&Group { name: name.map(String::from), nranks, seen, ..Group::default() })
     }
 
     #[test]

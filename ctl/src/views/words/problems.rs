@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use indicatif::HumanCount;
 use rangeshim_analysis::counters::NoGpuWork;
+use rangeshim_analysis::job::Membership;
 use rangeshim_analysis::report::{Problem, ProblemKind, Report, Severity, Shortfall};
 use rangeshim_analysis::times::{NoStep, TimesGap, Untraced};
 use rangeshim_protocol::note::{Failure, FailureKind};
@@ -64,6 +65,16 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::SitesLost(rank) => format!(
             "{} called NCCL from more lines than its journal has room for, so some sites are missing",
             names.rank(*rank)
+        ),
+        ProblemKind::PeersInDoubt { kernel, membership: Membership::Unknown } => format!(
+            "the launches of `{}` cannot be matched across ranks: no communicator's members launch it equally often. So \
+             its waiting is not known",
+            kernel.escape_debug()
+        ),
+        ProblemKind::PeersInDoubt { kernel, .. } => format!(
+            "`{}` does not tell which ranks it waits for, so the widest group that launches it alike is assumed. If it \
+             spans fewer ranks, its waiting is overstated",
+            kernel.escape_debug()
         ),
 
         ProblemKind::NoNccl => NO_NCCL.into(),

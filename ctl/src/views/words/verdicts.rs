@@ -86,7 +86,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             }
             text
         }
-        Reason::Stuck { inside_nccl, on_the_gpu, advice } => speaker.stuck(inside_nccl, on_the_gpu, *advice),
+        Reason::Stuck { inside_nccl, on_the_gpu, advice } => speaker.stuck(inside_nccl, on_the_gpu, advice),
     }
 }
 
@@ -147,7 +147,7 @@ impl Speaker<'_> {
     }
 
     /// The sentence for a hang that no missing or mismatched call explains: where ranks are stuck, and what to check.
-    fn stuck(&self, inside_nccl: &[RankId], on_the_gpu: &[RankId], advice: StuckAdvice) -> String {
+    fn stuck(&self, inside_nccl: &[RankId], on_the_gpu: &[RankId], advice: &StuckAdvice) -> String {
         let places = [(inside_nccl, "inside an NCCL call"), (on_the_gpu, "with work on the GPU")];
         let occupied = places.iter().filter(|(ranks, _)| !ranks.is_empty());
         let who =
@@ -156,6 +156,13 @@ impl Speaker<'_> {
             StuckAdvice::HardwareWithAllPresent => {
                 format!("Stuck: {who}, although all that have a journal have come. {LOOK_FOR_A_FAULT}")
             }
+            StuckAdvice::UnknownKernel { idle } => format!(
+                "Stuck: {who}, while {} {} idle. A kernel that rangeshim does not know may be waiting for {}; name it \
+                 with --comm-kernel to find out. Or else a GPU has a fault, or a kernel never ends.",
+                self.ranks(idle),
+                if idle.len() == 1 { "is" } else { "are" },
+                if idle.len() == 1 { "that rank" } else { "those ranks" },
+            ),
             StuckAdvice::Hardware => format!("Stuck: {who}. {LOOK_FOR_A_FAULT}"),
             StuckAdvice::UnseenPeer => {
                 format!("Stuck: {who}. A peer has no journal, and may be all that holds this up.")

@@ -1,6 +1,8 @@
 //! The unit that is timed, a "batch": the NCCL calls that one thread launches together on one rank. That is one
 //! ungrouped call, one group, or one replay of a CUDA graph.
 
+use std::ffi::c_int;
+
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, TransferEnds};
 use rangeshim_protocol::{Call, Choice, Exchange, Numbering, Site};
@@ -8,7 +10,7 @@ use rangeshim_protocol::{Call, Choice, Exchange, Numbering, Site};
 use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
 use crate::cuda::driver::{Context, CudaEvent, Stream};
-use crate::state::backend::NcclWork;
+use crate::state::backend::{NcclWork, SeenCall};
 
 /// A timed NCCL group keeps the sender, receiver and sequence number of at most this many sends and receives, so that
 /// reports can pair each send with its receive. A stage of a pipeline-parallel job makes four.
@@ -190,6 +192,11 @@ pub struct OpenBatch {
     /// could belong to either.
     pub is_ambiguous: bool,
     pub launched: Option<BatchLaunch>,
+    /// The events that time the whole call, in case it launches no kernel. See [`super::copy_engines`].
+    pub around_call: Option<BatchLaunch>,
+    /// The GPU of the first call.
+    pub device: c_int,
+    pub is_replayed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -210,18 +217,12 @@ pub enum BatchPhase {
 
 impl OpenBatch {
     /// Begins to gather NCCL calls that will be launched together, with the first one that `thread` has made.
-    pub fn new(
-        request: Request,
-        thread: ThreadId,
-        calls: BatchCalls,
-        traced: Option<TracedBatch>,
-        stream: Stream,
-    ) -> OpenBatch {
+    pub fn new(seen: &SeenCall, thread: ThreadId, calls: BatchCalls, traced: Option<TracedBatch>) -> OpenBatch {
         let mut streams = [None; MOST_STREAMS];
-        streams[0] = Some(stream);
+        streams[0] = Some(seen.stream);
         let phase = BatchPhase::Collecting(thread);
         OpenBatch {
-            request,
+            request: seen.plan.request,
             calls,
             traced,
             streams,
@@ -230,6 +231,9 @@ impl OpenBatch {
             is_deferred: false,
             is_ambiguous: false,
             launched: None,
+            around_call: None,
+            device: seen.comm.device,
+            is_replayed: seen.origin.is_replayed,
         }
     }
 
@@ -243,6 +247,10 @@ impl OpenBatch {
 
     pub fn is_of(&self, thread: ThreadId) -> bool {
         matches!(self.phase, BatchPhase::Collecting(own) | BatchPhase::Launching { thread: own, .. } if own == thread)
+    }
+
+    pub fn first_stream(&self) -> Option<Stream> {
+        self.streams[0]
     }
 
     pub fn uses(&self, stream: Stream) -> bool {

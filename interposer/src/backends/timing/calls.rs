@@ -4,7 +4,7 @@ use rangeshim_protocol::request::RequestKind;
 use rangeshim_protocol::{Call, Choice, Exchange};
 
 use super::batch::{BatchCalls, BatchPhase, OpenBatch, TracedBatch};
-use super::{READ_EVERY, Timing};
+use super::{READ_EVERY, Timing, copy_engines};
 use crate::base::switches::{self, WatchReason};
 use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{DeviceStream, Driver};
@@ -73,7 +73,7 @@ impl CallObserver for Timing {
                 // `explain` needs more than the time of a launch: the number of its first NCCL call in the rank's
                 // journal of calls, and for a CUDA graph's replay the calls and groups that the graph holds (`parts`).
                 let traced = is_traced.then(|| TracedBatch { number: seen.number, parts: Vec::new() });
-                queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
+                queue.open.push(OpenBatch::new(seen, thread.id(), calls, traced));
             }
         }
         if origin.is_replayed
@@ -90,7 +90,7 @@ impl CallObserver for Timing {
                 self.note_exchange(thread, counted, exchange, calls)
             }
             BatchStage::GroupEnded => {}
-            BatchStage::Launching(batch) => self.before_batch(thread, batch),
+            BatchStage::Launching(batch) => self.before_batch(rank, thread, batch),
             BatchStage::Choice { call, sequence, choice } => self.note_choice(call, sequence, choice),
             BatchStage::Launched => self.after_batch(rank, thread),
         }
@@ -137,7 +137,7 @@ impl Timing {
 
     /// Notes that `thread` is about to launch the NCCL call or group that it has made. If that is to be timed, our
     /// hooks watch kernel launches from now on.
-    fn before_batch(&self, thread: &Thread, batch: BatchRanks) {
+    fn before_batch(&self, rank: &Rank, thread: &Thread, batch: BatchRanks) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         // A non-blocking communicator may have yet to launch an earlier call's kernel on a stream that the new calls
@@ -149,6 +149,7 @@ impl Timing {
         if open.calls.is_chosen {
             switches::watch_launches(WatchReason::Measuring);
         }
+        copy_engines::before_call(&mut queue, at, rank);
     }
 
     /// Notes that the NCCL function which launches the thread's batch (one call or group) has returned. The batch moves
@@ -157,6 +158,7 @@ impl Timing {
     fn after_batch(&self, rank: &Rank, thread: &Thread) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
+        self.after_call(&mut queue, at);
         let open = &mut queue.open[at];
         // Our hooks intercept kernel launches while a timed NCCL call launches, to record CUDA events around its
         // kernels. `before_batch` switched that on, and this undoes it.

@@ -19,11 +19,9 @@ impl Timing {
     /// end event, which the caller records again after each of the batch's kernels. Returns `None` if this kernel is
     /// not timed, as when it is not NCCL's (`launch.work` is `None`) or not this rank's.
     pub(super) fn start_timing_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent> {
-        let &KernelLaunch { context, stream, .. } = launch;
-        let work = launch.work?;
+        launch.work?;
         let mut queue = self.queue.lock();
         let at = Timing::owner(&queue, rank, thread, launch)?;
-        let has_room = queue.pending.len() < MOST_PENDING;
         let open = &mut queue.open[at];
         let is_first = !std::mem::replace(&mut open.has_kernel, true);
         // The kernel is "deferred" if it is not launched from inside the job's NCCL call, as with a non-blocking
@@ -32,37 +30,23 @@ impl Timing {
         // This is a further kernel of an NCCL call or group that is being timed, so the same end event is recorded
         // again after it. That is possible only in the CUDA context in which the event was created.
         if let Some(launched) = open.launched {
-            return (launched.context == context).then_some(launched.end);
+            return (launched.context == launch.context).then_some(launched.end);
         }
-        // An NCCL call or group is timed only from its first kernel, only if a selector picked it, and only while few
-        // enough earlier launches wait to be read. It is not timed if this kernel could belong to an earlier call on
-        // the same stream (`is_ambiguous`).
-        if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
+        // An NCCL call or group is timed only from its first kernel. It is not timed if this kernel could belong to an
+        // earlier call on the same stream (`is_ambiguous`).
+        if !is_first || open.is_ambiguous {
             return None;
         }
-        let method = TimingMethod::for_batch(open)?;
-        let keeps_time = method == TimingMethod::TimingEvents;
-        // The lock on `queue` is kept while the CUDA events are taken, so that the index `at` stays valid.
-        let BatchEvents { before_start, start, end } =
-            if keeps_time { record_start(&mut queue, rank, launch)? } else { record_polled_start(launch)? };
-        let enqueued = journal::now();
-        let thread = Thread::short_id();
-        let is_of_explain = queue.open[at].request.kind == Some(RequestKind::Explain);
-        queue.open[at].launched = Some(BatchLaunch {
-            rested_ns: if is_of_explain { self.bursts.lock().take_rest() } else { None },
-            work,
-            enqueued,
-            thread,
-            returned: enqueued,
-            context,
-            stream,
-            before_start,
-            start,
-            end,
-            keeps_time,
-            host_launch: None,
-        });
-        Some(end)
+        let launched = begin_timing(&mut queue, at, rank, launch)?;
+        self.set_launched(&mut queue.open[at], launched);
+        Some(launched.end)
+    }
+
+    /// Notes that the events of `launched` time the batch `open`.
+    pub(super) fn set_launched(&self, open: &mut OpenBatch, launched: BatchLaunch) {
+        let is_of_explain = open.request.kind == Some(RequestKind::Explain);
+        let rested_ns = if is_of_explain { self.bursts.lock().take_rest() } else { None };
+        open.launched = Some(BatchLaunch { rested_ns, ..launched });
     }
 
     /// Notes the time at which the launch of a timed kernel has `returned`. `end` is the CUDA event after the kernel,
@@ -99,7 +83,7 @@ impl Timing {
     /// Returns the index, in `queue.open`, of the batch (NCCL call or group) that the kernel or graph in `launch`
     /// carries out. Returns `None` if it belongs to no batch of `rank`.
     fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
-        if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
+        if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(name) if name.is_nccl()) {
             // Only a non-blocking communicator's own thread launches an NCCL kernel outside any NCCL call. That thread
             // made none of the calls, so the kernel is matched to them by its CUDA stream. Calls that returned under an
             // earlier policy (another `generation`) are left out.
@@ -124,6 +108,37 @@ impl Timing {
         // another rank's.
         (!has_siblings || is_this_ranks_kernel()).then_some(at)
     }
+}
+
+/// Records the start event of the batch at the index `at` of `queue.open`, on the stream of `launch`. Returns `None` if no
+/// selector has picked the batch, or if too many earlier launches wait to be read.
+pub(super) fn begin_timing(
+    queue: &mut BatchQueue,
+    at: usize,
+    rank: &Rank,
+    launch: &KernelLaunch,
+) -> Option<BatchLaunch> {
+    if queue.pending.len() >= MOST_PENDING || !queue.open[at].calls.is_chosen {
+        return None;
+    }
+    let keeps_time = TimingMethod::for_batch(&queue.open[at])? == TimingMethod::TimingEvents;
+    let BatchEvents { before_start, start, end } =
+        if keeps_time { record_start(queue, rank, launch)? } else { record_polled_start(launch)? };
+    let enqueued = journal::now();
+    Some(BatchLaunch {
+        rested_ns: None,
+        work: launch.work?,
+        enqueued,
+        thread: Thread::short_id(),
+        returned: enqueued,
+        context: launch.context,
+        stream: launch.stream,
+        before_start,
+        start,
+        end,
+        keeps_time,
+        host_launch: None,
+    })
 }
 
 #[derive(PartialEq)]

@@ -4,6 +4,7 @@
 mod batch;
 mod bursts;
 mod calls;
+mod copy_engines;
 mod file;
 mod kernels;
 mod lines;

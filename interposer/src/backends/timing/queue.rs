@@ -5,6 +5,7 @@ use rangeshim_protocol::journal;
 use rangeshim_protocol::request::RequestKind;
 
 use super::batch::{BatchPhase, OpenBatch, PendingBatch};
+use super::copy_engines::CopyEngineUse;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{Context, CudaEvent, Stream};
 use crate::state::rank::Rank;
@@ -25,6 +26,7 @@ pub struct BatchQueue {
     /// recording one.
     pub short_of_events: Option<Context>,
     pub has_seen_a_call: bool,
+    pub copy_engine_use: CopyEngineUse,
     /// How many NCCL calls and groups have been given CUDA events for timing.
     pub samples: u64,
     /// When the driver was last asked whether the GPU was idle.

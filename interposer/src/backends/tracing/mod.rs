@@ -92,7 +92,11 @@ impl TraceRecording {
             TraceStage::Tracing => attachment::detach_at_exit(process),
             TraceStage::Ended(outcome) => outcome,
         };
-        outcome.unwrap_or_else(|why| Trace {
+        let with_providers = |trace: Trace| {
+            let is_of_a_provider = |at: &u32| process.kernel_name(&trace.names[*at as usize]).0.family.is_some();
+            Trace { of_providers: (0..trace.names.len() as u32).filter(is_of_a_provider).collect(), ..trace }
+        };
+        outcome.map(with_providers).unwrap_or_else(|why| Trace {
             format: trace::FORMAT,
             from: self.from,
             to: journal::now(),

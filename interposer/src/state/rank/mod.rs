@@ -25,6 +25,7 @@ use crate::state::comm::Comm;
 use crate::state::common_start::CommonStart;
 use crate::state::event::CallOrigin;
 use crate::state::identity::NumberSource;
+use crate::state::implied_comms::ImpliedComms;
 use crate::state::launchers::Launchers;
 use crate::state::plan::{CallRecording, Plan};
 use crate::state::process::Process;
@@ -66,11 +67,12 @@ pub struct Rank {
     chosen: AtomicBool,
     comms_made: AtomicU32,
     comms_alive: AtomicU32,
+    pub implied_comms: ImpliedComms,
     pub range: SharedSlot,
     pub common_start: Mutex<Option<CommonStart>>,
     /// How often, under the present policy, a profiler range's wait for earlier NCCL work to end has timed out.
     pub vain_waits: AtomicU32,
-    /// The streams on which the rank has run NCCL work.
+    /// The streams on which the rank has run NCCL's work, or another kernel that communicates.
     pub streams: StreamSet,
     pub launchers: Launchers,
     /// The sends and receives in the NCCL groups that the rank's threads have open. They are kept only if the policy
@@ -126,6 +128,7 @@ impl Rank {
             chosen: AtomicBool::new(false),
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
+            implied_comms: ImpliedComms::default(),
             range: SharedSlot::default(),
             common_start: Mutex::default(),
             vain_waits: AtomicU32::new(0),
@@ -315,6 +318,12 @@ impl Rank {
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
+        self.add_implied_comm(index, id, name)
+    }
+
+    /// Adds a communicator with this `index` to the rank's journal, and gives it its other numbers. That is all that an
+    /// implied one needs, since it is not counted among the job's own.
+    pub fn add_implied_comm(&self, index: u32, id: u64, name: &str) -> CommNumbers {
         // Give the communicator a lane: the lowest number that no other live communicator of the rank has.
         let lanes = &mut self.state.lock().lanes;
         let lane = lanes.iter().position(|is_taken| !is_taken).unwrap_or(lanes.len());
@@ -336,8 +345,9 @@ impl Rank {
         *self.texts.lock().entry(std::ptr::from_ref(text) as usize).or_insert_with(|| self.journal().add_text(text))
     }
 
+    /// Whether the rank has a live communicator, or has so far communicated only through kernels that are not NCCL's.
     pub fn has_comms(&self) -> bool {
-        self.comms_alive.load(Relaxed) != 0
+        self.comms_alive.load(Relaxed) != 0 || (self.comms_made.load(Relaxed) == 0 && !self.implied_comms.is_empty())
     }
 
     /// Closes the rank's journal at `exit`. An open profiler range is left open, since stopping a profiler waits for

@@ -280,6 +280,11 @@ impl Selection {
         self.0.iter().any(|selector| matches!(selector.target, Target::Kernels { .. }))
     }
 
+    /// Whether a selector can match the launches of kernels that communicate and are not NCCL's, as calls.
+    pub fn reaches_beyond_nccl(&self) -> bool {
+        self.0.iter().any(Selector::reaches_beyond_nccl)
+    }
+
     /// Returns the selection with `glob` added to the `except=` term of each `kernel=` selector.
     pub fn except_kernels(mut self, glob: &str) -> Selection {
         for selector in &mut self.0 {

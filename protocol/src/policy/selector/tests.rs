@@ -37,6 +37,12 @@ fn what_people_type_has_one_canonical_form() {
         ("root=3,comm=2,nranks=8", "nranks=8,peer=3,comm=2"),
         ("Kernel = Gemm* + vllm::f<int? 8>", "kernel=Gemm*+vllm::f<int? 8>"),
         ("except=nccl*,skip=1,kernel=*", "kernel=*,except=nccl*,skip=1"),
+        ("allreduce, Provider = vLLM", "provider=vllm,op=allreduce"),
+        ("provider=Deep_EP+PyTorch+flash*", "provider=torch+flashinfer+deepep"),
+        ("provider=all,barrier", "provider=*,op=barrier"),
+        ("provider=nccl,send", "op=send"),
+        ("kernel=*dispatch,provider=deepep,size=1K..", "provider=deepep,size=1KiB..,kernel=*dispatch"),
+        ("Whole-Graph,kernel=gemm", "kernel=gemm,whole_graph"),
         ("count=2, APP", "app,count=2"),
         ("count=ALL,span=4,every=1_000", "count=all,every=1000,span=4"),
         ("send;\r\n;recv,count=2;", "op=send;op=recv,count=2"),
@@ -53,6 +59,11 @@ fn an_error_points_at_the_term_and_suggests_a_fix() {
         ("op=zzz", "op=zzz", "expected one of allreduce, allgather"),
         ("op=send+", "op=send+", "not an NCCL operation"),
         ("barrier", "barrier", "op=allreduce,size=4"),
+        ("provider=vlm", "provider=vlm", "did you mean `vllm`?"),
+        ("vllm", "vllm", "did you mean `provider=vllm`?"),
+        ("provider=vllm,app", "app", "`app` cannot go with `provider`"),
+        ("whole_graph=1", "whole_graph=1", "with no value"),
+        ("app,whole_graph", "whole_graph", "`whole_graph` cannot go with `app`"),
         ("skpi=2", "skpi=2", "did you mean `skip`?"),
         ("skip:2", "skip:2", "did you mean `skip=2`?"),
         ("bf16", "bf16", "did you mean `dtype=bf16`?"),
@@ -106,6 +117,26 @@ fn every_term_must_hold() {
 }
 
 #[test]
+fn only_a_provider_term_reaches_kernels_that_are_not_nccls() {
+    let comm = Provider::Vllm.implied_comm(3);
+    let custom = Call { op: Op::AllReduce, size: Some(4096), dtype: None, comm, nranks: 8, peer: None };
+    let matches = |text: &str| {
+        let selector = &parse(text).selectors()[0].clone();
+        [(Call { comm: 0, ..custom }, "tp"), (custom, "vllm::reduce")]
+            .map(|(call, name)| selector.matches(&call) && selector.matches_comm(call.comm, Some(name)))
+    };
+    assert_eq!(["allreduce", "provider=*,group=*"].map(matches), [[true, false]; 2]);
+    assert_eq!(
+        ["provider=vllm", "provider=*,kernel=reduce", "provider=*,kernel=vllm::*"].map(matches),
+        [[false, true]; 3]
+    );
+    assert_eq!(
+        ["provider=*", "provider=torch", "provider=*,kernel=tp"].map(matches),
+        [[true; 2], [false; 2], [false; 2]]
+    );
+}
+
+#[test]
 fn ranges_add_up_over_selectors() {
     assert_eq!(parse("send,count=3;recv").total_ranges(), Some(4));
     assert_eq!(parse("send,count=all;recv").total_ranges(), None);
@@ -125,12 +156,15 @@ proptest! {
         dtypes in proptest::option::of(1u32..1 << 12),
         size in proptest::option::of((any::<u64>(), any::<u64>(), 0u32..64)),
         (peer, count) in (any::<Option<u32>>(), proptest::option::of(1u64..)),
+        (providers, whole_graph) in (1..ALL_PROVIDERS, any::<bool>()),
         (skip, every, span) in (any::<u64>(), 1u64..4, 1u64..4),
     ) {
         let size = size.map(|(a, b, shift)| ((a << shift).min(b << shift), (a << shift).max(b << shift)));
-        let selector = Selector { ops, dtypes, size, peer, count, skip, every, span, ..Selector::FIRST_CALL };
+        // NCCL alone has no barrier, nor a collective of unknown kind.
+        let providers = if providers % 2 == 0 || ops >= Some(1 << Op::Barrier as u32) { providers | 2 } else { NCCL_ALONE };
+        let selector = Selector { providers, ops, dtypes, size, peer, count, skip, every, span, whole_graph, ..Selector::FIRST_CALL };
         let text = selector.to_string();
-        prop_assert!(text.chars().all(|c| c.is_ascii_alphanumeric() || "=,.+".contains(c)));
+        prop_assert!(text.chars().all(|c| c.is_ascii_alphanumeric() || "=,.+_".contains(c)));
         prop_assert_eq!(parse(&text), Selection(vec![selector]));
     }
 }

@@ -19,19 +19,18 @@ impl Journal {
     /// Records a new communicator in the journal's table of `MAX_COMMS` records, and returns its slot there. If the
     /// table is full of live communicators, the slot is out of bounds, and later writes to it do nothing.
     ///
-    /// `index` is the communicator's place in the rank's order of creation, and `id` is equal on all its ranks.
+    /// `index` is the number by which calls name the communicator, and `id` is equal on all its ranks.
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
         // The journal's header counts every communicator that the rank has made, even one that finds no free slot in
         // the journal's table of communicators.
-        self.header.comms.fetch_max(u64::from(index) + 1, Release);
-        // Try every slot of the journal's table of communicators, beginning at `index` and wrapping round.
-        let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
-        // Each of the rank's first `MAX_COMMS` communicators gets the journal's slot with its own `index`, which is
+        let earlier = self.header.comms.fetch_add(1, Release) as usize;
+        // Try every slot of the journal's table of communicators, beginning at the next in order and wrapping round.
+        let slots = (0..layout::MAX_COMMS).map(|step| (earlier + step) % layout::MAX_COMMS);
+        // Each of the rank's first `MAX_COMMS` communicators gets the next slot in order, which is
         // still unused. A later communicator claims the slot of one that has ended. That takes a compare-and-swap,
         // since another thread may be claiming the same slot.
         let try_to_claim = |slot: &usize| {
-            (index as usize) < layout::MAX_COMMS
-                || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
+            earlier < layout::MAX_COMMS || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
         };
         let Some(slot) = slots.into_iter().find(try_to_claim) else { return CommSlot(usize::MAX) };
         let record = &self.comms[slot];

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use super::details::{Details, TextId};
 use super::layout::{self, CommRecord, Journal, RangeRecord, RingRecord, TallyRecord};
 use super::snapshot::*;
+use crate::call::Provider;
 use crate::run::request::{Request, RequestKind};
 
 fn get(cell: &AtomicU64) -> u64 {
@@ -107,7 +108,9 @@ impl Journal {
         let selectors = select.split_terminator(';').zip(header.matches.iter().zip(&header.made));
         let recent = self.read_ring(seen);
         let used = self.comms.iter().take(get(&header.comms) as usize);
-        let mut comms: Vec<_> = used.filter_map(|record| read_comm(record, &recent)).collect();
+        let (mut comms, implied_comms): (Vec<_>, Vec<_>) = used
+            .filter_map(|record| read_comm(record, &recent))
+            .partition(|comm| Provider::of_comm(comm.index) == Provider::Nccl);
         comms.sort_by_key(|comm| comm.index);
         let names = &self.names[..self.names.len().min(get(&header.name_bytes) as usize)];
         let notes = self.read_notes();
@@ -138,6 +141,7 @@ impl Journal {
                 })
                 .collect(),
             comms,
+            implied_comms,
             comms_made: get(&header.comms),
             // Both hash tables count how often the rank made each distinct NCCL call. Calls that found no room in the
             // first are counted in the second, with their sizes ignored.

@@ -48,6 +48,10 @@ pub struct Snapshot {
     /// The rank's communicators, in their order of creation. One that has ended may be missing, because its record was
     /// reused for a later one.
     pub comms: Vec<Communicator>,
+    /// The rank's implied communicators: one for each kernel that communicates and is not NCCL's, in order of first
+    /// launch. See [`Provider`](crate::Provider).
+    pub implied_comms: Vec<Communicator>,
+    /// How many communicators the rank has had, real and implied.
     pub comms_made: u64,
     /// A count for each distinct NCCL call, with the calls that moved the most bytes first. Calls that found no room in
     /// the journal's main table come last, and are counted without their sizes.
@@ -94,7 +98,26 @@ impl Snapshot {
 
     /// Returns the communicator that has this `index` in the rank's order of creation. [`Call::comm`] is such an index.
     pub fn comm(&self, index: u32) -> Option<&Communicator> {
-        self.comms.binary_search_by_key(&index, |comm| comm.index).ok().map(|at| &self.comms[at])
+        match self.comms.binary_search_by_key(&index, |comm| comm.index) {
+            Ok(at) => Some(&self.comms[at]),
+            Err(_) => self.implied_comms.iter().find(|comm| comm.index == index),
+        }
+    }
+
+    /// The rank's real communicators, and then its implied ones.
+    pub fn all_comms(&self) -> impl Iterator<Item = &Communicator> + Clone {
+        self.comms.iter().chain(&self.implied_comms)
+    }
+
+    /// Whether `other` is the journal of a member of this rank's communicator with the id `comm_id`.
+    ///
+    /// All ranks that launch one kernel give its implied communicator the same id, even if they do so in separate sets.
+    /// If the kernel has told how many ranks it needs, a real communicator of that size tells the sets apart.
+    pub fn shares_comm(&self, comm_id: u64, other: &Snapshot) -> bool {
+        let has = |id: u64| other.all_comms().any(|comm| comm.id == id);
+        let Some(implied) = self.implied_comms.iter().find(|comm| comm.id == comm_id) else { return has(comm_id) };
+        let mut beside = self.comms.iter().filter(|comm| implied.nranks != 0 && comm.nranks == implied.nranks);
+        has(comm_id) && (beside.clone().next().is_none() || beside.any(|comm| has(comm.id)))
     }
 
     /// Returns the all-to-all that the sends and receives of one NCCL `group` make on the communicator `comm`, if they
@@ -198,18 +221,25 @@ pub struct Progress {
 pub struct Communicator {
     /// The communicator's place in the rank's order of creation, from 0.
     pub index: u32,
-    /// The name that the job gave the communicator in its `ncclConfig_t`.
+    /// The name that the job gave the communicator in its `ncclConfig_t`. An implied one has its kernel's name.
     pub name: Option<String>,
     /// An id that is equal on all the communicator's ranks within one run of the job, and differs between runs.
     pub id: u64,
-    /// The communicator's size. It is 0 if the communicator came from `ncclCommSplit` and was never used.
+    /// The communicator's size. It is 0 if the communicator came from `ncclCommSplit` and was never used, or if it
+    /// is implied and its kernel does not tell.
     pub nranks: u32,
+    /// The rank's number in the communicator, or [`Communicator::UNKNOWN_RANK`].
     pub rank: u32,
     pub ended: bool,
     /// How many collectives the rank has called on the communicator. A journal that is kept only in memory lacks this.
     pub collectives: u64,
     /// The rank's latest call of any kind on the communicator. A journal that is kept only in memory lacks this.
     pub latest: Option<Recent>,
+}
+
+impl Communicator {
+    /// The rank's number in an implied communicator whose kernel does not tell it.
+    pub const UNKNOWN_RANK: u32 = u32::MAX;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -22,6 +22,8 @@ pub struct Trace {
     pub dropped: u64,
     /// The mangled names of kernels.
     pub names: Vec<String>,
+    /// The indices in `names` of the kernels that were counted as communication without being NCCL's.
+    pub of_providers: Vec<u32>,
     pub work: Vec<Work>,
     pub calls: Vec<HostCall>,
 }
@@ -40,6 +42,8 @@ struct TraceFile {
     unavailable: Option<String>,
     dropped: u64,
     names: Vec<String>,
+    #[serde(default)]
+    of_providers: Vec<u32>,
     /// In file format 2, the records are arrays of all their fields.
     #[serde(default, skip_serializing)]
     work: Vec<Work>,
@@ -85,6 +89,7 @@ impl TraceFile {
             unavailable: trace.unavailable.clone(),
             dropped: trace.dropped,
             names: trace.names.clone(),
+            of_providers: trace.of_providers.clone(),
             work: Vec::new(),
             work_kinds,
             work_records,
@@ -97,8 +102,19 @@ impl TryFrom<TraceFile> for Trace {
     type Error = &'static str;
 
     fn try_from(file: TraceFile) -> Result<Trace, Self::Error> {
-        let TraceFile { format, from, to, unavailable, dropped, names, mut work, work_kinds, work_records, calls } =
-            file;
+        let TraceFile {
+            format,
+            from,
+            to,
+            unavailable,
+            dropped,
+            names,
+            of_providers,
+            mut work,
+            work_kinds,
+            work_records,
+            calls,
+        } = file;
         work.reserve(work_records.len());
         let mut previous = Work::default();
         for (index, pause_ns, time_ns, growth) in work_records {
@@ -110,7 +126,7 @@ impl TryFrom<TraceFile> for Trace {
                 Work { name, start, end: start.wrapping_add(time_ns), device, stream, correlation, blocks, node };
             work.push(previous);
         }
-        Ok(Trace { format, from, to, unavailable, dropped, names, work, calls })
+        Ok(Trace { format, from, to, unavailable, dropped, names, of_providers, work, calls })
     }
 }
 

@@ -4,12 +4,12 @@
 use rangeshim_protocol::journal::{Communicator, Pause, Recent, Streams};
 use rangeshim_protocol::life::Life;
 
-use crate::job::Rank;
+use super::rank::Rank;
 use crate::thresholds::SHORTEST_PAUSE;
 
 impl Rank {
     /// The time without calls that the rank is in, or was in when its process ended.
-    pub(super) fn pause(&self) -> Option<Pause> {
+    pub(crate) fn pause(&self) -> Option<Pause> {
         self.journal.pulse.pause
     }
 
@@ -23,19 +23,19 @@ impl Rank {
     }
 
     /// Whether the rank is known to wait for nothing of NCCL's.
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.pause().is_some_and(|pause| !pause.is_inside_nccl && pause.streams == Streams::Idle)
             && self.journal.joining.is_none()
             && !self.ended_while_waiting()
     }
 
     /// Whether the rank has stopped making calls, or had when it ended, with NCCL work that may be unfinished.
-    pub(super) fn may_be_waiting(&self) -> bool {
+    pub(crate) fn may_be_waiting(&self) -> bool {
         self.has_paused() && !self.is_idle()
     }
 
     /// Whether the rank's process has ended after a long wait, as one does that its watchdog aborts.
-    pub(super) fn ended_while_waiting(&self) -> bool {
+    pub(crate) fn ended_while_waiting(&self) -> bool {
         let is_long_wait =
             |pause: Pause| pause.was_held_long || (pause.length >= Pause::LONG && pause.streams != Streams::Idle);
         self.life.has_ended() && self.pause().is_some_and(is_long_wait)
@@ -50,13 +50,13 @@ impl Rank {
     }
 
     /// Whether the rank is held up now, or had been for long when its process ended.
-    pub(super) fn is_stuck(&self) -> bool {
+    pub(crate) fn is_stuck(&self) -> bool {
         self.is_held() && (!self.life.has_ended() || self.ended_while_waiting())
     }
 
     /// Whether the rank has ended `comm`, or has gone over to a newer communicator since its latest call there, as it
     /// does after a shrink.
-    pub(super) fn has_left(&self, comm: &Communicator) -> bool {
+    pub(crate) fn has_left(&self, comm: &Communicator) -> bool {
         // The position of the rank's last call on `comm` among all its NCCL calls, from 1. It is 0 if there was none.
         let latest_there = comm.latest.map_or(0, |recent| recent.number);
         // Whether the rank has switched from `comm` to the communicator `index`: it created that one later, and first
@@ -65,13 +65,14 @@ impl Rank {
             let first_call = self.journal.recent.iter().find(|recent| recent.call.comm == index);
             index > comm.index && first_call.is_some_and(|recent| recent.number > latest_there)
         };
-        comm.ended || self.journal.recent.last().is_some_and(|latest| is_successor(latest.call.comm))
+        let latest_nccl_call = self.journal.recent.iter().rfind(|recent| recent.call.is_nccl());
+        comm.ended || latest_nccl_call.is_some_and(|latest| is_successor(latest.call.comm))
     }
 
     /// Whether this rank is known to have got past its call `recent`, whatever its peers have done. It has if it waits
     /// for nothing of NCCL's at all (`is_idle`), or if it has destroyed or aborted the call's communicator. But a
     /// communicator is marked `ended` before its teardown finishes, so the rank must not still be waiting on it.
-    pub(super) fn is_past(&self, recent: &Recent) -> bool {
+    pub(crate) fn is_past(&self, recent: &Recent) -> bool {
         if self.is_idle() {
             return true;
         }
