@@ -9,7 +9,7 @@
 
 use cpp_demangle::{DemangleOptions, Symbol};
 
-use super::families::{Family, KernelArguments, LaunchFacts};
+use super::families::{Family, KernelArguments, LaunchFacts, without_static_prefix};
 
 /// The prefixes of the names of NCCL's kernels for collectives, sends and receives, in new and old versions of NCCL.
 const NCCL_PREFIXES: [&str; 4] = ["ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel", "ncclKernel"];
@@ -35,15 +35,16 @@ pub struct KernelName {
 impl KernelName {
     /// Demangles a kernel's name. A name that is not a mangled C++ name is kept as it is, in every form.
     pub fn new(mangled: &str) -> KernelName {
-        let symbol = if mangled.starts_with("_Z") { Symbol::new(mangled).ok() } else { None };
+        let unprefixed = without_static_prefix(mangled);
+        let symbol = if unprefixed.starts_with("_Z") { Symbol::new(unprefixed).ok() } else { None };
         let demangle = |options: DemangleOptions| {
             let readable = symbol.as_ref().and_then(|symbol| symbol.demangle_with_options(&options).ok());
-            readable.unwrap_or_else(|| mangled.into())
+            readable.unwrap_or_else(|| unprefixed.into())
         };
         let demangled = demangle(DemangleOptions::new().no_params().no_return_type());
         let signature = demangle(DemangleOptions::new());
         let base = base_name(&demangled);
-        KernelName { mangled: mangled.into(), family: Family::of(&signature, &base), base, demangled, signature }
+        KernelName { mangled: mangled.into(), family: Family::of(mangled, &signature), base, demangled, signature }
     }
 
     /// Returns this name as that of a kernel which waits for peers on the user's word, unless it is known to already.
@@ -51,7 +52,7 @@ impl KernelName {
         if self.communicates() {
             self
         } else {
-            KernelName { family: Some(Family::of_users_kernel(&self.base)), ..self }
+            KernelName { family: Some(Family::of_users_kernel(&self.signature)), ..self }
         }
     }
 
@@ -62,7 +63,7 @@ impl KernelName {
 
     /// Reads the size and the like from the `arguments` of one launch of this kernel.
     pub fn read_launch(&self, arguments: &dyn KernelArguments) -> LaunchFacts {
-        self.family.map_or_else(LaunchFacts::default, |family| family.read_launch(&self.signature, arguments))
+        self.family.map_or_else(LaunchFacts::default, |family| family.read_launch(arguments))
     }
 
     /// The kernel's name with its namespaces, but without template arguments, as in `vllm::cross_reduce`.

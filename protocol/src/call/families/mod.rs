@@ -1,8 +1,30 @@
 //! The kernels that communicate and are not NCCL's: how to know them by name, and what a launch's arguments tell.
+//!
+//! `table.rs` lists the kernels. To add one, give it a row there, and an example in `tests.rs`.
 
+mod declaration;
+mod layout;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use self::declaration::Declaration;
+pub(super) use self::declaration::without_static_prefix;
+use self::layout::Reader;
 use super::dtype::Dtype;
 use super::op::Op;
 use super::provider::Provider;
+use crate::text::spelling;
+
+/// The words by which a kernel's name says its operation, in lower case and without separators.
+const OP_WORDS: [(&str, Op); 6] = [
+    ("allreduce", Op::AllReduce),
+    ("allgather", Op::AllGather),
+    ("reducescatter", Op::ReduceScatter),
+    ("alltoall", Op::AllToAll),
+    ("all2all", Op::AllToAll),
+    ("barrier", Op::Barrier),
+];
 
 /// What is known of a kernel that communicates from its name alone.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,6 +34,8 @@ pub struct Family {
     /// one peer, or for none, has a one-sided op.
     pub op: Op,
     pub computing: Computing,
+    /// Set if the table says where this kernel has its size or its ranks, and the kernel's parameters fit that.
+    reader: Option<Reader>,
 }
 
 /// How much a kernel computes besides communicating.
@@ -43,26 +67,39 @@ pub struct LaunchFacts {
 }
 
 impl Family {
-    /// Returns the family of the kernel with this `signature`, which is its whole demangled name. `base` is the
-    /// function's own name.
-    pub(super) fn of(signature: &str, base: &str) -> Option<Family> {
-        let (provider, op) = match base {
-            "cross_device_reduce_1stage" | "cross_device_reduce_2stage" => (Provider::Vllm, Op::AllReduce),
-            "one_shot_all_reduce_kernel" => (Provider::Torch, Op::AllReduce),
-            "barrier_kernel" => (Provider::Torch, Op::Barrier),
-            "notify_dispatch" if signature.contains("deep_ep::") => (Provider::DeepEp, Op::AllToAll),
-            _ => return None,
+    /// Returns the family of the kernel that the driver calls `mangled`. Its `signature` is its whole demangled name,
+    /// or the mangled one if that cannot be demangled.
+    pub(super) fn of(mangled: &str, signature: &str) -> Option<Family> {
+        let declaration = Declaration::parse(signature);
+        let (provider, row) = table::find(mangled, &declaration)?;
+        Some(Family { provider, op: row.op, computing: row.computing, reader: Reader::new(row.layouts, &declaration) })
+    }
+
+    /// Returns the family of a kernel that the user has named with `--comm-kernel`. Its op is the one that the
+    /// function's own name says. A name that says none, or several, gives [`Op::Collective`].
+    pub(super) fn of_users_kernel(signature: &str) -> Family {
+        let name = Declaration::parse(signature).name;
+        let mut ops = OP_WORDS.iter().filter(|(word, _)| has_word(name, word)).map(|(_, op)| *op);
+        let op = match (ops.next(), ops.next()) {
+            (Some(only), None) => only,
+            _ => Op::Collective,
         };
-        Some(Family { provider, op, computing: Computing::Nothing })
+        Family { provider: Provider::User, op, computing: Computing::Nothing, reader: None }
     }
 
-    /// Returns the family of a kernel that the user has named with `--comm-kernel`.
-    pub(super) fn of_users_kernel(_base: &str) -> Family {
-        Family { provider: Provider::User, op: Op::Collective, computing: Computing::Nothing }
+    /// Reads what it can from the `arguments` of one launch of this family's kernel.
+    pub(super) fn read_launch(&self, arguments: &dyn KernelArguments) -> LaunchFacts {
+        self.reader.map_or_else(LaunchFacts::default, |reader| reader.read(arguments))
     }
+}
 
-    /// Reads what it can from one launch of the kernel of this family with this `signature`.
-    pub(super) fn read_launch(&self, _signature: &str, _arguments: &dyn KernelArguments) -> LaunchFacts {
-        LaunchFacts::default()
-    }
+/// Whether `word`, in any spelling, starts at the start of one of the words of `name`. So `oneShotAllReduce` has the
+/// word `allreduce`, and `small_reduce` does not.
+fn has_word(name: &str, word: &str) -> bool {
+    let mut previous = '_';
+    name.char_indices().any(|(position, character)| {
+        let starts_word = !previous.is_alphabetic() || character.is_uppercase();
+        previous = character;
+        starts_word && spelling::squash(&name[position..]).starts_with(word)
+    })
 }
