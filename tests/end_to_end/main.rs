@@ -38,6 +38,7 @@ mod outside;
 mod overlapping;
 mod own_workers;
 mod plugin;
+mod providers;
 mod races;
 mod ranges;
 mod ranks;

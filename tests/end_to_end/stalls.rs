@@ -19,7 +19,7 @@ fn status_of(sandbox: &Sandbox, ranks: usize, script: &str) -> String {
 }
 
 /// The kind, culprits and victims of each verdict that the guard has saved, after it has ended this job.
-fn ended_for(job: &str) -> Value {
+pub fn ended_for(job: &str) -> Value {
     let sandbox = Sandbox::new();
     assert_eq!(sandbox.rangeshim(&format!("run --stall-timeout 2s -- JOB {job} sync await:never")).code, 124, "{job}");
     let status = sandbox.rangeshim("status --format json").succeeded().json();

@@ -31,8 +31,8 @@ const USUAL_LEAD: u64 = 64;
 struct Candidate {
     /// The set's size, which also counts ranks that have left no journal.
     nranks: u32,
-    /// The ranks as indices into the job's list, each with its number in the set if that is known.
-    members: Vec<(usize, Option<u32>)>,
+    /// The ranks as indices into the job's list, each with its number in the set.
+    members: Vec<(usize, u32)>,
 }
 
 /// How well the ranks' counts of launches agree with their waiting for each other.
@@ -74,9 +74,9 @@ pub fn resolve(ranks: &mut [Rank], component_of: impl Fn(&Rank) -> usize) -> Has
 fn candidates_among(ranks: &[Rank], component: &[usize]) -> BTreeSet<Candidate> {
     let mut of_comms = HashMap::<u64, Candidate>::new();
     let mut of_worlds = HashMap::<usize, Candidate>::new();
-    let add = |set: &mut Candidate, member: (usize, Option<u32>), nranks: u32| {
-        if set.members.last().is_none_or(|(last, _)| *last != member.0) {
-            set.members.push(member);
+    let add = |set: &mut Candidate, at: usize, number: Option<u32>, nranks: u32| {
+        if set.members.last().is_none_or(|(last, _)| *last != at) {
+            set.members.push((at, number.unwrap_or(set.members.len() as u32)));
         }
         set.nranks = set.nranks.max(nranks).max(set.members.len() as u32);
     };
@@ -84,12 +84,13 @@ fn candidates_among(ranks: &[Rank], component: &[usize]) -> BTreeSet<Candidate> 
     for &at in component {
         let Rank { id, journal, .. } = &ranks[at];
         for comm in &journal.comms {
-            // A communicator that came from a split and was never used has no size, and no number for its members.
+            // A communicator that came from a split and was never used has no size, and has not told its members their
+            // numbers. Frameworks number them in order.
             let number = (comm.nranks != 0).then_some(comm.rank);
-            add(of_comms.entry(comm.id).or_insert_with(empty), (at, number), comm.nranks);
+            add(of_comms.entry(comm.id).or_insert_with(empty), at, number, comm.nranks);
         }
         let world_size = journal.identity.world_size.unwrap_or(0);
-        add(of_worlds.entry(id.world).or_insert_with(empty), (at, Some(id.number)), world_size);
+        add(of_worlds.entry(id.world).or_insert_with(empty), at, Some(id.number), world_size);
     }
     of_comms.into_values().chain(of_worlds.into_values()).filter(|set| set.nranks > 1).collect()
 }
@@ -98,7 +99,7 @@ fn candidates_among(ranks: &[Rank], component: &[usize]) -> BTreeSet<Candidate> 
 /// communicators.
 fn blocks_of(ranks: &[Rank], component: &[usize], size: u32) -> Vec<Candidate> {
     let block_of = |at: &usize| (ranks[*at].id.world, ranks[*at].id.number / size);
-    let with_number = |at: &usize| (*at, Some(ranks[*at].id.number % size));
+    let with_number = |at: &usize| (*at, ranks[*at].id.number % size);
     let blocks = component.chunk_by(|one, next| block_of(one) == block_of(next));
     blocks.map(|block| Candidate { nranks: size, members: block.iter().map(with_number).collect() }).collect()
 }
@@ -146,16 +147,16 @@ fn choose(
     for &at in component.iter().filter(|at| has_launched(**at) && !taken.contains_key(at)) {
         let membership = if kernel.nranks == 1 { Membership::Known } else { Membership::Unknown };
         let nranks = if kernel.nranks == 0 { 2 } else { kernel.nranks };
-        chosen.push((Candidate { nranks, members: vec![(at, Some(0))] }, membership));
+        chosen.push((Candidate { nranks, members: vec![(at, 0)] }, membership));
     }
     chosen
 }
 
 /// Whether `set` has as many ranks as the kernel says that it needs, and numbers them as the kernel does.
 fn agrees_with_the_kernel(ranks: &[Rank], set: &Candidate, kernel: &Communicator) -> bool {
-    let has_its_number = |&(at, number): &(usize, Option<u32>)| {
+    let has_its_number = |&(at, number): &(usize, u32)| {
         let told = record_of(&ranks[at], kernel).map(|own| own.rank).filter(|it| *it != Communicator::UNKNOWN_RANK);
-        told.zip(number).is_none_or(|(told, number)| told == number)
+        told.is_none_or(|told| told == number)
     };
     (kernel.nranks == 0 || kernel.nranks == set.nranks) && set.members.iter().all(has_its_number)
 }
@@ -197,4 +198,74 @@ fn enrol(ranks: &mut [Rank], set: &Candidate, kernel: &Communicator) -> u64 {
         }
     }
     id
+}
+
+#[cfg(test)]
+mod tests {
+    use rangeshim_protocol::Provider;
+    use rangeshim_protocol::journal::{Pause, Streams};
+
+    use super::*;
+    use crate::job::tests::{job, record};
+
+    /// The sets of four ranks that have launched a kernel so often, and have these communicators. The kernel may `tell`
+    /// that it has 2 ranks, and then each rank's number among them. The ranks that are not `idle` are held up.
+    fn sets(
+        launches: [u64; 4],
+        comms: &[[u32; 2]],
+        tell: Option<[u32; 4]>,
+        idle: &[u32],
+    ) -> Vec<(Vec<u32>, Membership)> {
+        let index = Provider::User.implied_comm(0);
+        let job = job(
+            (0..4).map(|number| {
+                let place = |(id, members): (u64, &[u32; 2])| {
+                    Some((id, 2, members.iter().position(|it| *it == number)? as u32))
+                };
+                let mut record = record(number, Some(4), &Vec::from_iter((1..).zip(comms).filter_map(place)), 1);
+                let (nranks, rank) = tell.map_or((0, Communicator::UNKNOWN_RANK), |told| (2, told[number as usize]));
+                let collectives = launches[number as usize];
+                let kernel =
+                    Communicator { index, name: None, id: 99, nranks, rank, ended: false, collectives, latest: None };
+                record.journal.implied_comms.extend((collectives != 0).then_some(kernel));
+                record.journal.pulse.pause = Some(Pause {
+                    length: Pause::LONG,
+                    is_inside_nccl: false,
+                    streams: if idle.contains(&number) { Streams::Idle } else { Streams::Busy },
+                    launches_kernels: false,
+                    launches_found: 0,
+                    was_held_long: false,
+                });
+                record
+            }),
+            &[],
+        );
+        let groups = job.ranks().iter().filter_map(|rank| job.group_of(rank, index));
+        let found = groups.map(|group| (group.seen.iter().map(|id| id.number).collect(), group.membership));
+        BTreeSet::from_iter(found).into_iter().collect()
+    }
+
+    const GRID: [[u32; 2]; 4] = [[0, 2], [1, 3], [0, 1], [2, 3]];
+
+    #[test]
+    fn what_a_kernel_tells_picks_among_communicators_of_one_size_or_stands_in_for_them() {
+        let known = |pairs: &[[u32; 2]]| Vec::from_iter(pairs.iter().map(|pair| (pair.to_vec(), Membership::Known)));
+        assert_eq!(sets([5; 4], &GRID, Some([0, 1, 0, 1]), &[]), known(&GRID[2..]));
+        assert_eq!(sets([5; 4], &GRID, Some([0, 0, 1, 1]), &[]), known(&GRID[..2]));
+        assert_eq!(sets([5; 4], &[], Some([0, 1, 0, 1]), &[]), known(&GRID[2..]));
+    }
+
+    #[test]
+    fn a_kernel_that_tells_nothing_gets_the_widest_set_that_its_counts_allow() {
+        assert_eq!(sets([5; 4], &[], None, &[]), [(vec![0, 1, 2, 3], Membership::Known)]);
+        assert_eq!(sets([900, 900, 0, 900], &GRID, None, &[2]), [(vec![0, 1, 2, 3], Membership::Assumed)]);
+        let pairs = [(vec![0, 1], Membership::Known), (vec![2, 3], Membership::Known)];
+        assert_eq!(sets([9, 9, 5, 5], &GRID, None, &[0, 1, 2, 3]), pairs);
+    }
+
+    #[test]
+    fn ranks_that_fit_no_set_are_matched_with_nobody() {
+        let alone = Vec::from_iter((0..4).map(|number| (vec![number], Membership::Unknown)));
+        assert_eq!(sets([1, 2, 3, 4], &GRID, None, &[0, 1, 2, 3]), alone);
+    }
 }

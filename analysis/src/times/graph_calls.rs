@@ -119,7 +119,7 @@ mod tests {
             carriers_of(&ops, &[REDUCE, GATHER, REDUCE, "", "gemm", ""]).unwrap(),
             [Kernel(0), Kernel(1), Kernel(2), Unknown]
         );
-        assert_eq!(carriers_of(&ops, &[REDUCE, GATHER, GATHER]), None);
+        assert_eq!(carriers_of(&ops, &[REDUCE, "", ""]), None);
         assert_eq!(carriers_of(&ops[..1], &[REDUCE, REDUCE]), None);
     }
 }

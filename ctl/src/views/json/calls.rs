@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use rangeshim_analysis::job::{Membership, RankId};
 use rangeshim_analysis::series::{CallFacts, SizeRange};
-use rangeshim_protocol::{Choice, Site};
+use rangeshim_protocol::{Call, Choice, Site};
 use serde::Serialize;
 
 use crate::views::words::Names;
@@ -26,6 +26,7 @@ impl From<SizeRange> for SizesJson {
 #[derive(Serialize)]
 pub struct FactsJson<'a> {
     group: Option<&'a str>,
+    provider: Option<&'static str>,
     provider_kernel: Option<&'a str>,
     members_are_known: bool,
     world: Option<usize>,
@@ -38,11 +39,12 @@ pub struct FactsJson<'a> {
 
 impl FactsJson<'_> {
     /// The JSON for the `facts` of some NCCL calls by `rank`: their process group, call sites, and NCCL's algorithm and
-    /// protocol.
-    pub fn of(facts: &CallFacts, rank: RankId, names: Names) -> FactsJson<'_> {
+    /// protocol. `call` is one of them, if they are calls at all.
+    pub fn of(call: Option<Call>, facts: &CallFacts, rank: RankId, names: Names) -> FactsJson<'_> {
         let usual = facts.usual_choice.as_ref();
         FactsJson {
             group: facts.group.as_deref().and_then(|group| group.name.as_deref()),
+            provider: call.map(|call| call.provider().name()),
             provider_kernel: facts.group.as_deref().and_then(|group| group.kernel.as_deref()),
             members_are_known: facts.group.as_ref().is_none_or(|group| group.membership == Membership::Known),
             world: names.world(rank),

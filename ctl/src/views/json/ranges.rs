@@ -162,13 +162,13 @@ impl RangeJson<'_> {
             sizes: range.sizes.into(),
             dtype: call.and_then(|call| call.dtype).map(|dtype| dtype.name()),
             nranks: call.map(|call| call.nranks),
-            comm: call.map(|call| call.comm),
+            comm: call.and_then(|call| call.comm_number()),
             peer: call.and_then(|call| call.peer),
             // `sequence` says which call on its communicator opened this profiler range. It is `None` if a kernel
             // launch or the application opened the range.
             sequence: call.map(|_| recorded.sequence),
             members: calls::members(&range.facts),
-            facts: FactsJson::of(&range.facts, range.rank, names),
+            facts: FactsJson::of(call, &range.facts, range.rank, names),
             occurrence: recorded.occurrence,
             calls: recorded.calls,
             grouped: recorded.flags.has(Flags::GROUPED),

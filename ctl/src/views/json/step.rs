@@ -108,7 +108,7 @@ fn series<'a>(series: &'a StepSeries, most_exposed: &Timing, names: Names) -> Se
         sizes: series.sizes.into(),
         members: timings::members_of(most_exposed),
         groups: series.group_count,
-        facts: FactsJson::of(&series.facts, series.rank, names),
+        facts: FactsJson::of(Some(series.key.call), &series.facts, series.rank, names),
         per_step: series.per_step,
         exposed_ns: series.parts.exposed_ns,
         exposed_wait_ns: series.parts.exposed_wait_ns,
