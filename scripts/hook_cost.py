@@ -32,6 +32,11 @@ class Case:
     journal: bool = False
     group_limit: int | None = None
 
+    @property
+    def launch_limit(self) -> int:
+        """A launch is looked up by its handle if there is a journal, and otherwise only forwarded."""
+        return 60 if self.journal else 20
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -46,7 +51,7 @@ CASES = [
     Case("a selector for another size", 200, OTHER_SIZE),
     Case("that and the journal", 350, OTHER_SIZE, journal=True, group_limit=450),
     Case("the journal alone", 350, journal=True, group_limit=450),
-    Case("another kernel, and the journal", 300, "kernel=gemm*", journal=True),
+    Case("another kernel, and the journal", None, "kernel=gemm*", journal=True),
     Case("a match that is skipped, and the journal", None, "op=allreduce,skip=1000000000", journal=True),
 ]
 ALLREDUCE = Kind("allreduce", "ncclAllReduce")
@@ -107,8 +112,8 @@ def count(loop: Loop) -> list[str]:
             totals = pool.map(loop.instructions, [case] * len(KINDS), KINDS)
             added = {kind: round(total - base) for kind, total, base in zip(KINDS, totals, direct, strict=True)}
             print(f"{case.name:42}{case.limit or '':>6}", *(f"{figure:17}" for figure in added.values()), sep="")
-            limited = LAUNCHES if case.select.startswith("kernel=") else [ALLREDUCE, *LAUNCHES]
-            limits = dict.fromkeys(limited, case.limit) | {GROUP: case.group_limit}
+            limits: dict[Kind, int | None] = {ALLREDUCE: case.limit, GROUP: case.group_limit}
+            limits |= dict.fromkeys(LAUNCHES, case.launch_limit)
             over = (kind for kind, limit in limits.items() if limit and added[kind] > limit)
             missed += [f"{kind.name} with {case.name}" for kind in over]
     return missed

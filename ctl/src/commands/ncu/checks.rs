@@ -128,5 +128,5 @@ fn for_kernel_replay(policy: Policy) -> Result<Policy> {
             "NCCL's kernels hang under --replay kernel; profile `{selector}` without that flag"
         );
     }
-    Ok(Policy { select: policy.select.except_kernels("nccl*"), ..policy })
+    Ok(Policy { select: policy.select.compute_only(), ..policy })
 }

@@ -55,6 +55,8 @@ pub struct Selector {
     pub span: u64,
     /// Whether a range at a match inside a CUDA graph is to hold the graph's whole replay, and not the match alone.
     pub whole_graph: bool,
+    /// Whether a `kernel=` selector leaves out the kernels that communicate.
+    is_compute_only: bool,
 }
 
 const NCCL_ALONE: u32 = 1 << Provider::Nccl as u32;
@@ -79,6 +81,7 @@ impl Selector {
         every: 1,
         span: 1,
         whole_graph: false,
+        is_compute_only: false,
     };
 
     /// Returns a selector that passes over `skip` NCCL calls like `call`, and picks the next one. "Like" means the same
@@ -178,6 +181,7 @@ impl Selector {
     pub fn matches_kernel(&self, name: &KernelName) -> bool {
         let among = |globs: &[String]| globs.iter().any(|glob| name.matches(glob));
         matches!(&self.target, Target::Kernels { any, except } if among(any) && !among(except))
+            && !(self.is_compute_only && name.communicates())
     }
 }
 
@@ -195,6 +199,7 @@ impl fmt::Display for Selector {
                 if !except.is_empty() {
                     terms.push(format!("except={}", except.join("+")));
                 }
+                terms.extend(self.is_compute_only.then(|| "compute".into()));
             }
         }
         match self.providers {
@@ -285,12 +290,10 @@ impl Selection {
         self.0.iter().any(Selector::reaches_beyond_nccl)
     }
 
-    /// Returns the selection with `glob` added to the `except=` term of each `kernel=` selector.
-    pub fn except_kernels(mut self, glob: &str) -> Selection {
+    /// Returns the selection with the term `compute` added to each `kernel=` selector.
+    pub fn compute_only(mut self) -> Selection {
         for selector in &mut self.0 {
-            if let Target::Kernels { except, .. } = &mut selector.target {
-                except.push(glob.into());
-            }
+            selector.is_compute_only = matches!(selector.target, Target::Kernels { .. });
         }
         self
     }

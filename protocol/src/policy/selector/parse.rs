@@ -17,7 +17,7 @@ const KEYS: [&str; 15] = [
 /// Keys from two of these sets cannot be in one selector, because they match different things: NCCL calls, kernels, or
 /// the job's own calls to start the profiler. Beside `provider`, `kernel` is a filter on calls.
 const KINDS: [&[&str]; 3] =
-    [&["provider", "op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
+    [&["provider", "op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except", "compute"], &["app"]];
 
 /// The selector keys whose values are globs, as in `kernel=gemm*`.
 const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
@@ -41,8 +41,10 @@ impl FromStr for Selection {
             for term in terms {
                 draft.add(term).map_err(|why| InputError(format!("bad selector term `{term}`: {why}")))?;
             }
-            if draft.given.contains(&"except") && !draft.given.contains(&"kernel") {
-                return Err(InputError(format!("bad selector `{}`: `except` needs a `kernel` term", part.trim())));
+            if let Some(key) = draft.given.iter().find(|key| ["except", "compute"].contains(key))
+                && !draft.given.contains(&"kernel")
+            {
+                return Err(InputError(format!("bad selector `{}`: `{key}` needs a `kernel` term", part.trim())));
             }
             if !draft.selector.provider_kernels.is_empty() && !draft.selector.reaches_beyond_nccl() {
                 let hint = "NCCL's kernels are selected by `kernel` alone, without `provider`";
@@ -125,6 +127,7 @@ impl Draft {
                 }
             }
             "provider" => selector.providers = providers(value)?,
+            "compute" => selector.is_compute_only = true,
             "whole_graph" => selector.whole_graph = true,
             "kernel" if self.has_provider => selector.provider_kernels = globs(value, "cross_device_reduce*")?,
             "dtype" => selector.dtypes = any_of(value, dtype_bit)?,
@@ -257,13 +260,14 @@ fn clash(one: &str, other: &str) -> bool {
 
 /// Splits a selector's term into its key, its relation and its value: `size>=1M` into `size`, `>=` and `1M`.
 ///
-/// `app` and `whole_graph` need no relation, and `send+recv`, a list of operations, stands for `op=send+recv`. Any other
+/// `app`, `compute` and `whole_graph` need no relation, and `send+recv`, a list of operations, stands for `op=send+recv`. Any other
 /// bare word, or an unknown key, gives an error with a hint.
 fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let Some(at) = term.find(['=', '<', '>']) else {
         // `any_of` is called only to check that the word names NCCL operations.
         return match any_of(term, op_bit) {
             _ if term.eq_ignore_ascii_case("app") => Ok(("app", "=", term)),
+            _ if term.eq_ignore_ascii_case("compute") => Ok(("compute", "=", term)),
             _ if spelling::squash(term) == "wholegraph" => Ok(("whole_graph", "=", term)),
             Ok(_) => Ok(("op", "=", term)),
             Err(why) => Err(explain_bare_word(term).unwrap_or(why)),

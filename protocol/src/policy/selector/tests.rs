@@ -43,6 +43,7 @@ fn what_people_type_has_one_canonical_form() {
         ("provider=nccl,send", "op=send"),
         ("kernel=*dispatch,provider=deepep,size=1K..", "provider=deepep,size=1KiB..,kernel=*dispatch"),
         ("Whole-Graph,kernel=gemm", "kernel=gemm,whole_graph"),
+        ("Compute,kernel=*", "kernel=*,compute"),
         ("count=2, APP", "app,count=2"),
         ("count=ALL,span=4,every=1_000", "count=all,every=1000,span=4"),
         ("send;\r\n;recv,count=2;", "op=send;op=recv,count=2"),
