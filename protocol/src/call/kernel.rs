@@ -9,7 +9,7 @@
 
 use cpp_demangle::{DemangleOptions, Symbol};
 
-use super::families::{Family, KernelArguments, LaunchFacts, without_static_prefix};
+use super::families::{Family, KernelArguments, LaunchFacts, qualified_name_of_mangled, without_static_prefix};
 
 /// The prefixes of the names of NCCL's kernels for collectives, sends and receives, in new and old versions of NCCL.
 const NCCL_PREFIXES: [&str; 4] = ["ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel", "ncclKernel"];
@@ -37,14 +37,14 @@ impl KernelName {
     pub fn new(mangled: &str) -> KernelName {
         let unprefixed = without_static_prefix(mangled);
         let symbol = if unprefixed.starts_with("_Z") { Symbol::new(unprefixed).ok() } else { None };
-        let demangle = |options: DemangleOptions| {
-            let readable = symbol.as_ref().and_then(|symbol| symbol.demangle_with_options(&options).ok());
-            readable.unwrap_or_else(|| unprefixed.into())
-        };
-        let demangled = demangle(DemangleOptions::new().no_params().no_return_type());
-        let signature = demangle(DemangleOptions::new());
+        let demangle = |options: DemangleOptions| symbol.as_ref()?.demangle_with_options(&options).ok();
+        // The demangler fails on some exotic template arguments and parameters, which come after the qualified name.
+        let demangled = demangle(DemangleOptions::new().no_params().no_return_type())
+            .or_else(|| qualified_name_of_mangled(unprefixed))
+            .unwrap_or_else(|| unprefixed.into());
+        let signature = demangle(DemangleOptions::new()).unwrap_or_else(|| unprefixed.into());
         let base = base_name(&demangled);
-        KernelName { mangled: mangled.into(), family: Family::of(mangled, &signature), base, demangled, signature }
+        KernelName { mangled: mangled.into(), family: Family::of(&signature), base, demangled, signature }
     }
 
     /// Returns this name as that of a kernel which waits for peers on the user's word, unless it is known to already.
@@ -69,6 +69,11 @@ impl KernelName {
     /// The kernel's name with its namespaces, but without template arguments, as in `vllm::cross_reduce`.
     pub fn qualified(&self) -> String {
         without_templates(&self.demangled)
+    }
+
+    #[cfg(test)]
+    pub(super) fn signature(&self) -> &str {
+        &self.signature
     }
 
     /// Whether `glob` matches the whole of any form of the kernel's name. Case is ignored.

@@ -1,8 +1,10 @@
 //! Takes a kernel's name apart into its namespaces, its own name, its template arguments and its parameters' types.
 
-/// Namespaces that are left out of a kernel's path. The first is how demanglers print an anonymous namespace, and the
-/// second is the inline namespace of TensorRT-LLM's ABI version, which only some of its releases have.
-const TRANSPARENT_NAMESPACES: [&str; 2] = ["(anonymous namespace)", "_v1"];
+/// How demanglers print an anonymous namespace.
+const ANONYMOUS_NAMESPACE: &str = "(anonymous namespace)";
+
+/// The inline namespace of TensorRT-LLM's ABI version, which only its newer releases have.
+const ABI_NAMESPACE: &str = "_v1";
 
 /// How the mangled name of an anonymous namespace starts. nvcc appends a hash and the source file's name.
 const MANGLED_ANONYMOUS_NAMESPACE: &str = "_GLOBAL__N_";
@@ -69,8 +71,9 @@ impl<'a> Declaration<'a> {
     }
 }
 
+/// Whether `namespace` is one that the source does not name when it refers to what is inside.
 fn is_transparent(namespace: &str) -> bool {
-    TRANSPARENT_NAMESPACES.contains(&namespace)
+    [ANONYMOUS_NAMESPACE, ABI_NAMESPACE].contains(&namespace)
         || namespace.starts_with(MANGLED_ANONYMOUS_NAMESPACE)
         || namespace.starts_with(MANGLED_INTERNAL_NAMESPACE)
 }
@@ -83,6 +86,13 @@ pub fn without_static_prefix(mangled: &str) -> &str {
         rest.strip_prefix('_')?.get(length..)?.strip_prefix('_')
     };
     after_prefix().unwrap_or(mangled)
+}
+
+/// Returns the qualified name at the start of a mangled name, as a demangler prints it, whatever follows there.
+pub fn qualified_name_of_mangled(mangled: &str) -> Option<String> {
+    let path = mangled_path(mangled).filter(|path| !path.is_empty())?;
+    let readable = |part| if str::starts_with(part, MANGLED_ANONYMOUS_NAMESPACE) { ANONYMOUS_NAMESPACE } else { part };
+    Some(path.into_iter().map(readable).collect::<Vec<_>>().join("::"))
 }
 
 /// Reads the namespaces and the function's own name from the start of a mangled name: `_ZN4vllm6reduceIfEEvPT_` gives

@@ -4,14 +4,14 @@
 //! int rank, int size)`, where `size` counts units of 16 bytes. Its [`Layout`] follows that declaration:
 //!
 //! ```text
-//! template:   [ElementType, RankCount]
-//! parameters: [Pointer, Any(1), Pointer, Pointer, Int(Member), Int(Count)]
-//! unit:       Bytes(16)
+//! layout(&[ElementType, RankCount], Bytes(16), &[Pointer, Any(1), Pointer, Pointer, Int(Member), Int(Count)])
 //! ```
 //!
 //! Libraries change their kernels, and copy each other's, without renaming them. A layout is therefore believed only
-//! as far as it passes three checks: the parameters' types in the kernel's name fit it, the launch's arguments have the
+//! as far as it passes three checks: the kernel's name has parameters that fit it, the launch's arguments have the
 //! number and sizes that it expects, and the values agree with each other.
+
+use std::iter::repeat_n;
 
 use super::declaration::Declaration;
 use super::{KernelArguments, LaunchFacts};
@@ -44,11 +44,13 @@ const ELEMENT_TYPES: [(&str, &str); 14] = [
 /// One version of a kernel's declaration.
 #[derive(Debug, PartialEq)]
 pub struct Layout {
-    /// The template's first parameters. Any number of others may follow.
-    pub template: &'static [TemplateParameter],
-    /// All of the function's parameters.
-    pub parameters: &'static [Parameter],
-    pub unit: Unit,
+    template: &'static [TemplateParameter],
+    unit: Unit,
+    parameters: &'static [Parameter],
+}
+
+pub const fn layout(template: &'static [TemplateParameter], unit: Unit, parameters: &'static [Parameter]) -> Layout {
+    Layout { template, unit, parameters }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +58,10 @@ pub enum TemplateParameter {
     ElementType,
     /// The number of ranks. If a template has several, such as nodes and ranks in a node, it is their product.
     RankCount,
-    Other,
+    /// This many parameters that tell nothing.
+    Others(usize),
+    /// Any number of further parameters. This can only come last.
+    AndMore,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +75,8 @@ pub enum Parameter {
     Struct(&'static str, &'static [(usize, Parameter)]),
     /// This many parameters of any types.
     Any(usize),
+    /// Any number of further parameters. This can only come last.
+    Rest,
 }
 
 /// What an integer among a kernel's arguments means.
@@ -92,8 +99,6 @@ pub enum Unit {
     NoSize,
     /// Elements of the whole buffer.
     Elements,
-    /// Elements of one rank's share of the buffer.
-    ElementsPerRank,
     /// Pieces of this many bytes, of the whole buffer.
     Bytes(u64),
     /// Pieces of this many bytes, of one rank's share of the buffer.
@@ -155,11 +160,11 @@ impl Reader {
         let bytes_per_count = match self.layout.unit {
             Unit::NoSize => return None,
             Unit::Elements => self.dtype?.bytes(),
-            Unit::ElementsPerRank => self.dtype?.bytes() * u64::from(nranks?),
             Unit::Bytes(bytes) => bytes,
             Unit::BytesPerRank(bytes) => bytes * u64::from(nranks?),
         };
-        count.checked_mul(bytes_per_count).filter(|size| *size <= MOST_BYTES)
+        // Kernels count nothing when a copy engine carries their data, so 0 is no size either.
+        count.checked_mul(bytes_per_count).filter(|size| (1..=MOST_BYTES).contains(size))
     }
 }
 
@@ -168,16 +173,33 @@ fn plausible_nranks(nranks: u64) -> Option<u32> {
 }
 
 impl Layout {
-    /// Whether the parameters' types in `declaration` are this layout's. A name without parameters fits any layout.
-    fn fits(&self, declaration: &Declaration) -> bool {
-        let Some(types) = &declaration.parameters else { return true };
-        let expected = self.parameters.iter().flat_map(|parameter| std::iter::repeat_n(parameter, parameter.count()));
-        expected.clone().count() == types.len() && expected.zip(types).all(|(parameter, name)| parameter.accepts(name))
+    /// Whether the template arguments and parameters that `declaration` gives, if any, are this layout's.
+    pub fn fits(&self, declaration: &Declaration) -> bool {
+        let template_arguments = declaration.template_arguments.len();
+        (template_arguments == 0 || self.has_template_parameters(template_arguments))
+            && declaration.parameters.as_ref().is_none_or(|types| self.has_parameters(types))
+    }
+
+    fn has_template_parameters(&self, count: usize) -> bool {
+        let listed = self.template.iter().map(TemplateParameter::count).sum();
+        count == listed || (count > listed && self.template.last() == Some(&TemplateParameter::AndMore))
+    }
+
+    fn has_parameters(&self, types: &[&str]) -> bool {
+        let mut types = types.iter();
+        let mut listed = self.parameters.iter().flat_map(|parameter| repeat_n(parameter, parameter.count()));
+        listed.all(|parameter| types.next().is_some_and(|name| parameter.accepts(name)))
+            && (types.next().is_none() || self.allows_more_parameters())
+    }
+
+    fn allows_more_parameters(&self) -> bool {
+        self.parameters.last() == Some(&Parameter::Rest)
     }
 
     /// Returns the indices of the template's parameters that are of the `wanted` kind.
     fn template_indices(&self, wanted: TemplateParameter) -> impl Iterator<Item = usize> {
-        self.template.iter().enumerate().filter(move |(_, kind)| **kind == wanted).map(|(index, _)| index)
+        let kinds = self.template.iter().flat_map(|kind| repeat_n(*kind, kind.count()));
+        kinds.enumerate().filter(move |(_, kind)| *kind == wanted).map(|(index, _)| index)
     }
 
     fn dtype(&self, declaration: &Declaration) -> Option<Dtype> {
@@ -201,7 +223,7 @@ impl Layout {
         let mut index = 0;
         for parameter in self.parameters {
             match parameter {
-                Parameter::Any(_) => {}
+                Parameter::Any(_) | Parameter::Rest => {}
                 Parameter::Struct(_, fields) => {
                     let bytes = arguments.bytes(index)?;
                     for (offset, field) in *fields {
@@ -213,14 +235,29 @@ impl Layout {
             index += parameter.count();
         }
         let has_last_argument = arguments.bytes(index.checked_sub(1)?).is_some();
-        (has_last_argument && arguments.bytes(index).is_none()).then_some(integers)
+        (has_last_argument && (self.allows_more_parameters() || arguments.bytes(index).is_none())).then_some(integers)
+    }
+}
+
+impl TemplateParameter {
+    /// Returns how many of the template's parameters this stands for, at the least.
+    fn count(&self) -> usize {
+        match self {
+            TemplateParameter::ElementType | TemplateParameter::RankCount => 1,
+            TemplateParameter::Others(count) => *count,
+            TemplateParameter::AndMore => 0,
+        }
     }
 }
 
 impl Parameter {
-    /// Returns how many of the function's parameters this stands for.
+    /// Returns how many of the function's parameters this stands for, at the least.
     fn count(&self) -> usize {
-        if let Parameter::Any(count) = self { *count } else { 1 }
+        match self {
+            Parameter::Any(count) => *count,
+            Parameter::Rest => 0,
+            _ => 1,
+        }
     }
 
     /// Returns the size of a pointer or an integer.
@@ -228,7 +265,7 @@ impl Parameter {
         match self {
             Parameter::Int(_) => Some(4),
             Parameter::Long(_) | Parameter::Pointer => Some(8),
-            Parameter::Struct(..) | Parameter::Any(_) => None,
+            Parameter::Struct(..) | Parameter::Any(_) | Parameter::Rest => None,
         }
     }
 
@@ -239,7 +276,7 @@ impl Parameter {
             Parameter::Int(_) => matches!(name, "int" | "unsigned int"),
             Parameter::Long(_) => matches!(name, "long" | "unsigned long" | "long long" | "unsigned long long"),
             Parameter::Struct(part, _) => name.contains(part) && !name.ends_with('*'),
-            Parameter::Any(_) => true,
+            Parameter::Any(_) | Parameter::Rest => true,
         }
     }
 }

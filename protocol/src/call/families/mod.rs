@@ -1,15 +1,16 @@
 //! The kernels that communicate and are not NCCL's: how to know them by name, and what a launch's arguments tell.
 //!
-//! `table.rs` lists the kernels. To add one, give it a row there, and an example in `tests.rs`.
+//! `table.rs` lists the kernels. To add one, give it a row there, and an example in `examples.txt`.
 
 mod declaration;
 mod layout;
+mod row;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use self::declaration::Declaration;
-pub(super) use self::declaration::without_static_prefix;
+pub(super) use self::declaration::{qualified_name_of_mangled, without_static_prefix};
 use self::layout::Reader;
 use super::dtype::Dtype;
 use super::op::Op;
@@ -67,12 +68,16 @@ pub struct LaunchFacts {
 }
 
 impl Family {
-    /// Returns the family of the kernel that the driver calls `mangled`. Its `signature` is its whole demangled name,
-    /// or the mangled one if that cannot be demangled.
-    pub(super) fn of(mangled: &str, signature: &str) -> Option<Family> {
+    /// Returns the family of the kernel with this `signature`. That is its whole demangled name, or its mangled name
+    /// if the demangler has failed.
+    pub(super) fn of(signature: &str) -> Option<Family> {
         let declaration = Declaration::parse(signature);
-        let (provider, row) = table::find(mangled, &declaration)?;
-        Some(Family { provider, op: row.op, computing: row.computing, reader: Reader::new(row.layouts, &declaration) })
+        table::TABLE.iter().copied().flatten().find_map(|section| {
+            let row = section.find(signature, &declaration)?;
+            // The parameters of a name that is still mangled are unknown, and may well differ from any layout's.
+            let reader = if signature.starts_with("_Z") { None } else { Reader::new(row.layouts, &declaration) };
+            Some(Family { provider: section.provider, op: row.op, computing: row.computing, reader })
+        })
     }
 
     /// Returns the family of a kernel that the user has named with `--comm-kernel`. Its op is the one that the
@@ -98,7 +103,10 @@ impl Family {
 fn has_word(name: &str, word: &str) -> bool {
     let mut previous = '_';
     name.char_indices().any(|(position, character)| {
-        let starts_word = !previous.is_alphabetic() || character.is_uppercase();
+        // A capital starts a word after a small letter, and before one, as in `NVLSAllReduce`.
+        let next_is_lowercase = name[position..].chars().nth(1).is_some_and(char::is_lowercase);
+        let starts_word =
+            !previous.is_alphabetic() || (character.is_uppercase() && (previous.is_lowercase() || next_is_lowercase));
         previous = character;
         starts_word && spelling::squash(&name[position..]).starts_with(word)
     })
