@@ -33,7 +33,8 @@ pub struct KernelName {
 }
 
 impl KernelName {
-    /// Demangles a kernel's name. A name that is not a mangled C++ name is kept as it is, in every form.
+    /// Demangles a kernel's name. A name that is not a mangled C++ name is kept as it is, in every form. One that the
+    /// demangler refuses still gives its namespaces and its base name.
     pub fn new(mangled: &str) -> KernelName {
         let unprefixed = without_static_prefix(mangled);
         let symbol = if unprefixed.starts_with("_Z") { Symbol::new(unprefixed).ok() } else { None };

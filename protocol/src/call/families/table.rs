@@ -182,7 +182,9 @@ const SGLANG: &[Section] = &[
         ]).if_parameters_fit(),
         row(AllReduce, Nothing, &["all_reduce_one_shot_kernel", "all_reduce_two_shot_kernel"], &[
             layout(&[ElementType, RankCount, Others(1)], Elements, &[
-                Pointer, Struct("AllReduceParams", &[(8, Int(Member)), (12, Int(Count))]), Struct("PullController", &[]),
+                Pointer,
+                Struct("AllReduceParams", &[(8, Int(Member)), (12, Int(Count))]),
+                Struct("PullController", &[]),
             ]),
         ]).if_parameters_fit(),
     ]},
@@ -291,7 +293,7 @@ const TENSORRT_LLM: &[Section] = &[
             layout(&[ElementType, RankCount, AndMore], NoSize, &[Struct("AllReduceParams", &[])])]),
     ]},
     Section { provider: Provider::TensorRtLlm, namespaces: &["tensorrt_llm::kernels::reduce_fusion"], rows: &[
-        row(AllReduce, Little, &["*one_shot_all_reduce_norm_kernel", "one_shot_prenorm_all_reduce_norm_kernel"], &[]),
+        row(AllReduce, Little, &["*_all_reduce_norm_kernel"], &[]),
     ]},
     // FlashInfer's copies of these kernels keep TensorRT-LLM's namespaces.
     Section {
@@ -316,7 +318,7 @@ const TENSORRT_LLM: &[Section] = &[
         row(AllReduce, Nothing, USERBUFFERS_ALL_REDUCE_NAMES, &[
             layout(&[ElementType, RankCount, AndMore], Bytes(16),
                 &[Any(3), Int(Member), Int(Unused), Long(Unused), Int(Count), Pointer, Rest])]),
-        // The norms that are fused with a quantisation send less than they read, and differ in their parameters.
+        // These fuse a norm, and some a quantisation. Their parameters differ after the rank.
         row(AllReduce, Little, &["userbuffers_fp16_sum_gpu_mc_rmsnorm*", "userbuffers_fp16_sum_inplace_gpu_mc_*"], &[
             layout(&[ElementType, AndMore], NoSize, &[Any(3), Int(Member), Rest])]),
     ]},
@@ -506,13 +508,15 @@ const USERBUFFERS_SHARES: &[Layout] = &[layout(&[RankCount, AndMore], BytesPerRa
 #[rustfmt::skip]
 const TRANSFORMER_ENGINE: &[Section] = &[
     Section { provider: Provider::TransformerEngine, namespaces: &[""], rows: &[
-        row(AllReduce, Nothing, USERBUFFERS_ALL_REDUCE_NAMES, &[layout(&[RankCount], Bytes(16), USERBUFFERS_PARAMETERS)]),
+        row(AllReduce, Nothing, USERBUFFERS_ALL_REDUCE_NAMES, &[
+            layout(&[RankCount], Bytes(16), USERBUFFERS_PARAMETERS)]),
         row(AllGather, Nothing, &["userbuffers_fp16_sum_inplace_gpu_*_ag"], USERBUFFERS_SHARES),
         // The atomic ones also wait for the chunks of a GEMM, and may count the lines of one chunk only.
         row(ReduceScatter, Nothing, &["userbuffers_fp16_sum_inplace_gpu_rr_rs_oop_*"], &[
             layout(&[RankCount, AndMore], NoSize, USERBUFFERS_PARAMETERS)]).if_it_mentions("atomic"),
         row(ReduceScatter, Nothing,
-            &["userbuffers_fp16_sum_inplace_gpu_rr_rs*", "userbuffers_fp16_sum_inplace_gpu_mc_rs*"], USERBUFFERS_SHARES),
+            &["userbuffers_fp16_sum_inplace_gpu_rr_rs*", "userbuffers_fp16_sum_inplace_gpu_mc_rs*"],
+            USERBUFFERS_SHARES),
         // The steps of a ring. They count 0 lines if a copy engine carries the data.
         row(PutSignal, Nothing, &["kuserbuffers_pushsend"], &[layout(&[], Bytes(16), &[Any(4), Int(Count)])]),
         row(WaitSignal, Nothing, &["kuserbuffers_pushsendrecv", "kuserbuffers_pushsendrecv_atomic"], &[

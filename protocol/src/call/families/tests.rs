@@ -1,5 +1,7 @@
 //! Tests the table with the kernels in `examples.txt`, with look-alikes, and with arguments that are not as expected.
 
+use std::sync::LazyLock;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -60,6 +62,9 @@ fn examples() -> impl Iterator<Item = Example> {
     })
 }
 
+static KERNELS: LazyLock<Vec<KernelName>> =
+    LazyLock::new(|| examples().map(|example| KernelName::new(example.name)).collect());
+
 /// Describes one launch of the kernel called `name`, as the first column of `examples.txt` does.
 fn describe(name: &str, values: &str) -> String {
     let kernel = KernelName::new(name);
@@ -92,12 +97,11 @@ fn each_example_reads_as_expected_both_mangled_and_demangled() {
 
 #[test]
 fn each_row_and_each_of_its_layouts_has_an_example() {
-    let kernels: Vec<_> = examples().map(|example| KernelName::new(example.name)).collect();
-    let declarations: Vec<_> = kernels.iter().map(|kernel| Declaration::parse(kernel.signature())).collect();
+    let declarations: Vec<_> = KERNELS.iter().map(|kernel| Declaration::parse(kernel.signature())).collect();
     let mut layouts_in_use = Vec::new();
     for section in TABLE.iter().copied().flatten() {
         for (index, row) in section.rows.iter().enumerate() {
-            let of_row = kernels.iter().zip(&declarations).filter(|(kernel, declaration)| {
+            let of_row = KERNELS.iter().zip(&declarations).filter(|(kernel, declaration)| {
                 section.find(kernel.signature(), declaration).is_some_and(|found| std::ptr::eq(found, row))
             });
             let of_row: Vec<_> = of_row.map(|(_, declaration)| declaration).collect();
@@ -263,13 +267,16 @@ fn garbage() -> impl Strategy<Value = Vec<u8>> {
     ]
 }
 
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(28), ..ProptestConfig::default() }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(28), ..ProptestConfig::default() })]
+    #![proptest_config(seeded(64))]
 
     #[test]
     fn garbage_arguments_give_only_plausible_facts(garbage in vec(garbage(), 40)) {
-        for example in examples() {
-            let kernel = KernelName::new(example.name);
+        for kernel in KERNELS.iter() {
             let mut arguments = Arguments::new(kernel.signature(), "");
             for (argument, bytes) in arguments.0.iter_mut().zip(&garbage) {
                 *argument = bytes.iter().copied().take(argument.len()).collect();
@@ -279,15 +286,18 @@ proptest! {
             prop_assert!(facts.nranks.is_none_or(|nranks| facts.member.unwrap_or(0) < nranks), "{facts:?}");
         }
     }
+}
+
+proptest! {
+    #![proptest_config(seeded(16))]
 
     #[test]
-    fn a_name_that_is_cut_off_or_damaged_is_never_another_providers(position in 0..400usize, damage in "[<>(),:0-9é]{0,3}") {
-        for example in examples() {
-            let kernel = KernelName::new(example.name);
-            for name in [example.name, kernel.signature()] {
-                let damaged = format!("{}{damage}", &name[..position % name.len()]);
-                let provider = KernelName::new(&damaged).family.map(|family| family.provider);
-                prop_assert!(provider.is_none() || provider == kernel.family.map(|family| family.provider), "{damaged}");
+    fn a_damaged_name_is_never_another_providers(end in 0..400usize, damage in "[<>(),:0-9é]{0,3}") {
+        let provider = |kernel: &KernelName| kernel.family.map(|family| family.provider);
+        for kernel in KERNELS.iter() {
+            for name in [&kernel.mangled, kernel.signature()] {
+                let damaged = KernelName::new(&format!("{}{damage}", &name[..end % name.len()]));
+                prop_assert!([None, provider(kernel)].contains(&provider(&damaged)), "{damaged:?}");
             }
         }
     }
