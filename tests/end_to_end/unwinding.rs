@@ -13,7 +13,7 @@ fn unwind_from(sandbox: &Sandbox, function: &str, settings: &str) -> Done {
 fn a_range_closes_as_failed() {
     let sandbox = Sandbox::new();
     unwind_from(&sandbox, "cuLaunchKernelEx", "select=send dir=run NSYS_PROFILING_SESSION_ID=1");
-    assert_eq!(sandbox.labelled_timeline(0), "< < [ < > ] > > SendRecv gemm");
+    assert_eq!(sandbox.labelled_timeline(0), "< < [ < > ] > > SendRecv gemm gemm");
     assert!(sandbox.journals("run")[0].ranges[0].flags.has(Flags::FAILED));
 }
 
@@ -21,7 +21,7 @@ fn a_range_closes_as_failed() {
 fn a_capture_that_never_began_keeps_no_range_from_opening() {
     let sandbox = Sandbox::new();
     let names_read = unwind_from(&sandbox, "cuStreamBeginCapture_v2", "select=send").out;
-    assert_eq!((sandbox.timeline(0).as_str(), names_read.as_str()), ("[ SendRecv ] gemm", "0\n"));
+    assert_eq!((sandbox.timeline(0).as_str(), names_read.as_str()), ("[ SendRecv ] gemm gemm", "0\n"));
 }
 
 #[test]

@@ -362,10 +362,13 @@ impl<'a> TimeAccount<'a> {
             } else {
                 KernelState::Waiting
             };
+            // Another provider's kernel that only puts data or a signal waits for nobody.
+            let is_split =
+                waiting.is_some() || (!kind.call.is_nccl() && matches!(kind.call.op, Op::PutSignal | Op::Signal));
             let states = [
                 (sample.start..held_from, KernelState::PostedAhead),
                 (held_from..peers_came, held),
-                (peers_came..end, if waiting.is_some() { KernelState::Transferring } else { KernelState::Unknown }),
+                (peers_came..end, if is_split { KernelState::Transferring } else { KernelState::Unknown }),
             ];
             let lasting = states.into_iter().filter(|(during, _)| !during.is_empty());
             segments.extend(lasting.map(|(during, state)| Segment { during, series: Some(number), state }));

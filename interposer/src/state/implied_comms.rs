@@ -6,61 +6,62 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal::Communicator;
-use rangeshim_protocol::{Family, KernelName, LaunchFacts};
+use rangeshim_protocol::{KernelName, Op};
 
 use crate::base::hash::stable_id;
-use crate::cuda::nccl::Shape;
-use crate::state::comm::Comm;
-use crate::state::rank::Rank;
 
 /// A rank follows at most this many distinct kernels, so that a glob that is far too wide cannot fill its journal.
 pub const MOST_IMPLIED_COMMS: usize = 128;
 
-#[derive(Default)]
-pub struct ImpliedComms(Mutex<Table>);
+pub struct ImpliedComms<Comm>(Mutex<Table<Comm>>);
 
-#[derive(Default)]
-struct Table {
-    all: Vec<&'static Comm>,
+struct Table<Comm> {
+    by_id: HashMap<u64, Comm>,
     /// By the address of a kernel's name, and the number of ranks that the kernel has told. All instances of one template
     /// share a communicator.
-    by_instance: HashMap<(usize, Option<u32>), Option<&'static Comm>>,
+    by_instance: HashMap<(usize, Option<u32>), Option<Comm>>,
 }
 
-impl ImpliedComms {
-    pub fn is_empty(&self) -> bool {
-        self.0.lock().all.is_empty()
+impl<Comm: Copy> ImpliedComms<Comm> {
+    pub fn new() -> Self {
+        ImpliedComms(Mutex::new(Table { by_id: HashMap::new(), by_instance: HashMap::new() }))
     }
 
-    /// Returns the communicator of `rank` for a launch of the kernel `name`, and makes it at the first launch. Returns
-    /// `None` if the rank has too many.
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().by_id.is_empty()
+    }
+
+    /// Returns the communicator for a launch of the kernel `name`, which does `op` and may have told its `nranks`. At the
+    /// first launch, `make` is given how many came before it, and its id. Returns `None` if the rank has too many.
     pub fn find_or_add(
         &self,
-        rank: &'static Rank,
         name: &'static KernelName,
-        family: Family,
-        facts: LaunchFacts,
-    ) -> Option<&'static Comm> {
-        let instance = (std::ptr::from_ref(name) as usize, facts.nranks);
-        let Table { all, by_instance } = &mut *self.0.lock();
-        *by_instance.entry(instance).or_insert_with(|| {
-            let qualified = name.qualified();
-            let id = stable_id(qualified.as_bytes(), [family.op as u64, facts.nranks.unwrap_or(0).into()]);
-            if let Some(known) = all.iter().find(|comm| comm.id == id) {
-                return Some(*known);
-            }
-            if all.len() == MOST_IMPLIED_COMMS {
-                return None;
-            }
-            let numbers = rank.add_implied_comm(family.provider.implied_comm(all.len() as u16), id, &name.base);
-            // The journal gets only what the kernel has told. Within the process, a kernel that does not tell its
-            // number of ranks is taken to span the job.
-            let member = facts.member.unwrap_or(Communicator::UNKNOWN_RANK);
-            rank.journal().set_comm_shape(numbers.slot, facts.nranks.unwrap_or(0), member);
-            let shape = Shape { nranks: facts.nranks.unwrap_or_else(|| rank.process.world_size()), rank: member };
-            all.push(Comm::implied(rank, numbers, id, qualified, shape));
-            all.last().copied()
+        op: Op,
+        nranks: Option<u32>,
+        make: impl FnOnce(u16, u64) -> Comm,
+    ) -> Option<Comm> {
+        let Table { by_id, by_instance } = &mut *self.0.lock();
+        *by_instance.entry((std::ptr::from_ref(name) as usize, nranks)).or_insert_with(|| {
+            let id = stable_id(name.qualified().as_bytes(), [op as u64, nranks.unwrap_or(0).into()]);
+            let earlier = by_id.len();
+            let has_room = earlier < MOST_IMPLIED_COMMS || by_id.contains_key(&id);
+            has_room.then(|| *by_id.entry(id).or_insert_with(|| make(earlier as u16, id)))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn instances_of_a_template_share_one_unless_their_numbers_of_ranks_differ_and_there_is_a_limit() {
+        let comms = ImpliedComms::new();
+        let nth = |name: &str, nranks| {
+            comms.find_or_add(Box::leak(Box::new(KernelName::new(name))), Op::AllReduce, nranks, |nth, _| nth)
+        };
+        assert_eq!([nth("a<float>", None), nth("a<half>", None), nth("a<half>", Some(2))], [0, 0, 1].map(Some));
+        assert_eq!((0..200).filter_map(|at| nth(&format!("b{at}"), None)).count(), MOST_IMPLIED_COMMS - 2);
+        assert_eq!(nth("a<int>", Some(2)), Some(1));
     }
 }

@@ -4,7 +4,6 @@
 //! Whether a call will launch a kernel is known only afterwards. The start event is therefore recorded on speculation: at
 //! a communicator's first call of an op that copy engines can do, and at all later ones once one has had no kernel.
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use rangeshim_protocol::{Call, KernelName, Op, journal};
@@ -19,9 +18,6 @@ use crate::state::rank::Rank;
 use crate::sync::nonblocking;
 
 static IN_PLACE_OF_A_KERNEL: LazyLock<KernelName> = LazyLock::new(|| KernelName::new(Call::COPY_ENGINES));
-
-/// For each communicator's id and op, whether any timed call has launched no kernel.
-pub type CopyEngineUse = HashMap<(u64, Op), bool>;
 
 /// The communicator's id and the op of `batch`, if it is to be timed and copy engines may carry it.
 fn key_of(batch: &OpenBatch) -> Option<(u64, Op)> {

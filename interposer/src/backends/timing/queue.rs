@@ -1,11 +1,12 @@
 //! Tracks each of a rank's timed NCCL calls or groups (a "batch") from its first call until its CUDA events are read,
 //! and keeps the CUDA events that are free.
 
-use rangeshim_protocol::journal;
+use std::collections::HashMap;
+
 use rangeshim_protocol::request::RequestKind;
+use rangeshim_protocol::{Op, journal};
 
 use super::batch::{BatchPhase, OpenBatch, PendingBatch};
-use super::copy_engines::CopyEngineUse;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{Context, CudaEvent, Stream};
 use crate::state::rank::Rank;
@@ -26,7 +27,8 @@ pub struct BatchQueue {
     /// recording one.
     pub short_of_events: Option<Context>,
     pub has_seen_a_call: bool,
-    pub copy_engine_use: CopyEngineUse,
+    /// For each communicator's id and op that copy engines can do, whether any timed call has launched no kernel.
+    pub copy_engine_use: HashMap<(u64, Op), bool>,
     /// How many NCCL calls and groups have been given CUDA events for timing.
     pub samples: u64,
     /// When the driver was last asked whether the GPU was idle.

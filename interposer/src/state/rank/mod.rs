@@ -67,7 +67,7 @@ pub struct Rank {
     chosen: AtomicBool,
     comms_made: AtomicU32,
     comms_alive: AtomicU32,
-    pub implied_comms: ImpliedComms,
+    pub implied_comms: ImpliedComms<&'static Comm>,
     pub range: SharedSlot,
     pub common_start: Mutex<Option<CommonStart>>,
     /// How often, under the present policy, a profiler range's wait for earlier NCCL work to end has timed out.
@@ -128,7 +128,7 @@ impl Rank {
             chosen: AtomicBool::new(false),
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
-            implied_comms: ImpliedComms::default(),
+            implied_comms: ImpliedComms::new(),
             range: SharedSlot::default(),
             common_start: Mutex::default(),
             vain_waits: AtomicU32::new(0),

@@ -15,7 +15,7 @@ use std::iter::repeat_n;
 
 use super::declaration::Declaration;
 use super::{KernelArguments, LaunchFacts};
-use crate::call::Dtype;
+use crate::call::dtype::Dtype;
 
 /// A greater number of ranks is taken for a misread argument.
 const MOST_RANKS: u64 = 1 << 20;

@@ -3,7 +3,8 @@
 use super::Computing;
 use super::declaration::Declaration;
 use super::layout::Layout;
-use crate::call::{Op, Provider};
+use crate::call::op::Op;
+use crate::call::provider::Provider;
 
 /// The kernels that one provider declares in the same namespaces.
 pub struct Section {

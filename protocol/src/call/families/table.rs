@@ -20,11 +20,11 @@ use super::layout::TemplateParameter::{AndMore, ElementType, Others, RankCount};
 use super::layout::Unit::{Bytes, BytesPerRank, Elements, NoSize};
 use super::layout::{Layout, layout};
 use super::row::{Row, Section, row};
-use crate::call::Op::{
+use crate::call::op::Op::{
     AllGather, AllReduce, AllToAll, Barrier, Broadcast, Collective, PutSignal, Reduce, ReduceScatter, Signal,
     WaitSignal,
 };
-use crate::call::Provider;
+use crate::call::provider::Provider;
 
 pub const TABLE: &[&[Section]] = &[
     TORCH,

@@ -16,8 +16,11 @@ const KEYS: [&str; 15] = [
 
 /// Keys from two of these sets cannot be in one selector, because they match different things: NCCL calls, kernels, or
 /// the job's own calls to start the profiler. Beside `provider`, `kernel` is a filter on calls.
-const KINDS: [&[&str]; 3] =
-    [&["provider", "op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except", "compute"], &["app"]];
+const KINDS: [&[&str]; 3] = [
+    &["provider", "op", "size", "dtype", "nranks", "peer", "comm", "group", "at"],
+    &["kernel", "except", "compute"],
+    &["app"],
+];
 
 /// The selector keys whose values are globs, as in `kernel=gemm*`.
 const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
