@@ -52,7 +52,9 @@ pub fn launch(function: Function, shape: impl Fn() -> Launch, mut forward: impl 
         Thread::with(|thread| thread.before_first_launch.set(false));
         return forward();
     }
-    observe(function, shape(), &mut forward)
+    // Only a copy has its address taken. The fast path can then leave the job's arguments where they are, and jump to
+    // the driver.
+    observe(function, shape(), &mut { forward })
 }
 
 /// The slow path of a kernel launch. The kernel is always forwarded, but may also open a profiler range, be timed, be
