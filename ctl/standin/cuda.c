@@ -22,16 +22,42 @@ struct task {
     unsigned correlation, node; /* 0 unless its launch was traced. */
     uint64_t launched;          /* This is the virtual time of the thread that launched it. */
 };
-struct graph {
+struct queue {
     struct task *first, *last;
+};
+/* What a launch says, apart from its stream. */
+struct launch {
+    CUfunction kernel;
+    void *parameter;
+    unsigned grid[3];
+    int is_early, is_updatable;
+};
+/* The nodes of a graph on which something depends. */
+enum { MAX_PARENTS = 8 };
+struct frontier {
+    CUgraphNode nodes[MAX_PARENTS];
+    size_t count;
+};
+/* The moment at which a stream has ended this many tasks. */
+struct position {
+    CUstream stream;
+    long tasks;
+};
+struct graph {
+    CUgraphNode first, last;
     int invalidated;
-    unsigned long long id;
+    unsigned long long id, flags;
+    struct position launched;
 };
 struct stream {
     CUcontext context;
-    struct graph queue, *capture;
+    struct queue queue;
+    CUgraph capture;
+    struct frontier frontier;
     struct stream *next;
     int destroyed;
+    long enqueued;
+    _Atomic long ended;
     uint64_t finished; /* This is the virtual time at which its latest task ended. */
 };
 struct context {
@@ -95,7 +121,9 @@ static unsigned next_correlation(void) {
     return standin_tracer ? ++launches : 0;
 }
 
-static void append(struct graph *list, CUfunction kernel, void *parameter) {
+static void append(CUstream stream, CUfunction kernel, void *parameter) {
+    struct queue *list = &stream->queue;
+    stream->enqueued++;
     struct task *task = malloc(sizeof *task);
     *task = (struct task){.kernel = kernel, .parameter = parameter, .launched = thread_time()};
     *(list->first ? &list->last->next : &list->first) = task;
@@ -118,6 +146,7 @@ static void *serve(void *argument) {
         pthread_mutex_lock(&lock);
         stream->finished = thread_time();
         stream->queue.first = task->next;
+        stream->ended++;
         free(task);
         pthread_cond_broadcast(&changed);
     }
@@ -267,51 +296,19 @@ int cuStreamQuery(CUstream stream) {
               result = stream->capture ? CAPTURE_UNSUPPORTED : stream->queue.first ? NOT_READY : 0);
 }
 
-int cuStreamBeginCapture_v2(CUstream stream, int mode) {
-    static unsigned long long captures;
-    INTERCEPT(__func__);
-    ON_STREAM(if (stream->capture || mode < 0) result = ILLEGAL_STATE;
-              else (stream->capture = calloc(1, sizeof(struct graph)))->id = ++captures);
-}
+/* These are in graphs.h. */
+struct event;
+static void capture_kernel(CUstream stream, struct launch launch);
+static void capture_event(CUstream stream, struct event *event, int is_wait);
+static void join_capture(CUstream stream, struct event *event);
 
-int cuStreamBeginRecaptureToGraph(CUstream stream, int mode, CUgraph graph, void *callback, void *data) {
-    ON_STREAM(if (stream->capture || mode < 0 || callback || data) result = ILLEGAL_STATE;
-              else stream->capture = graph, graph->first = NULL);
-}
-
-int cuStreamGetCaptureInfo_v2(CUstream stream, int *status, unsigned long long *id, CUgraph *graph, void *nodes, void *count) {
-    ON_STREAM((void)nodes, (void)count; *status = stream->capture != NULL;
-              if (id && *status) *id = stream->capture->id;
-              if (graph) *graph = stream->capture);
-}
-
-int cuStreamEndCapture(CUstream stream, CUgraph *graph) {
-    ON_STREAM(*graph = stream->capture; stream->capture = NULL;
-              result = !*graph ? ILLEGAL_STATE : (*graph)->invalidated ? CAPTURE_INVALIDATED : 0);
-}
-
-int cuGraphInstantiateWithFlags(CUgraph *executable, CUgraph graph, unsigned long long flags) {
-    *executable = malloc(sizeof *graph);
-    **executable = *graph;
-    return flags ? INVALID_VALUE : 0;
-}
-
-int cuGraphExecUpdate_v2(CUgraph executable, CUgraph graph, void *result) { return (void)result, *executable = *graph, 0; }
-int cuGraphClone(CUgraph *clone, CUgraph graph) { return cuGraphInstantiateWithFlags(clone, graph, 0); }
-int cuGraphDestroy(CUgraph graph) { return free(graph), 0; }
-int cuGraphCreate(CUgraph *graph, unsigned flags) { return (void)flags, *graph = calloc(1, sizeof **graph), 0; }
-
-int cuGraphAddChildGraphNode(void *node, CUgraph graph, void *after, size_t count, CUgraph child) {
-    for (struct task *task = child->first; task; task = task->next) append(graph, task->kernel, task->parameter);
-    return node || after || count ? INVALID_VALUE : 0;
-}
-
-static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const char *route, unsigned correlation, unsigned node) {
+static void enqueue(CUstream stream, struct launch launch, const char *route, unsigned correlation, unsigned node) {
     const char *verb = stream->capture ? "capture" : "launch";
-    standin_trace("%s %s gpu=%d by %s", verb, kernel->name, (int)(stream->context - contexts), route);
-    stream->context->launches += !stream->capture;
-    append(stream->capture ? stream->capture : &stream->queue, kernel, parameter);
-    if (!stream->capture) stream->queue.last->correlation = correlation, stream->queue.last->node = node;
+    standin_trace("%s %s gpu=%d by %s", verb, launch.kernel->name, (int)(stream->context - contexts), route);
+    if (stream->capture) return capture_kernel(stream, launch);
+    stream->context->launches++;
+    append(stream, launch.kernel, launch.parameter);
+    stream->queue.last->correlation = correlation, stream->queue.last->node = node;
 }
 
 long standin_launches(void) { return CURRENT->launches; }
@@ -326,7 +323,10 @@ struct event {
     uint64_t time;
     CUcontext context;
     long lifetime;
-    int destroyed, keeps_time;
+    int destroyed, keeps_time, may_be_captured;
+    /* If it was last recorded in a capture, these are the capture's graph and what the event stands for there. */
+    CUgraph capture;
+    struct frontier frontier;
 };
 
 static void must_be_alive(struct event *event) {
@@ -339,17 +339,24 @@ static void stamp(void *parameter) {
     event->pending--;
 }
 
+/* Only an event with the flags CAPTURABLE may take part in a capture. The library makes none such, so that it is caught
+ * if it ever puts one of its own there. */
 int cuEventCreate(struct event **event, unsigned flags) {
-    enum { DISABLE_TIMING = 2 };
-    if (!CURRENT || flags & ~DISABLE_TIMING) return INVALID_CONTEXT;
+    if (!CURRENT || flags & ~CAPTURABLE) return INVALID_CONTEXT;
     *event = calloc(1, sizeof **event);
     (*event)->keeps_time = !flags;
+    (*event)->may_be_captured = flags == CAPTURABLE;
     return (*event)->context = CURRENT, (*event)->lifetime = CURRENT->lifetime, 0;
 }
 
 int cuEventDestroy_v2(struct event *event) { return must_be_alive(event), event->destroyed = 1, 0; }
 
 static const struct kernel event_kernel = {"event", stamp, 0};
+
+static void enqueue_record(CUstream stream, struct event *event) {
+    event->pending++;
+    append(stream, &event_kernel, event);
+}
 
 /* Like the real thing, it ruins any capture in the context. */
 int cuCtxRecordEvent(CUcontext context, struct event *event) {
@@ -358,20 +365,28 @@ int cuCtxRecordEvent(CUcontext context, struct event *event) {
     for (CUstream stream = streams; stream; stream = stream->next) {
         if (stream->context != context) continue;
         if (stream->capture) stream->capture->invalidated = 1;
-        if (!stream->queue.first) continue;
-        event->pending++;
-        append(&stream->queue, &event_kernel, event);
+        if (stream->queue.first) enqueue_record(stream, event);
     }
     pthread_mutex_unlock(&lock);
     return 0;
 }
 
-int cuEventRecord(struct event *event, CUstream stream) {
+static void record(struct event *event, CUstream stream, unsigned flags) {
+    if (stream->capture && !event->may_be_captured) abort();
+    event->capture = flags == EXTERNAL ? NULL : stream->capture;
+    if (!stream->capture) enqueue_record(stream, event);
+    else if (flags == EXTERNAL) capture_event(stream, event, 0);
+    else event->frontier = stream->frontier;
+}
+
+int cuEventRecordWithFlags(struct event *event, CUstream stream, unsigned flags) {
     /* With one hardware queue, the real driver then holds up the launches of all streams. */
     if (event->keeps_time && getenv("CUDA_DEVICE_MAX_CONNECTIONS")) standin_trace("queue held");
     must_be_alive(event);
-    ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &event_kernel, event));
+    ON_STREAM(record(event, stream, flags));
 }
+
+int cuEventRecord(struct event *event, CUstream stream) { return cuEventRecordWithFlags(event, stream, 0); }
 
 static void await_event(void *parameter) {
     struct event *event = parameter;
@@ -379,16 +394,20 @@ static void await_event(void *parameter) {
     advance_to(event->time);
 }
 
+static const struct kernel wait_kernel = {"wait", await_event, 0};
+
 int cuStreamWaitEvent(CUstream stream, struct event *event, unsigned flags) {
-    static const struct kernel wait = {"wait", await_event, 0};
     must_be_alive(event);
-    ON_STREAM(if (stream->capture || flags) abort(); standin_trace("wait for event"); append(&stream->queue, &wait, event));
+    ON_STREAM(if (event->capture) join_capture(stream, event);
+              else if (stream->capture && event->may_be_captured && flags == EXTERNAL) capture_event(stream, event, 1);
+              else if (stream->capture || flags) abort();
+              else standin_trace("wait for event"), append(stream, &wait_kernel, event));
 }
 
 int cuLaunchHostFunc(CUstream stream, void (*function)(void *), void *data) {
     struct kernel *call = malloc(sizeof *call);
     *call = (struct kernel){"host function", function, 0};
-    ON_STREAM(if (stream->capture) abort(); standin_trace("host function"); append(&stream->queue, call, data));
+    ON_STREAM(if (stream->capture) abort(); standin_trace("host function"); append(stream, call, data));
 }
 
 /* Unless this thread has said otherwise, a question breaks every capture that is under way. */
@@ -418,45 +437,48 @@ int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *e
     return start->pending || end->pending ? NOT_READY : 0;
 }
 
-static int replay(CUgraph executable, CUstream stream) {
-    unsigned correlation = next_correlation(), node = 0;
-    ON_STREAM(for (struct task *task = executable->first; task; task = task->next)
-                  enqueue(stream, task->kernel, task->parameter, "cuGraphLaunch", correlation, ++node));
-}
-
-int cuGraphLaunch(CUgraph executable, CUstream stream) { OBSERVED(__func__, replay(executable, stream)); }
+#include "graphs.h"
 
 static int enqueue_memset(CUstream stream) {
     static const struct kernel nothing = {"memset", NULL, 0};
-    ON_STREAM(append(&stream->queue, &nothing, NULL));
+    ON_STREAM(append(stream, &nothing, NULL));
 }
 
 int cuMemsetD8Async(uintptr_t address, unsigned char value, size_t count, CUstream stream) {
     OBSERVED(__func__, address || value || count ? INVALID_VALUE : enqueue_memset(stream));
 }
 
-static int enqueue_kernel(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
+static int enqueue_kernel(const CUlaunchConfig *config, CUfunction kernel, void **parameters, const char *route) {
     INTERCEPT(route);
     if (!kernel) return INVALID_VALUE;
-    ON_STREAM(enqueue(stream, kernel, parameters ? parameters[0] : NULL, route, next_correlation(), 0));
+    CUstream stream = config->stream;
+    struct launch launch = {.kernel = kernel, .parameter = parameters ? parameters[0] : NULL};
+    memcpy(launch.grid, config->grid, sizeof launch.grid);
+    for (unsigned at = 0; at < config->attribute_count; at++) {
+        const CUlaunchAttribute *attribute = (CUlaunchAttribute *)config->attributes + at;
+        if (attribute->id == PROGRAMMATIC) launch.is_early = attribute->value[0];
+        if (attribute->id == DEVICE_UPDATABLE) launch.is_updatable = attribute->value[0];
+    }
+    ON_STREAM(enqueue(stream, launch, route, next_correlation(), 0));
 }
 
-static int launch(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
-    OBSERVED(route, enqueue_kernel(kernel, stream, parameters, route));
+static int launch(const CUlaunchConfig *config, CUfunction kernel, void **parameters, const char *route) {
+    OBSERVED(route, enqueue_kernel(config, kernel, parameters, route));
 }
 
+#define CONFIG (&(CUlaunchConfig){.grid = {gx, gy, gz}, .stream = stream})
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared
 /* Every stand-in launch has this shape, or 9 for its first number, so a hook that garbled an argument is caught. */
 #define GARBLED (gx % 8 != 1 || gy != 2 || gz != 3 || bx != 4 || by != 5 || bz != 6 || shared != 7)
 #define LAUNCHES(suffix)                                                                                               \
     int cuLaunchKernel##suffix(CUfunction kernel, SHAPE, CUstream stream, void **parameters, void **extra) {           \
-        return GARBLED || extra ? INVALID_VALUE : launch(kernel, stream, parameters, __func__);                        \
+        return GARBLED || extra ? INVALID_VALUE : launch(CONFIG, kernel, parameters, __func__);                        \
     }                                                                                                                  \
     int cuLaunchCooperativeKernel##suffix(CUfunction kernel, SHAPE, CUstream stream, void **parameters) {              \
-        return GARBLED ? INVALID_VALUE : launch(kernel, stream, parameters, __func__);                                 \
+        return GARBLED ? INVALID_VALUE : launch(CONFIG, kernel, parameters, __func__);                                 \
     }                                                                                                                  \
     int cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction kernel, void **parameters, void **extra) {   \
-        return !config || extra ? INVALID_VALUE : launch(kernel, config->stream, parameters, __func__);                \
+        return !config || extra ? INVALID_VALUE : launch(config, kernel, parameters, __func__);                        \
     }
 LAUNCHES()
 LAUNCHES(_ptsz)
@@ -492,6 +514,8 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
         PER_THREAD(cuLaunchKernel), PER_THREAD(cuLaunchKernelEx), PER_THREAD(cuLaunchCooperativeKernel),
         ENTRY(cuCtxGetDevice), ENTRY(cuCtxGetCurrent), ENTRY(cuCtxSetCurrent), ENTRY(cuDevicePrimaryCtxRetain),
         ENTRY(cuProfilerStart), ENTRY(cuProfilerStop), ENTRY(cuGraphLaunch), ENTRY(cuKernelGetFunction),
+        /* An imagined later driver's way of changing an executable graph. */
+        {"cuGraphExecSetEverything", cuCtxSynchronize, cuCtxSynchronize},
     };
     if (!name || !function) return INVALID_VALUE;
     *function = NULL;

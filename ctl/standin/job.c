@@ -15,6 +15,10 @@
  * `custom:COUNT[:SIZE]` is an all-reduce that is not NCCL's: vLLM's kernel, which waits for the other ranks in its
  * set of SIZE neighbours, or for all. After `customname:NAME` that kernel has another name.
  *
+ * Between `capture` and `endcapture`, `follow:N` makes the present stream wait for stream N, which forks or joins the
+ * graph. `early:NAME` is a kernel with programmatic dependent launch. `dropgraph` destroys the executable graph, and fails
+ * if any other graph is left in the process.
+ *
  * These steps keep a job in order on a busy machine, and take no time on the virtual clock:
  *
  *   meet           waits for all ranks, without NCCL; a job with -m has neither this nor `finish`
@@ -167,6 +171,17 @@ static int release_every_reference(int device) {
 
 static void stay_busy(void *milliseconds) { spend(1000 * (intptr_t)milliseconds); }
 
+static int follow_stream(CUstream stream, CUstream leader) {
+    CUevent event;
+    return cuEventCreate(&event, CAPTURABLE) ?: cuEventRecordWithFlags(event, leader, 0) ?: cuStreamWaitEvent(stream, event, 0);
+}
+
+static int launch_with(int attribute_id, const char *name, CUstream stream) {
+    CUfunction kernel;
+    CUlaunchConfig config = {{1, 2, 3}, {4, 5, 6}, 7, stream, &(CUlaunchAttribute){.id = attribute_id, .value = {1}}, 1};
+    return cuLibraryGetKernel(&kernel, NULL, name) ?: cuLaunchKernelEx(&config, kernel, NULL, NULL);
+}
+
 static int gpu_step(struct rank *me, const char *name, const char *text) {
     CUstream stream = me->streams[me->stream];
     CUgraph graph, parent;
@@ -186,10 +201,15 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
     if IS("capture") return cuStreamBeginCapture_v2(stream, 0);
     if IS("recapture") return cuStreamEndCapture(stream, &graph) ?: cuStreamBeginRecaptureToGraph(stream, 0, graph, NULL, NULL);
     if IS("endcapture") return cuStreamEndCapture(stream, &graph) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0) ?: cuGraphDestroy(graph);
-    if IS("endupdate") return cuStreamEndCapture(stream, &graph) ?: cuGraphExecUpdate_v2(me->graph, graph, NULL);
+    if IS("endupdate") return cuStreamEndCapture(stream, &graph) ?: cuGraphExecUpdate_v2(me->graph, graph, NULL) ?: cuGraphDestroy(graph);
     if IS("endnested") /* As a child of another graph, which is then cloned. */
         return cuStreamEndCapture(stream, &graph) ?: cuGraphCreate(&parent, 0) ?: cuGraphAddChildGraphNode(NULL, parent, NULL, 0, graph)
             ?: cuGraphClone(&graph, parent) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
+    if IS("follow") return follow_stream(stream, me->streams[atoi(text) % STREAMS]);
+    if IS("early") return launch_with(PROGRAMMATIC, text, stream);
+    if IS("updatable") return launch_with(DEVICE_UPDATABLE, text, stream);
+    if IS("allocate") return cuMemAllocAsync(&(uintptr_t){0}, 1, stream);
+    if IS("dropgraph") return cuGraphExecDestroy(me->graph) ?: standin_live_graphs();
     static const struct kernel busy = {"busy", stay_busy, 0};
     if IS("busy") return cuLaunchKernel(&busy, 1, 2, 3, 4, 5, 6, 7, stream, (void *[]){(void *)atol(text)}, NULL);
     if IS("customname") return me->custom_name = strdup(text), 0;

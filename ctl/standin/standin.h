@@ -12,6 +12,8 @@ enum { MAX_DEVICES = 8, MAX_RANKS = 16, MAX_COMMS = 300 };
 typedef struct context *CUcontext;
 typedef struct stream *CUstream;
 typedef struct graph *CUgraph;
+typedef struct node *CUgraphNode;
+typedef struct event *CUevent;
 
 /* A kernel is a C function, which a stream's thread runs on the launch's first parameter. */
 typedef const struct kernel {
@@ -26,6 +28,20 @@ typedef struct {
     void *attributes;
     unsigned attribute_count;
 } CUlaunchConfig;
+
+enum { PROGRAMMATIC = 6, DEVICE_UPDATABLE = 13 };
+typedef struct { int id, padding, value[16]; } CUlaunchAttribute;
+
+typedef struct {
+    CUfunction kernel;
+    unsigned grid[3], block[3], shared;
+    void **parameters, **extra, *library_kernel, *context;
+} CUDA_KERNEL_NODE_PARAMS;
+
+struct edge_data { unsigned char from_port, to_port, type, reserved[5]; };
+
+/* The flags of an event that may take part in a capture, and the flag that makes its record or wait a node there. */
+enum { CAPTURABLE = 3, EXTERNAL = 1 };
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status);
 int cuDevicePrimaryCtxRetain(CUcontext *context, int device);
@@ -50,6 +66,19 @@ int cuGraphClone(CUgraph *clone, CUgraph graph);
 int cuGraphAddChildGraphNode(void *node, CUgraph graph, void *after, size_t count, CUgraph child);
 int cuGraphDestroy(CUgraph graph);
 int cuGraphLaunch(CUgraph executable, CUstream stream);
+int cuGraphExecDestroy(CUgraph executable);
+int cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count);
+int cuGraphDestroyNode(CUgraphNode node);
+int cuGraphAddKernelNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                            const CUDA_KERNEL_NODE_PARAMS *parameters);
+int cuGraphKernelNodeSetParams_v2(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *parameters);
+int cuGraphExecKernelNodeSetParams_v2(CUgraph executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *parameters);
+int cuGraphNodeSetEnabled(CUgraph executable, CUgraphNode node, unsigned is_enabled);
+int cuEventCreate(CUevent *event, unsigned flags);
+int cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags);
+int cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags);
+int cuMemAllocAsync(uintptr_t *address, size_t bytes, CUstream stream);
+int cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction kernel, void **parameters, void **extra);
 int cuLibraryGetKernel(CUfunction *kernel, void *library, const char *name);
 int cuMemsetD8Async(uintptr_t address, unsigned char value, size_t count, CUstream stream);
 int cuProfilerStart(void);
@@ -64,6 +93,9 @@ void standin_trace(const char *format, ...) __attribute__((format(printf, 1, 2))
 int standin_mark(const char *what);
 long standin_launches(void);
 long standin_lifetime(void);
+
+/* How many graphs and executable graphs have been made and not destroyed. */
+int standin_live_graphs(void);
 
 /* Makes cuFuncGetParamInfo answer for this kernel, and for no other. A 0 ends the `sizes` of its arguments. */
 void standin_describe_arguments(CUfunction kernel, const size_t *sizes);
