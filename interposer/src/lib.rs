@@ -15,6 +15,8 @@ mod files;
 
 mod cuda;
 
+mod pieces;
+
 mod sites;
 
 mod state;

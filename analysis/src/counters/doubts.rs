@@ -108,7 +108,7 @@ pub enum NoResult {
     /// A kernel was launched in the range, but ncu has counted no work.
     NoWorkCounted,
     MissingFromNcu,
-    /// Under `--replay kernel`, a graph's kernels cannot be told apart.
+    /// Under `--replay kernel`, the kernels of a whole graph cannot be told apart.
     InsideAGraph,
 }
 

@@ -10,9 +10,9 @@ use super::figures::{Blocks, FigureSource, Setting};
 use super::range::MeasuredRange;
 use crate::series::SizeRange;
 
-/// How many ranks have a kernel in `range`, if it holds one of NCCL's kernels for each and nothing else.
-fn ranks_with_one_nccl_kernel(range: &MeasuredRange) -> Option<u64> {
-    if range.is_all_nccl() { range.ranks_with_one_launch() } else { None }
+/// How many ranks have a kernel in `range`, if it holds one communicating kernel for each and nothing else.
+fn ranks_with_one_kernel(range: &MeasuredRange) -> Option<u64> {
+    if range.only_communicates() { range.ranks_with_one_launch() } else { None }
 }
 
 fn passes(range: &MeasuredRange) -> &[Pass] {
@@ -22,7 +22,7 @@ fn passes(range: &MeasuredRange) -> &[Pass] {
 /// What is needed to derive numbers from the counters of `range`: the GPU's limits, and the ranks and thread blocks
 /// that ran in the range.
 pub fn setting_of(range: &MeasuredRange) -> Setting {
-    let ranks = ranks_with_one_nccl_kernel(range);
+    let ranks = ranks_with_one_kernel(range);
     let blocks = ranks.and_then(|ranks| {
         // Each pass of counter collection records the thread blocks of all ranks' kernels in the range together.
         if let Some(launched) = median(passes(range).iter().filter_map(|pass| pass.blocks)) {
@@ -46,7 +46,7 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
 pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     // The profiled range's only NCCL operation, if the bytes that this rank sends follow from its size. That is so for
     // a send, and for a collective with no root (`waits_for_all`). With a root, the bytes depend on the rank's position
-    // in the ring.
+    // in the ring. Kernels that are not NCCL's seldom use a ring: a one-shot all-reduce reads all its peers' data.
     let sender =
         range.lone_operation().filter(|call| range.is_all_nccl() && (call.op.waits_for_all() || call.op == Op::Send));
     // An uneven all-to-all can receive far more than it sends. An unknown amount counts as the greatest possible, so
@@ -72,7 +72,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     // NCCL's protocol is evidence only if the range holds one call, and NCCL chose the same in every pass.
     let protocol = range.facts.usual_choice.as_ref().map(|choice| choice.protocol.as_str());
     let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
-    let ranks = ranks_with_one_nccl_kernel(range);
+    let ranks = ranks_with_one_kernel(range);
     Evidence {
         // The lower bound is the smallest payload whose counters were collected. The upper bound is the largest that
         // this recurring call is known to have had, measured or not.

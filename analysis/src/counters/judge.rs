@@ -105,13 +105,12 @@ pub fn judge(mut range: MeasuredRange) -> JudgedRange {
 
 /// The doubts that apply to the numbers of `range`, including those that its `notes` imply.
 fn flags_of(range: &MeasuredRange) -> Vec<RangeFlag> {
-    let has_other_kernels = range.kernels.iter().any(|kernel| !kernel.name.is_nccl());
     let has_one_launch_each = range.ranks_with_one_launch().is_some();
     let clock = range.ncu().filter(|ncu| !ncu.is_kernel_replay).and_then(|ncu| ncu.sm_clock);
     let doubts = [
         (RangeFlag::FirstUse, range.recorded.flags.has(Flags::FIRST_USE)),
         (RangeFlag::OtherRanks, range.holds_siblings()),
-        (RangeFlag::OtherKernels, range.call().is_some() && has_other_kernels),
+        (RangeFlag::OtherKernels, range.call().is_some() && range.has_other_kernels()),
         // Under ncu, a kernel has waited for a peer if it ran for more SM cycles than its size explains.
         (RangeFlag::Waited, range.reading().is_none() && has_too_many_cycles(range) == Some(true)),
         (RangeFlag::SharedGpu, range.gpu.is_shared),
@@ -173,7 +172,7 @@ fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
 /// they can be divided by those. There is one entry, or one for each pass of counter collection if call sizes vary.
 ///
 /// `trusted_ns` is the kernel's time, or `None` if that cannot be trusted, and then no entry has a time. An entry has
-/// no payload if that is 0 or not known, or if kernels other than NCCL's were counted too.
+/// no payload if that is 0 or not known, or if kernels that compute were counted too.
 fn counted_work(range: &MeasuredRange, trusted_ns: Option<u64>) -> Vec<CountedWork> {
     let mut counted = match range.reading() {
         // The job has collected these counters itself, in several passes that each measured another occurrence of the
@@ -191,7 +190,7 @@ fn counted_work(range: &MeasuredRange, trusted_ns: Option<u64>) -> Vec<CountedWo
     // How many ranks' payloads the counters cover. That is one, unless the range also holds kernels of other ranks in
     // this process (`holds_siblings`). Then it is known only if each rank has launched one kernel.
     let counted_ranks = match range.holds_siblings() {
-        _ if !range.is_all_nccl() => None,
+        _ if !range.only_communicates() => None,
         true => range.ranks_with_one_launch(),
         false => Some(1),
     };
@@ -242,7 +241,8 @@ fn nvlink_bytes(range: &MeasuredRange) -> Option<NvlinkBytes> {
     let sent = range.metric("nvltx__bytes.sum")?;
     let user_data = range.metric("nvltx__bytes_data_user.sum")?;
     // In a rooted collective, what a rank sends depends on its place in the ring, so no expected amount is given.
-    let evenly_shared = lone_call(range).filter(|call| call.op.waits_for_all());
+    // Nor is one for a kernel that is not NCCL's, which seldom uses a ring.
+    let evenly_shared = lone_call(range).filter(|call| call.op.waits_for_all() && call.is_nccl());
     Some(NvlinkBytes {
         sent_user_data: user_data as u64,
         sent_overhead: (sent - user_data) as u64,
@@ -254,11 +254,12 @@ fn nvlink_bytes(range: &MeasuredRange) -> Option<NvlinkBytes> {
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::Op;
     use rangeshim_protocol::journal::{self, Liveness, RangeKernel, RangeState, Subject};
+    use rangeshim_protocol::{KernelName, Op, Provider};
     use serde_json::json;
 
     use super::*;
+    use crate::counters::range::LaunchedKernel;
     use crate::counters::{ClockRange, Metric, MetricSource, NcuPasses};
     use crate::job::{GpuUse, RankId};
 
@@ -354,6 +355,21 @@ mod tests {
             [notes(8, 2), notes(1, 1)],
             [[RangeNote::OnePassJudged { passes: 8 }], [RangeNote::NotJudgedForWaiting]]
         );
+    }
+
+    #[test]
+    fn the_kernel_of_another_providers_call_is_no_other_kernel_whatever_its_name() {
+        let judged = |kernels: &[&str]| {
+            let mut range = measured(kernels[0], 9, NcuPasses { is_kernel_replay: true, ..ncu() });
+            let call = Call { comm: Provider::User.implied_comm(0), ..range.call().unwrap() };
+            range.recorded.subject = Subject::Call(call);
+            let more = kernels[1..].iter().map(|name| LaunchedKernel { name: KernelName::new(name), launches: 1 });
+            range.kernels.extend(more);
+            let judged = judge(range);
+            (judged.flags, judged.counted[0].payload, judged.nvlink.unwrap().sent_by_a_ring)
+        };
+        assert_eq!(judged(&["my_all_reduce"]), (vec![], Some(4 << 20), None));
+        assert_eq!(judged(&["my_all_reduce", "gemm"]), (vec![RangeFlag::OtherKernels], None, None));
     }
 
     #[test]

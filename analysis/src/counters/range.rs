@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState};
 use rangeshim_protocol::reading::Reading;
-use rangeshim_protocol::{Call, KernelName, Op};
+use rangeshim_protocol::{Call, Computing, KernelName, Op};
 use rangeshim_timeline::median;
 
 use super::doubts::RangeNote;
@@ -152,13 +152,33 @@ impl MeasuredRange {
         self.reading().is_some_and(|reading| reading.series.is_one_of_each)
     }
 
+    /// Whether the range holds the whole replay of a CUDA graph.
     pub fn is_graph(&self) -> bool {
         self.recorded.flags.has(Flags::GRAPH)
+    }
+
+    /// Whether the range was cut out of a CUDA graph, and so holds what it would without the graph.
+    pub fn is_in_graph(&self) -> bool {
+        self.recorded.flags.has(Flags::IN_GRAPH)
     }
 
     /// Whether the range also holds the kernels of other ranks that share this rank's process and GPU.
     pub(super) fn holds_siblings(&self) -> bool {
         self.recorded.flags.has(Flags::SIBLINGS)
+    }
+
+    /// Whether the range holds a kernel that does not communicate.
+    pub(super) fn has_other_kernels(&self) -> bool {
+        // A call that is not NCCL's is a kernel itself, and its range begins with that kernel. The name alone would not
+        // show this if only the user has declared that the kernel communicates.
+        let is_the_call = |at: usize| at == 0 && self.call().is_some_and(|call| !call.is_nccl()) && !self.is_graph();
+        self.kernels.iter().enumerate().any(|(at, kernel)| !kernel.name.communicates() && !is_the_call(at))
+    }
+
+    /// Whether the range holds kernels, and all do little but communicate. Only then do its counts go with its payload.
+    pub(super) fn only_communicates(&self) -> bool {
+        let computes = |kernel: &LaunchedKernel| kernel.name.family.is_some_and(|it| it.computing == Computing::Mostly);
+        !self.is_graph() && !self.kernels.is_empty() && !self.has_other_kernels() && !self.kernels.iter().any(computes)
     }
 
     /// Whether the range holds kernels, and only NCCL's.
@@ -169,7 +189,7 @@ impl MeasuredRange {
     /// How many ranks have a kernel in the range, if each has just one. More than one means that several ranks of one
     /// collective share a GPU.
     pub(super) fn ranks_with_one_launch(&self) -> Option<u64> {
-        let is_one_call_of_siblings = self.holds_siblings() && self.recorded.calls == 1 && self.is_all_nccl();
+        let is_one_call_of_siblings = self.holds_siblings() && self.recorded.calls == 1 && self.only_communicates();
         (self.recorded.launches == 1 || is_one_call_of_siblings).then_some(self.recorded.launches)
     }
 

@@ -32,10 +32,9 @@ pub struct Context(pub usize);
 /// A `CUevent`. It records a time, unless [`Driver::new_untimed_event`] made it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub struct CudaEvent(usize);
+pub struct CudaEvent(pub(super) usize);
 
-/// How many blocks a kernel launch has in each dimension. A kernel inside a CUDA graph has zeros, because its grid is
-/// not known.
+/// How many blocks a kernel launch has in each dimension. The launch of a whole CUDA graph has zeros.
 pub type Grid = [u32; 3];
 
 impl Context {
@@ -76,26 +75,34 @@ impl CudaResult {
 
 /// The code of a `CUresult` other than success, from one of our own calls.
 pub type Failure = c_int;
-const NOT_FOUND: Failure = 500;
+pub(super) const NOT_FOUND: Failure = 500;
 const NOT_READY: Failure = 600;
 
-/// Defines `Driver`, with a pointer to each listed function of the CUDA driver, and a method that calls it. The method
-/// gives `NOT_FOUND` if the driver lacks the function.
+/// Defines the struct `$table`, with a pointer to each listed function of the CUDA driver, and a method that calls it.
+/// The method gives `NOT_FOUND` if the driver lacks the function.
 macro_rules! functions {
-    ($($method:ident = $symbol:literal ($($argument:ident: $type:ty),*);)*) => {
-        pub struct Driver {
+    ($table:ident: $($method:ident = $symbol:literal ($($argument:ident: $type:ty),*);)*) => {
+        pub struct $table {
             $($method: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
         }
 
-        impl Driver {
+        impl $table {
+            /// Returns the functions of the CUDA driver, if the job has loaded it.
+            pub fn get() -> Option<&'static $table> {
+                static TABLE: OnceBox<$table> = OnceBox::new();
+                // SAFETY: `with_loaded_driver` passes what `dlopen` has returned for the driver.
+                let look_up = |handle| Box::new(unsafe { $table::from_handle(handle) });
+                TABLE.get_or_try_init(|| with_loaded_driver(look_up).ok_or(())).ok()
+            }
+
             /// Looks up each function in the CUDA driver.
             ///
             /// # Safety
             /// `handle` must be what `dlopen` returned for the driver.
-            unsafe fn from_handle(handle: *mut c_void) -> Driver {
+            unsafe fn from_handle(handle: *mut c_void) -> $table {
                 // SAFETY: each symbol has the signature that `cuda.h` gives it, and 0 becomes `None`.
                 unsafe {
-                    Driver {
+                    $table {
                         $($method: std::mem::transmute::<usize, Option<unsafe extern "C" fn($($type),*) -> c_int>>(
                             dlsym::lookup(handle, $symbol),
                         ),)*
@@ -106,7 +113,7 @@ macro_rules! functions {
             $(fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
                 // SAFETY: the driver writes its results through Rust references. Each stream or context that we pass is
                 // live: either the job's current call is using it, or we stop using it when the job destroys it (see
-                // `sources::streams` and `sources::contexts`).
+                // `sources::streams` and `sources::contexts`). The same holds for graphs (see `sources::executables`).
                 match self.$method.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
                     0 => Ok(()),
                     failure => Err(failure),
@@ -115,8 +122,25 @@ macro_rules! functions {
         }
     };
 }
+pub(super) use functions;
+
+/// Runs `look_up` on the `dlopen` handle of the CUDA driver, if the job has loaded it.
+///
+/// The driver is opened by the name `libcuda.so.1`, as the job opens it. Nsight Compute answers such a `dlopen` with its
+/// own library, and would not see calls to a `cuProfilerStart` that was taken straight from the driver's file.
+pub(super) fn with_loaded_driver<T>(look_up: impl FnOnce(*mut c_void) -> T) -> Option<T> {
+    forks::without_forks(|| {
+        // SAFETY: the name is a C string, and with RTLD_NOLOAD nothing is loaded.
+        let handle = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        let found = (!handle.is_null()).then(|| look_up(handle));
+        // SAFETY: this only clears the message that a failed lookup leaves, as when an older driver lacks a function.
+        unsafe { libc::dlerror() };
+        found
+    })
+}
 
 functions! {
+    Driver:
     profiler_start = c"cuProfilerStart"();
     profiler_stop = c"cuProfilerStop"();
     ctx_get_current = c"cuCtxGetCurrent"(context: &mut Context);
@@ -153,26 +177,6 @@ functions! {
 }
 
 impl Driver {
-    /// Returns the CUDA driver, if the job has loaded it.
-    ///
-    /// The driver is opened by the name `libcuda.so.1`, as the job opens it. Nsight Compute answers such a `dlopen`
-    /// with its own library, and would not see calls to a `cuProfilerStart` that was taken straight from the driver's
-    /// file.
-    pub fn get() -> Option<&'static Driver> {
-        static DRIVER: OnceBox<Driver> = OnceBox::new();
-        let open = || {
-            // SAFETY: with RTLD_NOLOAD nothing is loaded, and the handle is used only if it is not null. The call of
-            // `dlerror` only clears the message that a failed lookup leaves, as when an older driver lacks a function.
-            unsafe {
-                let handle = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-                let driver = (!handle.is_null()).then(|| Box::new(Driver::from_handle(handle)));
-                libc::dlerror();
-                driver.ok_or(())
-            }
-        };
-        DRIVER.get_or_try_init(|| forks::without_forks(open)).ok()
-    }
-
     pub fn start_profiler(&self) -> Result<(), Failure> {
         self.profiler_start()
     }
@@ -188,7 +192,7 @@ impl Driver {
         self.ctx_get_device(&mut device).ok().map(|()| device)
     }
 
-    fn current_context(&self) -> Option<Context> {
+    pub fn current_context(&self) -> Option<Context> {
         let mut context = Context(0);
         self.ctx_get_current(&mut context).ok().map(|()| context).filter(|context| context.0 != 0)
     }

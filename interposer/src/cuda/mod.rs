@@ -3,6 +3,7 @@
 pub mod cupti;
 pub mod driver;
 mod function;
+pub mod graph_driver;
 pub mod kernel_arguments;
 pub mod kernel_handles;
 pub mod kernel_kinds;

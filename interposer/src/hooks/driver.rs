@@ -6,12 +6,14 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use super::linked;
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, Function, Grid, Stream};
+use crate::cuda::graph_driver::{Executable, Graph, Node, ParameterKind};
 use crate::cuda::kernel_kinds::HandleKind;
 use crate::cuda::{kernel_handles, kernel_skip_cache};
 use crate::loader::{ALWAYS_BUSY, Hook, hook};
+use crate::pieces::obstacle::Obstacle;
 use crate::sources::contexts::{self, ContextCall};
 use crate::sources::kernels::Launch;
-use crate::sources::{app, captures, graphs, kernels, replays, streams};
+use crate::sources::{app, captures, executables, graphs, kernels, replays, streams};
 
 type Ptr = usize;
 
@@ -111,39 +113,97 @@ define_hooks! {
 
     [cuStreamEndCapture, cuStreamEndCapture_ptsz](stream: Stream, graph: Ptr) |_, forward| captures::end(forward);
 
-    [cuGraphInstantiate_v2](out: *mut usize, graph: Ptr, node: Ptr, log: Ptr, length: usize) |_, forward| {
+    [cuGraphInstantiate_v2](out: *mut Executable, graph: Graph, node: Ptr, log: Ptr, length: usize) |_, forward| {
         // SAFETY: the closure runs only after the driver has written through `out`.
-        graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
+        graphs::edit(forward, |graphs| _ = executables::instantiated(graphs, unsafe { *out }, graph))
     };
 
     [cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz](
-        out: *mut usize, graph: Ptr, options: usize
+        out: *mut Executable, graph: Graph, options: usize
     ) |_, forward| {
         // SAFETY: the closure runs only after the driver has written through `out`.
-        graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
+        graphs::edit(forward, |graphs| _ = executables::instantiated(graphs, unsafe { *out }, graph))
     };
 
-    [cuGraphClone](out: *mut usize, graph: Ptr) |_, forward| {
+    [cuGraphClone](out: *mut Graph, graph: Graph) |_, forward| {
         // SAFETY: the closure runs only after the driver has written through `out`.
-        graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
-    };
-
-    [cuGraphExecUpdate](executable: Ptr, graph: Ptr, node: Ptr, result: Ptr) |_, forward| {
-        graphs::edit(forward, |graphs| graphs.copy(executable, graph))
-    };
-
-    [cuGraphExecUpdate_v2](executable: Ptr, graph: Ptr, result: Ptr) |_, forward| {
-        graphs::edit(forward, |graphs| graphs.copy(executable, graph))
+        graphs::edit(forward, |graphs| graphs::cloned(graphs, unsafe { *out }, graph))
     };
 
     [cuGraphAddChildGraphNode](node: Ptr, graph: Ptr, after: Ptr, count: usize, child: Ptr) |_, forward| {
-        graphs::edit(forward, |graphs| graphs.embed(graph, child))
+        graphs::edit(forward, |graphs| graphs.add_all(graph, child, |_| None))
     };
 
-    // Drop our record of the NCCL calls and kernels in a CUDA graph before the driver destroys the graph. As soon as it
-    // is destroyed, another thread may get a new graph with the same handle.
-    [cuGraphDestroy, cuGraphExecDestroy](graph: Ptr) |_, forward| {
+    [cuGraphDestroyNode](node: Node) |_, forward| graphs::edit(forward, |graphs| graphs.remove_node(node));
+
+    [cuGraphExecUpdate](executable: Executable, graph: Graph, node: Ptr, result: Ptr) |_, forward| {
+        graphs::edit(forward, |graphs| executables::updated(graphs, executable, graph))
+    };
+
+    [cuGraphExecUpdate_v2](executable: Executable, graph: Graph, result: Ptr) |_, forward| {
+        graphs::edit(forward, |graphs| executables::updated(graphs, executable, graph))
+    };
+
+    [cuGraphNodeSetEnabled](executable: Executable, node: Node, is_enabled: c_uint) |_, forward| {
+        graphs::edit(forward, |graphs| executables::set_enabled(graphs, executable, node, is_enabled != 0))
+    };
+
+    [cuGraphExecKernelNodeSetParams](executable: Executable, node: Node, new: Ptr) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::OldKernel, new) }
+    };
+
+    [cuGraphExecKernelNodeSetParams_v2](executable: Executable, node: Node, new: Ptr) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::Kernel, new) }
+    };
+
+    [cuGraphExecMemcpyNodeSetParams](executable: Executable, node: Node, new: Ptr, context: Context) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::Memcpy, new) }
+    };
+
+    [cuGraphExecMemsetNodeSetParams](executable: Executable, node: Node, new: Ptr, context: Context) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::Memset, new) }
+    };
+
+    [cuGraphExecHostNodeSetParams](executable: Executable, node: Node, new: Ptr) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::Host, new) }
+    };
+
+    [cuGraphExecEventRecordNodeSetEvent](executable: Executable, node: Node, new: Ptr) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::RecordedEvent, new) }
+    };
+
+    [cuGraphExecEventWaitNodeSetEvent](executable: Executable, node: Node, new: Ptr) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::AwaitedEvent, new) }
+    };
+
+    [cuGraphExecNodeSetParams](executable: Executable, node: Node, new: Ptr) |_, forward| {
+        // SAFETY: `new` is what the job passes to this function.
+        unsafe { set_parameters(forward, executable, node, ParameterKind::AnyNode, new) }
+    };
+
+    [
+        cuGraphExecChildGraphNodeSetParams, cuGraphExecBatchMemOpNodeSetParams,
+        cuGraphExecExternalSemaphoresSignalNodeSetParams, cuGraphExecExternalSemaphoresWaitNodeSetParams
+    ](executable: Executable, node: Node, new: Ptr) |_, forward| {
+        graphs::edit(forward, |graphs| executables::mirror(graphs, executable, |_| Err(Obstacle::UnmirroredUpdate)))
+    };
+
+    // Drop our record of the calls and kernels in a CUDA graph before the driver destroys the graph. As soon as it is
+    // destroyed, another thread may get a new graph with the same handle.
+    [cuGraphDestroy](graph: Ptr) |_, forward| {
         guard::contain(|| graphs::forget(graph));
+        forward()
+    };
+
+    [cuGraphExecDestroy](executable: Executable) |_, forward| {
+        guard::contain(|| executables::forget(executable));
         forward()
     };
 
@@ -162,7 +222,7 @@ define_hooks! {
         forward()
     };
 
-    [cuGraphLaunch, cuGraphLaunch_ptsz](executable: Ptr, stream: Stream) |_, forward| {
+    [cuGraphLaunch, cuGraphLaunch_ptsz](executable: Executable, stream: Stream) |_, forward| {
         replays::replay(executable, stream.resolve(PER_THREAD), forward)
     };
 
@@ -178,6 +238,23 @@ define_hooks! {
         // SAFETY: these are the arguments with which `forward` calls the real `cuGetProcAddress_v2`.
         unsafe { wrap_answer(forward(), real, name, out, version, flags) }
     };
+}
+
+/// Forwards a call that gives one `node` of `executable` the `new` parameters, and repeats it on our copy of that graph.
+///
+/// # Safety
+/// `new` must be the struct, or the event, of this `kind` that `forward` passes to the driver.
+unsafe fn set_parameters(
+    forward: impl FnOnce() -> CudaResult,
+    executable: Executable,
+    node: Node,
+    kind: ParameterKind,
+    new: Ptr,
+) -> CudaResult {
+    graphs::edit(forward, |graphs| {
+        // SAFETY: this runs only after the driver has accepted `new`, and before the job's call returns.
+        executables::mirror(graphs, executable, |copy| unsafe { copy.set_parameters(node, kind, new) })
+    })
 }
 
 /// Handles a call to one of our exported driver functions: finds the hook's entry point (thunk) that forwards to the
@@ -208,7 +285,7 @@ const PER_THREAD_FLAG: u64 = 2;
 /// ```
 fn hook_for_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
     let revision: &[u8] = match (name, version) {
-        (b"cuGetProcAddress" | b"cuGraphExecUpdate", 12_000..)
+        (b"cuGetProcAddress" | b"cuGraphExecUpdate" | b"cuGraphExecKernelNodeSetParams", 12_000..)
         | (b"cuGraphInstantiate" | b"cuDevicePrimaryCtxReset" | b"cuDevicePrimaryCtxRelease", 11_000..)
         | (b"cuStreamBeginCapture", 10_010..)
         | (b"cuStreamDestroy" | b"cuCtxDestroy", 4_000..) => b"_v2",
@@ -246,7 +323,9 @@ unsafe fn wrap_answer(
     // SAFETY: `cuGetProcAddress` has just written through `out`.
     let answer = unsafe { &mut *out };
     guard::contain(|| {
-        let Some(hook) = hook_for_request(name.to_bytes(), version, flags) else { return };
+        let Some(hook) = hook_for_request(name.to_bytes(), version, flags) else {
+            return executables::note_unhooked(name.to_bytes());
+        };
         // The job is asking `cuGetProcAddress` for a CUDA version newer than any whose signatures we have checked, so
         // the function may not fit our hook. Hook it only if the driver returns the same pointer for `CHECKED_VERSION`.
         if version > CHECKED_VERSION {
@@ -258,7 +337,7 @@ unsafe fn wrap_answer(
                 std::mem::transmute::<usize, Resolver>(real)(name.as_ptr(), &mut checked, CHECKED_VERSION, flags, 0)
             };
             if checked != *answer {
-                return;
+                return executables::note_unhooked(name.to_bytes());
             }
         }
         *answer = hook.wrap(*answer);
@@ -279,6 +358,8 @@ mod tests {
         assert_eq!(pick("cuLaunchKernel", 7_000, 2), Some(c"cuLaunchKernel_ptsz"));
         assert_eq!(pick("cuStreamBeginCapture", 10_010, 2), Some(c"cuStreamBeginCapture_v2_ptsz"));
         assert_eq!(pick("cuStreamBeginCapture", 10_000, 0), None);
+        assert_eq!(pick("cuGraphExecKernelNodeSetParams", 10_010, 0), Some(c"cuGraphExecKernelNodeSetParams"));
+        assert_eq!(pick("cuGraphExecKernelNodeSetParams", 12_000, 0), Some(c"cuGraphExecKernelNodeSetParams_v2"));
         assert_eq!(pick("cuLaunch", 2_000, 0), None);
     }
 }

@@ -10,6 +10,6 @@ mod open;
 
 pub use self::close::{close_if_due, close_without_context, cut_short, end_app, replace_plan, report_early_end};
 pub use self::counting::count_matches;
-pub use self::idle_gpu::wait_limit;
+pub use self::idle_gpu::{await_idle_gpu, wait_limit};
 pub use self::launch::{add_calls, around_batch, around_kernel, record_choice, record_kernels};
-pub use self::open::{open_if_picked, pass_over};
+pub use self::open::{open_after, open_if_picked, pass_over};

@@ -22,15 +22,43 @@ use crate::sync::{capture, common_start};
 /// the rank the launch holds.
 pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) -> bool {
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
+    open_or_refuse(rank, thread, &range, Batch { flags, calls, launch_earlier_work: &mut || Ok(()) });
+    true
+}
+
+/// Opens a range as [`open_if_picked`] does, in the middle of a CUDA graph's replay. `launch_earlier_work` launches the
+/// part of the graph that comes before the range. It runs only if the back end wants the range, and before any wait for
+/// the GPU. Returns whether the range has opened.
+pub fn open_after(
+    rank: &Rank,
+    thread: &Thread,
+    flags: Flags,
+    calls: u64,
+    launch_earlier_work: &mut dyn FnMut() -> Result<(), Refusal>,
+) -> bool {
+    let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
+    open_or_refuse(rank, thread, &range, Batch { flags, calls, launch_earlier_work })
+}
+
+/// The launch at which a range opens.
+struct Batch<'a> {
+    flags: Flags,
+    calls: u64,
+    launch_earlier_work: &'a mut dyn FnMut() -> Result<(), Refusal>,
+}
+
+/// Returns whether `range` has opened.
+fn open_or_refuse(rank: &Rank, thread: &Thread, range: &ActiveRange, batch: Batch) -> bool {
     // Opening a profiler range calls CUDA driver functions that we hook. The `in_driver` flag tells those hooks that
     // the calls are ours and not the job's.
-    match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
+    let outcome = thread.in_driver.during(|| open(rank, thread, range, batch));
+    match outcome {
         // While the profiler range was opening, another thread may have marked it to end early, as by replacing the
         // policy. That thread could not warn the user, since only an open range is warned of, so do it now.
         Ok(()) => report_early_end(rank),
-        Err(refusal) => refuse(rank, &range, refusal),
+        Err(refusal) => refuse(rank, range, refusal),
     }
-    true
+    outcome.is_ok()
 }
 
 /// Cancels the profiler range that is set up for this thread's next launch, if there is one, so that a later call or
@@ -55,8 +83,7 @@ fn open(
     rank: &Rank,
     thread: &Thread,
     &ActiveRange { id, start, .. }: &ActiveRange,
-    flags: Flags,
-    calls: u64,
+    Batch { flags, calls, launch_earlier_work }: Batch,
 ) -> Result<(), Refusal> {
     if !rank.claim() {
         return Err(Refusal::RankIsTaken);
@@ -74,6 +101,7 @@ fn open(
     if driver.is_capturing(start.stream.stream) {
         return Err(Refusal::Capturing);
     }
+    launch_earlier_work()?;
     // If the profiler needs an idle GPU to start, wait for running NCCL work to end. `_gate` then keeps all threads
     // from launching more until this function returns.
     let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)

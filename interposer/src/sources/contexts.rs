@@ -9,6 +9,7 @@ use crate::base::thread::Thread;
 use crate::cuda::driver::{Context, CudaResult, Driver};
 use crate::cuda::kernel_skip_cache;
 use crate::ranges;
+use crate::sources::executables;
 use crate::state::backend::Release;
 use crate::state::process::Process;
 use crate::state::range_slot::RangeId;
@@ -40,6 +41,7 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         // last reference.
         if !matches!(call, ContextCall::ReleasePrimary { .. }) {
             guard::contain(|| process.ranks().for_each(|rank| close_while_it_lives(rank, thread, context)));
+            guard::contain(|| executables::release_in(process, context));
         }
         // A thread that wants to start or stop a profiler first queries the job's CUDA streams, and the ending context
         // may destroy some of them. No such query is made while any thread is counted as launching NCCL work, so count
@@ -71,6 +73,7 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
             };
             if result.is_success() && !lives {
                 process.ranks().for_each(|rank| forget(rank, thread, context));
+                executables::abandon_in(process, context);
                 // The context's kernels are gone, and other kernels may get their handles. So empty our cache of the
                 // kernel handles that match no selector.
                 kernel_skip_cache::forget_all();

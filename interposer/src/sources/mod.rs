@@ -8,6 +8,7 @@ pub mod choices;
 pub mod communicators;
 pub mod contexts;
 pub mod exchanges;
+pub mod executables;
 pub mod graphs;
 pub mod kernels;
 mod probes;

@@ -68,6 +68,24 @@ impl Cursor {
         self.matches.load(Relaxed) >= self.due.load(Relaxed)
     }
 
+    /// How many more matches come before the next at which a range starts or ends, or `None` if there is no such match.
+    pub fn matches_before_due(&self) -> Option<u64> {
+        let due = self.due.load(Relaxed);
+        (due != NEVER).then(|| due.saturating_sub(self.matches.load(Relaxed)))
+    }
+
+    /// Returns, for each range that is still to start, how many more matches come before its first, assuming that each
+    /// opens at the first try. `is_in_range` says that a range has started, and awaits its last match.
+    pub fn coming_starts(&self, is_in_range: bool) -> impl Iterator<Item = u64> {
+        let Selector { every, span, .. } = *self.selector;
+        let between_starts = span.div_ceil(every).saturating_mul(every);
+        // Inside a range, the match that is due is its last.
+        let from_due = if is_in_range { between_starts - (span - 1) } else { 0 };
+        let first = self.matches_before_due().and_then(|before| before.checked_add(from_due));
+        let starts = std::iter::successors(first, move |start| start.checked_add(between_starts));
+        starts.take(self.left.load(Relaxed).try_into().unwrap_or(usize::MAX))
+    }
+
     /// Whether the selector has already had all the matches that its `skip=` term leaves out.
     pub fn is_past_its_skip(&self) -> bool {
         self.matches.load(Relaxed) >= self.selector.skip
@@ -212,6 +230,16 @@ mod tests {
     #[test]
     fn a_refused_start_goes_to_the_next_in_step() {
         assert_eq!(ranges("skip=1,count=2,every=5,span=2", 99, &[1]), [(6, 7), (11, 12)]);
+    }
+
+    #[test]
+    fn coming_starts_are_known_before_and_inside_a_range() {
+        let selection: &Selection = Box::leak(Box::new("skip=1,count=3,every=4,span=2".parse().unwrap()));
+        let cursor = Cursor::new(0, &selection.selectors()[0]);
+        cursor.rewind(false);
+        assert_eq!(Vec::from_iter(cursor.coming_starts(false)), [1, 5, 9]);
+        assert_eq!([cursor.count(), cursor.count(), cursor.start(1)], [None, Some(1), Some(2)]);
+        assert_eq!(Vec::from_iter(cursor.coming_starts(true)), [3, 7]);
     }
 
     proptest! {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use rangeshim_protocol::vars;
 
+use crate::pieces::obstacle::Obstacle;
+
 /// Why no profiler range could open at a selector match. A later match gets the range instead.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
@@ -21,6 +23,8 @@ pub enum Refusal {
     NotFirstLaunch,
     /// The selected call's NCCL group was ended by `ncclGroupSimulateEnd`, which launches nothing.
     Simulated,
+    /// The match is in a CUDA graph that is being replayed in pieces, and cannot be cut out of it.
+    NotCut(Obstacle),
 }
 
 impl Refusal {
@@ -39,6 +43,10 @@ impl Refusal {
             ),
             Refusal::NotFirstLaunch => "it was not the first launch of its NCCL call; select the call by op=".into(),
             Refusal::Simulated => "its group was only simulated".into(),
+            Refusal::NotCut(obstacle) => format!(
+                "it cannot be cut out of its CUDA graph, because {}. With the term whole_graph, its range holds the whole replay",
+                obstacle.explanation()
+            ),
         })
     }
 }

@@ -97,7 +97,7 @@ impl Session<'_> {
             // With `off`, ncu profiles only the kernels between `cuProfilerStart` and `cuProfilerStop`.
             flags.extend(["--profile-from-start", if marker.uses_profiler() { "off" } else { "on" }]);
             // NCCL's kernels hang under kernel replay, so ncu is told to skip them. Our selectors exclude them already,
-            // but a selected CUDA graph may contain some.
+            // but a CUDA graph that a range holds whole may contain some.
             flags.extend(["--kernel-name", "regex:^(?!nccl)"]);
         }
         flags

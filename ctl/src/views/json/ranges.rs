@@ -34,6 +34,7 @@ pub struct RangeJson<'a> {
     calls: u64,
     grouped: bool,
     graph: bool,
+    in_graph: bool,
     closed: bool,
     launches: u64,
     kernels: Vec<KernelJson<'a>>,
@@ -173,6 +174,7 @@ impl RangeJson<'_> {
             calls: recorded.calls,
             grouped: recorded.flags.has(Flags::GROUPED),
             graph: range.is_graph(),
+            in_graph: range.is_in_graph(),
             closed: recorded.state == RangeState::Closed,
             launches: recorded.launches,
             kernels: range

@@ -124,7 +124,10 @@ impl Collection {
         // Before it starts its counters, this rank waits for the other ranks to reach the measured collective
         // (`meeting`). It does not if the selector's `span=` makes one CUPTI pass cover several selected calls.
         let meeting = if opening.start.cursor.selector.span == 1 { next.candidate.meeting } else { None };
-        let peers = self.members.peers(rank, meeting);
+        let mut peers = self.members.peers(rank, meeting);
+        if opening.record.flags.has(Flags::IN_GRAPH) {
+            peers.meet_inside_a_graph();
+        }
         peers.set_launch(PassLaunch::Held);
         let begun = opening.driver.within(opening.context, || {
             recorder.start(opening.driver, opening.context, meeting);

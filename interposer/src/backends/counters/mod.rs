@@ -153,7 +153,7 @@ impl RangeBackend for Counters {
         let collection = slot.get_or_insert_with(|| Collection::new(opening.start.plan, directory));
         // A CUPTI pass covers a whole launch. So if the selected call is in an NCCL group, `candidate` describes all of
         // that group's calls.
-        let candidate = self.recorder.candidate(opening.start.event);
+        let candidate = self.recorder.candidate(opening.start.event, opening.record.flags);
         let admitted = self.with(rank, collection, |collection| collection.admit(rank, opening, candidate));
         // The selected call or kernel may have been declined because all measurements are done. If so, the GPU's
         // counters are released for other ranks to use.

@@ -94,8 +94,16 @@ impl MemberTable {
     pub fn peers(&mut self, rank: &Rank, meeting: Option<Meeting>) -> Peers {
         let journal = rank.journal();
         let began = clock::now();
-        let mut peers =
-            Peers { journal, meeting, began, own: None, seen: Vec::new(), is_whole: false, is_patient: false };
+        let mut peers = Peers {
+            journal,
+            meeting,
+            began,
+            own: None,
+            seen: Vec::new(),
+            is_whole: false,
+            is_patient: false,
+            is_in_graph: false,
+        };
         let Some(meeting) = meeting else { return peers };
         let members = self.0.entry(meeting.comm_id()).or_default();
         // Finding a communicator's other ranks means reading every rank's journal file on this node. So it is repeated
@@ -133,7 +141,9 @@ impl MemberTable {
         let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
         // Count the CUPTI passes in a row in which some rank never showed up at the collective. From `MOST_VAIN_WAITS`
         // on, this rank no longer waits for the communicator's other ranks before it starts its counters.
-        members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
+        if !peers.is_in_graph {
+            members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
+        }
         let own_arrival =
             peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
         PeerWait::of(OwnTimes { ready: own_arrival, launched, skew_ns }, &arrivals, peers.is_whole)
@@ -173,9 +183,21 @@ pub struct Peers {
     /// Whether `seen` has every other member of the communicator.
     is_whole: bool,
     is_patient: bool,
+    is_in_graph: bool,
 }
 
 impl Peers {
+    /// Notes that the collective has been cut out of a CUDA graph, and that this rank has now reached it. Only the ranks
+    /// that take a pass there cut their graphs, and no other can tell when it arrives. So nobody is awaited: the others
+    /// get their head start, and those that are starting their counters by then launch together with this rank.
+    pub fn meet_inside_a_graph(&mut self) {
+        self.is_in_graph = true;
+        self.is_patient = false;
+        if let Some(meeting) = self.meeting {
+            self.journal.arrive(meeting.operation, self.began);
+        }
+    }
+
     /// Opens the journals of `members`, and notes whether they are all the other ranks of the collective `meeting`.
     fn see(&mut self, members: &NodeMembers, meeting: Meeting) {
         let open = |peer: &NodePeer<PathBuf>| Some(peer.with(open_journal(&peer.evidence)?));

@@ -233,7 +233,7 @@ impl Readings {
     /// Tells whether the NCCL calls that are launched together in `work` have the same sizes in every training step.
     /// Returns `None` if the step has no such launch.
     fn sizes_of(&self, work: &MatchedWork) -> Option<BatchSizes> {
-        if work.is_graph { Some(BatchSizes::Fixed) } else { self.catalog.batches.sizes_of(work.batch) }
+        if work.is_whole_graph { Some(BatchSizes::Fixed) } else { self.catalog.batches.sizes_of(work.batch) }
     }
 
     /// Under `--each`, begins a counter measurement of `work` and returns its index, unless the work is empty, may

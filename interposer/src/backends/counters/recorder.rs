@@ -2,7 +2,7 @@
 //! take.
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal::{Journal, PassLaunch, RangeKernel};
+use rangeshim_protocol::journal::{Flags, Journal, PassLaunch, RangeKernel};
 use rangeshim_protocol::{Call, Exchange};
 
 use super::arrivals::Meeting;
@@ -56,13 +56,14 @@ struct LatestBatch {
 
 impl LatestBatch {
     /// Remembers the collective `meeting`, so that the other ranks can be told when this rank's stream reaches it. Only
-    /// the first such collective of an NCCL group is remembered, and none in a CUDA graph's replay.
+    /// the first such collective of an NCCL group is remembered.
     fn meet(&mut self, meeting: Meeting) {
-        if !self.is_replayed && self.meeting.is_none() {
+        if self.meeting.is_none() {
             self.meeting = Some(meeting);
             // The collective is the rank's latest NCCL call, so it runs on that call's CUDA stream (`place`). The
-            // stream is kept so that the other ranks can be told when the GPU reaches the collective.
-            self.arrival = self.place;
+            // stream is kept so that the other ranks can be told when the GPU reaches the collective. In a
+            // CUDA graph, the stream reaches it only after an unknown part of the replay.
+            self.arrival = if self.is_replayed { None } else { self.place };
         }
     }
 }
@@ -144,15 +145,17 @@ impl PassRecorder {
 
     /// Describes the work that a pass of counter collection would cover if it began at the selected call or kernel
     /// `event`. A pass at an NCCL call covers the rank's latest `batch`: all the calls that are launched with it, which
-    /// `add_call` has seen by now. A pass at anything else covers no calls, and waits for no other rank.
-    pub fn candidate(&self, event: Event) -> PassCandidate {
+    /// `add_call` has seen by now. A pass at anything else covers no calls, and waits for no other rank. `flags`
+    /// are those of the pass's range.
+    pub fn candidate(&self, event: Event, flags: Flags) -> PassCandidate {
         let CountedCalls { sums, batch } = &*self.calls.lock();
         // `meeting` is the collective at which to wait for the other ranks before counters start. A group with calls on
-        // several communicators has no single set of ranks to wait for.
-        let meeting = if batch.has_several_comms { None } else { batch.meeting };
+        // several communicators has no single set of ranks to wait for, and a whole graph no single moment.
+        let is_whole_graph = flags.has(Flags::GRAPH);
+        let meeting = if batch.has_several_comms || is_whole_graph { None } else { batch.meeting };
         let Event::Call { call, sequence, stack, .. } = event else {
             return PassCandidate {
-                work: MatchedWork { lead: event, batch: CallSums::default(), is_graph: false },
+                work: MatchedWork { lead: event, batch: CallSums::default(), is_whole_graph },
                 sums_before: *sums,
                 meeting: None,
             };
@@ -168,7 +171,7 @@ impl PassRecorder {
             first_use: false,
             stack,
         });
-        let work = MatchedWork { lead, batch: sums.since(batch.sums_before), is_graph: batch.is_replayed };
+        let work = MatchedWork { lead, batch: sums.since(batch.sums_before), is_whole_graph };
         PassCandidate { work, sums_before: batch.sums_before, meeting }
     }
 

@@ -72,8 +72,8 @@ pub struct MatchedWork {
     pub lead: Event,
     /// If the selector matched an NCCL call, the totals of hashes and sizes over all calls that are launched with it.
     pub batch: CallSums,
-    /// Whether the calls are launched by the replay of a CUDA graph, so that their sizes cannot vary.
-    pub is_graph: bool,
+    /// Whether the pass would cover the whole replay of a CUDA graph, whose calls cannot vary in size.
+    pub is_whole_graph: bool,
 }
 
 impl MatchedWork {
@@ -140,6 +140,7 @@ impl WorkPattern {
     /// work.
     pub fn fit(&self, work: &MatchedWork) -> Fit {
         match work.call() {
+            _ if work.is_whole_graph != self.first.is_whole_graph => Fit::Other,
             Some(call) => self.fit_call(&call, work.batch),
             None if self.first.lead.is_like(&work.lead) => Fit::Same,
             None => Fit::Other,
@@ -186,7 +187,7 @@ pub mod tests {
         MatchedWork {
             lead: Event::Call { call: call(Op::AllReduce, sizes[0]), sequence: 0, first_use: false, stack: None },
             batch,
-            is_graph: false,
+            is_whole_graph: false,
         }
     }
 

@@ -1,118 +1,119 @@
-//! Handles the replay of a CUDA graph. Captured NCCL calls and kernels are counted at each replay, and not at their
-//! capture (rule 5).
+//! Handles the replay of a CUDA graph. Captured calls and kernels are counted at each replay, and not at their capture
+//! (rule 5). A replay in which a profiler range starts or ends is made [in pieces](in_pieces) if that is safe. Any other
+//! is the job's own launch of the whole graph.
+
+mod counting;
+mod forecast;
+mod in_pieces;
+mod targets;
 
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
 
+use self::counting::Counter;
+use self::forecast::Manner;
 use crate::backends::tracing;
 use crate::base::thread::{BatchRanks, Thread};
-use crate::base::{guard, switches};
-use crate::control::membership;
-use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
+use crate::base::{guard, profilers, switches};
+use crate::cuda::driver::{CudaResult, Grid, Stream};
+use crate::cuda::graph_driver::Executable;
+use crate::pieces::obstacle::Obstacle;
 use crate::ranges;
-use crate::sources::{calls, exchanges, graphs, kernels, probes};
+use crate::sources::{executables, graphs, probes};
 use crate::state::backend::NcclWork;
-use crate::state::event::CallOrigin;
 use crate::state::graphs::GraphNode;
-use crate::state::process::Process;
-use crate::state::rank::Rank;
+use crate::state::process::{self, Process};
 use crate::sync::capture;
 
 /// In limiting the size of a trace, a graph whose capture we did not see counts as this many kernels.
 const KERNELS_OF_AN_UNKNOWN_GRAPH: usize = 100;
 
-/// Handles `cuGraphLaunch`. A profiler range that starts or ends at an NCCL call in the graph holds the whole graph.
-pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+/// Handles `cuGraphLaunch`.
+pub fn replay(executable: Executable, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     // Tell the background thread, which looks for hangs, that the job still launches GPU work.
     switches::stop_awaiting_a_launch();
-    // `nodes` are the NCCL calls and kernels that we saw being captured into this graph.
-    let nodes = guard::contain(|| graphs::table()?.nodes(graph)).flatten();
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
             return forward();
         }
         probes::answer(thread, stream);
+        // `nodes` are the calls and kernels that we saw being captured into this graph.
+        let nodes = guard::contain(|| graphs::table()?.nodes(executable.0)).flatten();
+        // A launch on a stream that is being captured runs nothing, and makes this graph a child of the new one.
+        if guard::contain(|| capture::records(stream)) == Some(true) {
+            let as_children = nodes.iter().flat_map(|nodes| nodes.iter()).map(|node| node.moved(|_| None));
+            let forward = || tracing::around_launch(stream, Launched::Other, 0, forward);
+            return graphs::on_success(forward, || graphs::add(stream, as_children));
+        }
+        let shared = guard::contain(|| Process::existing()?.graphs.followed(executable.0)).flatten();
+        let mut followed = shared.as_ref().map(|shared| shared.lock());
+        if let Some(followed) = &mut followed {
+            guard::contain(|| executables::wait_for_pieces(followed, stream));
+        }
         // We do not know what a graph holds unless we saw it being captured, and the job may have built it node by
         // node. Such a graph is only forwarded, but like every launch it must wait while we attach or detach CUPTI.
         let Some(nodes) = nodes else {
+            drop(followed);
             return tracing::around_launch(stream, Launched::Other, KERNELS_OF_AN_UNKNOWN_GRAPH, || {
                 thread.in_driver.during(forward)
             });
         };
-        // A launch on a stream that is being captured runs nothing, and makes this graph a part of the new one.
-        if guard::contain(|| capture::records(stream)) == Some(true) {
-            return graphs::on_success(forward, || graphs::add(stream, nodes.iter().copied()));
+        let whole = WholeGraph { thread, nodes: &nodes, stream };
+        // Nothing is counted inside an open NCCL group, since the graph's calls would be mixed up with the group's,
+        // which launch only at `ncclGroupEnd`.
+        if thread.group_depth.get() != 0 {
+            drop(followed);
+            return whole.launch(None, forward);
         }
-        // Record the graph's NCCL calls, and try them and its kernels against the selectors. `batch` is then the set of
-        // this process's ranks that have work in the graph. This is skipped inside an open NCCL group, since the
-        // graph's calls would be mixed up with the group's, which launch only at `ncclGroupEnd`.
-        let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
-        let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
-        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
-        // Launch the graph. Profiler ranges that start at one of its NCCL calls or kernels open before the launch, and
-        // those that end at one close after it.
-        ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
-            let has_nccl = switches::tracing() && names.clone().any(|name| name.communicates());
-            let forward = || {
-                tracing::around_launch(
-                    stream,
-                    if has_nccl { Launched::NcclGraph } else { Launched::Other },
-                    nodes.len(),
-                    forward,
-                )
-            };
-            let launch = || graphs::on_success(forward, || ranges::record_kernels(names, stream));
-            ranges::around_kernel(thread, stream, Grid::default(), work, launch)
-        })
+        let manner = guard::contain(|| forecast::choose(followed.as_deref_mut(), &nodes, stream));
+        let obstacle = match (manner, followed) {
+            (Some(Manner::InPieces(rank, units)), Some(mut followed)) => {
+                return in_pieces::replay(whole, executable, &mut followed, rank, &units, forward);
+            }
+            (Some(Manner::Prevented(obstacle)), _) => Some(obstacle),
+            _ => None,
+        };
+        let batch = guard::contain(|| Counter::new(thread, stream).count(nodes.iter()));
+        if let Some((batch, obstacle)) = batch.zip(obstacle) {
+            guard::contain(|| warn_of_whole_graph(thread, batch, obstacle));
+        }
+        whole.launch(batch, forward)
     })
 }
 
-/// Counts the NCCL calls and kernels in `nodes`, a CUDA graph that is about to be launched, as if the job were making
-/// them now: calls are journalled, and both are tried against the selectors. Returns the set of this process's ranks
-/// that have an NCCL call in the graph, or a kernel that a selector matches.
-fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
-    // This is `None` if the user gave no `kernel=` selector, and the graph's kernels are then ignored.
-    let owner_of_kernels = rank_for_kernels(stream, thread);
-    // Our record of a graph does not mark where an NCCL group ends, but each call has the number that its group had at
-    // capture, or 0 for no group. A change of that number between two calls is therefore a group's end.
-    let mut group_of_previous_call = 0;
-    for node in nodes {
-        match (*node, owner_of_kernels) {
-            (GraphNode::Call(comm, call, origin), _) => {
-                if origin.group != group_of_previous_call {
-                    group_of_previous_call = origin.group;
-                    end_group(thread);
-                }
-                // The journal marks the calls of one NCCL group with a common number. Use a new number in place of the
-                // one from capture, so that two replays of a group do not look like one group.
-                let group = if origin.group == 0 { 0 } else { thread.group_number() };
-                calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
-            }
-            (GraphNode::Kernel(name), Some((rank, stream))) => {
-                if kernels::count(rank, thread, name, Grid::default(), stream) {
-                    // A selector matches the kernel, so its rank must be in the set that this function returns, or no
-                    // profiler range could open for the graph. Adding 0 NCCL calls puts it there.
-                    thread.add_calls(rank.slot, 0);
-                }
-            }
-            (GraphNode::Kernel(_), None) => {}
+/// The job's own launch of a graph whose calls and kernels we know.
+#[derive(Clone, Copy)]
+struct WholeGraph<'a> {
+    thread: &'a Thread,
+    nodes: &'a [GraphNode],
+    stream: Stream,
+}
+
+impl WholeGraph<'_> {
+    /// Launches the graph. Profiler ranges that start at one of its calls or kernels open before the launch, and those
+    /// that end at one close after it. `batch` has the ranks with work in the graph, or is `None` if it was not counted.
+    fn launch(self, batch: Option<BatchRanks>, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+        let WholeGraph { thread, nodes, stream } = self;
+        let names = nodes.iter().filter_map(GraphNode::kernel).map(|kernel| kernel.name);
+        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
+        ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
+            let has_nccl = switches::tracing() && names.clone().any(|name| name.communicates());
+            let launched = if has_nccl { Launched::NcclGraph } else { Launched::Other };
+            let forward = || tracing::around_launch(stream, launched, nodes.len(), forward);
+            let launch = || graphs::on_success(forward, || ranges::record_kernels(names, stream));
+            ranges::around_kernel(thread, stream, Grid::default(), work, launch)
+        })
+    }
+}
+
+/// Tells the user why each range that starts or ends in the graph which `thread` has just counted holds all of it.
+fn warn_of_whole_graph(thread: &Thread, batch: BatchRanks, obstacle: Obstacle) {
+    let caller = thread.as_caller();
+    for rank in process::ranks_in(batch).filter(|rank| rank.range.is_engaged() && !profilers::under_nsys()) {
+        let Some(range) = rank.range.active() else { continue };
+        let selector = range.start.cursor.selector;
+        if !selector.whole_graph && (range.is_picked_by(caller) || range.has_last_match_from(caller)) {
+            rank.warn(format!("a range of `{selector}` holds a whole CUDA graph, because {}", obstacle.explanation()));
         }
     }
-    end_group(thread);
-    thread.take_batch()
-}
-
-/// Marks the end of a captured NCCL group while a graph's replay is being counted. Each replay of that group gets a new
-/// group number.
-fn end_group(thread: &Thread) {
-    exchanges::end_group(thread);
-    thread.next_group();
-}
-
-/// Returns the rank to which kernels that this thread launches on `stream` are attributed, and the stream with its
-/// device. Returns `None` if there is no `kernel=` selector.
-fn rank_for_kernels(stream: Stream, thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
-    let process = Process::existing().filter(|process| process.selects_kernels())?;
-    let stream = DeviceStream { stream, device: Driver::get()?.current_device()? };
-    Some((membership::rank_on(process, thread, stream)?, stream))
 }

@@ -117,8 +117,17 @@ impl ActiveRange {
 
     /// Whether the range is open, and ends with the launch that `caller` has just made.
     pub fn ends_after(&self, caller: Caller) -> bool {
-        let was_last = self.ending == Ending::AfterLaunchOf(caller.thread) && self.is_launched_by(caller);
-        self.is_due() || (self.placement().is_some() && was_last)
+        self.is_due() || self.has_last_match_from(caller)
+    }
+
+    /// Whether the range is open, and its last match is in the work that `caller` has counted and is launching.
+    pub fn has_last_match_from(&self, caller: Caller) -> bool {
+        self.placement().is_some() && self.ending == Ending::AfterLaunchOf(caller.thread) && self.is_launched_by(caller)
+    }
+
+    /// Whether this is a range of the selector of `cursor`, and its last match is still to come.
+    pub fn awaits_a_match_of(&self, cursor: &Cursor) -> bool {
+        std::ptr::eq(self.start.cursor, cursor) && self.ending == Ending::NotYet
     }
 
     /// Whether the range opens at the launch that `caller` is about to make.

@@ -136,7 +136,7 @@ pub fn no_result(why: NoResult) -> String {
         NoResult::NoWorkCounted => "holds no GPU work by ncu's counters, although a kernel was launched in it".into(),
         NoResult::MissingFromNcu => "has no result from ncu".into(),
         NoResult::InsideAGraph => {
-            "cannot be told apart from its graph's other kernels under --replay kernel; turn graphs off".into()
+            "holds a whole CUDA graph, whose kernels cannot be told apart under --replay kernel".into()
         }
     }
 }
