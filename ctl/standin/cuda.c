@@ -324,6 +324,7 @@ struct event {
     CUcontext context;
     long lifetime;
     int destroyed, keeps_time, may_be_captured;
+    struct position latest;
     /* If it was last recorded in a capture, these are the capture's graph and what the event stands for there. */
     CUgraph capture;
     struct frontier frontier;
@@ -356,6 +357,7 @@ static const struct kernel event_kernel = {"event", stamp, 0};
 static void enqueue_record(CUstream stream, struct event *event) {
     event->pending++;
     append(stream, &event_kernel, event);
+    event->latest = (struct position){stream, stream->enqueued};
 }
 
 /* Like the real thing, it ruins any capture in the context. */
@@ -394,14 +396,13 @@ static void await_event(void *parameter) {
     advance_to(event->time);
 }
 
-static const struct kernel wait_kernel = {"wait", await_event, 0};
-
 int cuStreamWaitEvent(CUstream stream, struct event *event, unsigned flags) {
+    static const struct kernel wait = {"wait", await_event, 0};
     must_be_alive(event);
     ON_STREAM(if (event->capture) join_capture(stream, event);
               else if (stream->capture && event->may_be_captured && flags == EXTERNAL) capture_event(stream, event, 1);
               else if (stream->capture || flags) abort();
-              else standin_trace("wait for event"), append(stream, &wait_kernel, event));
+              else standin_trace("wait for event"), append(stream, &wait, event));
 }
 
 int cuLaunchHostFunc(CUstream stream, void (*function)(void *), void *data) {

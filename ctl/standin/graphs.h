@@ -242,21 +242,20 @@ static void await_position(void *parameter) {
     free(position);
 }
 
-/* Makes `stream` wait for the latest launch of `executable`, if that was on another stream. */
-static void follow_latest_launch(CUgraph executable, CUstream stream) {
+static void follow(CUstream stream, struct position earlier) {
     static const struct kernel wait = {"wait", await_position, 0};
-    if (!executable->launched.stream || executable->launched.stream == stream) return;
+    if (!earlier.stream || earlier.stream == stream) return;
     struct position *position = malloc(sizeof *position);
-    *position = executable->launched;
+    *position = earlier;
     append(stream, &wait, position);
 }
 
-int cuGraphUpload(CUgraph executable, CUstream stream) { ON_STREAM(follow_latest_launch(executable, stream)); }
+int cuGraphUpload(CUgraph executable, CUstream stream) { ON_STREAM(follow(stream, executable->launched)); }
 
 static void enqueue_nodes(CUgraph graph, CUstream stream, unsigned correlation, unsigned *kernels) {
     for (CUgraphNode node = graph->first; node; node = node->next) {
         if (node->type == CHILD_NODE) enqueue_nodes(node->child, stream, correlation, kernels);
-        if (node->type == WAIT_NODE && node->event->pending) append(stream, &wait_kernel, node->event);
+        if (node->type == WAIT_NODE) follow(stream, node->event->latest);
         if (node->type == RECORD_NODE) enqueue_record(stream, node->event);
         if (node->type == KERNEL_NODE && !node->is_disabled) enqueue(stream, node->launch, "cuGraphLaunch", correlation, ++*kernels);
     }
@@ -267,7 +266,7 @@ static int replay(CUgraph executable, CUstream stream) {
     ON_STREAM(if (stream->capture) {
         capture_node(stream, (struct node){.type = CHILD_NODE, .child = copy_of(executable)});
     } else {
-        follow_latest_launch(executable, stream);
+        follow(stream, executable->launched);
         enqueue_nodes(executable, stream, correlation, &kernels);
         executable->launched = (struct position){stream, stream->enqueued};
     });
