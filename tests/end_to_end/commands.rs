@@ -52,7 +52,7 @@ fn report_prints_the_latest_run_in_each_format() {
     let report = sandbox.rangeshim("report --format json").json();
     let expected = json!({
         "label": "recv 8B float32 peer=0 comm=0 #0 rank=1", "rank": 1, "opened_by": "call", "op": "recv", "size": 8, "dtype": "float32",
-        "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "graph": false, "closed": true,
+        "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "graph": false, "in_graph": false, "closed": true,
         "launches": 1, "kernels": [{"name": "ncclDevKernel_SendRecv_standin", "launches": 1}], "metrics": [],
         "passes": null, "ncu_report": null, "notes": [], "flags": ["first_use"], "range_ns": null,
         "kernel_ns": null, "size_min": 8, "size_max": 8, "figures": [], "findings": [], "rates": [], "link": null, "members": "0-1", "group": null, "world": null, "algorithm": null, "protocol": null,

@@ -231,8 +231,9 @@ fn kernel_replay_keeps_nccl_out_and_warns_before_several_passes() {
     assert!(!done.err.contains("warning") && launches(&sandbox)[0].contains("--replay-mode kernel"));
     ncu(&sandbox, &[], &format!("--replay kernel --select kernel=* --metrics basic --dry-run {job}"))
         .said_once("restores GPU memory");
-    let in_a_graph = "--replay kernel --select kernel=gemm -- JOB capture kernel:gemm reduce endcapture replay";
-    ncu(&sandbox, &[], in_a_graph).failed_with("turn graphs off");
+    let in_a_graph =
+        "--replay kernel --select kernel=gemm,whole_graph -- JOB capture kernel:gemm reduce endcapture replay";
+    ncu(&sandbox, &[], in_a_graph).failed_with("holds a whole CUDA graph");
 }
 
 #[test]

@@ -100,14 +100,15 @@ fn words(steps: &[Step]) -> String {
 /// The calls that go to the GPU together.
 fn launches(steps: &[Step]) -> Vec<&[Call]> {
     let mut graph = &[][..];
-    let launches = steps.iter().filter_map(|step| match step {
-        Step::Call { call, .. } => Some(std::slice::from_ref(call)),
-        Step::Group { calls, .. } => Some(&calls[..]),
+    let launches = steps.iter().flat_map(|step| match step {
+        Step::Call { call, .. } => vec![std::slice::from_ref(call)],
+        Step::Group { calls, .. } => vec![&calls[..]],
         Step::Capture(calls) => {
             graph = calls;
-            None
+            Vec::new()
         }
-        Step::Replay => Some(graph),
+        // A graph is cut wherever a range starts or ends, so its calls behave as if they were made one by one.
+        Step::Replay => graph.chunks(1).collect(),
     });
     launches.collect()
 }

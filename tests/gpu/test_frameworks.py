@@ -10,7 +10,7 @@ TORCH_CLIENTS = [
     ("ddp", "op=allreduce,size=100KiB,skip=1", "allreduce 100KiB", "ncclDevKernel_AllReduce"),
     ("batched", "op=recv,size=12000,skip=1", "recv 12000B", "ncclDevKernel_SendRecv"),
     ("non_blocking", "op=allreduce,size=20000,skip=1", "allreduce 20000B", "ncclDevKernel_AllReduce"),
-    ("graph", "op=allreduce,size=28000,skip=2", "whole graph with allreduce 28000B", "ncclDevKernel_AllReduce"),
+    ("graph", "op=allreduce,size=28000,skip=2", "allreduce 28000B", "ncclDevKernel_AllReduce"),
     ("triton_kernel", "kernel=double*,skip=1", "kernel double_it", "double_it"),
     ("own_markers", "app", "app", "ncclDevKernel_AllReduce"),
 ]
@@ -28,7 +28,7 @@ def torch_ranges(tmp_path_factory):
 def test_pytorch(torch_ranges, label, kernel):
     (range_,) = [each for each in torch_ranges if each["label"].startswith(label)]
     assert_holds(range_, kernel)
-    assert range_["closed"] and len(range_["notes"]) == range_["graph"]
+    assert range_["closed"] and not range_["notes"]
 
 
 def test_accelerate_launch(bench):

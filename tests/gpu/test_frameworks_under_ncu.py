@@ -26,7 +26,7 @@ def test_mpirun_and_one_of_nccls_kernels_by_name(bench):
 
 
 def test_a_graph_replay_the_jobs_own_markers_and_a_non_blocking_communicator(bench):
-    select = "op=allreduce,size=28000,skip=2;app;op=allreduce,size=20000,skip=1"
+    select = "op=allreduce,size=28000,skip=2,whole_graph;app;op=allreduce,size=20000,skip=1"
     job = torchrun("torch_clients.py", "graph", "own_markers", "non_blocking")
     ranges = bench.profile("--select", select, job=job)["ranges"]
     assert [(range_["opened_by"], range_["graph"]) for range_ in ranges] == [
