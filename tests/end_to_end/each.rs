@@ -93,7 +93,8 @@ fn batches_that_begin_alike_get_a_row_each_and_are_counted_as_launches() {
             |at| order.map(|it| format!("( allreduce:100 allreduce:{} ) reduce", [10, length(at)][it])).join(" ");
         assert_eq!(read("", &step), json!([[2, 1, 440], [2, 1, null]]));
     }
-    assert_eq!(read("capture allreduce:100*6 endcapture", &|_| "replay".into()), json!([[6, null, 2400]]));
+    // A graph with a memory node is measured whole.
+    assert_eq!(read("capture allocate allreduce:100*6 endcapture", &|_| "replay".into()), json!([[6, null, 2400]]));
 }
 
 #[test]
