@@ -217,6 +217,28 @@ fn counters_take_their_passes_at_the_nodes_of_one_replay_and_judge_them_as_calls
 }
 
 #[test]
+fn a_pass_in_a_graph_awaits_no_peer_and_all_ranks_can_take_one_at_the_same_node() {
+    for (ranks, expected) in [("0", json!([[1, 2]])), ("all", json!([[1, 2], [1, 2]]))] {
+        let flags = format!("--select reduce,skip=1 --ranks {ranks} {TWO}");
+        let report = counters(&with_cupti(), &[], &format!("{flags} -- JOB {LAYERS} replay")).succeeded().json();
+        assert_eq!(occurrences(&report), expected);
+        // A peer that replays its graph whole never says that it has arrived, and a wait for that lasts a second.
+        let pauses = report["ranges"][0]["counters"]["pass_pauses_ns"].as_array().unwrap();
+        assert!(pauses.iter().any(|pause| pause.as_u64().unwrap() < 1_000_000_000), "{pauses:?}");
+    }
+}
+
+#[test]
+fn each_passes_over_only_the_calls_that_cannot_be_cut_out() {
+    let graph = branches("reduce", "gather").replace("kernel:z", "allreduce");
+    let done = counters(&with_cupti(), &[], &format!("--each {TWO} -- JOB {graph} replay*60"));
+    assert!(done.err.contains("cannot be cut out of its CUDA graph, because a parallel branch"), "{}", done.err);
+    let report = done.json();
+    let measured = report["ranges"].as_array().unwrap().iter().filter(|range| range["passes"] == 2);
+    assert_eq!(Vec::from_iter(measured.map(|range| &range["op"])), ["allreduce"]);
+}
+
+#[test]
 fn each_gives_the_calls_of_a_graph_their_own_rows() {
     let graph = "capture allreduce:100 kernel:a allgather:64 kernel:b allreduce:100 ( reduce gather ) endcapture";
     let sandbox = with_cupti();

@@ -4,6 +4,7 @@ import json
 import shutil
 import statistics
 import subprocess
+from pathlib import Path
 
 import pytest
 from conftest import JOBS, Bench, assert_holds, line, losses, metric, torchrun
@@ -42,8 +43,8 @@ def assert_same_as_without_a_graph(ranges, count):
     print("instructions:", counts, "kernel times:", [range_["kernel_ns"] for range_ in ranges])
     eager, captured, compiled = (statistics.median(counts[at : at + count]) for at in range(0, len(counts), count))
     assert captured == pytest.approx(eager, rel=0.02) and compiled == pytest.approx(eager, rel=0.02)
-    script, number = line("graph_nodes.py", "scatter")
-    assert f"{script}:{number}" in json.dumps(ranges[count]["sites"])
+    (site,) = ranges[count]["sites"]
+    assert (Path(site["file"]).name, site["line"]) == line("graph_nodes.py", "scatter")
 
 
 def test_results_are_the_same_after_200_replays_in_pieces_and_the_group_still_ends(bench, plain_results):
@@ -68,6 +69,13 @@ def test_counters_of_a_node_are_those_of_the_call_without_a_graph(bench, plain_r
 def test_ncu_counts_a_node_as_it_does_the_call_without_a_graph(bench):
     select = ";".join(middle_calls(FEW_STEPS, 3))
     assert_same_as_without_a_graph(bench.profile("--select", select, job=job_of(FEW_STEPS), timeout=100)["ranges"], 3)
+
+
+def test_each_gives_every_call_of_a_graph_its_row(bench):
+    flags = ["--each", "--metrics", INSTRUCTIONS, "--stop-after", "--format", "json"]
+    ranges = json.loads(bench.rangeshim("counters", *flags, "--", *torchrun("graphed.py", 100)).stdout)["ranges"]
+    rows = sorted((each["op"], each["launches"], each["counters"]["per_step"], each["in_graph"]) for each in ranges)
+    assert rows == [("allgather", 1, 1, True), ("allreduce", 1, 1, True)]
 
 
 @pytest.fixture(scope="module")

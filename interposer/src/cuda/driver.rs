@@ -110,7 +110,8 @@ macro_rules! functions {
                 }
             }
 
-            $(fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
+            $(#[allow(clippy::too_many_arguments, reason = "the C function has them")]
+            fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
                 // SAFETY: the driver writes its results through Rust references. Each stream or context that we pass is
                 // live: either the job's current call is using it, or we stop using it when the job destroys it (see
                 // `sources::streams` and `sources::contexts`). The same holds for graphs (see `sources::executables`).

@@ -49,6 +49,9 @@ pub fn as_our_own<T>(driver: &Driver, work: impl FnOnce() -> T) -> T {
 
 /// Notes that the job has made `executable` from `graph`.
 pub fn instantiated(graphs: &Graphs, executable: Executable, graph: Graph) -> Option<()> {
+    // An earlier executable may have had this handle, and have ended with its context. Its copy must never be launched
+    // in place of this one.
+    forget(executable);
     graphs.instantiate(executable.0, graph.0);
     let process = Process::existing()?;
     let graph_driver = GraphDriver::get()?;

@@ -1,7 +1,9 @@
 //! Decides whether a graph's replay is made in pieces. That must be known before its first call is counted, because a
 //! whole graph is one batch. So this looks ahead at which of the graph's calls and kernels a range will start.
 
-use rangeshim_protocol::{Call, Exchange};
+use std::collections::HashMap;
+
+use rangeshim_protocol::{Call, Exchange, KernelName};
 
 use super::targets::Targets;
 use crate::cuda::driver::{Driver, Stream};
@@ -102,6 +104,12 @@ fn starts_of(rank: &Rank, plan: &Plan, cursor: &Cursor, matches: &[usize]) -> Ve
 /// Returns, for each selector, the index in `units` of each of its matches in one replay. Nothing is counted.
 fn matches_of(plan: &'static Plan, nodes: &[GraphNode], units: &[Unit]) -> Vec<Vec<usize>> {
     let mut found = vec![Vec::new(); plan.cursors.len()];
+    // A graph has thousands of kernels under a few names, and trying a glob is slow.
+    let mut by_name = HashMap::new();
+    let mut matches_of_kernel = |name: &KernelName| {
+        let try_all = || plan.selectors_where(|selector| selector.matches_kernel(name));
+        *by_name.entry(std::ptr::from_ref(name)).or_insert_with(try_all)
+    };
     for (at, unit) in units.iter().enumerate() {
         let as_call = |at: &usize| match nodes[*at] {
             GraphNode::Call(comm, call, origin) => Some((comm, call, origin)),
@@ -113,7 +121,7 @@ fn matches_of(plan: &'static Plan, nodes: &[GraphNode], units: &[Unit]) -> Vec<V
         }
         let of_calls = calls.iter().map(|(comm, call, origin)| plan.matches(comm, call, origin).0);
         let names = unit.kernels.iter().filter_map(|at| nodes[*at].kernel()).map(|kernel| kernel.name);
-        let of_kernels = names.map(|name| plan.selectors_where(|selector| selector.matches_kernel(name)));
+        let of_kernels = names.map(&mut matches_of_kernel);
         for cursor in of_calls.chain(of_kernels).flat_map(|matches| matches.cursors()) {
             found[cursor.index].push(at);
         }

@@ -12,6 +12,7 @@
 //! the job gets its whole replay.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
@@ -66,7 +67,7 @@ pub fn replay(
         result: CudaResult::SUCCESS,
     };
     guard::contain(|| {
-        ranges::close_if_due(rank, whole.thread, std::time::Duration::ZERO);
+        ranges::close_if_due(rank, whole.thread, Duration::ZERO);
         let counter = Counter::new(whole.thread, whole.stream);
         (0..units.len()).for_each(|at| replay.take_unit(&counter, at));
     });

@@ -39,15 +39,10 @@ pub fn replay(executable: Executable, stream: Stream, forward: impl FnOnce() -> 
         probes::answer(thread, stream);
         // `nodes` are the calls and kernels that we saw being captured into this graph.
         let nodes = guard::contain(|| graphs::table()?.nodes(executable.0)).flatten();
-        // A launch on a stream that is being captured runs nothing, and makes this graph a child of the new one.
-        if guard::contain(|| capture::records(stream)) == Some(true) {
-            let as_children = nodes.iter().flat_map(|nodes| nodes.iter()).map(|node| node.moved(|_| None));
-            let forward = || tracing::around_launch(stream, Launched::Other, 0, forward);
-            return graphs::on_success(forward, || graphs::add(stream, as_children));
-        }
+        let is_captured = guard::contain(|| capture::records(stream)) == Some(true);
         let shared = guard::contain(|| Process::existing()?.graphs.followed(executable.0)).flatten();
         let mut followed = shared.as_ref().map(|shared| shared.lock());
-        if let Some(followed) = &mut followed {
+        if !is_captured && let Some(followed) = &mut followed {
             guard::contain(|| executables::wait_for_pieces(followed, stream));
         }
         // We do not know what a graph holds unless we saw it being captured, and the job may have built it node by
@@ -58,6 +53,10 @@ pub fn replay(executable: Executable, stream: Stream, forward: impl FnOnce() -> 
                 thread.in_driver.during(forward)
             });
         };
+        // A launch on a stream that is being captured runs nothing, and makes this graph a child of the new one.
+        if is_captured {
+            return graphs::on_success(forward, || graphs::add(stream, nodes.iter().map(|node| node.moved(|_| None))));
+        }
         let whole = WholeGraph { thread, nodes: &nodes, stream };
         // Nothing is counted inside an open NCCL group, since the graph's calls would be mixed up with the group's,
         // which launch only at `ncclGroupEnd`.
