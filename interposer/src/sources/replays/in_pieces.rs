@@ -17,9 +17,9 @@ use std::time::Duration;
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
 
-use super::WholeGraph;
 use super::counting::Counter;
 use super::targets::Targets;
+use super::whole::WholeGraph;
 use crate::backends::tracing;
 use crate::base::thread::BatchRanks;
 use crate::base::{guard, profilers, wait};

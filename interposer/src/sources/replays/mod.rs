@@ -6,23 +6,20 @@ mod counting;
 mod forecast;
 mod in_pieces;
 mod targets;
+mod whole;
 
-use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
 
 use self::counting::Counter;
 use self::forecast::Manner;
+use self::whole::{WholeGraph, warn_of_whole_graph};
 use crate::backends::tracing;
-use crate::base::thread::{BatchRanks, Thread};
-use crate::base::{guard, profilers, switches};
-use crate::cuda::driver::{CudaResult, Grid, Stream};
+use crate::base::thread::Thread;
+use crate::base::{guard, switches};
+use crate::cuda::driver::{CudaResult, Stream};
 use crate::cuda::graph_driver::Executable;
-use crate::pieces::obstacle::Obstacle;
-use crate::ranges;
 use crate::sources::{executables, graphs, probes};
-use crate::state::backend::NcclWork;
-use crate::state::graphs::GraphNode;
-use crate::state::process::{self, Process};
+use crate::state::process::Process;
 use crate::sync::capture;
 
 /// In limiting the size of a trace, a graph whose capture we did not see counts as this many kernels.
@@ -78,41 +75,4 @@ pub fn replay(executable: Executable, stream: Stream, forward: impl FnOnce() -> 
         }
         whole.launch(batch, forward)
     })
-}
-
-/// The job's own launch of a graph whose calls and kernels we know.
-#[derive(Clone, Copy)]
-struct WholeGraph<'a> {
-    thread: &'a Thread,
-    nodes: &'a [GraphNode],
-    stream: Stream,
-}
-
-impl WholeGraph<'_> {
-    /// Launches the graph. Profiler ranges that start at one of its calls or kernels open before the launch, and those
-    /// that end at one close after it. `batch` has the ranks with work in the graph, or is `None` if it was not counted.
-    fn launch(self, batch: Option<BatchRanks>, forward: impl FnOnce() -> CudaResult) -> CudaResult {
-        let WholeGraph { thread, nodes, stream } = self;
-        let names = nodes.iter().filter_map(GraphNode::kernel).map(|kernel| kernel.name);
-        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
-        ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
-            let has_nccl = switches::tracing() && names.clone().any(|name| name.communicates());
-            let launched = if has_nccl { Launched::NcclGraph } else { Launched::Other };
-            let forward = || tracing::around_launch(stream, launched, nodes.len(), forward);
-            let launch = || graphs::on_success(forward, || ranges::record_kernels(names, stream));
-            ranges::around_kernel(thread, stream, Grid::default(), work, launch)
-        })
-    }
-}
-
-/// Tells the user why each range that starts or ends in the graph which `thread` has just counted holds all of it.
-fn warn_of_whole_graph(thread: &Thread, batch: BatchRanks, obstacle: Obstacle) {
-    let caller = thread.as_caller();
-    for rank in process::ranks_in(batch).filter(|rank| rank.range.is_engaged() && !profilers::under_nsys()) {
-        let Some(range) = rank.range.active() else { continue };
-        let selector = range.start.cursor.selector;
-        if !selector.whole_graph && (range.is_picked_by(caller) || range.has_last_match_from(caller)) {
-            rank.warn(format!("a range of `{selector}` holds a whole CUDA graph, because {}", obstacle.explanation()));
-        }
-    }
 }
