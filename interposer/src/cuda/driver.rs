@@ -127,8 +127,8 @@ pub(super) use functions;
 
 /// Runs `look_up` on the `dlopen` handle of the CUDA driver, if the job has loaded it.
 ///
-/// The driver is opened by the name `libcuda.so.1`, as the job opens it. Nsight Compute answers such a `dlopen` with its
-/// own library, and would not see calls to a `cuProfilerStart` that was taken straight from the driver's file.
+/// The driver is opened by the name `libcuda.so.1`, as the job opens it. Nsight Compute answers such a `dlopen` with
+/// its own library, and would not see calls to a `cuProfilerStart` that was taken straight from the driver's file.
 pub(super) fn with_loaded_driver<T>(look_up: impl FnOnce(*mut c_void) -> T) -> Option<T> {
     forks::without_forks(|| {
         // SAFETY: the name is a C string, and with RTLD_NOLOAD nothing is loaded.

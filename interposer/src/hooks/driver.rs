@@ -240,7 +240,8 @@ define_hooks! {
     };
 }
 
-/// Forwards a call that gives one `node` of `executable` the `new` parameters, and repeats it on our copy of that graph.
+/// Forwards a call that gives one `node` of `executable` the `new` parameters, and repeats it on our copy of that
+/// graph.
 ///
 /// # Safety
 /// `new` must be the struct, or the event, of this `kind` that `forward` passes to the driver.

@@ -1,4 +1,5 @@
-//! Our copy of the graph from which one of the job's executable graphs was made, and the pieces that we have cut from it.
+//! Our copy of the graph from which one of the job's executable graphs was made, and the pieces that we have cut from
+//! it.
 //!
 //! A copy holds the same resources as the job's executable does, such as NCCL's plans, and NCCL does not end a
 //! communicator while any graph holds those. So it must be [destroyed](GraphCopy::destroy) with that executable.
@@ -26,8 +27,9 @@ pub struct GraphCopy {
     disabled: HashSet<usize>,
     /// This is made for the first replay that may be cut.
     study: Option<Result<Study, Obstacle>>,
-    /// Each node is in one of these, which make a replay if they are launched in this order. The list is empty until the
-    /// first cut. Later cuts divide its pieces further, so a replay that is cut as an earlier one was costs nothing more.
+    /// Each node is in one of these, which make a replay if they are launched in this order. The list is empty until
+    /// the first cut. Later cuts divide its pieces further, so a replay that is cut as an earlier one was costs nothing
+    /// more.
     pieces: Vec<Piece>,
 }
 
@@ -163,9 +165,9 @@ impl GraphCopy {
         &self.pieces
     }
 
-    /// Divides and orders the pieces so that each of the safe `cuts`, of which each includes the one before, lies between
-    /// two pieces. Pieces that come before all the cuts already keep their places. After an error nothing has changed,
-    /// so a replay that has begun can always be finished.
+    /// Divides and orders the pieces so that each of the safe `cuts`, of which each includes the one before, lies
+    /// between two pieces. Pieces that come before all the cuts already keep their places. After an error nothing has
+    /// changed, so a replay that has begun can always be finished.
     pub fn cut(&mut self, cuts: &[&NodeSet]) -> Result<(), Failure> {
         let cuts_before = |node: &usize| cuts.iter().filter(|before| !before[*node]).count();
         let mut made = Vec::new();

@@ -105,8 +105,8 @@ pub fn mirror(graphs: &Graphs, executable: Executable, change: impl FnOnce(&mut 
     });
 }
 
-/// Makes a launch on `stream` wait for the pieces of its graph's previous replay, if that was in pieces. CUDA orders the
-/// launches of one executable graph whatever their streams, but does not know that our pieces stood for one.
+/// Makes a launch on `stream` wait for the pieces of its graph's previous replay, if that was in pieces. CUDA orders
+/// the launches of one executable graph whatever their streams, but does not know that our pieces stood for one.
 pub fn wait_for_pieces(followed: &mut Followed, stream: Stream) {
     if let Some((end, driver)) = followed.end_of_pieces.take().zip(Driver::get()) {
         as_our_own(driver, || {

@@ -1,5 +1,5 @@
-//! Updates our table of the calls and kernels in each CUDA graph, as graphs are captured, cloned, changed and destroyed.
-//! [`executables`](super::executables) follows what is instantiated from them.
+//! Updates our table of the calls and kernels in each CUDA graph, as graphs are captured, cloned, changed and
+//! destroyed. [`executables`](super::executables) follows what is instantiated from them.
 
 use rangeshim_protocol::{Call, KernelName};
 
@@ -20,9 +20,9 @@ pub fn table() -> Option<&'static Graphs> {
     if switches::observing() { Some(&Process::existing()?.graphs) } else { None }
 }
 
-/// Whether a graph that is made now may have to be replayed in pieces: the process's only rank has a selector that still
-/// asks for that, or a policy file may give it one. Under Nsight Systems graphs stay whole, since a trace shows each kernel
-/// anyway, and a cut would distort it.
+/// Whether a graph that is made now may have to be replayed in pieces: the process's only rank has a selector that
+/// still asks for that, or a policy file may give it one. Under Nsight Systems graphs stay whole, since a trace shows
+/// each kernel anyway, and a cut would distort it.
 pub fn may_be_cut(process: &Process) -> bool {
     let is_asked = |rank: &Rank| {
         let plan = rank.plan();

@@ -134,8 +134,8 @@ impl Graphs {
         }
     }
 
-    /// Adds the calls and kernels of the graph `from` to the graph `to`, which is its clone or has it as a child. `twin`
-    /// gives the node of `to` for a node of `from`.
+    /// Adds the calls and kernels of the graph `from` to the graph `to`, which is its clone or has it as a child.
+    /// `twin` gives the node of `to` for a node of `from`.
     pub fn add_all(&self, to: usize, from: usize, twin: impl Fn(Node) -> Option<Node>) {
         if let Some(nodes) = self.nodes(from) {
             // `twin` calls the driver, so it must not run under the table's lock.

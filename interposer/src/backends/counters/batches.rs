@@ -19,9 +19,9 @@ struct StepBatch {
     is_fixed: bool,
 }
 
-/// The batches of one training step, each of which is one ungrouped NCCL call or one group. Whole replays of CUDA graphs
-/// and all-to-alls made of sends and receives are not recognised here: the rank's journal does not show where a graph
-/// ends, and such an all-to-all appears as one operation in place of its calls.
+/// The batches of one training step, each of which is one ungrouped NCCL call or one group. Whole replays of CUDA
+/// graphs and all-to-alls made of sends and receives are not recognised here: the rank's journal does not show where a
+/// graph ends, and such an all-to-all appears as one operation in place of its calls.
 #[derive(Default)]
 pub struct StepBatches(Vec<StepBatch>);
 

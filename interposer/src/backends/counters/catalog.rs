@@ -156,8 +156,8 @@ impl Catalog {
             return Some(batches);
         }
         // The launch being measured was not found among the training step's launches. Either the step never makes the
-        // selected call, and the count is 0, or the launch is a whole CUDA graph or an all-to-all of sends and receives,
-        // which `self.batches` cannot recognise. Calls and launches are then equal in number only for such an
+        // selected call, and the count is 0, or the launch is a whole CUDA graph or an all-to-all of sends and
+        // receives, which `self.batches` cannot recognise. Calls and launches are then equal in number only for such an
         // all-to-all, or a call that is launched by itself.
         (selected_calls == 0 || pattern.first.is_one_operation()).then_some(selected_calls)
     }

@@ -187,9 +187,9 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// Notes that the collective has been cut out of a CUDA graph, and that this rank has now reached it. Only the ranks
-    /// that take a pass there cut their graphs, and no other can tell when it arrives. So nobody is awaited: the others
-    /// get their head start, and those that are starting their counters by then launch together with this rank.
+    /// Notes that the collective has been cut out of a CUDA graph, and that this rank has now reached it. Only the
+    /// ranks that take a pass there cut their graphs, and no other can tell when it arrives. So nobody is awaited: the
+    /// others get their head start, and those that are starting their counters by then launch together with this rank.
     pub fn meet_inside_a_graph(&mut self) {
         self.is_in_graph = true;
         self.is_patient = false;

@@ -1,15 +1,15 @@
 //! Replays a CUDA graph in pieces, so that a profiler range holds just its selected calls or kernels.
 //!
-//! The graph's units are counted one by one, as if the job were launching them. Nothing is launched until a range starts
-//! or ends, and the graph is cut only there:
+//! The graph's units are counted one by one, as if the job were launching them. Nothing is launched until a range
+//! starts or ends, and the graph is cut only there:
 //!
 //! ```text
 //! counted    gemm  allreduce  gemm  allreduce (due)                          gemm
 //! launched                          {gemm allreduce gemm} [ {allreduce} ]          {gemm}
 //! ```
 //!
-//! All pieces go on the stream that the job has named. They exist before the first is launched, so whatever fails later,
-//! the job gets its whole replay.
+//! All pieces go on the stream that the job has named. They exist before the first is launched, so whatever fails
+//! later, the job gets its whole replay.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -179,7 +179,8 @@ impl Replay<'_> {
         self.refusal.map_or(Ok(()), Err)
     }
 
-    /// Before the first piece, gives the pieces the place in the order of the job's work that its own launch would have.
+    /// Before the first piece, gives the pieces the place in the order of the job's work that its own launch would
+    /// have.
     fn begin(&mut self) -> Result<(), Refusal> {
         if self.end.is_some() {
             return Ok(());
@@ -219,7 +220,8 @@ impl Replay<'_> {
         Err(is_busy)
     }
 
-    /// Returns the pieces that have yet to be launched and come before `cut`, or before the graph's end if that is `None`.
+    /// Returns the pieces that have yet to be launched and come before `cut`, or before the graph's end if that is
+    /// `None`.
     fn pieces_up_to(&self, cut: Option<&NodeSet>) -> &[Piece] {
         let rest = &self.copy.pieces()[self.pieces_launched..];
         &rest[..rest.iter().take_while(|piece| cut.is_none_or(|cut| cut[piece.nodes[0]])).count()]
@@ -241,8 +243,8 @@ impl Replay<'_> {
         self.whole.thread.take_batch()
     }
 
-    /// Launches the pieces up to `cut` as the job's own batch would be: an open range counts them, and closes after them
-    /// if they hold its last match.
+    /// Launches the pieces up to `cut` as the job's own batch would be: an open range counts them, and closes after
+    /// them if they hold its last match.
     fn launch_as_batch(&mut self, cut: Option<&NodeSet>) -> CudaResult {
         ranges::around_batch(self.whole.thread, self.take_batch(), Flags::IN_GRAPH, || self.launch(cut))
     }

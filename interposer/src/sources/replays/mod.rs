@@ -1,6 +1,6 @@
 //! Handles the replay of a CUDA graph. Captured calls and kernels are counted at each replay, and not at their capture
-//! (rule 5). A replay in which a profiler range starts or ends is made [in pieces](in_pieces) if that is safe. Any other
-//! is the job's own launch of the whole graph.
+//! (rule 5). A replay in which a profiler range starts or ends is made [in pieces](in_pieces) if that is safe. Any
+//! other is the job's own launch of the whole graph.
 
 mod counting;
 mod forecast;

@@ -24,7 +24,8 @@ pub struct WholeGraph<'a> {
 
 impl WholeGraph<'_> {
     /// Launches the graph. Profiler ranges that start at one of its calls or kernels open before the launch, and those
-    /// that end at one close after it. `batch` has the ranks with work in the graph, or is `None` if it was not counted.
+    /// that end at one close after it. `batch` has the ranks with work in the graph, or is `None` if it was not
+    /// counted.
     pub fn launch(self, batch: Option<BatchRanks>, forward: impl FnOnce() -> CudaResult) -> CudaResult {
         let WholeGraph { thread, nodes, stream } = self;
         let names = nodes.iter().filter_map(GraphNode::kernel).map(|kernel| kernel.name);

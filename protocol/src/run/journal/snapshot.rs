@@ -299,7 +299,8 @@ impl Flags {
     pub const FIRST_USE: Flags = Flags(64);
     /// The profiler range also holds NCCL kernels of another rank, which shares this rank's process and CUDA context.
     pub const SIBLINGS: Flags = Flags(128);
-    /// The range begins inside a CUDA graph, which was replayed in pieces so that the range holds only what was selected.
+    /// The range begins inside a CUDA graph, which was replayed in pieces so that the range holds only what was
+    /// selected.
     pub const IN_GRAPH: Flags = Flags(256);
 
     pub fn with(self, flag: Flags) -> Flags {
