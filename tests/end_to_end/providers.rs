@@ -31,6 +31,7 @@ fn only_a_selector_with_a_provider_counts_them() {
         sandbox.job(&format!("select={select}"), "allreduce custom custom:1024 allreduce").said_nothing();
         assert_eq!(timeline(&sandbox), expected, "{select}");
     }
+    sandbox.job("select=kernel=cross*,compute dir=run", "custom").said_once("would hang under kernel replay");
     sandbox.job("select=gather dir=run", "custom").said_once("Only a selector with provider= matches");
     sandbox.job("select=provider=torch", "allreduce").said_once("--comm-kernel names one");
 }

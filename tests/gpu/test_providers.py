@@ -1,9 +1,10 @@
 """Kernels that wait for peers and are not NCCL's: PyTorch's symmetric all-reduce, and one that is in no table."""
 
 import json
+import sys
 
 import pytest
-from conftest import assert_measured, line, torchrun
+from conftest import JOBS, assert_measured, from_wheels, line, torchrun
 
 with_and_without_a_graph = pytest.mark.parametrize("form", [[], ["--graph"]], ids=["eager", "graph"])
 OWN = "add_the_peers_part"
@@ -78,6 +79,11 @@ def test_copies_between_barriers_are_communication(bench):
     report = explained(bench, of=job("--kernel", "barriers"))
     assert "barrier" in [each["op"] for each in report["timings"]]
     assert all(rank["copies_ns"] < 50_000 for rank in report["step"]["ranks"])
+
+
+def test_a_collective_on_copy_engines_is_timed_and_names_its_straggler(bench, overlapping):
+    report = explained(bench, "--cupti", from_wheels("*/lib/libcupti.so*"), of=[sys.executable, JOBS / "copy_engines.py", "300"])
+    assert stragglers(report) == [1] and report["timings"][0]["kernels"] == ["(copy engines)"]
 
 
 def test_an_unknown_kernel_that_waits_gets_no_wrong_verdict(bench):

@@ -217,13 +217,13 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
     for rank in process::all_ranks().filter(|rank| rank.range.is_engaged()) {
         let now = journal::now();
         let context = context_of(driver, stream);
-        let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
-        let is_kernel_of_sibling = is_nccl && is_stream_of_sibling(rank, stream);
+        let communicates = names.clone().into_iter().any(KernelName::communicates);
+        let is_kernel_of_sibling = communicates && is_stream_of_sibling(rank, stream);
         // While GPU counters are collected, a collective's kernels from ranks that share a GPU are held back until all
         // have been launched. Count this launch. The result is true if it was the last, and so has released those
         // kernels to start together.
         let start_together =
-            is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
+            communicates && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
         rank.update_range(|slot| {
             let Some(range) = slot.active() else { return };
             let Some(placement) = range.placement().filter(|placement| Some(placement.context) == context) else {

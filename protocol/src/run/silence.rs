@@ -33,6 +33,9 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         } else if progress.matches == 0 {
             let seen = match &selector.target {
                 Target::Calls => why_no_call_matched(journal, selector),
+                Target::Kernels { any, .. } if selector.is_compute_only && names_communication(journal, any) => {
+                    "the kernels that it names wait for peers, and would hang under kernel replay".into()
+                }
                 Target::Kernels { any, .. } => kernels_seen(journal, &any[0]),
                 Target::App => "the job never called cudaProfilerStart or cuProfilerStart".into(),
             };
@@ -49,6 +52,12 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         });
     }
     reasons
+}
+
+/// Whether one of `globs` matches a kernel of another provider that the rank has launched.
+fn names_communication(journal: &Snapshot, globs: &[String]) -> bool {
+    let mut kernels = journal.implied_comms.iter().filter_map(|comm| comm.name.as_deref()).map(KernelName::new);
+    kernels.any(|kernel| globs.iter().any(|glob| kernel.matches(glob)))
 }
 
 /// Explains a `kernel=` selector whose `glob` matched nothing. It suggests a kernel of the rank whose name contains the

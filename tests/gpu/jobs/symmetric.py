@@ -1,4 +1,4 @@
-"""Decoding as inference servers do it: each layer's all-reduce is a kernel that spins for its peer, and is not NCCL's."""
+"""Decoding as inference servers do it: each layer's all-reduce spins for its peer, and is not NCCL's."""
 
 import argparse
 import os

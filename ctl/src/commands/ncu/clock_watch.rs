@@ -72,7 +72,7 @@ impl ClockWatch<'_> {
 fn may_open_a_range(journal: &Snapshot, here: &Machine) -> bool {
     // A rank may not know its global rank number, and so whether `--ranks` chooses it for profiling, until it has made
     // an NCCL call on a communicator of several ranks.
-    let has_made_a_call = journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());
+    let has_made_a_call = journal.all_comms().any(|comm| comm.nranks != 1 && comm.latest.is_some());
     let may_be_chosen = journal.chosen || !has_made_a_call;
     may_be_chosen && here.is_running(&journal.process()) == Some(true)
 }

@@ -135,8 +135,8 @@ pub fn is_of_rank(found: &NodeJournal, rank: &Rank) -> bool {
 /// itself.
 pub fn neighbours(rank: &Rank) -> Vec<NodeJournal> {
     let mut all = rank.store.file().map(peers::journals_on_this_node).unwrap_or_default();
-    let own_comms = all.iter().filter(|found| is_of_rank(found, rank)).flat_map(|own| &own.journal.comms);
+    let own_comms = all.iter().filter(|found| is_of_rank(found, rank)).flat_map(|own| own.journal.all_comms());
     let own_ids: HashSet<_> = own_comms.map(|comm| comm.id).collect();
-    all.retain(|neighbour| neighbour.journal.comms.iter().any(|comm| own_ids.contains(&comm.id)));
+    all.retain(|neighbour| neighbour.journal.all_comms().any(|comm| own_ids.contains(&comm.id)));
     all
 }

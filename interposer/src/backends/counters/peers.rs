@@ -157,7 +157,7 @@ fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
     let own_gpu = own_journal.first().and_then(|own| own.journal.gpu);
     let mut members = Vec::new();
     for NodeJournal { file: journal_path, journal } in other_journals {
-        if !journal.comms.iter().any(|comm| comm.id == comm_id) {
+        if !own_journal.iter().any(|own| own.journal.shares_comm(comm_id, &journal)) {
             continue;
         }
         let place = if journal.origin.pid == std::process::id() {

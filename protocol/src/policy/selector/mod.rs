@@ -56,7 +56,7 @@ pub struct Selector {
     /// Whether a range at a match inside a CUDA graph is to hold the graph's whole replay, and not the match alone.
     pub whole_graph: bool,
     /// Whether a `kernel=` selector leaves out the kernels that communicate.
-    is_compute_only: bool,
+    pub is_compute_only: bool,
 }
 
 const NCCL_ALONE: u32 = 1 << Provider::Nccl as u32;
