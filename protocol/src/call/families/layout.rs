@@ -14,7 +14,7 @@
 use std::iter::repeat_n;
 
 use super::declaration::Declaration;
-use super::{KernelArguments, LaunchFacts};
+use super::facts::{KernelArguments, LaunchFacts};
 use crate::call::dtype::Dtype;
 
 /// A greater number of ranks is taken for a misread argument.

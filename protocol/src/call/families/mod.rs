@@ -3,6 +3,7 @@
 //! `table.rs` lists the kernels. To add one, give it a row there, and an example in `examples.txt`.
 
 mod declaration;
+mod facts;
 mod layout;
 mod row;
 mod table;
@@ -11,8 +12,8 @@ mod tests;
 
 use self::declaration::Declaration;
 pub(super) use self::declaration::{qualified_name_of_mangled, without_static_prefix};
+pub use self::facts::{Computing, KernelArguments, LaunchFacts};
 use self::layout::Reader;
-use super::dtype::Dtype;
 use super::op::Op;
 use super::provider::Provider;
 use crate::text::spelling;
@@ -37,34 +38,6 @@ pub struct Family {
     pub computing: Computing,
     /// Set if the table says where this kernel has its size or its ranks, and the kernel's parameters fit that.
     reader: Option<Reader>,
-}
-
-/// How much a kernel computes besides communicating.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Computing {
-    Nothing,
-    /// It also does something cheap, such as a norm or a weighted sum.
-    Little,
-    /// Most of its time is compute, such as a whole GEMM.
-    Mostly,
-}
-
-/// The arguments of one kernel launch.
-pub trait KernelArguments {
-    /// Returns all bytes of the argument with this `index`, or `None` if there is none or the driver cannot tell.
-    fn bytes(&self, index: usize) -> Option<&[u8]>;
-}
-
-/// What a kernel's name and arguments tell of one launch. Whatever cannot be trusted is `None`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct LaunchFacts {
-    /// The size in bytes, as nccl-tests counts it.
-    pub size: Option<u64>,
-    pub dtype: Option<Dtype>,
-    /// How many ranks take part.
-    pub nranks: Option<u32>,
-    /// The launching rank's number among those.
-    pub member: Option<u32>,
 }
 
 impl Family {

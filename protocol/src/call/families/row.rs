@@ -1,7 +1,7 @@
 //! Defines a row of the table of kernels, and finds the row of a kernel.
 
-use super::Computing;
 use super::declaration::Declaration;
+use super::facts::Computing;
 use super::layout::Layout;
 use crate::call::op::Op;
 use crate::call::provider::Provider;

@@ -13,7 +13,7 @@
 //! | Only sets a peer's flag | `Signal` |
 //! | Waits for one peer, or for data that earlier kernels or copies have sent | `WaitSignal` |
 
-use super::Computing::{Little, Mostly, Nothing};
+use super::facts::Computing::{Little, Mostly, Nothing};
 use super::layout::Parameter::{self, Any, Int, Long, Pointer, Rest, Struct};
 use super::layout::Role::{Count, Member, Ranks, RowLength, Unused};
 use super::layout::TemplateParameter::{AndMore, ElementType, Others, RankCount};
