@@ -136,6 +136,7 @@ fn the_rank_that_they_wait_for_is_blamed_for_a_hang() {
 fn ranks_that_may_wait_in_an_unknown_kernel_are_not_blamed() {
     let script = "-n 4 customname:spin allreduce sync 0/await:never 1/await:never custom";
     assert_eq!(ended_for(script), json!([["stuck", [], [2, 3]]]));
+    assert_eq!(ended_for("customname:spin allreduce sync 0/exit:0 custom"), json!([["stuck", [], [1]]]));
 }
 
 #[test]

@@ -82,7 +82,8 @@ def test_copies_between_barriers_are_communication(bench):
 
 
 def test_a_collective_on_copy_engines_is_timed_and_names_its_straggler(bench, overlapping):
-    report = explained(bench, "--cupti", from_wheels("*/lib/libcupti.so*"), of=[sys.executable, JOBS / "copy_engines.py", "300"])
+    threads = [sys.executable, JOBS / "copy_engines.py", "300"]
+    report = explained(bench, "--cupti", from_wheels("*/lib/libcupti.so*"), of=threads)
     assert stragglers(report) == [1] and report["timings"][0]["kernels"] == ["(copy engines)"]
 
 

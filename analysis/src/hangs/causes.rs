@@ -310,8 +310,9 @@ impl<'a> Causes<'a> {
         // the hang. The few only seem to have got further: they may be held up at the same point, or have made one call
         // too many.
         let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
-        let is_free = |rank: &Rank| rank.is_at_rest() && rank.is_idle() && rank.life != Life::Exited;
-        let idle = Vec::from_iter(self.component.members().filter(|member| is_free(self.rank(*member))));
+        let is_free =
+            |member: &usize| stuck.binary_search(member).is_err() && self.waits.holding(*member).next().is_none();
+        let free = Vec::from_iter(self.component.members().filter(is_free));
         let mut culprits = Vec::new();
         if self.lack_a_peers_journal(&stuck) {
             // The stuck ranks may be waiting for a peer that has no journal file, so nobody is blamed.
@@ -323,9 +324,10 @@ impl<'a> Causes<'a> {
             // Only some ranks are held up, and all of those inside NCCL calls that do not return. They may be creating
             // a communicator that their journals do not show, so nobody is blamed.
             advice = StuckAdvice::UnseenCommunicator;
-        } else if !idle.is_empty() {
-            // A kernel that we do not know may wait for the idle ranks, which would make the stuck ones their victims.
-            advice = StuckAdvice::UnknownKernel { idle: self.component.ids(&idle) };
+        } else if !free.is_empty() {
+            // A kernel that we do not know may wait for the ranks that nothing holds up, and the stuck ones would then
+            // be their victims.
+            advice = StuckAdvice::UnknownKernel { free: self.component.ids(&free) };
         } else if stuck.len() < all && !is_a_waited_for_majority {
             // Only some ranks are held up, and all of those by GPU work that does not finish. Blame them, since their
             // GPUs or links are the likely fault.

@@ -142,8 +142,8 @@ pub struct Hop {
 /// What is left to suspect when ranks are stuck.
 #[derive(Clone, Debug, PartialEq)]
 pub enum StuckAdvice {
-    /// Suspect a kernel that is not known to communicate, and that waits for the ranks which are `idle`.
-    UnknownKernel { idle: Vec<RankId> },
+    /// Suspect a kernel that is not known to communicate, and that waits for the `free` ranks, which are held up by nothing.
+    UnknownKernel { free: Vec<RankId> },
     /// Suspect the network, a GPU or an endless kernel. No call is missing from any rank that we have a journal of.
     HardwareWithAllPresent,
     /// Suspect the network, a GPU or an endless kernel. Other ranks have gone further, and wait for the stuck ones.

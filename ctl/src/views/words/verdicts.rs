@@ -156,12 +156,10 @@ impl Speaker<'_> {
             StuckAdvice::HardwareWithAllPresent => {
                 format!("Stuck: {who}, although all that have a journal have come. {LOOK_FOR_A_FAULT}")
             }
-            StuckAdvice::UnknownKernel { idle } => format!(
-                "Stuck: {who}, while {} {} idle. A kernel that rangeshim does not know may be waiting for {}; name it \
-                 with --comm-kernel to find out. Or else a GPU has a fault, or a kernel never ends.",
-                self.ranks(idle),
-                if idle.len() == 1 { "is" } else { "are" },
-                if idle.len() == 1 { "that rank" } else { "those ranks" },
+            StuckAdvice::UnknownKernel { free } => format!(
+                "Stuck: {who}. A kernel there may be waiting for {}, which nothing holds up; if rangeshim does not know \
+                 that kernel, name it with --comm-kernel. Or else a GPU has a fault, or a kernel never ends.",
+                self.ranks(free)
             ),
             StuckAdvice::Hardware => format!("Stuck: {who}. {LOOK_FOR_A_FAULT}"),
             StuckAdvice::UnseenPeer => {
