@@ -212,8 +212,9 @@ pub fn count_or_capture(comm: &'static Comm, call: Call, stream: Stream, origin:
         let process = comm.rank.process;
         rank.journal().count_captured();
         // When the graph is replayed, the call has no call stack of its own. So the stack is read now, at capture, if
-        // the journal or a selector may want it later.
-        let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
+        // the journal or a selector may want it later, also that of a policy which has yet to be set.
+        let may_need_site =
+            process.settings.sites || process.settings.policy_file.is_some() || rank.plan().policy.asks_anything();
         let stack = if may_need_site { process.stacks.current() } else { None };
         graphs::add_call(stream, comm, call, CallOrigin { is_replayed: true, stack, ..origin });
     } else {
