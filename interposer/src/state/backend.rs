@@ -243,7 +243,11 @@ pub struct KernelLaunch {
 #[derive(Clone, Copy)]
 pub enum NcclWork {
     Kernel(&'static KernelName),
-    Graph { kernels: u32 },
+    /// `handle` is that of the executable graph.
+    Graph {
+        kernels: u32,
+        handle: usize,
+    },
 }
 
 /// What has happened, or is about to, that may oblige a measuring back end to free its resources.

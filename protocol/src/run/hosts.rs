@@ -64,12 +64,15 @@ pub struct HostState {
     /// Set if the stack is that of the first launch since the previous sample. A native thread's stack can be read only
     /// by the thread itself.
     pub is_stack_of_a_launch: bool,
+    /// Whether the rank has captured a call into a CUDA graph since the previous sample.
+    pub has_captured: bool,
 }
 
 const GPU_IDLE: u8 = 1;
 const GPU_BUSY: u8 = 2;
 const LAUNCHING: u8 = 4;
 const STACK_OF_A_LAUNCH: u8 = 8;
+const CAPTURED: u8 = 16;
 
 impl From<(i64, u32, u8)> for HostSample {
     fn from((microseconds, stack, bits): (i64, u32, u8)) -> HostSample {
@@ -77,6 +80,7 @@ impl From<(i64, u32, u8)> for HostSample {
             is_gpu_idle: (bits & (GPU_IDLE | GPU_BUSY) != 0).then_some(bits & GPU_IDLE != 0),
             is_launching: bits & LAUNCHING != 0,
             is_stack_of_a_launch: bits & STACK_OF_A_LAUNCH != 0,
+            has_captured: bits & CAPTURED != 0,
         };
         HostSample { time: microseconds.saturating_mul(1000), stack, state }
     }
@@ -89,6 +93,7 @@ impl From<HostSample> for (i64, u32, u8) {
             (GPU_BUSY, state.is_gpu_idle == Some(false)),
             (LAUNCHING, state.is_launching),
             (STACK_OF_A_LAUNCH, state.is_stack_of_a_launch),
+            (CAPTURED, state.has_captured),
         ];
         (time / 1000, stack, bits.into_iter().filter(|(_, is_set)| *is_set).map(|(bit, _)| bit).sum())
     }
@@ -201,7 +206,7 @@ mod tests {
             let mut expected = Vec::new();
             for (at, (numbers, is_gpu_idle, ends_a_line)) in samples.iter().enumerate() {
                 let frames = Vec::from_iter(numbers.iter().copied().map(frame));
-                let state = HostState { is_gpu_idle: *is_gpu_idle, is_launching: at % 2 == 0, is_stack_of_a_launch: at % 3 == 0 };
+                let state = HostState { is_gpu_idle: *is_gpu_idle, is_launching: at % 2 == 0, is_stack_of_a_launch: at % 3 == 0, has_captured: at % 5 == 0 };
                 writer.add(at as i64 * 1000, &Vec::from_iter(&frames), state);
                 expected.push((at as i64 * 1000, frames, state));
                 if *ends_a_line || at + 1 == samples.len() {

@@ -136,6 +136,10 @@ impl Sample {
         self.extra.as_ref()?.launch
     }
 
+    pub fn graph(&self) -> Option<u32> {
+        self.extra.as_ref()?.graph
+    }
+
     pub fn transfers(&self) -> &[TransferEnds] {
         self.extra.as_ref().map_or(&[], |extra| &extra.transfers)
     }
@@ -164,6 +168,10 @@ pub struct Extra {
     /// Set on the first launch of a [burst](BURST): for about how long before it the host timed no calls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rested_ns: Option<u64>,
+    /// Which executable CUDA graph was replayed. `rangeshim explain` numbers a rank's graphs in the order of their first
+    /// replays.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub graph: Option<u32>,
     /// Set in file format 2 if no CUDA events timed the launch. The sample's `time` is then 0, and only the launch's
     /// kernels in the CUPTI trace tell the real time.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

@@ -12,6 +12,8 @@ use crate::state::backend::{NcclWork, SeenHost};
 /// This many kinds of launch are remembered; kinds differ in such things as the call, the kernel and the call site. The
 /// line that describes any further kind is written again before each of its measured times.
 const MOST_KINDS: usize = 4096;
+/// This many CUDA graphs are told apart. A server may have a piece of graph for each of 100 layers and 50 sizes.
+const MOST_GRAPHS: usize = 1 << 14;
 
 pub struct RequestLines {
     request: Request,
@@ -23,6 +25,8 @@ pub struct RequestLines {
     /// Each kind of launch that a line of the file already describes, and the number by which later lines refer to it.
     kinds: HashMap<LaunchKind, u32>,
     kinds_described: u32,
+    /// The [number](Extra::graph) of each executable CUDA graph that has been replayed, by its handle.
+    graphs: HashMap<usize, u32>,
     host: HostWriter,
     /// The latest second in which a launch was enqueued, and the least [lead](Extra::lead) that was written in it.
     least_lead: Option<(i64, i64)>,
@@ -44,6 +48,7 @@ impl RequestLines {
             unwritten: Vec::new(),
             kinds: HashMap::new(),
             kinds_described: 0,
+            graphs: HashMap::new(),
             host: HostWriter::default(),
             least_lead: None,
         }
@@ -80,7 +85,11 @@ impl RequestLines {
             extra.first_size = if calls.count > 1 { calls.call.size } else { None };
             extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
         }
-        if self.request.kind == Some(RequestKind::Explain)
+        let is_of_explain = self.request.kind == Some(RequestKind::Explain);
+        if is_of_explain && let NcclWork::Graph { handle, .. } = launched.work {
+            sample.extra.get_or_insert_default().graph = self.number_of_graph(handle);
+        }
+        if is_of_explain
             && launched.keeps_time
             && let Some(lead) = self.lead_to_write(start, launched.enqueued)
         {
@@ -90,6 +99,14 @@ impl RequestLines {
             sample.extra.get_or_insert_default().rested_ns = launched.rested_ns;
         }
         times::append(&sample, &mut self.unwritten);
+    }
+
+    fn number_of_graph(&mut self, handle: usize) -> Option<u32> {
+        let known = self.graphs.len();
+        if known < MOST_GRAPHS {
+            self.graphs.entry(handle).or_insert(known as u32);
+        }
+        self.graphs.get(&handle).copied()
     }
 
     /// The [lead](Extra::lead) of a launch that began at `start`, if it is clearly the least so far in its second.
@@ -137,7 +154,7 @@ impl RequestLines {
 fn kind_of(calls: &BatchCalls, launched: Option<&BatchLaunch>) -> LaunchKind {
     let (kernel, graph_kernels) = match launched.map(|it| it.work) {
         Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),
-        Some(NcclWork::Graph { kernels }) => (String::new(), Some(kernels)),
+        Some(NcclWork::Graph { kernels, .. }) => (String::new(), Some(kernels)),
         None => (String::new(), None),
     };
     LaunchKind {

@@ -6,6 +6,7 @@
 //! 2. waits for half a millisecond, and so learns whether the host is launching now;
 //! 3. reads each rank's Python stack, and asks the driver whether the rank's own streams are idle.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -55,6 +56,8 @@ impl Drop for Sampler {
 fn run(process: &Process, request: Request, must_stop: &AtomicBool) {
     let mut stacks = StackSampler::default();
     let random = RandomState::new();
+    // How many calls each rank had captured into CUDA graphs at its previous sample, by the rank's slot.
+    let mut captured_calls = BTreeMap::new();
     switches::set_only_nccl_has_launched(true);
     for number in 0u64.. {
         // The times between samples vary by up to a half, so that the samples cannot keep step with the job.
@@ -66,7 +69,11 @@ fn run(process: &Process, request: Request, must_stop: &AtomicBool) {
         switches::set_probed(true);
         std::thread::sleep(LAUNCH_WAIT);
         let is_launching = !switches::is_probed();
-        process.ranks().for_each(|rank| sample(rank, request, &mut stacks, is_launching));
+        for rank in process.ranks() {
+            let captured = rank.journal().captured_calls();
+            let has_captured = captured_calls.insert(rank.slot, captured).is_some_and(|earlier| earlier != captured);
+            sample(rank, request, &mut stacks, HostState { is_launching, has_captured, ..HostState::default() });
+        }
     }
     switches::set_probed(false);
     switches::set_only_nccl_has_launched(false);
@@ -100,7 +107,8 @@ fn is_gpu_idle(rank: &Rank) -> Option<bool> {
     }
 }
 
-fn sample(rank: &Rank, request: Request, stacks: &mut StackSampler, is_launching: bool) {
+/// Takes a sample of `rank`. `known` is the part of its state that the caller has found out.
+fn sample(rank: &Rank, request: Request, stacks: &mut StackSampler, known: HostState) {
     let launchers = &rank.launchers;
     let time = clock::now();
     let native_stack = launchers.native_stack.lock().take();
@@ -109,6 +117,6 @@ fn sample(rank: &Rank, request: Request, stacks: &mut StackSampler, is_launching
         None => stacks.sample(&launchers.busy_threads()),
     };
     let is_gpu_idle = is_gpu_idle(rank);
-    let state = HostState { is_gpu_idle, is_launching, is_stack_of_a_launch: native_stack.is_some() };
+    let state = HostState { is_gpu_idle, is_stack_of_a_launch: native_stack.is_some(), ..known };
     rank.backends.gpu_progress.add_host_sample(request, &SeenHost { time, frames: &frames, state });
 }

@@ -267,7 +267,7 @@ impl Replay<'_> {
             outcome.map_or_else(CudaResult, |()| CudaResult::SUCCESS)
         };
         let traced = || tracing::around_launch(stream, Launched::Other, kernels.len(), launch_all);
-        let work = NcclWork::Graph { kernels: kernels.len() as u32 };
+        let work = NcclWork::Graph { kernels: kernels.len() as u32, handle: self.whole.handle };
         let grid = joint_grid(&Vec::from_iter(kernels.iter().map(|(_, grid)| *grid)));
         self.result = ranges::around_kernel(thread, stream, grid, Some(work), traced);
         if self.result.is_success() {

@@ -54,7 +54,7 @@ pub fn replay(executable: Executable, stream: Stream, forward: impl FnOnce() -> 
         if is_captured {
             return graphs::on_success(forward, || graphs::add(stream, nodes.iter().map(|node| node.moved(|_| None))));
         }
-        let whole = WholeGraph { thread, nodes: &nodes, stream };
+        let whole = WholeGraph { thread, nodes: &nodes, stream, handle: executable.0 };
         // Nothing is counted inside an open NCCL group, since the graph's calls would be mixed up with the group's,
         // which launch only at `ncclGroupEnd`.
         if thread.group_depth.get() != 0 {

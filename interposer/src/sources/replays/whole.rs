@@ -20,6 +20,8 @@ pub struct WholeGraph<'a> {
     pub thread: &'a Thread,
     pub nodes: &'a [GraphNode],
     pub stream: Stream,
+    /// The handle of the job's executable graph.
+    pub handle: usize,
 }
 
 impl WholeGraph<'_> {
@@ -27,9 +29,9 @@ impl WholeGraph<'_> {
     /// that end at one close after it. `batch` has the ranks with work in the graph, or is `None` if it was not
     /// counted.
     pub fn launch(self, batch: Option<BatchRanks>, forward: impl FnOnce() -> CudaResult) -> CudaResult {
-        let WholeGraph { thread, nodes, stream } = self;
+        let WholeGraph { thread, nodes, stream, handle } = self;
         let names = nodes.iter().filter_map(GraphNode::kernel).map(|kernel| kernel.name);
-        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
+        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32, handle });
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
             let has_nccl = switches::tracing() && names.clone().any(|name| name.communicates());
             let launched = if has_nccl { Launched::NcclGraph } else { Launched::Other };

@@ -152,6 +152,11 @@ impl Journal {
         self.header.captured.fetch_add(1, Relaxed);
     }
 
+    /// How many calls the rank has captured into CUDA graphs so far.
+    pub fn captured_calls(&self) -> u64 {
+        self.header.captured.load(Relaxed)
+    }
+
     /// Records a profiler range as open, and returns the index by which other methods name it. Once the table of ranges
     /// is full, the index lies beyond it, and the range is only counted.
     ///
