@@ -100,6 +100,11 @@ extern "C" fn at_exit() {
     });
 }
 
+/// How many calls the ranks of `process` have made.
+fn calls_of(process: &Process) -> u64 {
+    process.ranks().map(|rank| rank.journal().logged_calls()).sum()
+}
+
 /// One process's progress with one request to explain the job.
 struct Explainer {
     process: &'static Process,
@@ -163,7 +168,7 @@ impl Explainer {
             part: None,
             last_joined: 0,
             schedule,
-            last_progress: (now, 0),
+            last_progress: (now, calls_of(process)),
             sampler: Some(Sampler::start(process, request)),
         })
     }
@@ -233,7 +238,7 @@ impl Explainer {
     /// Tells all processes of the next stage of the fixed schedule, if that is due. They poll once in each `interval`.
     fn follow_schedule(&mut self, interval: Duration) {
         let Some(schedule) = &mut self.schedule else { return };
-        let calls = self.process.ranks().map(|rank| rank.journal().logged_calls()).sum();
+        let calls = calls_of(self.process);
         let (then, calls_then) = std::mem::replace(&mut self.last_progress, (Instant::now(), calls));
         let is_tracing = self.part.as_ref().is_none_or(WindowPart::has_begun);
         let progress = Progress {

@@ -6,7 +6,8 @@
 //! ```
 //!
 //! A job that is explained from its start is watched for 5 s more before it is traced, and the time in which it makes
-//! no NCCL calls, as while it compiles, does not count.
+//! no calls, as while it compiles, does not count. A running job may be a server without requests. So its watch begins at
+//! its next call, and its trace waits for a moment with calls.
 
 use std::time::Duration;
 
@@ -15,6 +16,8 @@ use rangeshim_protocol::trace::{SPARE_STEPS, State};
 const START_UP: Duration = Duration::from_secs(5);
 /// A starting job's time counts for this long after each of its NCCL calls.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
+/// A running job that makes no call at all is waited for this long before its watch begins.
+const LONGEST_WAIT_FOR_A_CALL: Duration = Duration::from_secs(600);
 /// The trace begins after one part in this many of the watch.
 const PARTS_BEFORE_THE_TRACE: u32 = 10;
 /// A trace lasts this long, or for this many kernels, for each step that it is to hold.
@@ -29,6 +32,8 @@ pub struct Schedule {
     watched: Duration,
     traced: Duration,
     silence: Duration,
+    /// For how long the job has made no call since the request, until it has made one.
+    before_first_call: Option<Duration>,
 }
 
 /// What a process has done since its schedule last heard from it.
@@ -50,6 +55,7 @@ impl Schedule {
             watched: Duration::ZERO,
             traced: Duration::ZERO,
             silence: LONGEST_SILENCE,
+            before_first_call: Some(Duration::ZERO),
         }
     }
 
@@ -64,11 +70,17 @@ impl Schedule {
                 self.traced >= self.steps * TRACE_FOR_A_STEP || kernels >= self.steps as usize * KERNELS_FOR_A_STEP;
             return (is_full && self.traced >= shortest_trace).then_some(State::Closed);
         }
-        if !self.is_from_start || self.silence < LONGEST_SILENCE {
+        self.before_first_call =
+            self.before_first_call.filter(|_| !progress.has_made_calls).map(|it| it + progress.elapsed);
+        let has_begun = self.before_first_call.is_none_or(|waited| waited > LONGEST_WAIT_FOR_A_CALL);
+        let does_time_count = if self.is_from_start { self.silence < LONGEST_SILENCE } else { has_begun };
+        if does_time_count {
             self.watched += progress.elapsed;
         }
         match state {
-            None if self.watched >= self.trace_after => Some(State::Open),
+            None if self.watched >= if progress.has_made_calls { self.trace_after } else { self.end_after } => {
+                Some(State::Open)
+            }
             Some(State::Closed) if self.watched >= self.end_after => Some(State::Last),
             _ => None,
         }
@@ -98,9 +110,15 @@ mod tests {
     }
 
     #[test]
-    fn a_running_job_is_watched_for_the_whole_time_beside_its_trace_whatever_it_does() {
+    fn a_running_job_is_watched_for_the_whole_time_beside_its_trace() {
         assert_eq!(seconds(false, 10, |_| true), [2, 8, 26]);
-        assert_eq!(seconds(false, 0, |_| false), [2, 8, 26]);
+    }
+
+    #[test]
+    fn an_idle_server_is_watched_and_traced_once_it_has_requests_and_a_silent_job_in_the_end() {
+        assert_eq!(seconds(false, 10, |second| second > 100), [102, 108, 126]);
+        assert_eq!(seconds(false, 10, |second| second == 1 || second >= 10), [10, 16, 26]);
+        assert_eq!(seconds(false, 0, |_| false), [620, 626, 627]);
     }
 
     #[test]
