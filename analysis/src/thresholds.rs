@@ -129,12 +129,62 @@ pub const FEWEST_STEPS_WITH_WARM_UP: usize = 6;
 pub const MOST_WARM_UP_STEPS: usize = 3;
 pub const WARM_UP_STEP_RATIO: f64 = 3.0;
 
+// Servers
+
+/// A job's start-up is over once it has replayed one graph more often than this, or all graphs together
+/// [`MOST_WARM_UP_REPLAYS`] times. A warm-up replays each of some 50 graphs a few times at most.
+pub const MOST_WARM_UP_REPLAYS_OF_A_GRAPH: usize = 8;
+pub const MOST_WARM_UP_REPLAYS: usize = 512;
+/// Between the calls of a graph's warm-up and its replay, a job makes at most this many others, such as the gathering of
+/// the logits and a barrier.
+pub const MOST_CALLS_AFTER_A_WARM_UP: usize = 3;
+/// The first sample of a host after some moment comes within this time.
+pub const LATEST_SAMPLE_NS: i64 = 16_000_000;
+/// A server replays the same graph again at once in at least this share of its replays, however much its load varies.
+pub const LEAST_REPEATED_SHARE: f64 = 0.05;
+/// A graph that is replayed twice in a row holds a whole pass through the model if it has over one part in this many of
+/// the calls of the largest graph. A draft model's graph has fewer.
+pub const WHOLE_GRAPH_PART: u32 = 4;
+/// A job serves only if one of its steps moves this many times the bytes of another with the same calls. A training job's
+/// steps move the same gradients, whatever their batches.
+pub const LEAST_BATCH_RATIO: f64 = 1.5;
+/// A job that spends over this share of its time on other communication than that of passes through its model, as when it
+/// also trains, is no server.
+pub const MOST_OTHER_WORK_SHARE: f64 = 0.2;
+/// A gap between a server's steps counts as time without requests if it lasts this long, and [`IDLE_GAP_RATIO`] times as
+/// long as usual. In a shorter one its host may be preparing a prompt, and has too few samples to tell.
+pub const SHORTEST_IDLE_NS: i64 = 20_000_000;
+pub const IDLE_GAP_RATIO: i64 = 3;
+/// A server waits for requests at each line that holds this share of the samples before its prompts. Some poll in a loop
+/// of many lines.
+pub const LEAST_IDLE_LINE_SHARE: f64 = 0.02;
+/// Until a server has made this many steps, each time without requests counts towards the length of the watch for
+/// [`LONGEST_COUNTED_IDLE_NS`] at most. Its own test request at start-up takes fewer steps.
+pub const FEWEST_SERVED_STEPS: usize = 64;
+pub const LONGEST_COUNTED_IDLE_NS: i64 = 2_000_000_000;
+/// A host waits for its peers if it has more samples in their collectives than another, by this many standard errors.
+pub const HOST_WAIT_STANDARD_ERRORS: f64 = 4.0;
+
+// Kernels that wait for peers, and are not known to
+
+/// A launch is evidence, for waiting or against, only if it took this many times as long on one rank as on another. Equal
+/// work on two GPUs differs by less.
+pub const LEAST_WAITING_KERNEL_RATIO: f64 = 1.5;
+/// Two launches end together if their ends are this share of the time between their starts apart, or less.
+pub const END_SLACK_SHARE: f64 = 0.2;
+/// On a shared GPU, a kernel that waits sees its peer only in its next turn, so the ends are up to this many time slices
+/// of each other process further apart.
+pub const TURNS_BETWEEN_ENDS: f64 = 1.5;
+/// A kernel waits only if it has been seen to in this many launches. Kernels of random lengths end together in one or two by
+/// chance.
+pub const FEWEST_WAITS_IN_A_KERNEL: usize = 3;
+
 // Causes
 
 /// `explain` leaves traced steps out of its causes, since tracing slows them, unless it has seen fewer untraced steps
 /// than this.
 pub const FEWEST_UNTRACED_STEPS: u64 = 6;
-/// If CUDA graphs that were timed whole take this share of a rank's time, only the trace can tell where it goes.
+/// If CUDA graphs that were timed whole take this share of a rank's time, a late rank cannot be found without a trace.
 pub const MOST_GRAPH_SHARE: f64 = 0.2;
 /// Tracing was measured to add up to this much of the host's time to each kernel.
 pub const TRACING_COST_NS: f64 = 10_000.0;

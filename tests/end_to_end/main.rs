@@ -46,6 +46,7 @@ mod real_runs;
 mod requests;
 mod secrets;
 mod seeded_hangs;
+mod servers;
 mod several_gpus;
 mod shared_directory;
 mod signals;

@@ -37,6 +37,27 @@ pub enum Purpose {
     Generation,
 }
 
+/// What a host waits for, by the innermost frame of its stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum HostWait {
+    /// It is in a collective of `torch.distributed`. That blocks the host if the back end is Gloo.
+    Peers,
+    /// It waits for an event, a queue or a socket, in Python's standard library.
+    Input,
+}
+
+impl HostWait {
+    fn of(frame: Frame<&str>) -> Option<HostWait> {
+        match (frame.file.rsplit('/').next()?, frame.function) {
+            ("distributed_c10d.py", _) => Some(HostWait::Peers),
+            ("threading.py", "wait") | ("selectors.py", "select") | ("queue.py" | "queues.py", "get") => {
+                Some(HostWait::Input)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// The frames of one stack that decide its line, as indices.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 struct TellingFrames {
@@ -44,6 +65,7 @@ struct TellingFrames {
     inside: Option<(u32, Owner)>,
     data_loader: Option<DataLoaderUse>,
     purpose: Option<Purpose>,
+    wait: Option<HostWait>,
 }
 
 impl TellingFrames {
@@ -55,6 +77,7 @@ impl TellingFrames {
         } else if owner != Owner::Interpreter && self.inside.is_none_or(|(_, best)| owner >= best) {
             self.inside = Some((index, owner));
         }
+        self.wait = HostWait::of(frame);
         // PyTorch's DataLoader and torchdata's have these names in common.
         match frame.function {
             "_next_data" if frame.file.ends_with("dataloader.py") => self.data_loader = Some(DataLoaderUse::Loading),
@@ -99,9 +122,13 @@ impl<'a> LineFinder<'a> {
         self.of_stacks.get(stack as usize)?.purpose
     }
 
+    pub fn wait_of(&self, stack: u32) -> Option<HostWait> {
+        self.of_stacks.get(stack as usize)?.wait
+    }
+
     /// The index in `lines` of the line of the stack with this number, if it has any frame.
     pub fn line_of(&mut self, stack: u32) -> Option<u32> {
-        let mut frames = *self.of_stacks.get(stack as usize)?;
+        let mut frames = TellingFrames { wait: None, ..*self.of_stacks.get(stack as usize)? };
         let is_native = self.record.frame(frames.site?.0)?.line.is_none();
         if is_native {
             // Which native frame tells most depends on the whole stack, so each stack has an entry of its own.

@@ -5,7 +5,7 @@ use std::ops::{AddAssign, Range};
 use rangeshim_protocol::hosts::{self, HostRecord, HostSample};
 use rangeshim_timeline::median;
 
-use super::host_lines::{HostLine, LineFinder, Purpose};
+use super::host_lines::{HostLine, HostWait, LineFinder, Purpose};
 use crate::thresholds::{FEWEST_HOST_SAMPLES, LEAST_SAMPLED_SHARE};
 
 pub const INTERVAL_NS: f64 = hosts::INTERVAL.as_nanos() as f64;
@@ -18,6 +18,7 @@ pub fn samples_within<'a>(samples: &'a [HostSample], during: &Range<i64>) -> &'a
 
 #[derive(Clone, Copy)]
 pub struct SampledMoment {
+    time: i64,
     /// An index into [`RankSamples::lines`].
     pub line: Option<u32>,
     /// The index into [`RankSamples::lines`] of the outermost line on the sample's stack that the rank runs only in its
@@ -27,6 +28,10 @@ pub struct SampledMoment {
     pub is_idle: Option<bool>,
     pub is_launching: bool,
     pub purpose: Option<Purpose>,
+    /// Whether a CUDA graph was running that was timed whole.
+    is_in_a_replay: bool,
+    /// Whether the host was in a collective and launched nothing, as in one of Gloo's.
+    is_awaiting_peers: bool,
 }
 
 #[derive(Default)]
@@ -69,15 +74,46 @@ impl RankSamples {
         for span in spans {
             let first = moments.len() as u32;
             moments.extend(within(span).map(|it| SampledMoment {
+                time: it.time,
                 line: finder.line_of(it.stack),
                 occasional_line: occasional.get(it.stack as usize).and_then(|part| finder.line_of((*part)?)),
                 is_idle: if is_communicating(it.time) { None } else { it.state.is_gpu_idle },
                 is_launching: it.state.is_launching,
                 purpose: finder.purpose_of(it.stack),
+                is_in_a_replay: false,
+                is_awaiting_peers: finder.wait_of(it.stack) == Some(HostWait::Peers) && !it.state.is_launching,
             }));
             of_spans.push(first..moments.len() as u32);
         }
         RankSamples { lines: finder.lines, moments, of_spans }
+    }
+
+    pub fn mark_replays(&mut self, is_replaying: impl Fn(i64) -> bool) {
+        self.moments.iter_mut().for_each(|moment| moment.is_in_a_replay = is_replaying(moment.time));
+    }
+
+    /// Takes samples during replays out of the rank's own time. `share` gives, for the index of a span, how much of its
+    /// replays is communication. When that ran is not known, so the samples are picked evenly.
+    pub fn count_replays_as_communication(&mut self, share: impl Fn(usize) -> f64) {
+        let mut owed = 0.5;
+        for (span, places) in self.of_spans.iter().enumerate() {
+            let moments = &mut self.moments[places.start as usize..places.end as usize];
+            for moment in moments.iter_mut().filter(|moment| moment.is_in_a_replay) {
+                owed += share(span);
+                if owed >= 1.0 {
+                    owed -= 1.0;
+                    moment.is_idle = None;
+                }
+            }
+        }
+    }
+
+    /// Takes the samples in the host's collectives out of the rank's own time, in each span in which it `has_waited`.
+    pub fn count_host_waits_as_communication(&mut self, has_waited: impl Fn(usize) -> bool) {
+        for (_, places) in self.of_spans.iter().enumerate().filter(|(span, _)| has_waited(*span)) {
+            let moments = &mut self.moments[places.start as usize..places.end as usize];
+            moments.iter_mut().filter(|moment| moment.is_awaiting_peers).for_each(|moment| moment.is_idle = None);
+        }
     }
 
     pub fn in_span(&self, span: usize) -> &[SampledMoment] {
@@ -92,6 +128,7 @@ impl RankSamples {
                 own: moment.is_idle.is_some().into(),
                 idle: (moment.is_idle == Some(true)).into(),
                 launching: moment.is_launching.into(),
+                awaiting_peers: (moment.is_awaiting_peers && moment.is_idle == Some(true)).into(),
             };
         }
         counts
@@ -105,6 +142,8 @@ pub struct SampleCounts {
     own: u64,
     idle: u64,
     launching: u64,
+    /// The samples in which the host waited in a collective, and its GPU was idle.
+    pub awaiting_peers: u64,
 }
 
 impl AddAssign for SampleCounts {
@@ -113,6 +152,7 @@ impl AddAssign for SampleCounts {
         self.own += other.own;
         self.idle += other.idle;
         self.launching += other.launching;
+        self.awaiting_peers += other.awaiting_peers;
     }
 }
 
@@ -123,6 +163,11 @@ impl SampleCounts {
         let is_enough =
             self.own >= FEWEST_HOST_SAMPLES && self.own as f64 * INTERVAL_NS >= LEAST_SAMPLED_SHARE * own_ns;
         is_enough.then(|| self.idle as f64 / self.own as f64)
+    }
+
+    /// The share of all these samples that so many of them are.
+    pub fn share_of(self, samples: f64) -> f64 {
+        samples / self.all.max(1) as f64
     }
 
     /// Estimates how long the host spent launching kernels in the `time_ns` over which these samples were taken.

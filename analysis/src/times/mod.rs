@@ -14,6 +14,7 @@ mod graph_calls;
 mod hidden;
 mod host_lines;
 mod host_samples;
+mod host_waits;
 mod joins;
 mod kernels;
 mod overview;
@@ -21,6 +22,7 @@ mod parts;
 mod phases;
 mod picture;
 mod progress;
+mod replays;
 mod sends;
 mod source;
 mod spans;
@@ -32,9 +34,11 @@ mod tests;
 mod timed;
 mod timings;
 mod traced;
+mod unknown_waits;
 
 pub use self::causes::{
-    BlamedLine, Cause, CauseKind, PhaseKind, PhaseTimes, RankPauses, SlowCause, Straggler, Unexplained, Watch,
+    BlamedLine, Cause, CauseKind, GraphPhase, Idle, PhaseKind, PhaseTimes, RankPauses, SlowCause, Straggler,
+    Unexplained, Watch,
 };
 pub use self::host_lines::{DataLoaderUse, HostLine};
 pub use self::joins::Waiting;
@@ -48,3 +52,4 @@ pub use self::study::{CannotTell, NoStep, TimesGap, TimesResult, study};
 pub use self::timed::{Activity, Timed, TracedKernel};
 pub use self::timings::{Bandwidth, LateRank, RankTiming, Timing, TimingFlag};
 pub use self::traced::{Untraced, attach_trace};
+pub use self::unknown_waits::WaitingKernel;

@@ -29,6 +29,7 @@ use super::joins::Joins;
 use super::kernels::KernelTimes;
 use super::overview::Overview;
 use super::picture::{Lanes, Slice};
+use super::replays::RankReplays;
 use super::sends::AwaitedSends;
 use super::spans::{Stretch, Tracing};
 use super::timed::{Activity, Timed};
@@ -144,6 +145,7 @@ pub struct RankSteps {
     /// A timeline of all spans.
     pub whole_picture: Vec<Slice>,
     pub samples: RankSamples,
+    pub replays: RankReplays,
 }
 
 /// What one of NCCL's kernels is doing.

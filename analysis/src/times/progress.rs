@@ -9,7 +9,9 @@ use rangeshim_timeline::median;
 
 use super::cover::Cover;
 use super::phases::Rhythm;
+use super::phases::serving::Serving;
 use super::timed::Timed;
+use crate::thresholds::{FEWEST_SERVED_STEPS, LONGEST_COUNTED_IDLE_NS};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct WatchProgress {
@@ -23,6 +25,8 @@ pub struct WatchProgress {
     pub now: i64,
     /// The number of seconds since start-up in which the rank has made at least one launch.
     pub active_seconds: u64,
+    /// For how long the rank's host has been sampled since the end of its latest launch.
+    pub silent_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -38,31 +42,31 @@ pub struct SeenSteps {
     pub trains: bool,
     /// Whether the steps only hand data out, as loading a model does.
     pub may_be_loading: bool,
+    /// Whether the job is a server. These are then all its steps.
+    pub serves: bool,
 }
 
 impl WatchProgress {
     /// `mark` is an earlier value of [`WatchProgress::now`].
     pub fn of(timed: &Timed, mark: i64) -> WatchProgress {
-        let Rhythm { mut during, phases } = Rhythm::of(timed);
+        let Rhythm { mut during, phases, serving } = Rhythm::of(timed);
+        let last_launch = timed.extent(|_| true).map_or(0, |extent| extent.end);
+        let silent_ns = timed.host.samples.last().map_or(0, |it| it.time.saturating_sub(last_launch).max(0) as u64);
+        if let Some(serving) = serving {
+            return WatchProgress::of_a_server(timed, &serving, mark, silent_ns);
+        }
         // After so many calls the rank may be resting between bursts, and then only its host's samples show that time passes.
         if let Some(latest) = timed.host.samples.last().filter(|_| timed.samples.len() as u64 >= BURST / 4) {
             during.end = during.end.max(latest.time);
         }
         let disturbed = Cover::of(timed.disturbed.iter().cloned());
-        let length = |range: &Range<i64>| range.end.abs_diff(range.start);
         let all_steps = phases.iter().flat_map(|phase| &phase.steps);
         let in_steps = Cover::of(all_steps.chain(&timed.rests).chain(&timed.disturbed).cloned());
-        let steps = phases.first().map(|phase| {
-            let count = |holds: &dyn Fn(&Range<i64>) -> bool| phase.steps.iter().filter(|step| holds(step)).count();
-            SeenSteps {
-                step_ns: median(phase.steps.iter().map(length)).unwrap_or(0),
-                share: in_steps.within(&during) as f64 / length(&during).max(1) as f64,
-                untraced: count(&|step| disturbed.within(step) == 0),
-                traced: count(&|step| disturbed.within(step) == length(step)),
-                since_mark: count(&|step| step.start >= mark),
-                may_be_loading: matches!(phase.marker.0, Op::Broadcast | Op::Scatter),
-                trains: phases.iter().any(|phase| phase.trains),
-            }
+        let steps = phases.first().map(|phase| SeenSteps {
+            share: in_steps.within(&during) as f64 / length(&during).max(1) as f64,
+            may_be_loading: matches!(phase.marker.0, Op::Broadcast | Op::Scatter),
+            trains: phases.iter().any(|phase| phase.trains),
+            ..SeenSteps::counted(&phase.steps, &disturbed, mark)
         });
         let since_start_up = timed.samples.iter().filter(|sample| sample.start >= during.start);
         let mut seconds = Vec::from_iter(since_start_up.map(|sample| sample.start / 1_000_000_000));
@@ -74,6 +78,55 @@ impl WatchProgress {
             steps,
             now: during.end,
             active_seconds: seconds.len() as u64,
+            silent_ns,
         }
     }
+
+    /// A server that has had next to no requests is waited for, so its idle time hardly counts as watched until then.
+    fn of_a_server(timed: &Timed, serving: &Serving, mark: i64, silent_ns: u64) -> WatchProgress {
+        let steps = Vec::from_iter(serving.steps.iter().map(|step| step.during()));
+        let now = serving.during().end;
+        let counted_part = |(earlier, step): (usize, &Range<i64>)| {
+            let previous_end = serving.steps[earlier].since_previous.start;
+            let earliest = if earlier < FEWEST_SERVED_STEPS {
+                step.start.saturating_sub(LONGEST_COUNTED_IDLE_NS)
+            } else {
+                i64::MIN
+            };
+            previous_end.max(earliest)..step.end
+        };
+        let mut counted = Vec::from_iter(steps.iter().enumerate().map(counted_part));
+        if steps.len() >= FEWEST_SERVED_STEPS {
+            counted.push(now..now.saturating_add_unsigned(silent_ns));
+        }
+        // A window that no launch has followed yet reaches no further than the last launch in it.
+        let disturbed = Cover::of(timed.disturbed.iter().map(|during| during.start..during.end.min(now)));
+        let since_start_up_ns = counted.iter().map(length).fold(0, u64::saturating_add);
+        let disturbed_ns = counted.iter().map(|part| disturbed.within(part)).fold(0, u64::saturating_add);
+        WatchProgress {
+            since_start_up_ns,
+            untraced_ns: since_start_up_ns - disturbed_ns,
+            steps: Some(SeenSteps { share: 1.0, serves: true, ..SeenSteps::counted(&steps, &disturbed, mark) }),
+            now,
+            active_seconds: since_start_up_ns / 1_000_000_000,
+            silent_ns,
+        }
+    }
+}
+
+impl SeenSteps {
+    fn counted(steps: &[Range<i64>], disturbed: &Cover, mark: i64) -> SeenSteps {
+        let count = |holds: &dyn Fn(&Range<i64>) -> bool| steps.iter().filter(|step| holds(step)).count();
+        SeenSteps {
+            step_ns: median(steps.iter().map(length)).unwrap_or(0),
+            untraced: count(&|step| disturbed.within(step) == 0),
+            traced: count(&|step| disturbed.within(step) == length(step)),
+            since_mark: count(&|step| step.start >= mark),
+            ..SeenSteps::default()
+        }
+    }
+}
+
+fn length(range: &Range<i64>) -> u64 {
+    range.end.abs_diff(range.start)
 }

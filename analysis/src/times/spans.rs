@@ -14,10 +14,11 @@ use rangeshim_timeline::median;
 use super::clocks::TimeOrigin;
 use super::cover::Cover;
 use super::overview::Overview;
+use super::phases::serving::{self, Occupied, StepKind};
 use super::phases::{Phase, Rhythm};
 use super::timed::Timed;
 use crate::job::RankId;
-use crate::thresholds::{FEWEST_UNTRACED_STEPS, MOST_GRAPH_SHARE};
+use crate::thresholds::FEWEST_UNTRACED_STEPS;
 
 /// A long run's steps are put together into about this many spans at most. A job with many ranks gets fewer, which
 /// bounds the memory.
@@ -43,10 +44,16 @@ pub struct Span {
     pub steps: u64,
     /// The index of the steps' phase, or `None` for the time between two steps.
     pub phase: Option<usize>,
+    /// For a server's steps that are all of one kind, its index in [`Stretch::served`].
+    pub step_kind: Option<usize>,
     pub tracing: Tracing,
 }
 
 impl Span {
+    fn new(during: Range<i64>, phase: Option<usize>) -> Span {
+        Span { during, steps: 1, phase, step_kind: None, tracing: Tracing::Untraced }
+    }
+
     pub fn length_ns(&self) -> u64 {
         self.during.end.abs_diff(self.during.start)
     }
@@ -74,9 +81,31 @@ pub struct Stretch {
     pub start_up_ns: u64,
     /// Whether the job made so many calls that they were timed only in bursts.
     pub is_in_bursts: bool,
+    /// For a server, its kinds of step. Its time between steps is that without requests, and is never watched.
+    pub served: Vec<ServedSteps>,
+    /// When all ranks were in the window that the report is of.
+    pub window: Option<Range<i64>>,
+}
+
+/// All of a server's steps of one kind.
+pub struct ServedSteps {
+    pub kind: StepKind,
+    /// The index of their phase.
+    pub phase: usize,
+    /// The length of each, and whether it was traced.
+    pub steps: Vec<(u64, Tracing)>,
 }
 
 impl Stretch {
+    pub fn is_of_a_server(&self) -> bool {
+        !self.served.is_empty()
+    }
+
+    /// The indices of the spans in which a server had no requests.
+    pub fn without_requests(&self) -> Vec<usize> {
+        (0..self.spans.len()).filter(|at| self.is_of_a_server() && self.spans[*at].phase.is_none()).collect()
+    }
+
     pub fn steps_in(&self, places: &[usize]) -> u64 {
         places.iter().map(|at| self.spans[*at].steps).sum()
     }
@@ -108,7 +137,7 @@ struct RankCoverage {
     disturbed: Vec<Range<i64>>,
     has_rested: bool,
     has_a_trace: bool,
-    is_mostly_graphs: bool,
+    occupied: Vec<Occupied>,
 }
 
 /// When each of some connected ranks was timed, and where the steps lie on the one rank that defines them.
@@ -122,19 +151,18 @@ impl Coverage {
     /// Adds the rank `timed`, which must have been added to `overview` already. Only the rank that defines the steps
     /// comes with a `rhythm`.
     pub fn add(&mut self, overview: &Overview, timed: &Timed, rhythm: Option<Rhythm>) {
-        let Some(extent) = timed.extent(|_| true) else { return };
-        let graphs = timed.launches_as_made().into_iter().filter(|sample| timed.kind_of(sample).graph);
-        let in_graphs_ns: f64 = graphs.map(|sample| sample.time as f64).sum();
-        // Start-up makes the record longer, so the graphs' share is that of the time since the first of them.
-        let first_graph = timed.samples.iter().find(|sample| timed.kind_of(sample).graph);
-        let since_ns = extent.end.abs_diff(first_graph.map_or(extent.start, |sample| sample.start));
+        let Some(mut extent) = timed.extent(|_| true) else { return };
+        // A server's steps are counted to the end, even if the last are in a window whose trace is not used.
+        if let Some(last) = timed.in_windows.last() {
+            extent.end = extent.end.max(last.end());
+        }
         let own = RankCoverage {
             origin: overview.clocks.origin(timed),
             in_the_window: timed.extent(|sample| sample.launch().is_some()),
             disturbed: timed.disturbed.iter().chain(&timed.rests).cloned().collect(),
             has_rested: !timed.rests.is_empty(),
             has_a_trace: timed.activity.is_some(),
-            is_mostly_graphs: in_graphs_ns > MOST_GRAPH_SHARE * since_ns as f64,
+            occupied: serving::occupied(timed),
             timed: extent,
         };
         self.ranks.insert(timed.rank, own);
@@ -147,11 +175,6 @@ impl Coverage {
 
     pub fn lacks_a_trace(&self) -> bool {
         self.ranks.values().any(|rank| !rank.has_a_trace)
-    }
-
-    /// Whether some rank spends much of its time in CUDA graphs, inside which only a trace can see.
-    pub fn is_mostly_graphs(&self) -> bool {
-        self.ranks.values().any(|rank| rank.is_mostly_graphs)
     }
 
     /// Cuts the time into spans, of which the `wanted` steps nearest to the median are marked as typical. `overview` must
@@ -173,10 +196,7 @@ impl Coverage {
         let disturbed = self.ranks.values().flat_map(|rank| rank.disturbed.iter().map(|it| (rank.origin, it)));
         let disturbed = Cover::of(disturbed.map(|(origin, during)| overview.on_axis(origin, during)));
 
-        let mut steps = Vec::new();
-        for (at, phase) in rhythm.phases.iter_mut().enumerate() {
-            steps.extend(std::mem::take(&mut phase.steps).iter().map(|step| (overview.on_axis(origin, step), at)));
-        }
+        let (steps, mut served) = self.take_steps(&mut rhythm, leader, overview);
         let mut spans = cut(whole.start.max(timed.start)..whole.end.min(timed.end), steps, &timed);
         for span in &mut spans {
             // Ranks end a step at slightly different moments, so a disturbance must reach well into a span to count.
@@ -186,9 +206,12 @@ impl Coverage {
                 span.tracing = Tracing::Disturbed;
             }
         }
+        for span in &spans {
+            span.step_kind.into_iter().for_each(|kind| served[kind].steps.push((span.length_ns(), span.tracing)));
+        }
         let most_spans = (MOST_SPANS_OF_ALL_RANKS / self.ranks.len()).clamp(FEWEST_SPANS, MOST_SPANS);
         let spans = merged(spans, most_spans);
-        let watched = self.watched(&spans);
+        let watched = watched(&spans, !served.is_empty());
         let studied = self.studied(&spans, &watched);
         let typical = nearest_to_the_median(&spans, &studied, wanted);
         let is_in_bursts = self.ranks.values().any(|rank| rank.has_rested);
@@ -200,20 +223,37 @@ impl Coverage {
             typical,
             start_up_ns,
             is_in_bursts,
+            served,
+            window: in_the_window,
         })
     }
 
-    /// The indices of the `spans` that the answer accounts for.
-    fn watched(&self, spans: &[Span]) -> Vec<usize> {
-        let places = |tracing: Tracing| (0..spans.len()).filter(move |at| spans[*at].tracing == tracing);
-        let untraced_steps: u64 = places(Tracing::Untraced).map(|at| spans[at].steps).sum();
-        if self.is_mostly_graphs() && !self.lacks_a_trace() && places(Tracing::Traced).next().is_some() {
-            places(Tracing::Traced).collect()
-        } else if untraced_steps < FEWEST_UNTRACED_STEPS {
-            (0..spans.len()).filter(|at| spans[*at].tracing != Tracing::Disturbed).collect()
-        } else {
-            places(Tracing::Untraced).collect()
+    /// Takes the steps out of the `rhythm` of the rank `leader`, and puts them on the common axis. For a server it also
+    /// returns the kinds of step, which have no steps yet.
+    fn take_steps(
+        &mut self,
+        rhythm: &mut Rhythm,
+        leader: RankId,
+        overview: &Overview,
+    ) -> (Vec<Span>, Vec<ServedSteps>) {
+        let zero = self.ranks.get(&leader).map_or(0, |rank| overview.clocks.time_of(rank.origin));
+        let shifted = |during: Range<i64>, by: i64| during.start.saturating_add(by)..during.end.saturating_add(by);
+        let step = |during, phase, step_kind| Span { step_kind, ..Span::new(shifted(during, zero), Some(phase)) };
+        let Some(mut serving) = rhythm.serving.take() else {
+            let phases = rhythm.phases.iter_mut().map(|phase| std::mem::take(&mut phase.steps)).enumerate();
+            let steps = phases.flat_map(|(at, steps)| steps.into_iter().map(move |during| step(during, at, None)));
+            return (steps.collect(), Vec::new());
+        };
+        for (_, peer) in self.ranks.iter_mut().filter(|(rank, _)| **rank != leader) {
+            let lead = overview.clocks.time_of(peer.origin).wrapping_sub(zero);
+            let by_leaders_clock = |it: Occupied| Occupied { during: shifted(it.during, lead), ..it };
+            serving.end_idle_times_at(peer.occupied.drain(..).map(by_leaders_clock));
         }
+        let (phases, phase_of_kind) = serving.phases();
+        rhythm.phases = phases;
+        let steps = serving.steps.iter().map(|it| step(it.during(), phase_of_kind[it.kind], Some(it.kind))).collect();
+        let kinds = serving.kinds.into_iter().zip(phase_of_kind);
+        (steps, kinds.map(|(kind, phase)| ServedSteps { kind, phase, steps: Vec::new() }).collect())
     }
 
     /// The indices of the traced steps of the longest phase that has any, or else of the watched steps of the longest.
@@ -225,8 +265,24 @@ impl Coverage {
         }
         let longest_phase = places.iter().filter_map(|at| spans[*at].phase).min();
         places.retain(|at| longest_phase.is_some() && spans[*at].phase == longest_phase);
+        // Of a server's graphs, the one with most such steps is studied.
+        let mut counts = BTreeMap::<_, usize>::new();
+        places.iter().for_each(|at| *counts.entry(spans[*at].step_kind).or_default() += 1);
+        let usual_kind = counts.into_iter().max_by_key(|(_, count)| *count).and_then(|(kind, _)| kind);
+        places.retain(|at| spans[*at].step_kind == usual_kind);
         places
     }
+}
+
+/// The indices of the `spans` that the answer accounts for.
+fn watched(spans: &[Span], is_of_a_server: bool) -> Vec<usize> {
+    let mut places = Vec::from_iter(0..spans.len());
+    places.retain(|at| spans[*at].tracing != Tracing::Disturbed && (!is_of_a_server || spans[*at].phase.is_some()));
+    let is_untraced = |at: &usize| spans[*at].tracing == Tracing::Untraced;
+    if places.iter().filter(|at| is_untraced(at)).map(|at| spans[*at].steps).sum::<u64>() >= FEWEST_UNTRACED_STEPS {
+        places.retain(is_untraced);
+    }
+    places
 }
 
 /// The time that all of `ranges` have in common, unless one is missing.
@@ -241,31 +297,31 @@ fn holds(outer: &Range<i64>, step: &Range<i64>) -> bool {
     step.start >= outer.start && step.end.saturating_sub(slack) <= outer.end
 }
 
-/// Cuts the time `during` into those `steps` that lie within `timed`, each with its phase, and the times between them.
-fn cut(during: Range<i64>, mut steps: Vec<(Range<i64>, usize)>, timed: &Range<i64>) -> Vec<Span> {
-    let span = |during: Range<i64>, phase| Span { during, steps: 1, phase, tracing: Tracing::Untraced };
-    steps.retain(|(step, _)| !step.is_empty() && holds(timed, step));
-    steps.sort_by_key(|(step, _)| step.start);
-    let Some(usual_ns) = median(steps.iter().map(|(step, _)| step.end.abs_diff(step.start))) else {
+/// Cuts the time `during` into those `steps` that lie within `timed`, and the times between them.
+fn cut(during: Range<i64>, mut steps: Vec<Span>, timed: &Range<i64>) -> Vec<Span> {
+    let span = |during: Range<i64>| Span::new(during, None);
+    steps.retain(|step| !step.during.is_empty() && holds(timed, &step.during));
+    steps.sort_by_key(|step| step.during.start);
+    let Some(usual_ns) = median(steps.iter().map(Span::length_ns)) else {
         let length = during.end.saturating_sub(during.start) / SPANS_WITHOUT_STEPS;
         let edge = |at: i64| during.start.saturating_add(at * length);
-        return (0..SPANS_WITHOUT_STEPS).filter(|_| length > 0).map(|at| span(edge(at)..edge(at + 1), None)).collect();
+        return (0..SPANS_WITHOUT_STEPS).filter(|_| length > 0).map(|at| span(edge(at)..edge(at + 1))).collect();
     };
     let mut spans = Vec::new();
-    let mut end = steps[0].0.start;
-    for (step, phase) in steps {
-        if step.start < end {
+    let mut end = steps[0].during.start;
+    for step in steps {
+        if step.during.start < end {
             continue;
         }
-        if step.start > end {
-            spans.push(span(end..step.start, None));
+        if step.during.start > end {
+            spans.push(span(end..step.during.start));
         }
-        end = step.end;
-        spans.push(span(step, Some(phase)));
+        end = step.during.end;
+        spans.push(step);
     }
     // What follows the last step is the beginning of another, unless it is far too long for that.
     if during.end.saturating_sub(end) > usual_ns.saturating_mul(2).try_into().unwrap_or(i64::MAX) {
-        spans.push(span(end..during.end, None));
+        spans.push(span(end..during.end));
     }
     spans
 }
@@ -279,6 +335,7 @@ fn merged(spans: Vec<Span>, most: usize) -> Vec<Span> {
     let join = |steps: &[Span]| Span {
         during: steps[0].during.start..steps[steps.len() - 1].during.end,
         steps: steps.len() as u64,
+        step_kind: steps[0].step_kind.filter(|kind| steps.iter().all(|step| step.step_kind == Some(*kind))),
         ..steps[0]
     };
     spans.chunk_by(are_alike).flat_map(|run| run.chunks(steps_in_a_span)).map(join).collect()

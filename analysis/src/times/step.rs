@@ -31,6 +31,8 @@ pub struct ExplainedStep {
     pub traced_ns: u64,
     /// The share of the watched time that such steps take.
     pub share: f64,
+    /// The index of their phase in [`Watch::phases`], if any of that phase were watched.
+    pub phase: Option<usize>,
     /// How many steps the times are averaged over.
     pub steps: u64,
     /// False only in a run of file format 2 whose calls had not repeated for long enough to be sure of the step.
@@ -98,8 +100,12 @@ impl ExplainedStep {
         let typical = || steps.typical.iter().map(|at| &steps.spans[*at]);
         let rank_parts = |rank: RankSteps| RankParts { rank: rank.rank, parts: rank.typical, picture: rank.picture };
         let traced_ns = typical().map(|span| span.step_ns() / steps.typical.len() as u64).sum();
-        let phase = watch.phases.iter().find(|phase| typical().all(|span| span.phase == Some(phase.index)));
+        let place = watch.phases.iter().position(|phase| {
+            typical().all(|span| span.phase == Some(phase.index) && span.step_kind == phase.step_kind)
+        });
+        let phase = place.map(|at| &watch.phases[at]);
         ExplainedStep {
+            phase: place,
             time_ns: phase.filter(|_| !watch.includes_traced_steps).map_or(traced_ns, |phase| phase.median_ns),
             traced_ns,
             share: phase.map_or(0.0, |phase| phase.share),

@@ -53,6 +53,8 @@ pub struct Conditions {
     pub is_traced: bool,
     /// The greatest number of other processes with which any of the ranks shares its time-sliced GPU.
     pub other_processes: usize,
+    /// If the steps are mostly replays of graphs, how many traced steps have shown what the ranks do inside those.
+    pub traced_replays: Option<usize>,
 }
 
 /// Finds the ranks that slow the steps in `spans` down, of which there must be [`FEWEST_STEPS`] or more. `ranks` has the
@@ -194,6 +196,8 @@ struct Comparison<'a> {
     /// The sum over all ranks of the square of [`Excess::spread_ns`].
     variance: f64,
     quick_steps: QuickSteps,
+    /// How many steps have each added something to what is known of the ranks.
+    measured_steps: f64,
 }
 
 /// The quicker half of the steps. A rank's occasional delays have not touched those, even if one comes in every other
@@ -231,6 +235,7 @@ impl<'a> Comparison<'a> {
             least_cost_ns: Noise { negligible_ns: negligible_share * step_ns, turns }.floor_ns(),
             variance: excesses.iter().map(|excess| excess.spread_ns().powi(2)).sum(),
             excesses,
+            measured_steps: spans.len().min(conditions.traced_replays.unwrap_or(usize::MAX)) as f64,
             quick_steps: QuickSteps {
                 longest_ns: longest_quick as f64,
                 scatter_ns: (longest_quick - lengths[0]) as f64,
@@ -257,7 +262,7 @@ impl<'a> Comparison<'a> {
     /// Whether a rank's median extra time outside communication is more than chance would give, in the manner of a
     /// t-test.
     fn stands_out(&self, excess: &Excess) -> bool {
-        let span_count = self.spans.len() as f64;
+        let span_count = self.measured_steps;
         // The noise in this test is the standard deviation, from step to step, of the rank's extra time outside
         // communication. If that of the average rank is greater, it is used instead.
         let spread_ns = excess.spread_ns().max(self.common_spread_ns());

@@ -7,10 +7,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use petgraph::unionfind::UnionFind;
 use rangeshim_protocol::trace::Window;
 
-use super::causes::{LateRanks, RankPauses, Straggler, Watch, named};
+use super::causes::{BlindSpots, LateRanks, RankPauses, Straggler, Watch, named};
 use super::first_look::{FirstLook, StudiedComponent};
+use super::host_waits;
 use super::overview::Overview;
 use super::parts::{self, Parts, RankSteps};
+use super::replays::{self, Division};
 use super::source::{Recordings, TimedRanks};
 use super::spans::{Stretch, Tracing};
 use super::step::{self, ExplainedStep, StepSeries};
@@ -18,6 +20,7 @@ use super::stragglers::Conditions;
 use super::timed::{GroupSeries, Timed};
 use super::timings::{PartialTiming, Timing};
 use super::traced::Untraced;
+use super::unknown_waits::{self, TracedLaunches, WaitingKernel};
 use crate::job::{Job, RankId};
 use crate::thresholds::{FEWEST_LAUNCHES_WITHOUT_STEPS, FEWEST_STEPS, MOST_UNSPLIT_SHARE};
 
@@ -30,6 +33,8 @@ pub struct TimesResult {
     pub stragglers: Vec<Straggler>,
     /// Set when calls were timed, and the times cannot tell whether a rank is slow.
     pub cannot_tell: Option<CannotTell>,
+    /// Set if ranks wait for each other in a kernel that is not known to communicate.
+    pub waiting_kernel: Option<WaitingKernel>,
     /// The ranks that held the others up in some steps only, the longest delay first.
     pub pauses: Vec<RankPauses>,
     /// Where all the time went that `explain` has watched.
@@ -54,6 +59,8 @@ pub enum CannotTell {
     RankWithoutTimes,
     NoStep,
     GraphsTimedWhole,
+    /// Ranks wait in the result's [`TimesResult::waiting_kernel`].
+    UnknownKernelWaits,
     TooFewSteps,
     TooManyCallsUnmatched,
     StepsDifferTooMuch,
@@ -107,16 +114,22 @@ pub fn study<R: Recordings>(
     is_explain: bool,
 ) -> (TimesResult, R::Times) {
     let mut look = FirstLook::at_best(job, recordings, windows, is_explain);
-    let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(job, &mut look);
+    let SecondLook { partial_timings, mut ranks_of_components, launches } = SecondLook::after(job, &mut look);
+    let waiting_kernel = unknown_waits::find(&launches);
+    drop(launches);
+    let complete =
+        |(component, ranks): (&StudiedComponent, &mut Vec<RankSteps>)| add_untimed_communication(component, ranks);
+    let divisions = Vec::from_iter(look.components.iter().zip(&mut ranks_of_components).map(complete));
 
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
     // Search each component (a set of ranks that communicators connect) for late ranks. That is impossible if any rank's
     // journal, the record of its NCCL calls, is missing.
-    let judge = |(component, ranks): (&StudiedComponent, &Vec<RankSteps>)| match look.without_a_journal.is_empty() {
-        true => find_slow_ranks(component, ranks),
-        false => Err(CannotTell::JournalMissing),
+    let judge = |at: usize| match at {
+        _ if !look.without_a_journal.is_empty() => Err(CannotTell::JournalMissing),
+        0 if waiting_kernel.is_some() => Err(CannotTell::UnknownKernelWaits),
+        _ => find_slow_ranks(&look.components[at], &ranks_of_components[at], divisions[at]),
     };
-    let judgements = Vec::from_iter(look.components.iter().zip(&ranks_of_components).map(judge));
+    let judgements = Vec::from_iter((0..look.components.len()).map(judge));
     result.timings = finish_timings(job, partial_timings, &look.component_of_world, &judgements);
     if !result.timings.is_empty() {
         result.add_slow_ranks(&judgements, !look.without_a_journal.is_empty());
@@ -133,9 +146,16 @@ pub fn study<R: Recordings>(
     };
     let mut ranks = ranks_of_components.swap_remove(0);
     let is_traced = !component.coverage.lacks_a_trace();
-    let nobody = SlowRanks { late: LateRanks::none_in(stretch), ..SlowRanks::default() };
+    let is_awaited = |at: &usize| waiting_kernel.as_ref().is_some_and(|it| it.awaited.contains(&ranks[*at].rank));
+    let late = LateRanks { awaited: (0..ranks.len()).filter(is_awaited).collect(), ..LateRanks::none_in(stretch) };
+    let nobody = SlowRanks { late, ..SlowRanks::default() };
+    let blind_spots = BlindSpots {
+        lacks_a_trace: !is_traced,
+        is_inside_graphs: divisions[0].is_blind,
+        waiting_kernel: waiting_kernel.as_ref(),
+    };
     let SlowRanks { late, stragglers, .. } = judgements[0].as_ref().unwrap_or(&nobody);
-    let watch = Watch::of(&mut ranks, component.leader, stretch, late, stragglers, is_traced);
+    let watch = Watch::of(&mut ranks, component.leader, stretch, late, stragglers, blind_spots);
     let read_calls = |id: RankId| recordings.calls_of(job.rank(id)?);
     result.step_series = step::series_of(&result.timings, ranks.len(), read_calls);
     result.gaps.extend(gaps_in_the_watch(job, component, look.times.untraced(), &result.timings));
@@ -149,7 +169,19 @@ pub fn study<R: Recordings>(
         result.gaps.push(TimesGap::NoTracedStep);
     }
     result.watch = Some(watch);
+    result.waiting_kernel = waiting_kernel;
     (result, look.times)
+}
+
+/// Adds the communication that no timed call shows to the `ranks` of `component`: that inside replays of CUDA graphs, and
+/// that between a server's hosts.
+fn add_untimed_communication(component: &StudiedComponent, ranks: &mut [RankSteps]) -> Division {
+    let Some(stretch) = &component.stretch else { return Division::default() };
+    let division = replays::divide(ranks, stretch);
+    if stretch.is_of_a_server() && !division.is_blind {
+        host_waits::add(ranks, stretch);
+    }
+    division
 }
 
 /// What the second pass over all ranks' timed launches gives.
@@ -158,6 +190,8 @@ struct SecondLook {
     /// For each studied set of connected ranks, what each rank did in the steps. The ranks are in the order of their
     /// ids.
     ranks_of_components: Vec<Vec<RankSteps>>,
+    /// The traced launches of each rank in the first of those sets, in the same order.
+    launches: Vec<TracedLaunches>,
 }
 
 impl SecondLook {
@@ -168,13 +202,14 @@ impl SecondLook {
         let mut look = SecondLook {
             partial_timings: BTreeMap::new(),
             ranks_of_components: components.iter().map(|_| Vec::new()).collect(),
+            launches: Vec::new(),
         };
         let component_of = |rank: RankId| component_of_world.get(&rank.world).copied();
         // The first closure below sums up one rank's timed NCCL launches, and may run for several ranks in parallel.
         // The second merges those summaries into `look`, one rank at a time.
         times.second_look(
             |timed| digest(job, &timed, overview, component_of(timed.rank).map(|at| &components[at])),
-            |RankDigest { partial_timings, steps }| {
+            |RankDigest { partial_timings, steps, launches }| {
                 for (series, partial) in partial_timings {
                     look.partial_timings.entry(series).or_default().merge(partial);
                 }
@@ -182,10 +217,12 @@ impl SecondLook {
                     && let Some(at) = component_of(steps.rank)
                 {
                     look.ranks_of_components[at].push(steps);
+                    look.launches.extend(launches.filter(|_| at == 0));
                 }
             },
         );
         look.ranks_of_components.iter_mut().for_each(|ranks| ranks.sort_by_key(|rank| rank.rank));
+        look.launches.sort_by_key(|launches| launches.rank);
         look
     }
 }
@@ -194,6 +231,7 @@ impl SecondLook {
 struct RankDigest {
     partial_timings: Vec<(GroupSeries, PartialTiming)>,
     steps: Option<RankSteps>,
+    launches: Option<TracedLaunches>,
 }
 
 /// Sums up the rank of `timed` for each of its recurring calls. If it belongs to a studied set of connected ranks
@@ -201,19 +239,20 @@ struct RankDigest {
 fn digest(job: &Job, timed: &Timed, overview: &Overview, component: Option<&StudiedComponent>) -> RankDigest {
     let series = timed.series();
     let samples_of_series = Vec::from_iter(series.iter().map(|(_, samples)| samples.as_slice()));
+    let mut launches = None;
     let mut steps = component.filter(|it| it.coverage.has(timed.rank)).and_then(|component| {
         // Ranks can be compared only if they were measured alike. So if one rank has no CUPTI kernel trace, the compute
         // kernels and copies (`activity`) in the other ranks' traces are ignored too.
         let activity = if component.coverage.lacks_a_trace() { None } else { timed.activity.as_ref() };
         let other_processes = job.rank(timed.rank).map_or(0, |rank| rank.gpu.other_processes);
-        Some(parts::measure(
-            timed,
-            activity,
-            &samples_of_series,
-            overview,
-            component.stretch.as_ref()?,
-            other_processes,
-        ))
+        let stretch = component.stretch.as_ref()?;
+        let mut steps = parts::measure(timed, activity, &samples_of_series, overview, stretch, other_processes);
+        replays::measure(&mut steps, timed, activity, overview, stretch, other_processes);
+        if let Some((activity, window)) = activity.zip(stretch.window.as_ref()) {
+            let zero = overview.zero_of(timed);
+            launches = Some(TracedLaunches::of(timed, activity, zero, window, component.ranks.len(), other_processes));
+        }
+        Some(steps)
     });
     // `steps.series` says how much of a training step's time this rank spends in each recurring NCCL call. It is moved
     // out, to become part of each call's timing.
@@ -222,7 +261,7 @@ fn digest(job: &Job, timed: &Timed, overview: &Overview, component: Option<&Stud
         let share = shares.get(at).copied().unwrap_or_default();
         (*series, PartialTiming::of(timed, &series.key, samples, &overview.joins, share))
     };
-    RankDigest { partial_timings: series.iter().enumerate().map(partial).collect(), steps }
+    RankDigest { partial_timings: series.iter().enumerate().map(partial).collect(), steps, launches }
 }
 
 /// The ranks of one component that keep the others waiting.
@@ -236,10 +275,13 @@ struct SlowRanks {
 
 /// Searches `ranks`, which are those of `component` (a set of ranks that communicators connect), for ranks that slow
 /// the job down. The error says why their times cannot tell.
-fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<SlowRanks, CannotTell> {
+fn find_slow_ranks(
+    component: &StudiedComponent,
+    ranks: &[RankSteps],
+    division: Division,
+) -> Result<SlowRanks, CannotTell> {
     let coverage = &component.coverage;
     let is_traced = !coverage.lacks_a_trace();
-    let has_only_traced_spans = |it: &Stretch| it.watched.iter().all(|at| it.spans[*at].tracing == Tracing::Traced);
     let stretch = match &component.stretch {
         _ if !component.is_timed_whole => Err(CannotTell::NotAllCallsTimed),
         _ if component.ranks.iter().any(|it| it.calls() != 0 && !coverage.has(it.id)) => {
@@ -248,9 +290,7 @@ fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<
         None => Err(CannotTell::TooFewSteps),
         // Without a kernel trace, a CUDA graph is timed as one launch. Finding a straggler needs compute and
         // communication timed apart, and that launch mixes the two.
-        Some(it) if coverage.is_mostly_graphs() && !(is_traced && has_only_traced_spans(it)) => {
-            Err(CannotTell::GraphsTimedWhole)
-        }
+        Some(_) if division.is_blind => Err(CannotTell::GraphsTimedWhole),
         Some(it) if it.phases.is_empty() && launches_in(it, ranks) < FEWEST_LAUNCHES_WITHOUT_STEPS => {
             Err(CannotTell::NoStep)
         }
@@ -265,7 +305,11 @@ fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<
         return Err(CannotTell::TooManyCallsUnmatched);
     }
     let other_processes = component.ranks.iter().map(|rank| rank.gpu.other_processes).max().unwrap_or(0);
-    let late = LateRanks::find(ranks, stretch, Conditions { is_traced, other_processes });
+    let late = LateRanks::find(
+        ranks,
+        stretch,
+        Conditions { is_traced, other_processes, traced_replays: division.traced_steps },
+    );
     Ok(SlowRanks {
         stragglers: named::stragglers(ranks, stretch, &late, is_traced),
         pauses: named::pauses(ranks, &late),
@@ -289,9 +333,10 @@ fn finish_timings(
 ) -> Vec<Timing> {
     // A rank may arrive late for a call merely because it was kept waiting elsewhere. So if the search for stragglers
     // gave an answer, only the ranks that it found to delay the steps may be called late.
-    let may_be_late = |rank: RankId| {
-        let slow_ranks = component_of_world.get(&rank.world).and_then(|at| judgements[*at].as_ref().ok());
-        slow_ranks.is_none_or(|slow_ranks| slow_ranks.suspects.contains(&rank))
+    let may_be_late = |rank: RankId| match component_of_world.get(&rank.world).map(|at| &judgements[*at]) {
+        Some(Ok(slow_ranks)) => slow_ranks.suspects.contains(&rank),
+        Some(Err(CannotTell::UnknownKernelWaits)) => false,
+        _ => true,
     };
     let finished = partial_timings.into_iter().map(|(series, partial)| partial.finish(series, job, may_be_late));
     let mut timings = Vec::from_iter(finished);

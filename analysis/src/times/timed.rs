@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rangeshim_protocol::hosts::HostRecord;
-use rangeshim_protocol::times::{Header, LaunchKind, Sample};
+use rangeshim_protocol::times::{Extra, Header, LaunchKind, Sample};
 use rangeshim_protocol::{Call, KernelName, Op};
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::operations::Operation;
@@ -26,6 +26,9 @@ pub struct Timed {
     pub activity: Option<Activity>,
     /// The replays of CUDA graphs that a trace has split into a sample for each of their calls.
     pub split_replays: Vec<Sample>,
+    /// The launches that were made in any window, with the times that their CUDA events gave. These are kept only for a
+    /// rank that replays graphs, since a trace does not tell when a replay began and ended.
+    pub in_windows: Vec<Sample>,
     pub host: HostRecord,
     /// When `explain` traced the rank or tried to, in any window. Each runs from the end of the last launch before that
     /// to the start of the first after it.
@@ -60,6 +63,8 @@ pub struct Activity {
 pub struct TracedKernel {
     pub name: Arc<KernelName>,
     pub blocks: u64,
+    /// Whether it is a node of a CUDA graph.
+    pub is_replayed: bool,
     pub during: Range<i64>,
 }
 
@@ -82,11 +87,20 @@ impl Timed {
     pub fn weight(&self) -> usize {
         let extras = self.samples.iter().filter(|sample| sample.extra.is_some()).count();
         let traced = self.activity.as_ref().map_or(0, |activity| activity.kernels.len() + activity.copies.len());
-        self.samples.len() + 3 * extras + 8 * self.kinds.len() + traced + self.host.samples.len()
+        self.samples.len()
+            + 3 * extras
+            + 4 * self.in_windows.len()
+            + 8 * self.kinds.len()
+            + traced
+            + self.host.samples.len()
     }
 
     pub fn kind_of(&self, sample: &Sample) -> &LaunchKind {
         &self.kinds[sample.kind as usize]
+    }
+
+    pub(super) fn replays_graphs(&self) -> bool {
+        self.kinds.iter().any(|kind| kind.graph)
     }
 
     /// Completes what has been read from a file: puts the launches on the clock of the host's samples and of the trace,
@@ -98,6 +112,13 @@ impl Timed {
             for sample in self.samples.iter_mut().filter(|sample| !self.kinds[sample.kind as usize].polled) {
                 sample.start = sample.start.saturating_sub(lead);
             }
+        }
+        if self.replays_graphs() {
+            let without_details = |sample: &Sample| {
+                let extra = sample.graph().map(|graph| Box::new(Extra { graph: Some(graph), ..Extra::default() }));
+                Sample { extra, ..*sample }
+            };
+            self.in_windows = self.samples.iter().filter(|it| it.launch().is_some()).map(without_details).collect();
         }
         let mut previous_end = i64::MIN;
         for run in self.samples.chunk_by(|one, next| one.launch().is_some() == next.launch().is_some()) {
@@ -129,6 +150,14 @@ impl Timed {
         let split: HashSet<_> = self.split_replays.iter().filter_map(number).collect();
         let whole = self.samples.iter().filter(|sample| number(sample).is_none_or(|it| !split.contains(&it)));
         whole.chain(&self.split_replays).collect()
+    }
+
+    /// All launches of a rank that replays graphs, in the order of their starts, as their CUDA events have timed them.
+    pub(super) fn launches_by_events(&self) -> Vec<&Sample> {
+        let untraced = self.samples.iter().filter(|sample| sample.launch().is_none());
+        let mut all = Vec::from_iter(untraced.chain(&self.in_windows));
+        all.sort_by_key(|sample| sample.start);
+        all
     }
 
     /// Groups the rank's timed launches by recurring call, by the rule that `rangeshim list` applies to its calls.

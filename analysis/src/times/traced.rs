@@ -335,7 +335,12 @@ impl<'a> TraceIndex<'a> {
                 None if work.end.abs_diff(work.start) < BRIEF_COPY_NS => {}
                 None => activity.copies.push(during),
                 Some(_) if self.communicating(work).is_some() => activity.other_nccl.push(during),
-                Some(name) => activity.kernels.push(TracedKernel { name: name.clone(), blocks: work.blocks, during }),
+                Some(name) => activity.kernels.push(TracedKernel {
+                    name: name.clone(),
+                    blocks: work.blocks,
+                    is_replayed: work.node != 0,
+                    during,
+                }),
             }
         }
         // Find this rank's launch calls on the host, by their CUDA stream (`place`). A call whose stream was not

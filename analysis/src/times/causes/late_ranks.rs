@@ -54,6 +54,8 @@ pub struct LateRanks {
     pub is_unsure: bool,
     /// The ranks that can be the cause of waiting. Any other is late only because it has been kept waiting itself.
     pub suspects: BTreeSet<usize>,
+    /// The ranks for which others wait in a kernel that is not known to communicate. They are not blamed.
+    pub awaited: Vec<usize>,
 }
 
 impl LateRanks {
@@ -93,6 +95,10 @@ impl LateRanks {
             };
             late.pauses.extend(pauses.into_iter().map(|pause| Delay { span: places[pause.span], ..pause }));
         }
+        // A server's long prompts differ between healthy ranks by more than one of its short steps takes.
+        if stretch.is_of_a_server() {
+            late.pauses.retain(|it| it.lost_ns >= LEAST_LONE_DELAY_SHARE * stretch.spans[it.span].step_ns() as f64);
+        }
         late.give_stragglers_their_pauses(ranks, stretch);
         late.follow_stragglers_into_other_phases(ranks, stretch);
         late.drop_slight_pauses(ranks, stretch, watched_ns);
@@ -108,7 +114,7 @@ impl LateRanks {
 
     /// A rank whose loader is slow in training is as slow in an evaluation between steps. That is no pause, so a
     /// straggler's pauses count as straggling if they are at its usual line. Where neither has a line, as on a slow GPU,
-    /// those outside the straggler's phase do.
+    /// those outside the straggler's phase do, and all of a server's, whose steps differ in size.
     fn give_stragglers_their_pauses(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
         for phase in &self.phases {
             for straggler in &phase.stragglers {
@@ -122,7 +128,9 @@ impl LateRanks {
                 if line == main_line(ranks, stretch, &own) {
                     let is_straggling = |pause: &mut Delay| {
                         pause.rank == straggler.rank
-                            && (line.is_some() || stretch.spans[pause.span].phase != phase.phase)
+                            && (line.is_some()
+                                || stretch.is_of_a_server()
+                                || stretch.spans[pause.span].phase != phase.phase)
                     };
                     self.further_delays.extend(self.pauses.extract_if(.., is_straggling));
                 }
@@ -180,6 +188,7 @@ impl LateRanks {
             all[pause.span].pausing.push(pause.rank);
             all[pause.span].paused_ns += pause.lost_ns / stretch.spans[pause.span].steps as f64;
         }
+        all.iter_mut().for_each(|culprits| culprits.in_turn.extend(&self.awaited));
         // A host's delay can be mended away, so all of it is a loss. Uneven work can only be spread.
         if self.left_over == LeftOver::ImbalanceOnHosts {
             self.turns.iter().for_each(|turn| all[turn.span].in_turn.push(turn.rank));

@@ -25,13 +25,15 @@ pub use self::late_ranks::LateRanks;
 use self::late_ranks::LeftOver;
 use self::ledger::Ledger;
 pub use self::lines::BlamedLine;
+use self::lines::LineTally;
 pub use self::named::{RankPauses, Straggler};
-pub use self::phase_times::{PhaseKind, PhaseTimes};
+pub use self::phase_times::{GraphPhase, PhaseKind, PhaseTimes};
 pub use self::slow_cause::SlowCause;
 use super::parts::RankSteps;
 use super::picture::{self, Slice};
 use super::spans::{Stretch, Tracing};
 use super::stragglers::{Delay, median_ns};
+use super::unknown_waits::WaitingKernel;
 use crate::job::RankId;
 
 /// The stretch of a job that `explain` has watched, and where its time went.
@@ -39,19 +41,39 @@ pub struct Watch {
     pub watched_ns: u64,
     /// How long the job had been making timed calls when the stretch began.
     pub start_up_ns: u64,
-    /// From the beginning of the stretch to its end. It exceeds `watched_ns` by the time that tracing disturbed.
+    /// From the beginning of the stretch to its end. It exceeds `watched_ns` by the time that tracing disturbed, and
+    /// by that without requests.
     pub whole_ns: u64,
     /// The parts of the stretch that are not accounted for, in nanoseconds from its beginning.
     pub left_out: Vec<Range<u64>>,
-    /// Whether traced steps are accounted for, because too few others were seen or because graphs hide their calls.
+    /// Whether traced steps are accounted for, because too few others were seen.
     pub includes_traced_steps: bool,
     /// Whether the job made so many calls that they were timed only in bursts. The time between those is left out.
     pub is_in_bursts: bool,
     /// The largest first. Their shares add up to 1.
     pub causes: Vec<Cause>,
     pub phases: Vec<PhaseTimes>,
+    /// Set if the job is a server.
+    pub idle: Option<Idle>,
     /// Each rank's timeline of the whole stretch, in the order of the ranks' ids.
     pub pictures: Vec<(RankId, Vec<Slice>)>,
+}
+
+/// The time in which a server had no requests. It is no part of the watched time.
+pub struct Idle {
+    pub time_ns: u64,
+    pub times: usize,
+    /// Where the host of the rank that defines the steps was meanwhile.
+    pub lines: Vec<BlamedLine>,
+}
+
+/// What the record does not show of the ranks' work on their GPUs.
+#[derive(Clone, Copy)]
+pub struct BlindSpots<'a> {
+    pub lacks_a_trace: bool,
+    /// Whether much of the time is in replays of graphs that no trace divides.
+    pub is_inside_graphs: bool,
+    pub waiting_kernel: Option<&'a WaitingKernel>,
 }
 
 #[derive(Clone, Debug)]
@@ -104,6 +126,10 @@ pub enum Unexplained {
     WaitsInFewSteps,
     /// Ranks waited in sends and receives, as in a pipeline's bubble.
     WaitsForStages,
+    /// CUDA graphs ran, and no trace shows what they did.
+    InsideGraphs,
+    /// A kernel ran that waits for peers, and is not known to communicate. It is the cause's kernel.
+    InAWaitingKernel,
 }
 
 impl Watch {
@@ -114,8 +140,9 @@ impl Watch {
         stretch: &Stretch,
         late: &LateRanks,
         stragglers: &[Straggler],
-        is_traced: bool,
+        blind_spots: BlindSpots,
     ) -> Watch {
+        let is_traced = !blind_spots.lacks_a_trace;
         let whole = stretch.during();
         let picture_of = |rank: &mut RankSteps| {
             let mut slices = std::mem::take(&mut rank.whole_picture);
@@ -123,7 +150,7 @@ impl Watch {
             (rank.rank, slices)
         };
         let pictures = ranks.iter_mut().map(picture_of).collect();
-        let mut causes = CauseMaker { ranks, stretch, late, is_traced }.causes(stragglers);
+        let mut causes = CauseMaker { ranks, stretch, late, is_traced, blind_spots }.causes(stragglers);
         causes.retain(|cause| cause.share > 0.0);
         // Each span's parts are whole nanoseconds of its mean step, so their sum can fall a little short.
         let all: f64 = causes.iter().map(|cause| cause.share).sum();
@@ -147,6 +174,7 @@ impl Watch {
             is_in_bursts: stretch.is_in_bursts,
             causes,
             phases: phase_times::of(stretch, ranks.iter().find(|rank| rank.rank == leader)),
+            idle: stretch.is_of_a_server().then(|| Idle::of(ranks, leader, stretch)),
             pictures,
         }
     }
@@ -164,11 +192,23 @@ impl Watch {
     }
 }
 
+impl Idle {
+    fn of(ranks: &[RankSteps], leader: RankId, stretch: &Stretch) -> Idle {
+        let spans = stretch.without_requests();
+        let mut lines = LineTally::new(ranks);
+        if let Some(leader) = ranks.iter().position(|rank| rank.rank == leader) {
+            spans.iter().for_each(|span| lines.add(leader, *span, 1.0));
+        }
+        Idle { time_ns: stretch.time_in(&spans), times: spans.len(), lines: lines.finish_as_shares_of(0.0) }
+    }
+}
+
 struct CauseMaker<'a> {
     ranks: &'a [RankSteps],
     stretch: &'a Stretch,
     late: &'a LateRanks,
     is_traced: bool,
+    blind_spots: BlindSpots<'a>,
 }
 
 impl CauseMaker<'_> {
@@ -181,15 +221,20 @@ impl CauseMaker<'_> {
         let slight_waits_ns = waits.brief_ns + left_over_if(&[LeftOver::Slight]);
         let communication_ns = transfer_ns + slight_waits_ns;
         let exposed_ns = if self.is_traced { communication_ns } else { 0.0 };
+        let in_a_waiting_kernel_ns = own.compute_ns * self.share_of_the_waiting_kernel();
+        let why_unsplit =
+            if self.blind_spots.is_inside_graphs { Unexplained::InsideGraphs } else { Unexplained::UnmatchedCalls };
         let unexplained = [
             (Unexplained::UntracedCommunication, communication_ns - exposed_ns),
             (Unexplained::UnseenOwnTime, own.unseen_ns),
             (Unexplained::IdleWhileTraced, own.of_tracing_ns),
-            (Unexplained::UnmatchedCalls, unsplit_ns),
+            (why_unsplit, unsplit_ns),
+            (Unexplained::InAWaitingKernel, in_a_waiting_kernel_ns),
             (Unexplained::WaitsInFewSteps, left_over_if(&[LeftOver::TooFewStepsToTell])),
             (Unexplained::WaitsForStages, waits.for_stages_ns),
         ];
         let largest = unexplained.into_iter().fold(unexplained[0], |most, it| if it.1 > most.1 { it } else { most });
+        let waiting_kernel = self.blind_spots.waiting_kernel.filter(|_| largest.0 == Unexplained::InAWaitingKernel);
         let worst = stragglers.first();
         let [host, other_host_work] = self.hosts(own.idle_ns + waits.bound_by_host_ns, lines.finish());
         vec![
@@ -206,10 +251,21 @@ impl CauseMaker<'_> {
             self.plain(CauseKind::Transfer { waiting_share: self.share(slight_waits_ns) }, exposed_ns),
             Cause {
                 kernel: self.kernel_with_most(|times| times.iter().sum()),
-                ..self.plain(CauseKind::Compute, own.compute_ns)
+                ..self.plain(CauseKind::Compute, own.compute_ns - in_a_waiting_kernel_ns)
             },
-            self.plain(CauseKind::Unknown(largest.0), unexplained.iter().map(|(_, time_ns)| time_ns).sum()),
+            Cause {
+                kernel: waiting_kernel.and_then(|it| Some((it.name.clone(), *it.waiting.first()?))),
+                ..self.plain(CauseKind::Unknown(largest.0), unexplained.iter().map(|(_, time_ns)| time_ns).sum())
+            },
         ]
+    }
+
+    /// The share of the punctual ranks' compute that is in a kernel which waits for peers.
+    fn share_of_the_waiting_kernel(&self) -> f64 {
+        let Some(kernel) = self.blind_spots.waiting_kernel else { return 0.0 };
+        let punctual = || kernel.times_ns.iter().enumerate().filter(|(at, _)| !self.late.awaited.contains(at));
+        let all_ns: f64 = punctual().map(|(_, (_, all_ns))| all_ns).sum();
+        punctual().map(|(_, (own_ns, _))| own_ns).sum::<f64>() / all_ns.max(1.0)
     }
 
     fn share(&self, time_ns: f64) -> f64 {
@@ -284,6 +340,8 @@ impl CauseMaker<'_> {
                 kernels.entry(key).or_insert((name, rank.rank, Vec::new())).2.push(time_ns);
             }
         }
+        kernels
+            .retain(|_, (name, ..)| self.blind_spots.waiting_kernel.is_none_or(|it| it.name.short() != name.short()));
         let scored = kernels.into_values().map(|(name, rank, times)| (score(&times), name, rank));
         scored.max_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, name, rank)| (Arc::clone(name), rank))
     }

@@ -39,6 +39,7 @@ pub struct Launch {
     pub end: i64,
     pub op: Op,
     pub size: u64,
+    pub is_nccl: bool,
     /// Stands for the op, the communicator and the peer.
     pub call: u32,
     pub thread: u32,
@@ -69,6 +70,7 @@ pub fn launches(timed: &Timed, samples: &[&Sample]) -> Vec<Launch> {
         end: sample.end(),
         op: timed.kind_of(sample).call.op,
         size: sample.size.unwrap_or(0),
+        is_nccl: timed.kind_of(sample).call.is_nccl(),
         call: calls[sample.kind as usize],
         thread: timed.kind_of(sample).thread,
         site: if has_sites { sites[sample.kind as usize] } else { 0 },

@@ -7,9 +7,14 @@
 //! ```
 //!
 //! Phases are a view of the record. Time that belongs to none is accounted for all the same.
+//! A server's steps follow no pattern, and are found by [`serving`] instead.
 
+mod captures;
 mod choice;
+mod gaps;
 mod markers;
+mod passes;
+pub mod serving;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +23,7 @@ use std::ops::Range;
 use rangeshim_protocol::Op;
 
 use self::markers::{Launch, Marker};
+use self::serving::{Launching, Serving};
 use super::timed::Timed;
 use crate::thresholds::*;
 
@@ -47,16 +53,23 @@ pub struct Rhythm {
     pub during: Range<i64>,
     /// The phase whose steps take most time comes first.
     pub phases: Vec<Phase>,
+    /// Set for a server. Its steps then say which graph each replays, and `phases` is empty.
+    pub serving: Option<Serving>,
 }
 
 impl Rhythm {
     pub fn of(timed: &Timed) -> Rhythm {
+        if let Some(serving) = Serving::of(timed) {
+            return Rhythm { during: serving.during(), phases: Vec::new(), serving: Some(serving) };
+        }
         let mut all = markers::launches(timed, &timed.launches_as_made());
+        let captured = captures::end_of_start_up(timed).unwrap_or(i64::MIN);
+        all.retain(|launch| launch.end >= captured);
         let from = all.len().saturating_sub(LATEST_LAUNCHES);
         let mut launches = &mut all[from..];
         let Some(end) = launches.iter().map(|launch| launch.end).max() else { return Rhythm::default() };
         // The first launch sets NCCL up, and so is start-up in any case.
-        let mut rhythm = Rhythm { during: launches[0].end..end, phases: Vec::new() };
+        let mut rhythm = Rhythm { during: launches[0].end..end, ..Rhythm::default() };
         let mut first = choice::marker_of_steps(launches);
         for _ in 0..MOST_START_UP_PATTERNS {
             let Some(after) = first.as_ref().and_then(|marker| end_if_start_up(marker, launches)) else { break };
@@ -70,7 +83,10 @@ impl Rhythm {
         launches[..first.gaps[0].start].iter_mut().for_each(|launch| launch.is_taken = true);
 
         let least_ns = LEAST_PHASE_SHARE * end.saturating_sub(rhythm.during.start) as f64;
-        rhythm.phases.push(Phase { trains: first.reduces_gradients, ..take(&first, launches) });
+        // The all-reduces that are not NCCL's are of activations, as in decoding.
+        let trains =
+            first.reduces_gradients && launches[first.usual_step()].iter().any(|it| it.is_nccl && it.op.reduces());
+        rhythm.phases.push(Phase { trains, ..take(&first, launches) });
         for _ in 1..MOST_MARKERS {
             let Some(marker) = choice::marker_of_steps(launches) else { break };
             let phase = take(&marker, launches);
@@ -101,7 +117,24 @@ impl Rhythm {
         let marker = leader.samples.iter().find(|sample| sample.end() == first.end);
         let marker = marker.map_or((Op::AllReduce, 0), |it| (leader.kind_of(it).call.op, it.size.unwrap_or(0)));
         let trains = leader.kinds.iter().any(|kind| kind.call.op.reduces());
-        Rhythm { during: first.start..last.end, phases: vec![Phase { steps, marker, launches, trains }] }
+        Rhythm { during: first.start..last.end, phases: vec![Phase { steps, marker, launches, trains }], serving: None }
+    }
+}
+
+impl Serving {
+    /// The phases, without their steps, in which a server's ranks are compared, and the index of each kind of step's.
+    /// All graphs are one phase there, since each alone may have too few steps to show a late rank.
+    pub fn phases(&self) -> (Vec<Phase>, Vec<usize>) {
+        let place_of = |launching| match launching {
+            Launching::Graph(_) => 0,
+            Launching::Prompts => 1,
+            Launching::Capture => 2,
+        };
+        let phase = |place| {
+            let kind = self.kinds.iter().find(|kind| place_of(kind.launching) == place).unwrap_or(&self.kinds[0]);
+            Phase { steps: Vec::new(), marker: kind.marker, launches: kind.launches, trains: false }
+        };
+        ((0..3).map(phase).collect(), self.kinds.iter().map(|kind| place_of(kind.launching)).collect())
     }
 }
 

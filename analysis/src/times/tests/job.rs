@@ -63,7 +63,7 @@ impl PlayedJob {
     pub fn compute(&mut self, rank: usize, name: &'static str, blocks: u64, time: i64) {
         let name = self.names.entry(name).or_insert_with(|| Arc::new(KernelName::new(name))).clone();
         let during = self.idle(rank, time);
-        self.activity(rank).kernels.push(TracedKernel { name, blocks, during });
+        self.activity(rank).kernels.push(TracedKernel { name, blocks, is_replayed: false, during });
     }
 
     pub fn copy(&mut self, rank: usize, time: i64) {

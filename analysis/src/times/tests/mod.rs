@@ -2,7 +2,9 @@ mod causes;
 pub(super) mod job;
 mod recorded;
 mod seeded;
+mod servers;
 mod shapes;
+mod unknown_waits;
 
 use rangeshim_protocol::Op;
 

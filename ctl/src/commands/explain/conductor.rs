@@ -31,6 +31,14 @@ const TIME_IN_DOUBT: Duration = Duration::from_secs(8);
 const LONGEST_LOADING: Duration = Duration::from_secs(120);
 /// Steps that take this long are traced without spare ones, which would delay the answer.
 const LONG_STEP: Duration = Duration::from_millis(500);
+/// A server is traced for at least this many steps, since they are short and of many kinds, and only the trace sees
+/// inside its graphs. Its trace is repeated if it has fewer than [`STEPS_BEFORE_A_TRACE`].
+const TRACED_STEPS_OF_A_SERVER: usize = 32;
+/// A job that has launched nothing for this long, and for two of its steps, is not traced now. It may have no requests.
+const LONGEST_SILENCE: Duration = Duration::from_millis(300);
+/// Steps whose usual times add up to less than this share of the time may be the layers of a server's first passes through
+/// its model, between which it compiles.
+const LEAST_SHARE_AFTER_START_UP: f64 = 0.1;
 /// A job without steps is traced for this long.
 const TRACE_WITHOUT_STEPS: Duration = Duration::from_secs(1);
 /// A watch of the usual length is extended until this many steps, and this much time, were seen outside the trace.
@@ -106,6 +114,11 @@ impl Conductor {
         if steps.is_none() && (progress.steps.is_some() || !keeps_calling) {
             return None;
         }
+        let least_ns = LEAST_SHARE_AFTER_START_UP * progress.untraced_ns as f64;
+        let are_rare = |it: SeenSteps| !it.serves && (it.untraced as f64 * it.step_ns as f64) < least_ns;
+        if steps.is_some_and(are_rare) && !keeps_calling {
+            return None;
+        }
         if self.length.is_some() {
             return Some(length.saturating_sub(untraced));
         }
@@ -117,7 +130,7 @@ impl Conductor {
 
     fn are_past_start_up(&self, steps: &SeenSteps, since_start_up: Duration) -> bool {
         let in_doubt = TIME_IN_DOUBT.min(self.length.unwrap_or(TIME_IN_DOUBT));
-        steps.trains || since_start_up >= if steps.may_be_loading { LONGEST_LOADING } else { in_doubt }
+        steps.trains || steps.serves || since_start_up >= if steps.may_be_loading { LONGEST_LOADING } else { in_doubt }
     }
 
     fn needs_a_trace(&self, progress: &WatchProgress) -> bool {
@@ -128,7 +141,13 @@ impl Conductor {
         let windows = if left.is_some() { MOST_WINDOWS } else { u32::from(!steps.may_be_loading) };
         let has_lasted = Duration::from_nanos(progress.since_start_up_ns) >= TIME_BEFORE_A_TRACE;
         let are_steady = has_lasted && steps.untraced >= STEPS_BEFORE_A_TRACE && steps.share >= SHARE_BEFORE_A_TRACE;
-        self.window.number < windows && steps.traced == 0 && (is_last_chance || are_steady)
+        let lacks_a_trace = steps.traced < if steps.serves { STEPS_BEFORE_A_TRACE } else { 1 };
+        // A window that opens while a server is idle waits for its next request. That is tried only once.
+        let is_due = match is_silent(progress) {
+            true => is_last_chance && (!steps.serves || self.window.number == 0),
+            false => is_last_chance || are_steady,
+        };
+        self.window.number < windows && lacks_a_trace && is_due
     }
 
     /// Whether the open window has held enough steps since all processes were ready, or has run out of time.
@@ -142,11 +161,21 @@ impl Conductor {
         };
         let spare = if Duration::from_nanos(self.window.step_ns) < LONG_STEP { SPARE_STEPS } else { 0 };
         let has_enough = match seen.progress.steps {
-            Some(steps) => steps.since_mark >= (self.window.wanted + spare) as usize,
+            Some(steps) => {
+                let wants_more =
+                    steps.serves && steps.since_mark < TRACED_STEPS_OF_A_SERVER && !is_silent(&seen.progress);
+                steps.since_mark >= (self.window.wanted + spare) as usize && !wants_more
+            }
             None => seen.now - ready_at >= TRACE_WITHOUT_STEPS,
         };
         has_enough || open_for > self.window.longest()
     }
+}
+
+/// Whether the job has stopped launching for now.
+fn is_silent(progress: &WatchProgress) -> bool {
+    let step = Duration::from_nanos(progress.steps.map_or(0, |steps| steps.step_ns));
+    Duration::from_nanos(progress.silent_ns) > LONGEST_SILENCE.max(2 * step)
 }
 
 #[cfg(test)]
@@ -176,6 +205,7 @@ mod tests {
                 steps,
                 now: since_ns as i64,
                 active_seconds: since_ns / 1_000_000_000,
+                silent_ns: 0,
             };
             if conductor.decide(&Seen { now, progress, are_all_ready: true }) {
                 orders.push((now.as_secs(), conductor.window.state));
@@ -221,6 +251,49 @@ mod tests {
     fn steps_that_take_little_of_the_time_are_traced_last() {
         let layers = training(100).map(|steps| SeenSteps { share: 0.2, ..steps });
         assert_eq!(orders(None, layers, false)[0], (30, State::Open));
+    }
+
+    #[test]
+    fn a_server_is_traced_while_it_has_requests_and_for_more_steps_than_others() {
+        let mut conductor = Conductor::new(3, None);
+        let mut state_after = |since_mark: usize, silent_ms: u64| {
+            let steps = SeenSteps {
+                step_ns: 10_000_000,
+                share: 1.0,
+                untraced: 20,
+                since_mark,
+                serves: true,
+                ..SeenSteps::default()
+            };
+            let progress = WatchProgress {
+                since_start_up_ns: 1_000_000_000,
+                steps: Some(steps),
+                silent_ns: silent_ms * 1_000_000,
+                ..WatchProgress::default()
+            };
+            conductor.decide(&Seen { now: Duration::from_secs(60), progress, are_all_ready: true });
+            conductor.window.state
+        };
+        assert_eq!([(0, 5000), (0, 0)].map(|it| state_after(it.0, it.1)), [State::Closed, State::Open]);
+        assert_eq!([(0, 0), (2, 5000), (31, 0)].map(|it| state_after(it.0, it.1)), [State::Open; 3]);
+        assert_eq!(state_after(32, 0), State::Closed);
+    }
+
+    #[test]
+    fn a_few_passes_between_long_silences_are_start_up() {
+        let time_left = |active_seconds| {
+            let steps = training(1).map(|steps| SeenSteps { untraced: 200, ..steps });
+            let ns = 40_000_000_000;
+            let progress = WatchProgress {
+                since_start_up_ns: ns,
+                untraced_ns: ns,
+                steps,
+                active_seconds,
+                ..WatchProgress::default()
+            };
+            Conductor::new(3, None).time_left(&progress)
+        };
+        assert_eq!([3, 30].map(time_left), [None, Some(Duration::ZERO)]);
     }
 
     #[test]

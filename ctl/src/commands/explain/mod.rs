@@ -169,12 +169,22 @@ impl Conducting {
     fn tell_progress(&mut self, progress: &WatchProgress) {
         let left = self.conductor.time_left(progress);
         let (told_at, was_watching) = *self.told.get_or_insert_with(|| (AwakeInstant::now(), false));
+        let is_idle = Duration::from_nanos(progress.silent_ns) >= PROGRESS_EVERY;
         match left {
+            Some(_) if is_idle && progress.steps.is_some_and(|steps| steps.serves) => {
+                if told_at.elapsed() < PROGRESS_EVERY {
+                    return;
+                }
+                output::say("the server has no requests; send it some");
+            }
             Some(left) if !left.is_zero() && (!was_watching || told_at.elapsed() >= PROGRESS_EVERY) => {
                 let beginning = if was_watching { "watching" } else { "start-up is over; watching the job" };
                 output::say(format_args!("{beginning}, about {:.0} s left", left.as_secs_f64().ceil()));
             }
-            None if told_at.elapsed() >= START_UP_NOTICE_EVERY => output::say("the job is still starting up"),
+            None if told_at.elapsed() >= START_UP_NOTICE_EVERY => {
+                let or_idle = if is_idle { ", or is a server that has no requests yet" } else { "" };
+                output::say(format_args!("the job is still starting up{or_idle}"));
+            }
             _ => return,
         }
         self.told = Some((AwakeInstant::now(), was_watching || left.is_some()));

@@ -63,11 +63,11 @@ impl WatchedRun {
         let Watch { watched_ns, includes_traced_steps, phases, .. } = watch;
         let causes = watch.causes_by_kind();
         let names = Names::of(&report.job);
-        let phases = phases.iter().filter(|phase| phase.count > 0).map(|phase| Phase {
+        let phases = phases.iter().filter(|phase| phase.watched_count > 0).map(|phase| Phase {
             name: causes::phase_name(phase),
             is_training: phase.kind == PhaseKind::Training,
             launches: phase.launches,
-            steps: phase.count,
+            steps: phase.watched_count,
             median_ns: phase.median_ns,
         });
         Some(WatchedRun {

@@ -1,11 +1,11 @@
 //! The part of a report's JSON that says where the time went that `explain` has watched.
 
-use rangeshim_analysis::times::{BlamedLine, Cause, DataLoaderUse, PhaseTimes};
+use rangeshim_analysis::times::{BlamedLine, Cause, DataLoaderUse, PhaseTimes, Watch};
 use rangeshim_protocol::Site;
 use serde::Serialize;
 
 use crate::rundir::RunResults;
-use crate::views::words::{Names, causes, next_steps};
+use crate::views::words::{Names, causes, next_steps, servers};
 
 #[derive(Serialize)]
 pub struct CauseJson<'a> {
@@ -30,12 +30,24 @@ struct SiteJson<'a> {
 }
 
 #[derive(Serialize)]
-pub struct PhaseJson {
+pub struct PhaseJson<'a> {
     name: String,
     share: f64,
     count: u64,
     time_ns: u64,
     p99_ns: u64,
+    calls: Option<usize>,
+    size: Option<u64>,
+    site: Option<&'a Site>,
+}
+
+/// The time in which a server had no requests.
+#[derive(Serialize)]
+pub struct IdleJson<'a> {
+    time_ns: u64,
+    share: f64,
+    count: usize,
+    sites: Vec<SiteJson<'a>>,
 }
 
 impl<'a> CauseJson<'a> {
@@ -66,9 +78,19 @@ fn site(BlamedLine { line, share, .. }: &BlamedLine) -> SiteJson<'_> {
     }
 }
 
-impl PhaseJson {
-    pub fn of(phase: &PhaseTimes) -> PhaseJson {
-        let &PhaseTimes { share, count, median_ns, p99_ns, .. } = phase;
-        PhaseJson { name: causes::phase_name(phase), share, count, time_ns: median_ns, p99_ns }
+impl PhaseJson<'_> {
+    pub fn of(phase: &PhaseTimes) -> PhaseJson<'_> {
+        let &PhaseTimes { share, count, median_ns, p99_ns, calls, .. } = phase;
+        let size = phase.graph.as_ref().and_then(|graph| graph.size);
+        let site = phase.graph.as_ref().and_then(|graph| graph.site.as_ref());
+        PhaseJson { name: causes::phase_name(phase), share, count, time_ns: median_ns, p99_ns, calls, size, site }
+    }
+}
+
+impl IdleJson<'_> {
+    pub fn of(watch: &Watch) -> Option<IdleJson<'_>> {
+        let idle = watch.idle.as_ref()?;
+        let sites = idle.lines.iter().map(site).collect();
+        Some(IdleJson { time_ns: idle.time_ns, share: servers::idle_share(idle, watch), count: idle.times, sites })
     }
 }

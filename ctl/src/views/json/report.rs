@@ -5,7 +5,7 @@ use rangeshim_analysis::report::Severity;
 use rangeshim_analysis::times::{RankPauses, SlowCause, Straggler};
 use serde::Serialize;
 
-use super::causes::{CauseJson, PhaseJson};
+use super::causes::{CauseJson, IdleJson, PhaseJson};
 use super::ranges::{RangeJson, SummaryJson};
 use super::step::StepJson;
 use super::timings::TimingJson;
@@ -24,10 +24,12 @@ pub struct ReportJson<'a> {
     timings: Vec<TimingJson<'a>>,
     watched_ns: Option<u64>,
     causes: Vec<CauseJson<'a>>,
-    phases: Vec<PhaseJson>,
+    phases: Vec<PhaseJson<'a>>,
+    idle: Option<IdleJson<'a>>,
     step: Option<StepJson<'a>>,
     stragglers: Vec<StragglerJson>,
-    stragglers_unknown: Option<&'static str>,
+    stragglers_unknown: Option<String>,
+    waiting_kernel: Option<&'a str>,
     pauses: Vec<PausesJson>,
     next: Option<String>,
     nsys_reports: Vec<String>,
@@ -86,10 +88,12 @@ impl ReportJson<'_> {
             watched_ns: times.watch.as_ref().map(|watch| watch.watched_ns),
             causes: times.watch.iter().flat_map(|watch| &watch.causes).map(|it| CauseJson::of(it, results)).collect(),
             phases: times.watch.iter().flat_map(|watch| &watch.phases).map(PhaseJson::of).collect(),
+            idle: times.watch.as_ref().and_then(IdleJson::of),
             step: StepJson::of(times, names),
             stragglers: times.stragglers.iter().map(|it| straggler(it, names)).collect(),
             // If the timings cannot show whether any rank is a straggler, this key says why, and is otherwise null.
-            stragglers_unknown: times.cannot_tell.map(conclusions::cannot_tell),
+            stragglers_unknown: conclusions::cannot_tell(report),
+            waiting_kernel: times.waiting_kernel.as_ref().map(|kernel| kernel.name.demangled.as_str()),
             pauses: times.pauses.iter().map(|it| pauses(it, names)).collect(),
             next: next_steps::first(results).map(|next| next.text),
             nsys_reports: results.nsys_reports.iter().map(|path| path.display().to_string()).collect(),

@@ -22,6 +22,7 @@ pub fn report(results: &RunResults) -> String {
     let mut paragraphs = Vec::new();
     paragraphs.push(lines(conclusions::conclusions(report)));
     paragraphs.extend(report.times.watch.as_ref().map(|watch| lines(causes::coverage(watch, report))));
+    paragraphs.extend(report.times.watch.as_ref().and_then(step::phases_table));
     paragraphs.extend(range_paragraphs(report));
     paragraphs.extend(time_paragraphs(results));
     if report.ranges.iter().any(|it| !it.range.metrics.is_empty() && it.range.is_one_of_each()) {

@@ -3,17 +3,18 @@
 use std::ops::Range;
 
 use rangeshim_analysis::report::Report;
-use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, StepSeries, Timing};
+use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, PhaseKind, StepSeries, Timing, Watch};
 use rangeshim_protocol::Site;
 use rangeshim_protocol::spelling::counted;
 
 use crate::base::output::{self, cell, time};
-use crate::views::words::numbers::shortened;
-use crate::views::words::{Names, calls, steps};
+use crate::views::words::numbers::{share, shortened};
+use crate::views::words::{Names, calls, causes, servers, steps};
 
 const RANKS_SHOWN: usize = 4;
 const SERIES_SHOWN: usize = 4;
 const KERNELS_SHOWN: usize = 2;
+const GRAPHS_SHOWN: usize = 4;
 
 /// The tables of a training step: one of its ranks, one of its NCCL calls, and one of the compute kernels that overlap
 /// those calls, if any do.
@@ -27,6 +28,22 @@ pub fn paragraphs(report: &Report, step: &ExplainedStep) -> Vec<String> {
     all
 }
 
+/// The table of a server's phases. Of its graphs, it has those that take most time.
+pub fn phases_table(watch: &Watch) -> Option<String> {
+    watch.idle.as_ref()?;
+    let graphs = watch.phases.iter().filter(|phase| phase.kind == PhaseKind::Graph);
+    let left_out = Vec::from_iter(graphs.skip(GRAPHS_SHOWN));
+    let shown = watch.phases.iter().filter(|phase| !left_out.iter().any(|other| std::ptr::eq(*other, *phase)));
+    let mut rows = Vec::from_iter(shown.map(|phase| servers::phase_cells(phase).to_vec()));
+    if !left_out.is_empty() {
+        let part = share(left_out.iter().map(|phase| phase.share).sum());
+        let steps = left_out.iter().map(|phase| phase.count).sum::<u64>().to_string();
+        let more = counted(left_out.len() as u64, "more graph", "more graphs");
+        rows.push(vec![part, steps, String::new(), String::new(), format!("{more}, in --format json and html")]);
+    }
+    Some(table(&servers::PHASES_HEADER, rows.into_iter(), 0..4))
+}
+
 /// A table of how a few ranks spend the training step. If some ranks are left out, a last row has the mean of all.
 fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     let names = Names::of(&report.job);
@@ -38,7 +55,11 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     if shown.len() < step.ranks.len() {
         rows.push(row(format!("mean of {}", step.ranks.len()), &step.mean()));
     }
-    let title = format!("over {}", counted(step.steps, "traced step", "traced steps"));
+    let mut title = format!("over {}", counted(step.steps, "traced step", "traced steps"));
+    let served = report.times.watch.iter().filter(|watch| watch.idle.is_some());
+    if let Some(phase) = served.zip(step.phase).find_map(|(watch, at)| watch.phases.get(at)) {
+        title += &format!(" of {}", causes::phase_name(phase));
+    }
     // Communication is hidden while compute runs too, and otherwise exposed. "(waiting)" is the part of the exposed
     // time in which NCCL's kernels only wait for peers.
     table(&[&title, "compute", "exposed", "(waiting)", "copies", "idle", "hidden"], rows.into_iter(), 1..7)

@@ -1,10 +1,11 @@
 //! What a report says first: the causes that `explain` has found, or which rank `--time` has found slow.
 
 use rangeshim_analysis::report::Report;
-use rangeshim_analysis::times::{CannotTell, CauseKind, RankPauses, Straggler, Watch};
+use rangeshim_analysis::times::{CannotTell, CauseKind, RankPauses, Straggler, WaitingKernel, Watch};
 
 use super::explain::causes::{self, some_ranks};
 use super::names::Names;
+use super::numbers::shortened;
 use crate::base::output::time;
 
 /// This many stragglers get a sentence each. The rest are only listed.
@@ -23,8 +24,8 @@ pub fn conclusions(report: &Report) -> Vec<String> {
         .iter()
         .flat_map(|watch| &watch.causes)
         .any(|cause| matches!(cause.kind, CauseKind::Pause { .. } | CauseKind::Imbalance { .. }));
-    if let Some(why) = times.cannot_tell {
-        all.push(format!("Whether a rank is slow cannot be told: {}.", cannot_tell(why)));
+    if let Some(why) = cannot_tell(report) {
+        all.push(format!("Whether a rank is slow cannot be told: {why}."));
     } else if times.stragglers.is_empty() && !times.timings.is_empty() && !is_uneven {
         all.push("No rank is steadily slower than the others.".into());
     }
@@ -52,14 +53,32 @@ fn late_ranks(report: &Report) -> Vec<String> {
     all
 }
 
-/// The words for `why` the report cannot tell whether some rank is a straggler.
-pub fn cannot_tell(why: CannotTell) -> &'static str {
+/// Why the report cannot tell whether some rank is a straggler, if it cannot.
+pub fn cannot_tell(report: &Report) -> Option<String> {
+    match (report.times.cannot_tell?, &report.times.waiting_kernel) {
+        (CannotTell::UnknownKernelWaits, Some(kernel)) => Some(waits_in(kernel, Names::of(&report.job))),
+        (why, _) => Some(reason(why).into()),
+    }
+}
+
+fn waits_in(WaitingKernel { name, waiting, .. }: &WaitingKernel, names: Names) -> String {
+    format!(
+        "{} {} for others in the kernel {}, which is not known to communicate. It takes long only where it starts early, \
+         and ends on the ranks together",
+        some_ranks(waiting, names),
+        if waiting.len() == 1 { "waits" } else { "wait" },
+        shortened(name.short()),
+    )
+}
+
+fn reason(why: CannotTell) -> &'static str {
     match why {
         CannotTell::NotAllCallsTimed => "not every call of every rank was timed",
         CannotTell::JournalMissing => "a rank's journal is missing",
         CannotTell::RankWithoutTimes => "a rank has no times",
         CannotTell::NoStep => "no step shows in the first rank's latest calls",
         CannotTell::GraphsTimedWhole => "CUDA graphs were timed whole",
+        CannotTell::UnknownKernelWaits => "ranks wait in a kernel that is not known to communicate",
         CannotTell::TooFewSteps => "too few steps were timed on all ranks",
         CannotTell::TooManyCallsUnmatched => "too many calls could not be matched with those of their peers",
         CannotTell::StepsDifferTooMuch => "the steps differ too much; more of them would tell",

@@ -262,7 +262,7 @@ fn no_step(why: NoStep) -> String {
         }
         NoStep::EndedTooSoon => {
             "the job ended, or stopped making NCCL calls, before all ranks had been watched for any time after its start-up. \
-             Give it more steps"
+             Give it more steps, or a server some requests"
         }
     })
 }

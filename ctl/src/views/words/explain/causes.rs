@@ -9,6 +9,7 @@ use rangeshim_analysis::times::{
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{KernelName, size};
 
+use super::servers;
 use crate::base::output::time;
 use crate::views::words::names::Names;
 use crate::views::words::numbers::{share, shortened};
@@ -102,6 +103,10 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
             let most = kernel.map_or(String::new(), |kernel| format!(", most of all in {kernel}"));
             format!("The GPUs compute for {part} of the time{most}.")
         }
+        CauseKind::Unknown(Unexplained::InAWaitingKernel) => format!(
+            "The record cannot account for {part} of the time: the GPUs were in {}, which waits for other ranks.",
+            kernel.unwrap_or_else(|| "a kernel".into())
+        ),
         CauseKind::Unknown(why) => {
             format!("The record cannot account for {part} of the time: {}.", unexplained(*why).0)
         }
@@ -112,11 +117,11 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
 pub fn unexplained(why: Unexplained) -> (&'static str, &'static str) {
     match why {
         Unexplained::UntracedCommunication => (
-            "NCCL's kernels ran, and there is no trace to say whether compute hid them",
+            "communicating kernels ran, and there is no trace to say whether compute hid them",
             "A trace would tell; the warnings say why there is none.",
         ),
         Unexplained::UnseenOwnTime => (
-            "no NCCL kernel ran, and nothing shows whether the GPUs computed or were idle",
+            "no communicating kernel ran, and nothing shows whether the GPUs computed or were idle",
             "A longer watch would tell, as with `rangeshim explain --for 60s`.",
         ),
         Unexplained::IdleWhileTraced => (
@@ -135,6 +140,13 @@ pub fn unexplained(why: Unexplained) -> (&'static str, &'static str) {
             "ranks wait in sends and receives with none slower than the others, as in a pipeline's bubble",
             "If more micro-batches shrink this share, it is the bubble.",
         ),
+        Unexplained::InsideGraphs => (
+            "CUDA graphs ran, and no trace shows how much of their time is compute, transfer or waiting",
+            "A trace of three replays or more would tell. Keep the job busy while it is watched, and see any warnings.",
+        ),
+        Unexplained::InAWaitingKernel => {
+            ("a kernel ran that waits for other ranks", "`rangeshim explain --comm-kernel` with its name would tell.")
+        }
     }
 }
 
@@ -153,7 +165,10 @@ fn why_slow(report: &Report, names: Names) -> String {
             (SlowCause::Unknown, _) => "the record does not show why".into(),
         };
         let when = match phases.iter().find(|phase| Some(phase.index) == straggler.phase) {
-            Some(phase) if phases.len() > 1 => format!(" in each step of {}", phase_name(phase)),
+            // A server's ranks are compared over all its graphs together.
+            Some(phase) if phases.len() > 1 && phase.kind != PhaseKind::Graph => {
+                format!(" in each step of {}", phase_name(phase))
+            }
             Some(_) => " a step".into(),
             None if phases.is_empty() => return format!("since {reason}"),
             None => " between steps".into(),
@@ -176,7 +191,7 @@ fn why_slow(report: &Report, names: Names) -> String {
 }
 
 /// Where a host is, by the first one or two of `lines`, as in `at train.py:4 in step (80%)`.
-fn places(lines: &[BlamedLine]) -> Option<String> {
+pub fn places(lines: &[BlamedLine]) -> Option<String> {
     let (first, others) = lines.split_first()?;
     let with_share = |it: &BlamedLine| format!("{} ({})", place(&it.line), share(it.share));
     Some(match others.first().filter(|second| second.share >= LEAST_NAMED_LINE_SHARE) {
@@ -207,13 +222,17 @@ pub fn phase_name(phase: &PhaseTimes) -> String {
         PhaseKind::Training => "training".into(),
         PhaseKind::Evaluation => "evaluation".into(),
         PhaseKind::Generation => "generation".into(),
+        PhaseKind::Graph => phase.graph.as_ref().map_or("graph".into(), servers::graph_name),
+        PhaseKind::Prompts => "prompts".into(),
+        PhaseKind::Capture => "capturing graphs".into(),
         PhaseKind::Other => format!("{op} {}", size::format(bytes)),
     }
 }
 
-/// The sentences that say which stretch the answer covers, and what a step is in it.
+/// The sentences that say which stretch the answer covers, and what a step is in it. A server's steps get a table.
 pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
-    let traced = match watch.whole_ns.saturating_sub(watch.watched_ns) {
+    let idle_ns = watch.idle.as_ref().map_or(0, |idle| idle.time_ns);
+    let traced = match watch.whole_ns.saturating_sub(watch.watched_ns).saturating_sub(idle_ns) {
         _ if watch.includes_traced_steps => ", with its traced steps".into(),
         0 => String::new(),
         left_out_ns if watch.is_in_bursts => {
@@ -226,6 +245,10 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
         true => format!("This covers {}{traced}, after {start_up} of start-up.", time(watch.watched_ns)),
         false => format!("This covers {}, and leaves out {start_up} of start-up{traced}.", time(watch.watched_ns)),
     }];
+    if let Some(idle) = &watch.idle {
+        all.push(servers::idle_sentence(idle, watch));
+        return all;
+    }
     let Some((main, others)) = watch.phases.split_first() else {
         all.push("No step repeats in it.".into());
         return all;
@@ -233,11 +256,13 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     let (op, bytes) = main.marker;
     let op = op.name();
     let of_kind = if main.kind == PhaseKind::Other { String::new() } else { format!(" of {}", phase_name(main)) };
+    let whose =
+        if report.times.timings.iter().all(|timing| timing.key.call.is_nccl()) { "NCCL" } else { "communicating" };
     let differs = |traced_ns: &u64| traced_ns.abs_diff(main.median_ns) > main.median_ns / 20;
     let traced_ns = report.times.step.as_ref().filter(|step| step.time_ns == main.median_ns).map(|step| step.traced_ns);
     all.push(format!(
         "A step{of_kind} is {}, up to the {op} of {}. It usually takes {}{}; {} such steps take {} of the time.",
-        counted(main.launches as u64, "NCCL launch", "NCCL launches"),
+        counted(main.launches as u64, &format!("{whose} launch"), &format!("{whose} launches")),
         size::format(bytes),
         time(main.median_ns),
         traced_ns.filter(differs).map_or(String::new(), |traced_ns| format!(" ({} while traced)", time(traced_ns))),
@@ -257,11 +282,23 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
 /// A selector that picks the kernel `name`. Instances of one template share their base name, so there the mangled name is
 /// used, or as much of it as a selector has room for.
 pub fn kernel_selector(name: &KernelName) -> String {
-    const LONGEST_GLOB: usize = 200;
-    let is_plain = |text: &str| text.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
     let whole = if name.demangled.contains('<') || !is_plain(&name.base) { &name.mangled } else { &name.base };
-    let glob = String::from_iter(
-        whole.chars().take(LONGEST_GLOB).map(|it| if it.is_ascii_alphanumeric() || it == '_' { it } else { '?' }),
-    );
-    format!("kernel={glob}{},skip=2", if whole.chars().count() > LONGEST_GLOB { "*" } else { "" })
+    format!("kernel={},skip=2", glob_of(whole))
+}
+
+/// A glob that matches the kernel `name` in all instances of its template, unless only those tell it from others.
+pub fn kernel_glob(name: &KernelName) -> String {
+    glob_of(if is_plain(name.short()) { name.short() } else { &name.mangled })
+}
+
+fn is_plain(text: &str) -> bool {
+    text.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+}
+
+/// A glob that matches `name`, and has no character that means something else in a selector.
+fn glob_of(name: &str) -> String {
+    const LONGEST_GLOB: usize = 200;
+    let plain = |it: char| if it.is_ascii_alphanumeric() || it == '_' { it } else { '?' };
+    let glob = String::from_iter(name.chars().take(LONGEST_GLOB).map(plain));
+    if name.chars().count() > LONGEST_GLOB { glob + "*" } else { glob }
 }

@@ -2,3 +2,4 @@
 
 pub mod causes;
 pub mod next_steps;
+pub mod servers;

@@ -21,6 +21,11 @@ pub fn first(results: &RunResults) -> Option<NextStep> {
 
 pub fn for_cause(cause: &Cause, results: &RunResults) -> NextStep {
     let advice = |text: &str| NextStep { purpose: None, text: text.into() };
+    // Until that kernel's waiting is known as such, every share is in doubt.
+    if let Some(kernel) = &results.report.times.waiting_kernel {
+        let name = quoted_if_a_glob(&causes::kernel_glob(&kernel.name));
+        return command("find the late rank", &format!("explain --comm-kernel {name}"), results);
+    }
     let series = &results.report.times.step_series;
     match (&cause.kind, &cause.kernel, cause.lines.first()) {
         (CauseKind::Unknown(why), ..) => advice(causes::unexplained(*why).1),
@@ -53,14 +58,19 @@ pub fn for_cause(cause: &Cause, results: &RunResults) -> NextStep {
 
 /// The command that collects the counters of `what`, which `selector` picks on `rank`.
 fn counters(what: &str, selector: &str, rank: RankId, results: &RunResults) -> NextStep {
+    let ranks = if rank.number == 0 { String::new() } else { format!(" --ranks {}", rank.number) };
+    command(&format!("profile {what}"), &format!("counters --select {}{ranks}", quoted_if_a_glob(selector)), results)
+}
+
+fn quoted_if_a_glob(text: &str) -> String {
+    if text.contains(['*', '?']) { shell::quote(text.as_bytes()) } else { text.into() }
+}
+
+/// The command that runs the job again under rangeshim with these `arguments`, in order to do `what`.
+fn command(what: &str, arguments: &str, results: &RunResults) -> NextStep {
     let job = Vec::from_iter(results.job_words().iter().map(|word| shell::quote(word))).join(" ");
     // A run directory that holds several jobs has only the first one's command line.
     let job = if job.is_empty() || results.report.holds_several_jobs() { "JOB" } else { &job };
-    let ranks = if rank.number == 0 { String::new() } else { format!(" --ranks {}", rank.number) };
-    let selector = if selector.contains(['*', '?']) { shell::quote(selector.as_bytes()) } else { selector.into() };
     let masked = if job.contains(secrets::MASK) { ", with your secrets in the place of ***" } else { "" };
-    NextStep {
-        purpose: Some(format!("To profile {what}{masked}:")),
-        text: format!("rangeshim counters --select {selector}{ranks} -- {job}"),
-    }
+    NextStep { purpose: Some(format!("To {what}{masked}:")), text: format!("rangeshim {arguments} -- {job}") }
 }
