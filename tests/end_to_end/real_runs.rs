@@ -17,6 +17,12 @@ fn report(name: &str) -> Value {
 }
 
 fn report_with_any_warnings(name: &str) -> Value {
+    let report = report_of_any_job(name);
+    assert_eq!(report["phases"][0]["name"], "training", "{name}");
+    report
+}
+
+fn report_of_any_job(name: &str) -> Value {
     let sandbox = Sandbox::new();
     let archive = format!("{REPOSITORY}/tests/real-runs/{name}.tar.gz");
     sandbox.finish(sandbox.command("tar").args(["-xzf", &archive])).succeeded();
@@ -24,7 +30,6 @@ fn report_with_any_warnings(name: &str) -> Value {
     let listed = sandbox.finish(sandbox.command("du").args(["-sb", name])).succeeded().out;
     let bytes: u64 = listed.split_whitespace().next().unwrap().parse().unwrap();
     assert!(bytes < MOST_BYTES * report["ranks"].as_array().unwrap().len() as u64, "{name} has {bytes} bytes");
-    assert_eq!(report["phases"][0]["name"], "training", "{name}");
     report
 }
 
@@ -89,4 +94,60 @@ fn equal_layers_are_not_taken_for_steps() {
         assert!((report["step"]["time_ns"].as_f64().unwrap() / 1e6 / step_ms - 1.0).abs() < 0.1, "{name}");
         assert_eq!(json!([report["stragglers"][0]["rank"], report["pauses"]]), json!([late, []]), "{name}");
     }
+}
+
+/// These runs are of `tests/gpu/test_servers.py`. The counts and the medians, in milliseconds, are by the server's own clock.
+#[test]
+fn a_server_gets_the_phases_of_its_own_clock() {
+    let all: [(&str, &[(&str, f64, f64)]); 2] = [
+        (
+            "none",
+            &[
+                ("graph of 128KiB", 187.0, 24.2),
+                ("graph of 384KiB", 17.0, 25.5),
+                ("graph of 256KiB", 9.0, 25.7),
+                ("graph of 512KiB", 11.0, 27.1),
+            ],
+        ),
+        ("host", &[("graph of 128KiB", 117.0, 53.7), ("prompts", 23.0, 57.4)]),
+    ];
+    for (fault, phases) in all {
+        let report = report_of_any_job(&format!("hf_server-{fault}"));
+        for (name, count, median_ms) in phases {
+            let phase = report["phases"].as_array().unwrap().iter().find(|phase| phase["name"] == *name).unwrap();
+            assert!((phase["count"].as_f64().unwrap() / count - 1.0).abs() < 0.02, "{fault}: {phase}");
+            assert!((phase["time_ns"].as_f64().unwrap() / 1e6 / median_ms - 1.0).abs() < 0.1, "{fault}: {phase}");
+        }
+    }
+}
+
+#[test]
+fn a_servers_late_rank_is_named_wherever_it_loses_its_30_ms_and_nobody_is_without_one() {
+    let faults = [
+        ("host", "host", "planted/hf_server.py:60"),
+        ("output", "host", "planted/hf_server.py:71"),
+        ("kernel", "more_work", "counters --select kernel=spin_kernel,skip=2 --ranks 1 "),
+    ];
+    for (fault, cause, next) in faults {
+        let report = report_of_any_job(&format!("hf_server-{fault}"));
+        let [straggler] = &report["stragglers"].as_array().unwrap()[..] else { panic!("{}", report["stragglers"]) };
+        assert_eq!(json!([straggler["rank"], straggler["cause"], report["pauses"]]), json!([1, cause, []]), "{fault}");
+        assert!((straggler["cost_ns"].as_f64().unwrap() / 30e6 - 1.0).abs() < 0.15, "{fault}: {straggler}");
+        assert!(report["next"].as_str().unwrap().contains(next), "{fault}: {}", report["next"]);
+    }
+    let report = report_of_any_job("hf_server-none");
+    assert_eq!(json!([report["stragglers"], report["pauses"], report["stragglers_unknown"]]), json!([[], [], null]));
+    assert_eq!(report["idle"]["count"], 12);
+}
+
+/// In this run rank 1 is 30 ms late for PyTorch's symmetric all-reduce. The library that recorded it did not know that
+/// kernel, and its name in the trace has been changed to one that is in no table.
+#[test]
+fn a_spinning_kernel_that_is_in_no_table_is_named_and_no_rank_is() {
+    let report = report_of_any_job("unknown_kernel-late");
+    assert_eq!(json!([report["stragglers"], report["causes"][0]["kind"]]), json!([[], "unknown"]));
+    assert!(report["stragglers_unknown"].as_str().unwrap().starts_with("rank 0 waits for others in the kernel my_"));
+    assert!(
+        report["next"].as_str().unwrap().starts_with("rangeshim explain --comm-kernel my_private_spinning_kernel -- ")
+    );
 }
