@@ -99,7 +99,8 @@ fn equal_layers_are_not_taken_for_steps() {
 /// These runs are of `tests/gpu/test_servers.py`. The counts and the medians, in milliseconds, are by the server's own clock.
 #[test]
 fn a_server_gets_the_phases_of_its_own_clock() {
-    let all: [(&str, &[(&str, f64, f64)]); 2] = [
+    type Phase = (&'static str, f64, f64);
+    let all: [(&str, &[Phase]); 2] = [
         (
             "none",
             &[

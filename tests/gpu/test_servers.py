@@ -4,7 +4,6 @@ The server's own clock says how many steps of each kind it made, and how long th
 """
 
 import collections
-import itertools
 import json
 import statistics
 from pathlib import Path
@@ -40,16 +39,20 @@ def own_clock(bench, fault):
     steps = [json.loads(text) for text in (bench.folder / "clock").read_text().splitlines()]
     first_replay = next(at for at, step in enumerate(steps) if step["kind"].startswith("graph"))
     steps = steps[1 + max(at for at in range(first_replay) if steps[at]["kind"] == "capture") :]
-    times = collections.defaultdict(list)
+    times, idle_ns, previous_end = collections.defaultdict(list), 0, steps[0]["began_ns"]
     for step in steps:
+        start, end = step["began_ns"], step["began_ns"] + step["time_ns"]
+        # After a gap, rank 0 waits for up to 100 ms until rank 1 polls again. The step begins once both have the
+        # requests. With the fault `output`, rank 1 has spent the first part of that gap at work.
+        if start - previous_end > SHORTEST_IDLE_NS:
+            start = step["agreed_ns"] - (DELAY_NS if fault == "output" else 0)
+            idle_ns += start - previous_end
+        previous_end = end
         is_graph = step["kind"].startswith("graph")
         name = f"graph of {step['tokens'] * BYTES_OF_A_TOKEN // 1024}KiB" if is_graph else step["kind"]
-        times[name].append(step["time_ns"])
+        times[name].append(end - start)
     times.pop("capture", None)
-    ends = [(step["began_ns"] + step["time_ns"], after) for step, after in itertools.pairwise(steps)]
-    gaps = [after["agreed_ns"] - end for end, after in ends if after["began_ns"] - end > SHORTEST_IDLE_NS]
-    # The clock is rank 0's, and with this fault rank 1 is still at work when each gap begins.
-    return times, sum(gaps) - (len(gaps) * DELAY_NS if fault == "output" else 0)
+    return times, idle_ns
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)

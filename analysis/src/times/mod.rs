@@ -22,6 +22,7 @@ mod parts;
 mod phases;
 mod picture;
 mod progress;
+mod replay_times;
 mod replays;
 mod sends;
 mod source;

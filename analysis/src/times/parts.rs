@@ -29,7 +29,7 @@ use super::joins::Joins;
 use super::kernels::KernelTimes;
 use super::overview::Overview;
 use super::picture::{Lanes, Slice};
-use super::replays::RankReplays;
+use super::replay_times::RankReplays;
 use super::sends::AwaitedSends;
 use super::spans::{Stretch, Tracing};
 use super::timed::{Activity, Timed};

@@ -5,7 +5,6 @@ use std::ops::Range;
 use rangeshim_protocol::hosts::HostSample;
 
 use super::cover::Cover;
-use super::parts::Parts;
 use super::spans::Span;
 
 /// How many slices a step is cut into.
@@ -82,26 +81,35 @@ impl Lanes<'_> {
     }
 }
 
-/// Draws the communication of `parts`, those of each step of `span`, evenly over that span. `slices` cover the time `whole`.
-pub fn draw_communication(slices: &mut [Slice], whole: &Range<i64>, span: &Span, parts: &Parts) {
-    let slice_ns = whole.end.abs_diff(whole.start) as f64 / SLICES as f64;
-    let place_of = |time: i64| (time.abs_diff(whole.start) as f64 / slice_ns).round() as usize;
-    let height = |time_ns: u64| (255.0 * time_ns as f64 / span.step_ns().max(1) as f64) as u8;
-    // A slice that holds several spans is drawn as the one in its middle.
-    for slice in slices.iter_mut().take(place_of(span.during.end)).skip(place_of(span.during.start)) {
-        let mut room = u8::MAX.saturating_sub(slice.waiting).saturating_sub(slice.transfer);
-        let mut take = |time_ns: u64| {
-            let taken = height(time_ns).min(room);
-            room -= taken;
-            taken
-        };
-        let waiting = take(parts.exposed_wait_ns);
-        let unknown = take(parts.unsplit_ns);
-        let transfer = take(parts.exposed_ns.saturating_sub(parts.exposed_wait_ns).saturating_sub(parts.unsplit_ns));
-        slice.waiting += waiting;
-        slice.transfer += transfer;
-        slice.compute = slice.compute.saturating_sub(waiting + unknown + transfer);
-        slice.unknown = unknown + slice.unknown.min(room.saturating_sub(slice.compute));
+/// Communication in one step, of which only the amount is known, and not when it ran.
+pub struct Communication {
+    pub waiting_ns: u64,
+    pub transfer_ns: u64,
+    pub unknown_ns: u64,
+}
+
+impl Communication {
+    /// Draws this evenly over each step of `span`. `slices` cover the time `whole`.
+    pub fn draw(&self, slices: &mut [Slice], whole: &Range<i64>, span: &Span) {
+        let slice_ns = whole.end.abs_diff(whole.start) as f64 / SLICES as f64;
+        let place_of = |time: i64| (time.abs_diff(whole.start) as f64 / slice_ns).round() as usize;
+        let height = |time_ns: u64| (255.0 * time_ns as f64 / span.step_ns().max(1) as f64) as u8;
+        // A slice that holds several spans is drawn as the one in its middle.
+        for slice in slices.iter_mut().take(place_of(span.during.end)).skip(place_of(span.during.start)) {
+            let mut room = u8::MAX.saturating_sub(slice.waiting).saturating_sub(slice.transfer);
+            let mut take = |time_ns: u64| {
+                let taken = height(time_ns).min(room);
+                room -= taken;
+                taken
+            };
+            let waiting = take(self.waiting_ns);
+            let unknown = take(self.unknown_ns);
+            let transfer = take(self.transfer_ns);
+            slice.waiting += waiting;
+            slice.transfer += transfer;
+            slice.compute = slice.compute.saturating_sub(waiting + unknown + transfer);
+            slice.unknown = unknown + slice.unknown.min(room.saturating_sub(slice.compute));
+        }
     }
 }
 

@@ -13,44 +13,13 @@
 //!
 //! The traced steps are used in turn, so that the ranks differ from step to step by as much as they did in the trace.
 
-use std::collections::{BTreeMap, HashSet};
-use std::ops::Range;
+use std::collections::BTreeMap;
 
-use rangeshim_protocol::times::{POLL_INTERVAL, Sample};
-
-use super::cover::Cover;
-use super::overview::Overview;
 use super::parts::{Parts, RankSteps};
 use super::picture;
-use super::spans::{Stretch, Tracing};
-use super::timed::{Activity, Timed};
-use crate::lateness::Noise;
-use crate::thresholds::{FEWEST_STEPS, MOST_GRAPH_SHARE, TURNS_IN_ONE_WAIT};
-
-/// What one rank's graphs did in each span. It is empty for a rank that replays none.
-#[derive(Default)]
-pub struct RankReplays {
-    /// The communicator of the first call in the graphs that take most of the rank's time. Ranks that have the same replay together.
-    comm_id: u64,
-    /// Whether that call is a send or a receive, as in a pipeline.
-    is_a_stage: bool,
-    /// Punctual ranks keep each other waiting for up to this long.
-    brief_ns: f64,
-    /// For each span, how long its mean step spent in replays that were timed whole.
-    whole_ns: Vec<f64>,
-    /// The insides of the replays in each traced span, by the span's index.
-    traced: BTreeMap<usize, Inside>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Inside {
-    compute_ns: f64,
-    /// Transfers and waits count only while nothing computes.
-    transfer_ns: f64,
-    wait_ns: f64,
-    brief_wait_ns: f64,
-    calls: u64,
-}
+use super::replay_times::RankReplays;
+use super::spans::Stretch;
+use crate::thresholds::{FEWEST_STEPS, MOST_GRAPH_SHARE};
 
 /// What [`divide`] has been able to do.
 #[derive(Clone, Copy, Default)]
@@ -59,87 +28,6 @@ pub struct Division {
     pub is_blind: bool,
     /// If much of it is in replays that were divided, how many traced steps that rests on.
     pub traced_steps: Option<usize>,
-}
-
-/// Adds to `steps` what the graphs of its rank, `timed`, did. The other arguments are as for [`super::parts::measure`].
-pub fn measure(
-    steps: &mut RankSteps,
-    timed: &Timed,
-    activity: Option<&Activity>,
-    overview: &Overview,
-    stretch: &Stretch,
-    other_processes: usize,
-) {
-    let replays = timed.samples.iter().chain(&timed.split_replays).filter(|sample| timed.kind_of(sample).graph);
-    let mut by_communicator = BTreeMap::new();
-    for (replay, kind) in replays.map(|sample| (sample, timed.kind_of(sample))) {
-        by_communicator.entry(kind.comm_id).or_insert((kind, 0.0)).1 += replay.time as f64;
-    }
-    let Some((usual, _)) = by_communicator.into_values().max_by(|one, other| one.1.total_cmp(&other.1)) else { return };
-    let zero = overview.zero_of(timed);
-    let by_own_clock = |during: &Range<i64>| during.start.saturating_sub(zero)..during.end.saturating_sub(zero);
-    let is_whole = |it: &&Sample| timed.kind_of(it).graph && (activity.is_none() || it.launch().is_none());
-    let whole = Cover::of(timed.samples.iter().filter(is_whole).map(|sample| sample.start..sample.end()));
-    steps.samples.mark_replays(|time| whole.contains(time));
-
-    let noise = Noise { negligible_ns: 0.0, turns: TURNS_IN_ONE_WAIT * other_processes as f64 };
-    let polling_error_ns = if usual.polled { 2.0 * POLL_INTERVAL.as_nanos() as f64 } else { 0.0 };
-    let traced_spans = stretch.spans.iter().enumerate().filter(|(_, span)| span.tracing == Tracing::Traced);
-    let traced_spans = traced_spans.map(|(at, span)| (at, by_own_clock(&span.during)));
-    let whole_ns = stretch.spans.iter().map(|span| (whole.within(&by_own_clock(&span.during)) / span.steps) as f64);
-    steps.replays = RankReplays {
-        comm_id: usual.comm_id,
-        is_a_stage: usual.call.op.is_point_to_point(),
-        brief_ns: noise.floor_ns() + polling_error_ns,
-        whole_ns: whole_ns.collect(),
-        traced: activity.map(|it| insides(timed, it, overview, noise, traced_spans)).unwrap_or_default(),
-    };
-}
-
-/// The insides of the replays in each of the traced `spans` that has any whose calls were told apart.
-fn insides(
-    timed: &Timed,
-    activity: &Activity,
-    overview: &Overview,
-    noise: Noise,
-    spans: impl Iterator<Item = (usize, Range<i64>)>,
-) -> BTreeMap<usize, Inside> {
-    let number = |sample: &Sample| sample.launch().map(|launch| launch.number);
-    let split: HashSet<_> = timed.split_replays.iter().filter_map(number).collect();
-    let calls = timed.samples.iter().filter(|sample| number(sample).is_some_and(|it| split.contains(&it)));
-    // For each call, when it waited and when it transferred.
-    let states = |call: &Sample| {
-        let peers_came = call.start.saturating_add_unsigned(overview.waiting(timed, call)?.own_ns);
-        Some((call.start..peers_came, peers_came..call.end()))
-    };
-    let calls = Vec::from_iter(calls.filter_map(states));
-    let mut ends = Vec::from_iter(calls.iter().map(|(_, transfer)| transfer.end));
-    ends.sort_unstable();
-
-    // Each cover holds the one before it, since a moment counts for the first part that is under way in it.
-    let kernels = || activity.kernels.iter().filter(|kernel| kernel.is_replayed).map(|kernel| kernel.during.clone());
-    let working = || kernels().chain(calls.iter().map(|(_, transfer)| transfer.clone()));
-    let waits = || calls.iter().map(|(wait, _)| wait.clone());
-    let long_waits = waits().filter(|wait| wait.end.abs_diff(wait.start) as f64 > noise.floor_ns());
-    let covers = [
-        Cover::of(kernels()),
-        Cover::of(working()),
-        Cover::of(working().chain(long_waits)),
-        Cover::of(working().chain(waits())),
-    ];
-    let inside = |(at, span): (usize, Range<i64>)| {
-        let [compute_ns, working_ns, with_long_waits_ns, all_ns] = covers.each_ref().map(|it| it.within(&span) as f64);
-        let calls = ends.partition_point(|end| *end <= span.end) - ends.partition_point(|end| *end <= span.start);
-        let inside = Inside {
-            compute_ns,
-            transfer_ns: working_ns - compute_ns,
-            wait_ns: all_ns - working_ns,
-            brief_wait_ns: all_ns - with_long_waits_ns,
-            calls: calls as u64,
-        };
-        (calls != 0 && working_ns > 0.0).then_some((at, inside))
-    };
-    spans.filter_map(inside).collect()
 }
 
 /// Moves the transfers and the waiting inside the replays of `ranks` out of their own time. If the trace cannot divide a
@@ -238,7 +126,10 @@ impl RankSteps {
             let added = Parts { exposed_ns, exposed_wait_ns, unsplit_ns: added.unsplit_ns.min(exposed_ns), ..*added };
             *parts += added;
             parts.idle_ns -= exposed_ns;
-            picture::draw_communication(&mut self.whole_picture, &stretch.during(), span, &added);
+            let transfer_ns = (exposed_ns - exposed_wait_ns).saturating_sub(added.unsplit_ns);
+            let drawn =
+                picture::Communication { waiting_ns: exposed_wait_ns, transfer_ns, unknown_ns: added.unsplit_ns };
+            drawn.draw(&mut self.whole_picture, &stretch.during(), span);
         }
     }
 }

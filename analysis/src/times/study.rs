@@ -12,6 +12,7 @@ use super::first_look::{FirstLook, StudiedComponent};
 use super::host_waits;
 use super::overview::Overview;
 use super::parts::{self, Parts, RankSteps};
+use super::replay_times;
 use super::replays::{self, Division};
 use super::source::{Recordings, TimedRanks};
 use super::spans::{Stretch, Tracing};
@@ -247,7 +248,8 @@ fn digest(job: &Job, timed: &Timed, overview: &Overview, component: Option<&Stud
         let other_processes = job.rank(timed.rank).map_or(0, |rank| rank.gpu.other_processes);
         let stretch = component.stretch.as_ref()?;
         let mut steps = parts::measure(timed, activity, &samples_of_series, overview, stretch, other_processes);
-        replays::measure(&mut steps, timed, activity, overview, stretch, other_processes);
+        let replays = replay_times::measure(&mut steps.samples, timed, activity, overview, stretch, other_processes);
+        steps.replays = replays.unwrap_or_default();
         if let Some((activity, window)) = activity.zip(stretch.window.as_ref()) {
             let zero = overview.zero_of(timed);
             launches = Some(TracedLaunches::of(timed, activity, zero, window, component.ranks.len(), other_processes));

@@ -40,7 +40,7 @@ pub struct PhaseTimes {
     /// The phase's index in the stretch, by which a straggler names it. All graphs of a server have the same.
     pub index: usize,
     /// For a server, the index of this kind of step in the stretch.
-    pub(in crate::times) step_kind: Option<usize>,
+    pub(crate) step_kind: Option<usize>,
     pub kind: PhaseKind,
     /// The op and the size of the launch that ends each step.
     pub marker: (Op, u64),

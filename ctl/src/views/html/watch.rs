@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::base::output::time;
 use crate::rundir::RunResults;
 use crate::views::words::numbers::share;
-use crate::views::words::{Names, causes, next_steps, servers};
+use crate::views::words::{Names, causes, next_steps, phases};
 
 /// In a job with more ranks than this, only this many get a timeline, and a map covers all. Both fit on one screen.
 const RANKS_SHOWN: usize = 8;
@@ -32,7 +32,7 @@ pub fn context(watch: &Watch, results: &RunResults) -> Value {
     json!({
         "causes": Vec::from_iter(watch.causes.iter().map(|cause| cause_row(cause, results))),
         "coverage": causes::coverage(watch, &results.report),
-        "phases": watch.idle.as_ref().map(|_| Vec::from_iter(watch.phases.iter().map(servers::phase_cells))),
+        "phases": watch.idle.as_ref().map(|_| Vec::from_iter(watch.phases.iter().map(phases::phase_cells))),
         "slices": SLICES,
         "full": FULL,
         "count": watch.pictures.len(),

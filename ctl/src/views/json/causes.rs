@@ -5,7 +5,7 @@ use rangeshim_protocol::Site;
 use serde::Serialize;
 
 use crate::rundir::RunResults;
-use crate::views::words::{Names, causes, next_steps, servers};
+use crate::views::words::{Names, causes, next_steps, phases};
 
 #[derive(Serialize)]
 pub struct CauseJson<'a> {
@@ -91,6 +91,6 @@ impl IdleJson<'_> {
     pub fn of(watch: &Watch) -> Option<IdleJson<'_>> {
         let idle = watch.idle.as_ref()?;
         let sites = idle.lines.iter().map(site).collect();
-        Some(IdleJson { time_ns: idle.time_ns, share: servers::idle_share(idle, watch), count: idle.times, sites })
+        Some(IdleJson { time_ns: idle.time_ns, share: phases::idle_share(idle, watch), count: idle.times, sites })
     }
 }

@@ -9,7 +9,7 @@ use rangeshim_protocol::spelling::counted;
 
 use crate::base::output::{self, cell, time};
 use crate::views::words::numbers::{share, shortened};
-use crate::views::words::{Names, calls, causes, servers, steps};
+use crate::views::words::{Names, calls, causes, phases, steps};
 
 const RANKS_SHOWN: usize = 4;
 const SERIES_SHOWN: usize = 4;
@@ -34,14 +34,14 @@ pub fn phases_table(watch: &Watch) -> Option<String> {
     let graphs = watch.phases.iter().filter(|phase| phase.kind == PhaseKind::Graph);
     let left_out = Vec::from_iter(graphs.skip(GRAPHS_SHOWN));
     let shown = watch.phases.iter().filter(|phase| !left_out.iter().any(|other| std::ptr::eq(*other, *phase)));
-    let mut rows = Vec::from_iter(shown.map(|phase| servers::phase_cells(phase).to_vec()));
+    let mut rows = Vec::from_iter(shown.map(|phase| phases::phase_cells(phase).to_vec()));
     if !left_out.is_empty() {
         let part = share(left_out.iter().map(|phase| phase.share).sum());
         let steps = left_out.iter().map(|phase| phase.count).sum::<u64>().to_string();
         let more = counted(left_out.len() as u64, "more graph", "more graphs");
         rows.push(vec![part, steps, String::new(), String::new(), format!("{more}, in --format json and html")]);
     }
-    Some(table(&servers::PHASES_HEADER, rows.into_iter(), 0..4))
+    Some(table(&phases::PHASES_HEADER, rows.into_iter(), 0..4))
 }
 
 /// A table of how a few ranks spend the training step. If some ranks are left out, a last row has the mean of all.

@@ -11,5 +11,5 @@ pub mod problems;
 pub mod steps;
 pub mod verdicts;
 
-pub use self::explain::{causes, next_steps, servers};
+pub use self::explain::{causes, next_steps, phases};
 pub use self::names::{Names, numbered, numbers_of};

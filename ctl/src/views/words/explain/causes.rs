@@ -9,7 +9,8 @@ use rangeshim_analysis::times::{
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{KernelName, size};
 
-use super::servers;
+use super::phases::idle_sentence;
+pub use super::phases::phase_name;
 use crate::base::output::time;
 use crate::views::words::names::Names;
 use crate::views::words::numbers::{share, shortened};
@@ -191,7 +192,7 @@ fn why_slow(report: &Report, names: Names) -> String {
 }
 
 /// Where a host is, by the first one or two of `lines`, as in `at train.py:4 in step (80%)`.
-pub fn places(lines: &[BlamedLine]) -> Option<String> {
+fn places(lines: &[BlamedLine]) -> Option<String> {
     let (first, others) = lines.split_first()?;
     let with_share = |it: &BlamedLine| format!("{} ({})", place(&it.line), share(it.share));
     Some(match others.first().filter(|second| second.share >= LEAST_NAMED_LINE_SHARE) {
@@ -214,21 +215,6 @@ pub fn place(HostLine { site, inside, data_loader }: &HostLine) -> String {
     }
 }
 
-/// The name of `phase` in every format.
-pub fn phase_name(phase: &PhaseTimes) -> String {
-    let (op, bytes) = phase.marker;
-    let op = op.name();
-    match phase.kind {
-        PhaseKind::Training => "training".into(),
-        PhaseKind::Evaluation => "evaluation".into(),
-        PhaseKind::Generation => "generation".into(),
-        PhaseKind::Graph => phase.graph.as_ref().map_or("graph".into(), servers::graph_name),
-        PhaseKind::Prompts => "prompts".into(),
-        PhaseKind::Capture => "capturing graphs".into(),
-        PhaseKind::Other => format!("{op} {}", size::format(bytes)),
-    }
-}
-
 /// The sentences that say which stretch the answer covers, and what a step is in it. A server's steps get a table.
 pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     let idle_ns = watch.idle.as_ref().map_or(0, |idle| idle.time_ns);
@@ -246,7 +232,7 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
         false => format!("This covers {}, and leaves out {start_up} of start-up{traced}.", time(watch.watched_ns)),
     }];
     if let Some(idle) = &watch.idle {
-        all.push(servers::idle_sentence(idle, watch));
+        all.push(idle_sentence(idle, places(&idle.lines), watch));
         return all;
     }
     let Some((main, others)) = watch.phases.split_first() else {

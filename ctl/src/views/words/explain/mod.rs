@@ -2,4 +2,4 @@
 
 pub mod causes;
 pub mod next_steps;
-pub mod servers;
+pub mod phases;
