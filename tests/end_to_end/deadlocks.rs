@@ -13,7 +13,7 @@ fn a_posted_receive_makes_the_range_go_to_a_later_match() {
     let sandbox = Sandbox::new();
     let done = sandbox.job("select=allreduce wait=1s", &format!("{POSTED_RECEIVE} allreduce"));
     assert_eq!(sandbox.timeline(0), "SendRecv AllReduce [ AllReduce ]");
-    done.said_once("passed over: earlier NCCL work had not ended after 1s");
+    done.said_once("passed over: earlier GPU work had not ended after 1s");
 }
 
 #[test]

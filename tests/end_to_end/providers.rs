@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::counters::{self, TWO};
 use crate::explain::{BRIEFLY, command, explained_script, short_script, with_cupti};
-use crate::stalls::ended_for;
+use crate::stalls::{ended_for, ended_with};
 use crate::support::Sandbox;
 use crate::timing::{millis_by_rank, on_virtual_clock, timed_exactly};
 
@@ -82,6 +82,19 @@ fn it_is_said_if_their_peers_are_only_assumed_or_cannot_be_found() {
 }
 
 #[test]
+fn among_assumed_peers_a_rank_is_called_late_only_if_all_others_wait() {
+    let timed = |step: &str| {
+        timed_exactly(&Sandbox::new(), "--comm-kernel spin", &format!("-n 4 customname:spin {}", step.repeat(24)))
+    };
+    let all_wait = timed("1/sleep:5 custom sync ");
+    assert_eq!(all_wait["timings"][0]["late_rank"], 1);
+    // Ranks 2 and 3 are a pair of their own, in which nobody waits.
+    let one_waits = timed("1/sleep:5 custom:4:2 sync ");
+    assert_eq!((&one_waits["timings"][0]["late_rank"], &one_waits["stragglers"]), (&Value::Null, &json!([])));
+    assert!(one_waits["stragglers_unknown"].as_str().unwrap().contains("does not tell whom it waits for"));
+}
+
+#[test]
 fn explain_names_the_rank_that_they_wait_for_in_a_graph_too_and_with_no_nccl_call() {
     let layers = "busy:2 custom:256 busy:2 custom:512";
     for (start, forward) in [("bare custom".into(), layers), (format!("capture {layers} endcapture"), "replay")] {
@@ -137,6 +150,30 @@ fn ranks_that_may_wait_in_an_unknown_kernel_are_not_blamed() {
     let script = "-n 4 customname:spin allreduce sync 0/await:never 1/await:never custom";
     assert_eq!(ended_for(script), json!([["stuck", [], [2, 3]]]));
     assert_eq!(ended_for("customname:spin allreduce sync 0/exit:0 custom"), json!([["stuck", [], [1]]]));
+}
+
+#[test]
+fn a_guess_at_a_kernels_peers_blames_no_rank_outside_them() {
+    let blamed = |script: &str| ended_with("--comm-kernel spin", &format!("-n 4 customname:spin cut:1:2 {script}"));
+    // Ranks 0 and 1 have launched the kernel less often than rank 2, but they are not its peers.
+    assert_eq!(blamed("custom:4:2 2/custom:4:2"), json!([["missing", [3], [2]]]));
+    let then_all_meet = "custom:4:2 3/await:never 2/custom:4:2 allreduce";
+    assert_eq!(blamed(then_all_meet), json!([["missing", [3], [0, 1, 2]]]));
+    assert_eq!(blamed("custom 2/await:never custom"), json!([["missing", [2], [0, 1, 3]]]));
+}
+
+#[test]
+fn a_rank_that_waits_in_an_unknown_kernel_on_another_stream_is_not_blamed() {
+    let script = "-n 4 customname:spin allreduce sync 2/await:never 3/stream:1 3/custom:4:2 3/sync allreduce";
+    assert_eq!(ended_for(script), json!([["missing", [2], [0, 1]], ["stuck", [], [0, 1, 3]]]));
+}
+
+#[test]
+fn a_kernel_that_waits_for_a_rank_of_its_pair_does_not_pass_for_slow_work_because_another_pair_has_launched_it() {
+    let script =
+        "-n 4 stream:1 0/custom:4:2 2/custom:4:2 3/custom:4:2 sleep:100 stream:0 allreduce 1/sync 1/custom:4:2";
+    let done = Sandbox::new().job("select=allreduce wait=200ms dir=run", &format!("{script} sync allreduce"));
+    done.said_once("passed over");
 }
 
 #[test]

@@ -20,8 +20,17 @@ fn status_of(sandbox: &Sandbox, ranks: usize, script: &str) -> String {
 
 /// The kind, culprits and victims of each verdict that the guard has saved, after it has ended this job.
 pub fn ended_for(job: &str) -> Value {
+    ended_with("", job)
+}
+
+/// The same, for a command with further `flags`.
+pub fn ended_with(flags: &str, job: &str) -> Value {
     let sandbox = Sandbox::new();
-    assert_eq!(sandbox.rangeshim(&format!("run --stall-timeout 2s -- JOB {job} sync await:never")).code, 124, "{job}");
+    assert_eq!(
+        sandbox.rangeshim(&format!("run --stall-timeout 2s {flags} -- JOB {job} sync await:never")).code,
+        124,
+        "{job}"
+    );
     let status = sandbox.rangeshim("status --format json").succeeded().json();
     assert_eq!(status["saved"], true);
     status["verdicts"].as_array().unwrap().iter().map(|it| json!([it["kind"], it["culprits"], it["waiting"]])).collect()

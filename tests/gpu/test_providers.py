@@ -72,7 +72,9 @@ def test_status_names_a_rank_that_stops(bench, form):
 
 
 def test_a_job_with_no_nccl_call_is_explained(bench):
-    assert stragglers(explained(bench, of=job("--no-nccl", "--late", 0))) == [0]
+    # The job's calls are all alike, so its step is one call, and the late rank is late at every fourth.
+    report = explained(bench, of=job("--no-nccl", "--late", 0))
+    assert [each["rank"] for each in report["pauses"]] == [0] and stragglers(report) == []
 
 
 def test_copies_between_barriers_are_communication(bench):

@@ -125,7 +125,17 @@ impl<'a> Causes<'a> {
     fn is_stuck(&self, member: usize) -> bool {
         let rank = self.rank(member);
         let is_a_victim = self.waits.have_all_ranks_ended || matches!(rank.life, Life::Alive | Life::Unknown);
-        is_a_victim && rank.is_stuck() && self.waits.holding(member).next().is_none()
+        let is_held = rank.is_stuck() || self.may_wait_in_an_unknown_kernel(member);
+        is_a_victim && is_held && self.waits.holding(member).next().is_none()
+    }
+
+    /// Whether the rank `member` keeps others waiting, but may itself be waiting in a kernel that we do not know. That takes
+    /// a rank to wait for, which has no GPU work at all. A kernel that all ranks keep running for good is no sign of it.
+    fn may_wait_in_an_unknown_kernel(&self, member: usize) -> bool {
+        let does_nothing = |rank: &&Rank| rank.is_idle() && !rank.has_other_gpu_work();
+        self.rank(member).has_other_gpu_work()
+            && self.waits.is_awaited(member)
+            && self.component.ranks.iter().any(does_nothing)
     }
 
     /// The verdict for `cause`, or `None` if the job may only be slow. Mismatched calls always get a verdict. Any other

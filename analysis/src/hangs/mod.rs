@@ -31,7 +31,26 @@ use crate::job::Job;
 use crate::thresholds::{BUFFERED_SEND_BYTES, LATER_SENDS};
 
 /// A verdict for each root cause of a hang or a crash. Ranks that a restart of the job has replaced are left out.
+///
+/// Where a kernel's peers are only assumed, a wrong guess must not put the blame on a rank. So the least that explains the
+/// hang is assumed: nothing, or else the narrowest sets of peers. A guess explains it if no rank is left stuck for no
+/// reason. One that leads to a cycle of waits is not believed, since sets that are too wide make false cycles.
 pub fn diagnose(job: &Job) -> Vec<Verdict> {
+    let sizes = job.sizes_to_assume();
+    if sizes.is_empty() || !job.current_ranks().any(|rank| rank.may_be_waiting() || rank.life.has_ended()) {
+        return diagnose_as_grouped(job);
+    }
+    let has = |verdicts: &[Verdict], kind: VerdictKind| verdicts.iter().any(|verdict| verdict.kind == kind);
+    let with_no_guess = diagnose_as_grouped(&job.assuming_at_most(0));
+    if !has(&with_no_guess, VerdictKind::Stuck) {
+        return with_no_guess;
+    }
+    let mut with_a_guess = sizes.into_iter().map(|most| diagnose_as_grouped(&job.assuming_at_most(most)));
+    let explains = |verdicts: &Vec<Verdict>| !has(verdicts, VerdictKind::Stuck) && !has(verdicts, VerdictKind::Cycle);
+    with_a_guess.find(explains).unwrap_or(with_no_guess)
+}
+
+fn diagnose_as_grouped(job: &Job) -> Vec<Verdict> {
     job.current_components().into_iter().flat_map(|ranks| diagnose_component(&Component { job, ranks })).collect()
 }
 

@@ -37,7 +37,7 @@ impl Group {
 
 /// A job's communicators, by the number of their set of connected ranks and by their id. The id alone is not enough:
 /// under `NCCL_COMM_ID`, all attempts of a job have equal ids.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Groups(HashMap<(usize, u64), Arc<Group>>);
 
 impl Groups {

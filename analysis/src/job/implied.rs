@@ -11,9 +11,12 @@
 //! a kernel that tells
 //! nothing               taken, and said to be assumed
 //! ```
+//!
+//! A set that is too wide has the opposite fault in a hang: it blames ranks that the kernel never waited for. So
+//! [`crate::hangs`] also tries narrower sets in place of the assumed ones.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use rangeshim_protocol::journal::Communicator;
@@ -47,8 +50,12 @@ enum Fit {
 
 /// Gives each implied communicator of `ranks` its members: its records on those ranks get an id that only they share, and
 /// their size. A member that has yet to launch the kernel gets an empty record. `component_of` tells which ranks can wait
-/// for each other. Returns how sure the members are, by the new ids.
-pub fn resolve(ranks: &mut [Rank], component_of: impl Fn(&Rank) -> usize) -> HashMap<u64, Membership> {
+/// for each other. If `assume_at_most` is given, no larger set is assumed. Returns how sure the members are, by the new ids.
+pub fn resolve(
+    ranks: &mut [Rank],
+    component_of: impl Fn(&Rank) -> usize,
+    assume_at_most: Option<u32>,
+) -> HashMap<u64, Membership> {
     let mut components = BTreeMap::<usize, Vec<usize>>::new();
     for (at, rank) in ranks.iter().enumerate() {
         components.entry(component_of(rank)).or_default().push(at);
@@ -62,7 +69,7 @@ pub fn resolve(ranks: &mut [Rank], component_of: impl Fn(&Rank) -> usize) -> Has
         }
         let beside = candidates_among(ranks, &component);
         for kernel in kernels.into_values() {
-            for (set, membership) in choose(ranks, &component, &beside, &kernel) {
+            for (set, membership) in choose(ranks, &component, &beside, &kernel, assume_at_most) {
                 memberships.insert(enrol(ranks, &set, &kernel), membership);
             }
         }
@@ -115,6 +122,7 @@ fn choose(
     component: &[usize],
     beside: &BTreeSet<Candidate>,
     kernel: &Communicator,
+    assume_at_most: Option<u32>,
 ) -> Vec<(Candidate, Membership)> {
     let has_launched = |at: usize| record_of(&ranks[at], kernel).is_some();
     let tells_its_place = kernel.nranks > 1 && kernel.rank != Communicator::UNKNOWN_RANK;
@@ -128,6 +136,35 @@ fn choose(
     let spread = |set: &Candidate| set.members[set.members.len() - 1].0 - set.members[0].0;
     possible.sort_by_key(|(fit, set)| (*fit, Reverse(set.nranks), spread(set)));
 
+    let mut chosen = first_that_do_not_overlap(possible.iter().copied(), kernel);
+    if let Some(most) = assume_at_most {
+        chosen.retain(|(_, membership)| *membership == Membership::Known);
+        let settled = members_of(&chosen);
+        let is_open = |set: &Candidate| set.members.iter().all(|(at, _)| !settled.contains(at));
+        let narrower =
+            possible.into_iter().filter(|(fit, set)| *fit == Fit::Good && set.nranks <= most && is_open(set));
+        chosen
+            .extend(first_that_do_not_overlap(narrower, kernel).into_iter().map(|(set, _)| (set, Membership::Assumed)));
+    }
+    let taken = members_of(&chosen);
+    for &at in component.iter().filter(|at| has_launched(**at) && !taken.contains(at)) {
+        let membership = if kernel.nranks == 1 { Membership::Known } else { Membership::Unknown };
+        let nranks = if kernel.nranks == 0 { 2 } else { kernel.nranks };
+        chosen.push((Candidate { nranks, members: vec![(at, 0)] }, membership));
+    }
+    chosen
+}
+
+fn members_of(sets: &[(Candidate, Membership)]) -> HashSet<usize> {
+    sets.iter().flat_map(|(set, _)| &set.members).map(|(at, _)| *at).collect()
+}
+
+/// Takes each of the `possible` sets that shares no rank with one taken before it. A set is only assumed if another that
+/// fits as well overlaps it, or if the kernel does not tell its size and so may span just a part of the set.
+fn first_that_do_not_overlap<'a>(
+    possible: impl Iterator<Item = (Fit, &'a Candidate)>,
+    kernel: &Communicator,
+) -> Vec<(Candidate, Membership)> {
     let mut chosen = Vec::<(Candidate, Membership)>::new();
     // For each rank that has a set, the index of that in `chosen`, and its fit.
     let mut taken = HashMap::<usize, (usize, Fit)>::new();
@@ -136,18 +173,14 @@ fn choose(
         let rivals = BTreeSet::from_iter(set.members.iter().filter_map(|(at, _)| taken.get(at).copied()));
         if rivals.is_empty() {
             taken.extend(set.members.iter().map(|(at, _)| (*at, (chosen.len(), fit))));
-            chosen.push((set.clone(), if fit == Fit::Good { Membership::Known } else { Membership::Assumed }));
+            let is_sure = fit == Fit::Good && (kernel.nranks != 0 || set.nranks == 2);
+            chosen.push((set.clone(), if is_sure { Membership::Known } else { Membership::Assumed }));
         }
         for (rival, its_fit) in rivals {
             if its_fit == fit && places(&chosen[rival].0) != places(set) {
                 chosen[rival].1 = Membership::Assumed;
             }
         }
-    }
-    for &at in component.iter().filter(|at| has_launched(**at) && !taken.contains_key(at)) {
-        let membership = if kernel.nranks == 1 { Membership::Known } else { Membership::Unknown };
-        let nranks = if kernel.nranks == 0 { 2 } else { kernel.nranks };
-        chosen.push((Candidate { nranks, members: vec![(at, 0)] }, membership));
     }
     chosen
 }
@@ -230,11 +263,8 @@ mod tests {
                 record.journal.implied_comms.extend((collectives != 0).then_some(kernel));
                 record.journal.pulse.pause = Some(Pause {
                     length: Pause::LONG,
-                    is_inside_nccl: false,
                     streams: if idle.contains(&number) { Streams::Idle } else { Streams::Busy },
-                    launches_kernels: false,
-                    launches_found: 0,
-                    was_held_long: false,
+                    ..Pause::default()
                 });
                 record
             }),
@@ -257,7 +287,7 @@ mod tests {
 
     #[test]
     fn a_kernel_that_tells_nothing_gets_the_widest_set_that_its_counts_allow() {
-        assert_eq!(sets([5; 4], &[], None, &[]), [(vec![0, 1, 2, 3], Membership::Known)]);
+        assert_eq!(sets([5; 4], &[], None, &[]), [(vec![0, 1, 2, 3], Membership::Assumed)]);
         assert_eq!(sets([900, 900, 0, 900], &GRID, None, &[2]), [(vec![0, 1, 2, 3], Membership::Assumed)]);
         let pairs = [(vec![0, 1], Membership::Known), (vec![2, 3], Membership::Known)];
         assert_eq!(sets([9, 9, 5, 5], &GRID, None, &[0, 1, 2, 3]), pairs);

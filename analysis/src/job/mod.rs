@@ -25,23 +25,26 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use rangeshim_protocol::journal::Communicator;
 use rangeshim_protocol::trace::Window;
 
 use self::groups::Groups;
 pub use self::groups::{Group, Membership};
 pub use self::rank::{GpuUse, Rank, RankId, RankRecord};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Job {
     /// All ranks of the job, in the order of their ids.
     ranks: Vec<Rank>,
     worlds: Vec<World>,
     groups: Groups,
+    /// Each rank's implied communicators as its journal has them, before they were given members.
+    implied_as_recorded: Vec<Vec<Communicator>>,
     /// The ranks of each process, by its host and pid. A later process may get the same pid.
     by_process: HashMap<(String, u32), Vec<RankId>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct World {
     /// A number that is equal for worlds (sets of ranks numbered together) that communicators connect.
     pub component: usize,
@@ -87,11 +90,36 @@ impl Job {
             job.ranks[first..].sort_by_key(|rank| rank.id);
             job.worlds.push(World { component: found.component, is_replaced, places: first..job.ranks.len() });
         }
-        let component_of = |rank: &Rank| job.worlds[rank.id.world].component;
-        let implied = implied::resolve(&mut job.ranks, component_of);
-        job.groups = Groups::of(job.ranks.iter().map(|rank| (component_of(rank), rank)), &implied);
+        job.implied_as_recorded = job.ranks.iter().map(|rank| rank.journal.implied_comms.clone()).collect();
+        job.find_groups(None);
         job.find_shared_gpus();
         job
+    }
+
+    fn find_groups(&mut self, assume_at_most: Option<u32>) {
+        let component_of = |rank: &Rank| self.worlds[rank.id.world].component;
+        let implied = implied::resolve(&mut self.ranks, component_of, assume_at_most);
+        self.groups = Groups::of(self.ranks.iter().map(|rank| (component_of(rank), rank)), &implied);
+    }
+
+    /// The same job, but where a kernel's peers are only assumed, they are a set of no more than `most` ranks. If there is
+    /// no such set, the kernel's launches are matched with no other rank's.
+    pub(crate) fn assuming_at_most(&self, most: u32) -> Job {
+        let mut job = self.clone();
+        for (rank, recorded) in job.ranks.iter_mut().zip(&self.implied_as_recorded) {
+            rank.journal.implied_comms.clone_from(recorded);
+        }
+        job.find_groups(Some(most));
+        job
+    }
+
+    /// The sizes that the sets of peers which are only assumed could have instead, or as well. It is empty if none is
+    /// assumed.
+    pub(crate) fn sizes_to_assume(&self) -> BTreeSet<u32> {
+        let size = |group: &Arc<Group>| group.nranks.max(group.seen.len() as u32);
+        let assumed = self.groups.all().filter(|group| group.membership == Membership::Assumed);
+        let widest = assumed.map(size).max().unwrap_or(0);
+        self.groups.all().map(size).filter(|size| (2..=widest).contains(size)).collect()
     }
 
     /// All ranks, in the order of their ids.

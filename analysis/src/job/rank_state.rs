@@ -54,6 +54,11 @@ impl Rank {
         self.is_held() && (!self.life.has_ended() || self.ended_while_waiting())
     }
 
+    /// Whether the rank's GPU has work left on a stream that has carried no call.
+    pub(crate) fn has_other_gpu_work(&self) -> bool {
+        self.life == Life::Alive && self.pause().is_some_and(|pause| pause.has_other_gpu_work)
+    }
+
     /// Whether the rank has ended `comm`, or has gone over to a newer communicator since its latest call there, as it
     /// does after a shrink.
     pub(crate) fn has_left(&self, comm: &Communicator) -> bool {

@@ -62,6 +62,8 @@ pub enum CannotTell {
     GraphsTimedWhole,
     /// Ranks wait in the result's [`TimesResult::waiting_kernel`].
     UnknownKernelWaits,
+    /// Who is late depends on which ranks a kernel waits for, and that is only assumed.
+    PeersAssumed,
     TooFewSteps,
     TooManyCallsUnmatched,
     StepsDifferTooMuch,
@@ -123,11 +125,14 @@ pub fn study<R: Recordings>(
     let divisions = Vec::from_iter(look.components.iter().zip(&mut ranks_of_components).map(complete));
 
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
+    let doubtfully_late = partial_timings.iter().filter_map(|(series, partial)| partial.doubtfully_late(series, job));
+    let in_doubt = BTreeSet::from_iter(doubtfully_late.filter_map(|rank| look.component_of_world.get(&rank.world)));
     // Search each component (a set of ranks that communicators connect) for late ranks. That is impossible if any rank's
     // journal, the record of its NCCL calls, is missing.
     let judge = |at: usize| match at {
         _ if !look.without_a_journal.is_empty() => Err(CannotTell::JournalMissing),
         0 if waiting_kernel.is_some() => Err(CannotTell::UnknownKernelWaits),
+        _ if in_doubt.contains(&at) => Err(CannotTell::PeersAssumed),
         _ => find_slow_ranks(&look.components[at], &ranks_of_components[at], divisions[at]),
     };
     let judgements = Vec::from_iter((0..look.components.len()).map(judge));
@@ -337,7 +342,7 @@ fn finish_timings(
     // gave an answer, only the ranks that it found to delay the steps may be called late.
     let may_be_late = |rank: RankId| match component_of_world.get(&rank.world).map(|at| &judgements[*at]) {
         Some(Ok(slow_ranks)) => slow_ranks.suspects.contains(&rank),
-        Some(Err(CannotTell::UnknownKernelWaits)) => false,
+        Some(Err(CannotTell::UnknownKernelWaits | CannotTell::PeersAssumed)) => false,
         _ => true,
     };
     let finished = partial_timings.into_iter().map(|(series, partial)| partial.finish(series, job, may_be_late));

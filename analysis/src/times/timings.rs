@@ -12,7 +12,7 @@ use rangeshim_timeline::median;
 use super::joins::Joins;
 use super::parts::Parts;
 use super::timed::{GroupSeries, Timed};
-use crate::job::{Job, RankId};
+use crate::job::{Job, Membership, RankId};
 use crate::lateness::{self, Noise};
 use crate::series::{CallFacts, SeriesKey, SizeRange};
 use crate::thresholds::{FEWEST_OCCURRENCES, LEAST_WAIT_SHARE, TURNS_IN_ONE_WAIT};
@@ -289,6 +289,18 @@ impl PartialTiming {
         self.ranks.iter().filter(is_late).map(late).collect()
     }
 
+    fn late_ranks_in(&self, job: &Job) -> Vec<LateRank> {
+        let ranks = self.ranks.iter().filter_map(|timing| job.rank(timing.rank));
+        self.late_ranks(ranks.map(|rank| rank.gpu.other_processes).max().unwrap_or(0))
+    }
+
+    /// Several ranks may seem late for a kernel whose peers are only assumed. Some of them may really belong to another set,
+    /// in which nobody waits. If `series` is such a case, returns one of those ranks.
+    pub fn doubtfully_late(&self, series: &GroupSeries, job: &Job) -> Option<RankId> {
+        job.group_by_id(self.ranks.first()?.rank, series.comm_id).filter(|it| it.membership == Membership::Assumed)?;
+        self.late_ranks_in(job).get(1).map(|late| late.rank)
+    }
+
     /// Completes the timing of the recurring call `series`. A rank is called late only if it `may_be_late`: a rank that
     /// is late here because it has waited elsewhere is not to blame.
     pub fn finish(mut self, series: GroupSeries, job: &Job, may_be_late: impl Fn(RankId) -> bool) -> Timing {
@@ -297,7 +309,7 @@ impl PartialTiming {
         // communicators differently. We use the number that the lowest rank has for it.
         let key = series.key.on_comm(self.ranks[0].comm);
         let gpus = || self.ranks.iter().filter_map(|timing| job.rank(timing.rank)).map(|rank| rank.gpu);
-        let mut late_ranks = self.late_ranks(gpus().map(|gpu| gpu.other_processes).max().unwrap_or(0));
+        let mut late_ranks = self.late_ranks_in(job);
         late_ranks.retain(|late| may_be_late(late.rank));
         let transfer_ns = median(self.transfers.iter().map(|moved| moved.time_ns));
         let mut kernels = Vec::from_iter(self.kernels.iter().map(|name| KernelName::new(name)));

@@ -38,6 +38,24 @@ struct NewMember {
 /// Returns the rank that owns work which this thread puts on `stream` outside any NCCL call. If the stream's GPU has no
 /// rank yet, one is made.
 pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream) -> Option<&'static Rank> {
+    // This GPU work has no communicator, so 0 and `None` stand in for its id and its size.
+    existing_rank_on(process, thread, stream).or_else(|| rank_for(process, stream.device, 0, None))
+}
+
+/// Like [`rank_on`], for a kernel that has told its `shape`: its number of ranks, and this one's place among them. If the
+/// GPU has no rank yet, the kernel stands in for a communicator. So it numbers the ranks of a job that has no launcher, and
+/// tells several ranks of one process apart.
+pub fn rank_of_kernel(
+    process: &'static Process,
+    thread: &Thread,
+    stream: DeviceStream,
+    shape: Shape,
+) -> Option<&'static Rank> {
+    existing_rank_on(process, thread, stream)
+        .or_else(|| rank_for(process, stream.device, stable_id(b"kernel", [shape.nranks.into()]), Some(shape)))
+}
+
+fn existing_rank_on(process: &Process, thread: &Thread, stream: DeviceStream) -> Option<&'static Rank> {
     let candidates = ranks_on(process, &process.registry.lock(), stream.device);
     if candidates.len() > 1 {
         // Several ranks share this GPU, so the owner of the GPU work must be guessed. The likeliest is the rank whose
@@ -49,9 +67,7 @@ pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream)
         };
         return candidates.into_iter().max_by_key(ownership_hints);
     }
-    // If the GPU has no rank yet, `rank_for` finds or makes one, as it does when a communicator is created. This GPU
-    // work has no communicator, so 0 and `None` stand in for its id and its size.
-    candidates.first().copied().or_else(|| rank_for(process, stream.device, 0, None))
+    candidates.first().copied()
 }
 
 /// Returns the ranks whose own GPU is `device`. If there is none, returns the ranks that use it as a further GPU.

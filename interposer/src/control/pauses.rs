@@ -25,6 +25,22 @@ struct WatchedRank {
     /// When the rank's streams were last found idle.
     idle: Option<Instant>,
     was_held_long: bool,
+    has_other_gpu_work: bool,
+    /// The value of `Pauses::launches_found` when the rank's whole GPU was found idle. It stays idle until that changes.
+    gpu_was_idle_at: Option<u16>,
+}
+
+impl WatchedRank {
+    /// Finds out whether the GPU has work on other streams than NCCL's, if the rank has come to rest in `pause`.
+    fn look_for_other_gpu_work(&mut self, rank: &Rank, pause: &Pause) {
+        let is_at_rest = pause.streams == Streams::Idle && !pause.launches_kernels && pause.length >= AGAIN;
+        let is_worth_asking = is_at_rest && self.gpu_was_idle_at != Some(pause.launches_found);
+        let is_idle = is_worth_asking.then(|| stream_queries::is_context_idle(rank.process, &rank.streams)).flatten();
+        self.has_other_gpu_work = is_idle == Some(false);
+        if is_idle == Some(true) {
+            self.gpu_was_idle_at = Some(pause.launches_found);
+        }
+    }
 }
 
 pub struct Pauses {
@@ -71,8 +87,14 @@ impl Pauses {
             // A rank's `activity` count grows with each NCCL call. If it has changed since the previous check, the rank
             // is not pausing, so the clock that measures its time without calls is restarted.
             let Some(watched) = self.ranks[rank.slot].as_mut().filter(|it| it.activity == activity) else {
-                self.ranks[rank.slot] =
-                    Some(WatchedRank { activity, since: Instant::now(), idle: None, was_held_long: false });
+                self.ranks[rank.slot] = Some(WatchedRank {
+                    activity,
+                    since: Instant::now(),
+                    idle: None,
+                    was_held_long: false,
+                    has_other_gpu_work: false,
+                    gpu_was_idle_at: None,
+                });
                 continue;
             };
             let mut pause = Pause {
@@ -82,20 +104,23 @@ impl Pauses {
                 streams: Streams::Idle,
                 launches_kernels: self.launched.is_some_and(|when| when.elapsed() < AGAIN),
                 launches_found: self.launches_found,
-                was_held_long: false,
+                ..Pause::default()
             };
             // The rank's CUDA streams are not queried if they were found idle less than `AGAIN` ago. But a thread that
             // is inside NCCL may be giving them work, so their state is then `Unknown`.
             if pause.is_inside_nccl || watched.idle.is_none_or(|when| when.elapsed() >= AGAIN) {
                 pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
                 watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
+                watched.look_for_other_gpu_work(rank, &pause);
             }
             // Remember if the rank has gone long without a new NCCL call while a thread was inside NCCL or a stream was
             // busy. That sign of a hang is kept until the rank's next call, since an abort makes the streams idle and
             // would hide it.
             watched.was_held_long |=
                 pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
-            journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
+            pause.was_held_long = watched.was_held_long;
+            pause.has_other_gpu_work = watched.has_other_gpu_work;
+            journal.set_pause(activity, pause);
             self.is_awaiting_a_launch = true;
         }
         // Some rank is making no NCCL calls. If it still launches kernels, it is computing and not hung, even with busy

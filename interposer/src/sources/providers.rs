@@ -32,8 +32,11 @@ pub fn record(
         return None;
     }
     let place = DeviceStream { stream, device: Driver::get()?.current_device()? };
-    let rank = membership::rank_on(Process::existing()?, thread, place)?;
     let facts = name.read_launch(arguments);
+    let rank = match facts.nranks.zip(facts.member) {
+        Some((nranks, rank)) => membership::rank_of_kernel(Process::existing()?, thread, place, Shape { nranks, rank }),
+        None => membership::rank_on(Process::existing()?, thread, place),
+    }?;
     let make = |nth, id| new_comm(rank, family.provider.implied_comm(nth), id, name, facts);
     let Some(comm) = rank.implied_comms.find_or_add(name, family.op, facts.nranks, make) else {
         rank.warn(format!(

@@ -37,7 +37,7 @@ impl Refusal {
             Refusal::NoContext => "its stream has no CUDA context".into(),
             Refusal::Capturing => "a CUDA graph was being captured, which starting a profiler would break".into(),
             Refusal::GpuIsBusy(timeout) => format!(
-                "earlier NCCL work had not ended after {timeout:?}, and starting the profiler would wait for it. It may \
+                "earlier GPU work had not ended after {timeout:?}, and starting the profiler would wait for it. It may \
                  need this thread to go on, as a posted receive does. If it is only slow, raise {}",
                 vars::WAIT
             ),

@@ -106,12 +106,15 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
 }
 
 /// Returns the indices in `members` of the ranks that the kernel of `member`'s implied communicator `comm` may wait for.
-/// It is `None` if too few have ever launched it, counting all of the job's ranks where the kernel does not tell.
-fn launchers_of_kernel(members: &[JournalledRank], member: &JournalledRank, comm: &Communicator) -> Option<Vec<usize>> {
-    let found =
-        Vec::from_iter((0..members.len()).filter(|at| member.journal.shares_comm(comm.id, members[*at].journal)));
-    let needed = if comm.nranks == 0 { members.len() } else { comm.nranks as usize };
-    (found.len() >= needed).then_some(found)
+/// Unless all its peers are known, that is every rank of the job. It is `None` if some of those have left no journal.
+fn possible_peers(members: &[JournalledRank], member: &JournalledRank, comm: &Communicator) -> Option<Vec<usize>> {
+    let all = 0..members.len();
+    let known = Vec::from_iter(all.clone().filter(|at| member.journal.shares_comm(comm.id, members[*at].journal)));
+    if comm.nranks != 0 && known.len() >= comm.nranks as usize {
+        return Some(known);
+    }
+    let job_size = member.journal.identity.world_size.unwrap_or(0).max(comm.nranks);
+    (members.len() >= job_size as usize).then(|| all.collect())
 }
 
 /// Whether all NCCL work that some ranks have launched can finish without any rank making a further call. `members` has
@@ -154,7 +157,7 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
                 Provider::Nccl => counterparts(numbering, comm)
                     .map(|rank| index_by_comm_and_rank.get(&(comm.id, rank)).copied())
                     .collect(),
-                _ => launchers_of_kernel(members, member, comm),
+                _ => possible_peers(members, member, comm),
             };
             let Some(others) = others else { return false };
             // Only the latest of the rank's `count` operations in this series of collectives or transfers need be

@@ -1,6 +1,6 @@
 //! Waits, in a way that can be given up, for all work of the process's GPUs: on any stream, and whoever launched it.
 //!
-//! The caller has closed `sync::gate`, which blocks the calls that would destroy a context, and keeps captures out.
+//! The caller blocks the calls that would destroy a context, and keeps captures out, as closing `sync::gate` does.
 
 use crate::cuda::driver::{Context, Driver};
 use crate::state::process::Process;

@@ -1,12 +1,16 @@
-//! Asks the driver, from one of our own threads, whether some of the job's streams have work left.
+//! Asks the driver, from one of our own threads, whether some or all of the job's streams have work left.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use crate::base::thread::Thread;
 use crate::cuda::driver::{Driver, Stream};
 use crate::state::process::Process;
 use crate::state::streams::StreamSet;
-use crate::sync::capture;
+use crate::sync::{capture, gpu_work};
+
+/// An idle GPU passes an event within this time, even if other processes share it.
+const EVENT_PASSES_WITHIN: Duration = Duration::from_millis(20);
 
 /// Whether all of `streams` are idle. Returns `None` if asking could harm the job, or if none is busy and one cannot be
 /// asked.
@@ -17,9 +21,7 @@ pub fn are_idle(process: &Process, streams: &StreamSet) -> Option<bool> {
     let _nothing_ends = process.pause_lock.try_write()?;
     let mut answer = Some(true);
     for place in streams.all() {
-        // A stream must not be queried while the job destroys a context, exits or captures a stream. The job's threads
-        // wait for our locks before those, but only for a limited time, so all three are checked before each query.
-        if process.contexts_ending.load(SeqCst) != 0 || process.is_exiting.load(SeqCst) || capture::has_overtaken() {
+        if !may_ask(process) {
             return None;
         }
         // A per-thread default stream can be queried only by its own thread.
@@ -30,4 +32,26 @@ pub fn are_idle(process: &Process, streams: &StreamSet) -> Option<bool> {
         }
     }
     answer
+}
+
+/// Whether all streams are idle in the context that the first of `streams` belongs to. Returns `None` if asking could harm the job, or
+/// if the driver cannot tell.
+pub fn is_context_idle(process: &Process, streams: &StreamSet) -> Option<bool> {
+    let driver = Driver::get()?;
+    let _no_capture = capture::exclude()?;
+    let _nothing_ends = process.pause_lock.try_write()?;
+    let context = streams.contexts().next().filter(|_| may_ask(process))?;
+    let wait = |has_ended: &dyn Fn() -> bool| {
+        (0..EVENT_PASSES_WITHIN.as_millis()).any(|_| {
+            std::thread::sleep(Duration::from_millis(1));
+            has_ended()
+        })
+    };
+    Thread::with(|thread| thread.in_driver.during(|| gpu_work::await_end(driver, context, wait)))
+}
+
+/// The driver must not be asked while the job destroys a context, exits or captures a stream. The job's threads wait for
+/// our locks before those, but only for a limited time, so this is checked before each question.
+fn may_ask(process: &Process) -> bool {
+    process.contexts_ending.load(SeqCst) == 0 && !process.is_exiting.load(SeqCst) && !capture::has_overtaken()
 }

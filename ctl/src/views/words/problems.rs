@@ -67,7 +67,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
             names.rank(*rank)
         ),
         ProblemKind::PeersInDoubt { kernel, membership: Membership::Unknown } => format!(
-            "the launches of `{}` cannot be matched across ranks: no communicator's members launch it equally often. So \
+            "the launches of `{}` cannot be matched across ranks: no set of ranks fits its launches. So \
              its waiting is not known",
             kernel.escape_debug()
         ),

@@ -46,6 +46,9 @@ pub struct Pause {
     /// Whether a thread was still inside NCCL, or the rank's CUDA streams were still busy, after [`Pause::LONG`]
     /// without a new NCCL call. This stays set even if an abort of NCCL's work then frees the thread and the streams.
     pub was_held_long: bool,
+    /// Whether the rank's GPU has work left although the rank's `streams` are idle and it launches nothing. A kernel that
+    /// we do not know may be waiting for peers there.
+    pub has_other_gpu_work: bool,
 }
 
 impl Pause {
@@ -78,6 +81,7 @@ const INSIDE: u64 = 2;
 const LAUNCHES: u64 = 4;
 const HELD_LONG: u64 = 8;
 const STREAMS_SHIFT: u32 = 4;
+const OTHER_GPU_WORK: u64 = 64;
 const MILLISECONDS_SHIFT: u32 = 8;
 const MOST_MILLISECONDS: u64 = (1 << 40) - 1;
 const LAUNCHES_FOUND_SHIFT: u32 = 48;
@@ -116,8 +120,12 @@ impl Journal {
     /// Records the state of a rank that is making no NCCL calls. Readers take `pause` as current only for as long as
     /// [`Journal::activity`] still returns `activity`.
     pub fn set_pause(&self, activity: u64, pause: Pause) {
-        let flags =
-            [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
+        let flags = [
+            (INSIDE, pause.is_inside_nccl),
+            (LAUNCHES, pause.launches_kernels),
+            (HELD_LONG, pause.was_held_long),
+            (OTHER_GPU_WORK, pause.has_other_gpu_work),
+        ];
         // Combine the flags that are true into one bit set. `FOUND` is always in it, so that readers can tell a
         // recorded pause in the rank's NCCL calls from the zeros of a new journal.
         let flags = flags.into_iter().filter(|(_, holds)| *holds).fold(FOUND, |all, (flag, _)| all | flag);
@@ -180,6 +188,7 @@ impl Journal {
                 launches_kernels: word & LAUNCHES != 0,
                 launches_found: (word >> LAUNCHES_FOUND_SHIFT) as u16,
                 was_held_long: word & HELD_LONG != 0,
+                has_other_gpu_work: word & OTHER_GPU_WORK != 0,
             }),
             has_lost_a_peer: pulse.has_lost_a_peer.load(Relaxed) != 0,
         }
@@ -204,6 +213,7 @@ mod tests {
             launches_kernels: false,
             launches_found: u16::MAX,
             was_held_long: true,
+            has_other_gpu_work: true,
         };
         journal.set_pause(journal.activity(), pause);
         journal.note_lost_peer();

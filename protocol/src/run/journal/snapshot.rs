@@ -109,15 +109,34 @@ impl Snapshot {
         self.comms.iter().chain(&self.implied_comms)
     }
 
-    /// Whether `other` is the journal of a member of this rank's communicator with the id `comm_id`.
+    /// Whether `other` is surely the journal of a member of this rank's communicator with the id `comm_id`.
     ///
-    /// All ranks that launch one kernel give its implied communicator the same id, even if they do so in separate sets.
-    /// If the kernel has told how many ranks it needs, a real communicator of that size tells the sets apart.
+    /// All ranks that launch one kernel give its implied communicator the same id, even if they do so in separate sets. So
+    /// two of them count as peers only if the job has room for just one set, or if what the kernel has told of itself
+    /// fits a real communicator of both, or a block of consecutive ranks that holds both.
     pub fn shares_comm(&self, comm_id: u64, other: &Snapshot) -> bool {
-        let has = |id: u64| other.all_comms().any(|comm| comm.id == id);
-        let Some(implied) = self.implied_comms.iter().find(|comm| comm.id == comm_id) else { return has(comm_id) };
-        let mut beside = self.comms.iter().filter(|comm| implied.nranks != 0 && comm.nranks == implied.nranks);
-        has(comm_id) && (beside.clone().next().is_none() || beside.any(|comm| has(comm.id)))
+        let record_in_other = |id: u64| other.all_comms().find(|comm| comm.id == id);
+        let Some(theirs) = record_in_other(comm_id) else { return false };
+        let Some(own) = self.implied_comms.iter().find(|comm| comm.id == comm_id) else { return true };
+        let job_size = self.identity.world_size.or_else(|| self.comms.iter().map(|comm| comm.nranks).max());
+        if job_size.is_some_and(|size| size <= own.nranks.max(2)) {
+            return true;
+        }
+        if own.nranks == 0 {
+            return false;
+        }
+        let mut of_its_size = self.comms.iter().filter(|comm| comm.nranks == own.nranks).peekable();
+        if own.rank == Communicator::UNKNOWN_RANK {
+            return of_its_size.peek().is_some() && of_its_size.all(|comm| record_in_other(comm.id).is_some());
+        }
+        let numbers_both_alike = |comm: &Communicator| {
+            comm.rank == own.rank && record_in_other(comm.id).is_some_and(|its| its.rank == theirs.rank)
+        };
+        let block_start = |journal: &Snapshot, member: u32| {
+            (journal.identity.rank % own.nranks == member).then(|| journal.identity.rank - member)
+        };
+        of_its_size.any(numbers_both_alike)
+            || block_start(self, own.rank).is_some_and(|start| Some(start) == block_start(other, theirs.rank))
     }
 
     /// Returns the all-to-all that the sends and receives of one NCCL `group` make on the communicator `comm`, if they
