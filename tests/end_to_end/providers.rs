@@ -142,6 +142,8 @@ fn the_rank_that_they_wait_for_is_blamed_for_a_hang() {
     assert_eq!(ended_for("-n 4 custom*3 sync 2/await:never custom"), json!([["missing", [2], [0, 1, 3]]]));
     // The culprit has never launched the kernel, and the other pair has finished its work.
     assert_eq!(ended_for("-n 4 cut:1:2 3/await:never custom:4:2"), json!([["missing", [3], [2]]]));
+    // With no launcher and no communicator, only the kernel can number the ranks.
+    assert_eq!(ended_for("-e -n 4 bare custom sync 2/await:never custom"), json!([["missing", [2], [0, 1, 3]]]));
     assert_eq!(ended_for("0/custom 0/allreduce 1/allreduce 1/custom"), json!([["cycle", [0, 1], []]]));
 }
 

@@ -25,20 +25,34 @@ struct WatchedRank {
     /// When the rank's streams were last found idle.
     idle: Option<Instant>,
     was_held_long: bool,
-    has_other_gpu_work: bool,
-    /// The value of `Pauses::launches_found` when the rank's whole GPU was found idle. It stays idle until that changes.
-    gpu_was_idle_at: Option<u16>,
+    other_gpu_work: OtherGpuWork,
 }
 
-impl WatchedRank {
-    /// Finds out whether the GPU has work on other streams than NCCL's, if the rank has come to rest in `pause`.
-    fn look_for_other_gpu_work(&mut self, rank: &Rank, pause: &Pause) {
-        let is_at_rest = pause.streams == Streams::Idle && !pause.launches_kernels && pause.length >= AGAIN;
-        let is_worth_asking = is_at_rest && self.gpu_was_idle_at != Some(pause.launches_found);
-        let is_idle = is_worth_asking.then(|| stream_queries::is_context_idle(rank.process, &rank.streams)).flatten();
-        self.has_other_gpu_work = is_idle == Some(false);
-        if is_idle == Some(true) {
-            self.gpu_was_idle_at = Some(pause.launches_found);
+/// What was last found out, in one pause of a rank, about the work on all other streams of its GPU.
+#[derive(Clone, Copy)]
+enum OtherGpuWork {
+    NotAsked,
+    /// The GPU was idle when [`Pause::launches_found`] had this value, and stays so until that changes.
+    Ended(u16),
+    /// The GPU had work when the pause had this length.
+    Unfinished(Duration),
+}
+
+impl OtherGpuWork {
+    /// Asks the driver anew, if `rank` has come to rest in `pause` and the answer may have changed. Each question leaves an
+    /// event pending behind unfinished work, so beside a kernel that never ends they are asked ever more seldom.
+    fn look(&mut self, rank: &Rank, pause: &Pause) {
+        let is_due = match *self {
+            OtherGpuWork::NotAsked => pause.length >= AGAIN,
+            OtherGpuWork::Ended(launches_found) => launches_found != pause.launches_found,
+            OtherGpuWork::Unfinished(length) => pause.length >= 2 * length,
+        };
+        if is_due && pause.streams == Streams::Idle && !pause.launches_kernels {
+            match stream_queries::is_context_idle(rank.process, &rank.streams) {
+                Some(true) => *self = OtherGpuWork::Ended(pause.launches_found),
+                Some(false) => *self = OtherGpuWork::Unfinished(pause.length),
+                None => {}
+            }
         }
     }
 }
@@ -92,8 +106,7 @@ impl Pauses {
                     since: Instant::now(),
                     idle: None,
                     was_held_long: false,
-                    has_other_gpu_work: false,
-                    gpu_was_idle_at: None,
+                    other_gpu_work: OtherGpuWork::NotAsked,
                 });
                 continue;
             };
@@ -111,7 +124,7 @@ impl Pauses {
             if pause.is_inside_nccl || watched.idle.is_none_or(|when| when.elapsed() >= AGAIN) {
                 pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
                 watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
-                watched.look_for_other_gpu_work(rank, &pause);
+                watched.other_gpu_work.look(rank, &pause);
             }
             // Remember if the rank has gone long without a new NCCL call while a thread was inside NCCL or a stream was
             // busy. That sign of a hang is kept until the rank's next call, since an abort makes the streams idle and
@@ -119,7 +132,8 @@ impl Pauses {
             watched.was_held_long |=
                 pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
             pause.was_held_long = watched.was_held_long;
-            pause.has_other_gpu_work = watched.has_other_gpu_work;
+            pause.has_other_gpu_work =
+                !pause.launches_kernels && matches!(watched.other_gpu_work, OtherGpuWork::Unfinished(_));
             journal.set_pause(activity, pause);
             self.is_awaiting_a_launch = true;
         }

@@ -172,3 +172,38 @@ proptest! {
         prop_assert!(journal.snapshot().ranges.len() <= MAX_RANGES);
     }
 }
+
+#[test]
+fn ranks_that_launch_one_kernel_are_peers_only_if_what_it_tells_puts_them_in_one_set() {
+    // The peers of rank 0 among four, if each tells `nranks` and its entry of `members`, and has these communicators.
+    let peers = |nranks: u32, members: [u32; 4], comms: &[[u32; 2]]| {
+        let comm = |id, nranks, rank| Communicator {
+            index: 0,
+            name: None,
+            id,
+            nranks,
+            rank,
+            ended: false,
+            collectives: 1,
+            latest: None,
+        };
+        let journal = |rank: u32| {
+            let joined =
+                |(id, pair): (u64, &[u32; 2])| Some(comm(id, 2, pair.iter().position(|it| *it == rank)? as u32));
+            Snapshot {
+                identity: Identity { rank, world_size: Some(4), ..Identity::default() },
+                comms: (1..).zip(comms).filter_map(joined).collect(),
+                implied_comms: vec![comm(99, nranks, members[rank as usize])],
+                ..Snapshot::default()
+            }
+        };
+        Vec::from_iter((1..4).filter(|rank| journal(0).shares_comm(99, &journal(*rank))))
+    };
+    let (grid, untold) = ([[0, 1], [2, 3], [0, 2], [1, 3]], [Communicator::UNKNOWN_RANK; 4]);
+    assert_eq!(peers(4, untold, &[]), [1, 2, 3]);
+    assert_eq!(peers(2, [0, 1, 0, 1], &[]), [1]);
+    assert_eq!(peers(2, [0, 1, 0, 1], &grid), [1]);
+    assert_eq!(peers(2, [0, 0, 1, 1], &grid), [2]);
+    assert_eq!(peers(2, untold, &grid[..2]), [1]);
+    assert!(peers(2, untold, &grid).is_empty() && peers(0, untold, &grid[..2]).is_empty());
+}
