@@ -22,10 +22,15 @@ fn report_with_any_warnings(name: &str) -> Value {
     report
 }
 
-fn report_of_any_job(name: &str) -> Value {
+fn unpacked(name: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     let archive = format!("{REPOSITORY}/tests/real-runs/{name}.tar.gz");
     sandbox.finish(sandbox.command("tar").args(["-xzf", &archive])).succeeded();
+    sandbox
+}
+
+fn report_of_any_job(name: &str) -> Value {
+    let sandbox = unpacked(name);
     let report = sandbox.rangeshim(&format!("report {name} --format json")).succeeded().json();
     let listed = sandbox.finish(sandbox.command("du").args(["-sb", name])).succeeded().out;
     let bytes: u64 = listed.split_whitespace().next().unwrap().parse().unwrap();
@@ -151,4 +156,28 @@ fn a_spinning_kernel_that_is_in_no_table_is_named_and_no_rank_is() {
     assert!(
         report["next"].as_str().unwrap().starts_with("rangeshim explain --comm-kernel my_private_spinning_kernel -- ")
     );
+}
+
+/// These runs communicate through PyTorch's symmetric memory, or on NCCL's copy engines. Where a rank is late, it sleeps for
+/// the given milliseconds in each step.
+#[test]
+fn a_rank_that_is_late_for_communication_without_nccls_kernels_is_named() {
+    for (name, late_ms) in [("symmetric_graph-late", 30.0), ("async_tp-late", 60.0), ("copy_engines-late", 30.0)] {
+        let report = report_of_any_job(name);
+        let [straggler] = &report["stragglers"].as_array().unwrap()[..] else { panic!("{}", report["stragglers"]) };
+        assert_eq!(json!([straggler["rank"], straggler["cause"]]), json!([1, "host"]), "{name}");
+        assert!((straggler["cost_ns"].as_f64().unwrap() / 1e6 / late_ms - 1.0).abs() < 0.1, "{name}: {straggler}");
+    }
+    let report = report_of_any_job("symmetric_graph-none");
+    assert_eq!(json!([report["stragglers"], report["pauses"], report["stragglers_unknown"]]), json!([[], [], null]));
+    assert_eq!(report["causes"][0]["kind"], "transfer");
+}
+
+#[test]
+fn a_step_that_ends_with_a_barrier_or_a_graph_says_so() {
+    for (name, end) in [("async_tp-late", "up to the barrier."), ("symmetric_graph-late", "up to the graph of 64KiB.")]
+    {
+        let text = unpacked(name).rangeshim(&format!("report {name}")).succeeded().out;
+        assert!(text.contains(end), "{text}");
+    }
 }

@@ -3,8 +3,8 @@
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::{
-    BlamedLine, Cause, CauseKind, DataLoaderUse, HostLine, PhaseKind, PhaseTimes, SlowCause, Straggler, Unexplained,
-    Watch,
+    BlamedLine, Cause, CauseKind, DataLoaderUse, HostLine, PhaseKind, PhaseTimes, SlowCause, Straggler, Timing,
+    Unexplained, Watch,
 };
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{KernelName, size};
@@ -239,17 +239,15 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
         all.push("No step repeats in it.".into());
         return all;
     };
-    let (op, bytes) = main.marker;
-    let op = op.name();
     let of_kind = if main.kind == PhaseKind::Other { String::new() } else { format!(" of {}", phase_name(main)) };
     let whose =
         if report.times.timings.iter().all(|timing| timing.key.call.is_nccl()) { "NCCL" } else { "communicating" };
     let differs = |traced_ns: &u64| traced_ns.abs_diff(main.median_ns) > main.median_ns / 20;
     let traced_ns = report.times.step.as_ref().filter(|step| step.time_ns == main.median_ns).map(|step| step.traced_ns);
     all.push(format!(
-        "A step{of_kind} is {}, up to the {op} of {}. It usually takes {}{}; {} such steps take {} of the time.",
+        "A step{of_kind} is {}, up to {}. It usually takes {}{}; {} such steps take {} of the time.",
         counted(main.launches as u64, &format!("{whose} launch"), &format!("{whose} launches")),
-        size::format(bytes),
+        last_launch(main, &report.times.timings),
         time(main.median_ns),
         traced_ns.filter(differs).map_or(String::new(), |traced_ns| format!(" ({} while traced)", time(traced_ns))),
         main.count,
@@ -287,4 +285,15 @@ fn glob_of(name: &str) -> String {
     let plain = |it: char| if it.is_ascii_alphanumeric() || it == '_' { it } else { '?' };
     let glob = String::from_iter(name.chars().take(LONGEST_GLOB).map(plain));
     if name.chars().count() > LONGEST_GLOB { glob + "*" } else { glob }
+}
+
+/// Names the launch that ends each step of `phase`. A graph's replay is timed under the op of its first call, with the size of
+/// all its calls, and so must not pass for one call.
+fn last_launch(phase: &PhaseTimes, timings: &[Timing]) -> String {
+    let (op, bytes) = phase.marker;
+    let is_its_replay = |timing: &Timing| {
+        timing.key.launch.is_graph() && (timing.key.call.op, timing.sizes.median) == (op, Some(bytes))
+    };
+    let what = if timings.iter().any(is_its_replay) { "graph" } else { op.name() };
+    if bytes == 0 { format!("the {what}") } else { format!("the {what} of {}", size::format(bytes)) }
 }
