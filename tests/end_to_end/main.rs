@@ -39,6 +39,7 @@ mod overlapping;
 mod own_workers;
 mod plugin;
 mod providers;
+mod providers_selection;
 mod races;
 mod ranges;
 mod ranks;

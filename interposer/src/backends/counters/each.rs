@@ -84,9 +84,11 @@ impl EachProgress {
     pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
-                // `--each` measures an NCCL call only if it recurs in the training step (`per_step` is not 0), and its
-                // communicator has several ranks, since otherwise nothing is communicated.
-                let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && call.nranks > 1)?;
+                // An NCCL call on a communicator of one rank communicates nothing. Another provider's kernel also has
+                // `nranks` 1 if neither its arguments nor the job's launcher tell how many ranks there are.
+                let communicates = call.nranks > 1 || !call.is_nccl();
+                // `--each` measures a call only if it recurs in the training step (`per_step` is not 0).
+                let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && communicates)?;
                 // The new counter measurement accepts any message size in `band`, the range that this call has had so
                 // far. A `band` of `None` means that the call's size is fixed.
                 Some(WorkPattern::new(*work, entry.band.clone()))

@@ -87,7 +87,7 @@ impl Readings {
         own.reading.unlike = 0;
         // A call with no elements launches no kernel, so there is nothing to count. It gets no CUPTI pass, even from a
         // counter measurement that accepts varying message sizes.
-        let is_empty = own.pattern.varies && work.batch.payload() == 0;
+        let is_empty = own.pattern.varies && work.batch.is_empty();
         (!is_empty).then_some(at)
     }
 
@@ -247,7 +247,7 @@ impl Readings {
         batch_sizes: Option<BatchSizes>,
     ) -> Option<usize> {
         let mut pattern = self.each.as_mut()?.pattern_for(work, &self.catalog)?;
-        if work.call().is_some() && work.batch.payload() == 0 {
+        if work.call().is_some() && work.batch.is_empty() {
             return None;
         }
         if self.all.len() >= MOST_READINGS {

@@ -19,6 +19,8 @@ pub struct CallSums {
     transfer_bytes: u64,
     exchange_bytes: u64,
     received_bytes: u64,
+    /// How many of the calls are launches of another provider's kernel, and not NCCL's calls.
+    provider_launches: u64,
 }
 
 impl CallSums {
@@ -31,6 +33,7 @@ impl CallSums {
         if call.op == Op::Recv {
             self.received_bytes = self.received_bytes.wrapping_add(call.size.unwrap_or(0));
         }
+        self.provider_launches = self.provider_launches.wrapping_add(u64::from(!call.is_nccl()));
     }
 
     pub fn add_exchange(&mut self, exchange: &Call) {
@@ -46,7 +49,14 @@ impl CallSums {
             transfer_bytes: self.transfer_bytes.wrapping_sub(earlier.transfer_bytes),
             exchange_bytes: self.exchange_bytes.wrapping_sub(earlier.exchange_bytes),
             received_bytes: self.received_bytes.wrapping_sub(earlier.received_bytes),
+            provider_launches: self.provider_launches.wrapping_sub(earlier.provider_launches),
         }
+    }
+
+    /// Whether the calls give the GPU no work to count. NCCL launches no kernel for a call with no elements. Another
+    /// provider's call is itself a kernel, even if it is a barrier or its size is unknown.
+    pub fn is_empty(&self) -> bool {
+        self.payload() == 0 && self.provider_launches == 0
     }
 
     /// Returns the calls' sizes added up. A grouped all-to-all counts with its own size, and not with those of its
@@ -174,6 +184,8 @@ impl WorkPattern {
 
 #[cfg(test)]
 pub mod tests {
+    use rangeshim_protocol::Provider;
+
     use super::*;
 
     pub fn call(op: Op, size: u64) -> Call {
@@ -206,6 +218,16 @@ pub mod tests {
         );
         let taken = [4, 50, 255, 256, 800, 900].map(|size| pattern.fit(&group(&[size])) == Fit::Same);
         assert_eq!(taken, [false, true, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_call_of_no_bytes_is_empty_only_if_it_is_nccls() {
+        let mut sums = CallSums::default();
+        sums.add_call(&call(Op::AllReduce, 0));
+        assert!(sums.is_empty());
+        sums.add_call(&Call { size: None, comm: Provider::DeepEp.implied_comm(0), ..call(Op::AllToAll, 0) });
+        assert!(!sums.is_empty());
+        assert!(sums.since(sums).is_empty());
     }
 
     #[test]
