@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use rangeshim_analysis::counters::JudgedRange;
 use rangeshim_analysis::counters::figures::findings::{Rule, Seen};
 use rangeshim_analysis::counters::figures::{self, DataPath, FigureSubject, Unit};
-use rangeshim_protocol::Ranks;
+use rangeshim_protocol::{Call, Ranks};
 use serde::Serialize;
 
 use super::words::counters::{figures as figure_words, ranges};
@@ -127,17 +127,22 @@ struct ShownColumn {
     full_bar: f64,
 }
 
+/// Whether the traffic of a row with this `call` must be shown in GB/s, because it has no payload to compare it with.
+/// That goes for a compute kernel, which is no call, and for another provider's kernel of no known size.
+fn needs_rates(call: Option<Call>) -> bool {
+    call.is_none_or(|call| !call.is_nccl() && call.size.unwrap_or(0) == 0)
+}
+
 /// Chooses the columns of the `counters --each` table, whose `rows` are profiled calls or kernels. A column is shown if
 /// its greatest value reaches [`LEAST_SHOWN`].
 ///
 /// Each cell has a bar, which is full at the column's greatest value. Rows of tiny collectives do not count towards
 /// that value, unless there are no other rows.
 fn shown_columns(rows: &[&JudgedRange]) -> Vec<ShownColumn> {
-    // A collective's traffic is shown for each byte of its payload. A compute kernel (a row with no `call`) has no
-    // payload, and needs rates in GB/s instead. So the GB/s columns are shown only if the table has such a row.
-    let has_compute_kernels = rows.iter().any(|row| row.range.call().is_none());
+    // The GB/s columns are shown only if some row needs them.
+    let has_rates = rows.iter().any(|row| needs_rates(row.range.call()));
     let is_shown = |column: &&Column| {
-        column.greatest(rows) >= LEAST_SHOWN && (has_compute_kernels || column.unit != Unit::GigabytesPerSecond)
+        column.greatest(rows) >= LEAST_SHOWN && (has_rates || column.unit != Unit::GigabytesPerSecond)
     };
     // A tiny collective has a huge ratio of traffic to payload, which would dwarf all other bars if it set the scale.
     let is_large = |row: &&JudgedRange| row.range.sizes.median.is_none_or(|bytes| bytes >= SMALL_BYTES);
@@ -191,6 +196,10 @@ impl EachRow {
 /// table has several ranks.
 fn row_label(JudgedRange { range, .. }: &JudgedRange, has_several_ranks: bool) -> String {
     let mut label = ranges::subject(range);
+    // Several kernels of one provider may have the same op and no size, so that only their names tell them apart.
+    if let Some(kernel) = range.facts.group.as_deref().and_then(|group| group.kernel.as_deref()) {
+        label += &format!(" ({})", kernel.escape_debug());
+    }
     // An all-to-all made of grouped sends and receives is many calls but one operation, so it gets no "and N more".
     if range.recorded.calls > 1 && range.lone_operation().is_none() {
         label += &format!(" and {} more", range.recorded.calls - 1);
@@ -251,4 +260,19 @@ fn notes(rows: &[&JudgedRange]) -> Vec<String> {
         format!("{}{star}: {text}.", rows_named(&numbers))
     };
     by_text.into_iter().map(sentence).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use rangeshim_protocol::{Op, Provider};
+
+    use super::*;
+
+    #[test]
+    fn only_a_row_with_no_payload_needs_rates() {
+        let call = |comm, size| Some(Call { op: Op::AllToAll, size, dtype: None, comm, nranks: 2, peer: None });
+        let implied = Provider::DeepEp.implied_comm(0);
+        let rows = [None, call(implied, None), call(implied, Some(64)), call(0, Some(64))];
+        assert_eq!(rows.map(needs_rates), [true, true, false, false]);
+    }
 }
