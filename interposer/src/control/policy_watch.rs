@@ -8,13 +8,19 @@
 //! rank 1 notices at collective 1000   the job makes 50 between polls, so it publishes 1000 + 4 * 50 + 2 = 1202
 //! rank 0 notices at collective 1040   it finds 1202 published, and takes that
 //! ```
+//!
+//! The launches of a kernel that is not NCCL's are numbered too, on its [implied
+//! communicator](crate::state::implied_comms), and get a start in the same way. But all ranks that launch the kernel
+//! have one id for it, even those of separate groups whose counts are unrelated. [`agree_among_peers`] keeps those apart.
 
 use std::collections::{HashMap, VecDeque};
 
-use rangeshim_protocol::{Policy, Ranks, policy_file};
+use rangeshim_protocol::{Policy, Provider, Ranks, policy_file};
 
+use crate::base::hash::stable_id;
 use crate::base::log;
 use crate::control::policy;
+use crate::cuda::nccl::Shape;
 use crate::files::peers;
 use crate::files::watched::WatchedFile;
 use crate::state::comm::{self, Comm};
@@ -25,6 +31,13 @@ use crate::state::rank::Rank;
 const WINDOW: usize = 4;
 /// A communicator's count of collectives is noted at each poll of the policy file, and this many counts are kept.
 const MEMORY: usize = 240;
+/// A start that another rank has published for a kernel is taken for a peer's if it differs from this rank's proposal
+/// by at most this many times the rank's [`lead`], plus `NEAR_LAUNCHES`. Peers' counts differ too, because their hosts
+/// run ahead of their GPUs by different amounts.
+const NEAR_LEADS: u64 = 4;
+const NEAR_LAUNCHES: u64 = 16;
+/// At most this many starts are published for one kernel and one block of ranks.
+const MOST_STARTS: u64 = 64;
 
 pub struct PolicyWatcher<'a> {
     policy_file: &'a PolicyFile,
@@ -55,7 +68,7 @@ impl PolicyWatcher<'_> {
         // Add each live communicator's count of collectives to its history in `paces`. That shows how fast it runs, and
         // so how far ahead a new policy must start. The map is rebuilt, so that ended communicators drop out.
         let mut before = std::mem::take(&mut self.paces);
-        for (comm, _) in comm::alive() {
+        for comm in all_comms(process) {
             let mut counts = before.remove(&(comm.rank.slot, comm.index)).unwrap_or_else(|| [0].into());
             counts.push_back(comm.collectives());
             counts.drain(..counts.len().saturating_sub(MEMORY));
@@ -129,7 +142,7 @@ impl PolicyWatcher<'_> {
             && process.ranks().any(is_chosen)
             && (!profiles_one_rank || process.has_several_ranks());
         // Each communicator that has made a collective needs a sequence number at which the new policy starts.
-        let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
+        let comms = all_comms(process).filter(|comm| must_agree && comm.collectives() != 0);
         // For each communicator, get the sequence number of the collective at which the new policy starts. Every rank
         // proposes one, and all use the first proposal that was written to the run directory.
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
@@ -151,9 +164,43 @@ impl PolicyWatcher<'_> {
     /// the same number: the one that the first of them has published.
     fn agree(&self, serial: u64, comm: &Comm) -> u64 {
         let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
-        let ahead = comm.collectives() + lead(&counts);
-        peers::agree_on_start(&self.policy_file.directory, serial, comm.id, ahead)
+        let lead = lead(&counts);
+        let proposal = comm.collectives() + lead;
+        let publish = |id| peers::agree_on_start(&self.policy_file.directory, serial, id, proposal);
+        if Provider::of_comm(comm.index) == Provider::Nccl {
+            return publish(comm.id);
+        }
+        let block = comm.known_shape().and_then(|shape| block_of(comm.rank.identity().rank, shape));
+        let block = block.map_or(u64::MAX, u64::from);
+        agree_among_peers(proposal, lead, |place| publish(stable_id(b"start", [comm.id, block, place])))
     }
+}
+
+/// The process's live NCCL communicators, and the implied communicators of its ranks.
+fn all_comms(process: &'static Process) -> impl Iterator<Item = &'static Comm> {
+    comm::alive().map(|(comm, _)| comm).chain(process.ranks().flat_map(|rank| rank.implied_comms.all()))
+}
+
+/// Returns which block of consecutive ranks a kernel on `rank` spans, if the `shape` that the kernel tells fits one.
+/// Rank 5 is in block 1 if its kernel says that it is number 1 of 4.
+fn block_of(rank: u32, shape: Shape) -> Option<u32> {
+    (rank.checked_rem(shape.nranks) == Some(shape.rank)).then(|| rank / shape.nranks)
+}
+
+/// Returns the launch of a kernel from which a new policy applies on this rank, whose own `proposal` is `lead` launches
+/// ahead of its count. The kernel's starts are published in numbered places. `publish` writes the proposal to a place
+/// unless that is taken, and returns what the place then holds.
+///
+/// A start far from the proposal is another group's. This rank might not reach it for hours, so it tries the next place:
+///
+/// ```text
+/// rank 0 proposes 9050   it publishes that in place 0
+/// rank 2 proposes 150    9050 is far off, so it publishes 150 in place 1
+/// rank 3 proposes 160    9050 is far off and 150 is near, so it takes 150
+/// ```
+fn agree_among_peers(proposal: u64, lead: u64, publish: impl FnMut(u64) -> u64) -> u64 {
+    let is_near = |start: &u64| start.abs_diff(proposal) <= NEAR_LEADS * lead + NEAR_LAUNCHES;
+    (0..MOST_STARTS).map(publish).find(is_near).unwrap_or(proposal)
 }
 
 /// Whether a communicator has made no collective for [`WINDOW`] polls longer than it usually pauses. `counts` has its
@@ -201,6 +248,25 @@ fn lead(counts: &[u64]) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use super::{Shape, agree_among_peers, block_of};
+
+    #[test]
+    fn groups_with_unrelated_counts_of_a_kernel_each_agree_on_a_start_of_their_own() {
+        let mut places = std::collections::HashMap::new();
+        let starts = [9050, 150, 160, 9020, 70_000]
+            .map(|proposal| agree_among_peers(proposal, 50, |place| *places.entry(place).or_insert(proposal)));
+        assert_eq!(starts, [9050, 150, 150, 9050, 70_000]);
+        assert_eq!(agree_among_peers(150, 50, |_| 9050), 150);
+    }
+
+    #[test]
+    fn a_kernel_spans_a_block_of_ranks_only_if_the_place_that_it_tells_fits() {
+        let unknown = rangeshim_protocol::journal::Communicator::UNKNOWN_RANK;
+        let blocks = [(4, 1), (8, 5), (4, 2), (4, unknown), (0, 0)];
+        let blocks = blocks.map(|(nranks, rank)| block_of(5, Shape { nranks, rank }));
+        assert_eq!(blocks, [Some(1), Some(0), None, None, None]);
+    }
+
     fn lead(gain_at: impl Fn(u64) -> u64) -> u64 {
         super::lead(&(0..100).map(|look| (0..=look).map(&gain_at).sum()).collect::<Vec<_>>())
     }

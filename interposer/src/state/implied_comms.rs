@@ -31,6 +31,10 @@ impl<Comm: Copy> ImpliedComms<Comm> {
         self.0.lock().by_id.is_empty()
     }
 
+    pub fn all(&self) -> Vec<Comm> {
+        self.0.lock().by_id.values().copied().collect()
+    }
+
     /// Returns the communicator for a launch of the kernel `name`, which does `op` and may have told its `nranks`. At the
     /// first launch, `make` is given how many came before it, and its id. Returns `None` if the rank has too many.
     pub fn find_or_add(
