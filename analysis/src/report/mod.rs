@@ -75,6 +75,12 @@ impl Report {
         let has_results = !ranges.is_empty() || records.has_times;
         // Report a problem if the run lacks ranks or results that the user's `rangeshim` command asked for.
         owed::check(&records, &profiled_ranks, has_results, &mut problems);
+        // A job that runs on may yet launch a kernel that the user has named. But once the watch of `explain` is over,
+        // that kernel comes too late for its answer.
+        let window = times.as_ref().and_then(|times| times.window.as_ref());
+        if !records.is_under_way() || window.is_some_and(|window| window.state == trace::State::Last) {
+            owed::check_comm_kernels(&records, &mut problems);
+        }
         if let Some(times) = &times {
             check_times(&records, latest, times, &mut problems);
         }

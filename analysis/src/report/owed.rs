@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use rangeshim_protocol::Ranks;
 use rangeshim_protocol::reading::State;
+use rangeshim_protocol::{Ranks, silence};
 
 use super::problems::{ProblemKind, Problems, Severity};
 use super::records::{Asked, Owed, RunRecords};
@@ -60,6 +60,18 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
         problems.warn(nobody_chosen(&asked.ranks, &records.job));
     }
     check_listed_ranks(asked, &Vec::from_iter(profiled_ranks.iter().chain(ranks)), problems);
+}
+
+/// Warns of each glob of `--comm-kernel` that has matched no kernel, if the journals of all ranks are there to show it.
+pub fn check_comm_kernels(records: &RunRecords, problems: &mut Problems) {
+    let Some(asked) = &records.asked else { return };
+    let ranks = records.turns.iter().flat_map(|turn| turn.job.ranks()).chain(records.job.ranks());
+    if !records.unreadable.is_empty() || ranks.clone().any(Rank::has_only_a_stale_copy) {
+        return;
+    }
+    for glob in silence::unmatched_globs(&asked.comm_kernels, ranks.map(|rank| &rank.journal)) {
+        problems.warn(ProblemKind::CommKernelUnmatched(glob));
+    }
 }
 
 fn numbers(ranks: &[Rank]) -> Ranks {

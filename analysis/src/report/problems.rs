@@ -54,6 +54,8 @@ pub enum ProblemKind {
         kernel: String,
         membership: Membership,
     },
+    /// Holds a glob of `--comm-kernel` that has matched no kernel on any rank.
+    CommKernelUnmatched(String),
 
     NoNccl,
     NothingMeasured,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use rangeshim_protocol::reading::Reading;
-use rangeshim_protocol::{Marker, Ranks};
+use rangeshim_protocol::{CommKernels, Marker, Ranks};
 use serde::{Deserialize, Serialize};
 
 use crate::counters::{ClockRange, Metric};
@@ -50,6 +50,7 @@ pub struct Asked {
     pub has_selection: bool,
     pub ranks: Ranks,
     pub marker: Marker,
+    pub comm_kernels: CommKernels,
 }
 
 /// What a run must hold to be the result that was asked for. Its report has an error for each part that is missing.

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use rangeshim_protocol::KernelName;
 use rangeshim_protocol::{Call, Selector};
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::history::{History, Stretch};
@@ -109,7 +110,8 @@ impl Listing {
     /// Adds the names of the kernels that the ranks of `job` have launched, except ranks that a restart has replaced.
     pub fn with_kernels(self, job: &Job) -> Listing {
         let names = job.current_ranks().flat_map(|rank| &rank.journal.kernel_names);
-        Listing { kernels: Some(names.cloned().collect()), ..self }
+        // A kernel that `--comm-kernel` matches is recorded under its mangled name, and the others under their base names.
+        Listing { kernels: Some(names.map(|name| KernelName::new(name).base).collect()), ..self }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use rangeshim_protocol::Policy;
+use rangeshim_protocol::{CommKernels, Policy, silence};
 
 use crate::base::output;
 use crate::cli::{self, Format};
@@ -13,7 +13,7 @@ use crate::launch::survey::{self, Options, Survey};
 use crate::launch::{Launch, Scope};
 use crate::rundir::{CommandName, Manifest};
 use crate::views::json::ListingJson;
-use crate::views::words::Names;
+use crate::views::words::{Names, problems};
 use crate::views::{csv, text};
 
 /// Runs `rangeshim list`: runs the job until its NCCL calls repeat (a *survey*), and prints those calls.
@@ -30,6 +30,7 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
     if launch.is_dry_run() {
         return launch.dry_run(|run_path| [survey::prepare(launch.job.clone(), run_path, &options)]);
     }
+    let comm_kernels = launch.manifest.comm_kernels();
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
     let leading_task = 0;
@@ -37,7 +38,10 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
         // Run the job to see which NCCL calls it makes. Of the job's `rangeshim` processes, only the leading one gets
         // the result, and prints it. The others just run their ranks, and get `None`.
         let exit_code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
-            Some(survey) => print_listing(&survey, arguments)?,
+            Some(survey) => {
+                warn_of_unmatched(&comm_kernels, &survey);
+                print_listing(&survey, arguments)?
+            }
             None => ExitCode::SUCCESS,
         };
         // Barrier: none of the job's `rangeshim` processes exits before the listing is printed, because srun or mpirun
@@ -45,6 +49,16 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
         peers.barrier()?;
         Ok(exit_code)
     })
+}
+
+/// Warns of each glob of `--comm-kernel` that has matched no kernel, unless a rank's journal is only a stale copy.
+fn warn_of_unmatched(comm_kernels: &CommKernels, survey: &Survey) {
+    let ranks = survey.job.ranks();
+    if !ranks.iter().any(|rank| rank.has_only_a_stale_copy()) {
+        for glob in silence::unmatched_globs(comm_kernels, ranks.iter().map(|rank| &rank.journal)) {
+            output::warn(problems::unmatched_comm_kernel(&glob));
+        }
+    }
 }
 
 /// Prints the NCCL calls that `survey` has seen, and with `--kernels` the job's kernels. Fails if there is nothing to

@@ -46,7 +46,7 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     }
     let supervisor = Supervisor::new()?;
     match launch.open(&supervisor) {
-        Ok(run) => run_watched(run, job, arguments, &policy),
+        Ok(run) => run_watched(run, job, arguments, &launch.manifest),
         Err(error) => {
             output::warn(format_args!("{error:#}. The job runs with no journal"));
             // The run directory could not be made. Setting its variable to an empty value overrides any value of the
@@ -66,13 +66,14 @@ fn run_unwatched(supervisor: &Supervisor, job: &Job) -> Result<ExitCode> {
 /// stalled, or a signal has interrupted us.
 ///
 /// Returns `stall::EXIT_CODE` after a stall, success if `--stop-after` has ended the job, and otherwise the job's code.
-fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) -> Result<ExitCode> {
+fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, manifest: &Manifest) -> Result<ExitCode> {
+    let policy = &manifest.policy;
     let run_path = run.dir.path.clone();
     if let Some(out) = &arguments.launch.start.out {
         warn_if_out_was_taken(out, &run_path);
     }
     // Of the `rangeshim` processes that one srun or mpirun has started, only number 0 prints the summary.
-    let prints_summary = run.dir.is_first_task() && !policy.select.is_empty();
+    let is_first_task = run.dir.is_first_task();
     let mut throttle = Throttle::default();
     // With `--stop-after`, the job is ended once this closure finds that the ranks to profile have closed all their
     // profiler ranges. That reads a file for every rank, so `throttle` skips it, and answers false, if it has run too
@@ -84,12 +85,15 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) ->
     // Dropping `run` copies the node-local journals of killed ranks into the run directory, where the summary reads
     // them.
     drop(run);
+    if is_first_task && outcome.interrupted.is_none() {
+        let has_summary = !policy.select.is_empty() && !outcome.has_stalled();
+        let printed =
+            if has_summary { print_summary(&run_path, policy) } else { warn_of_unmatched_kernels(&run_path, manifest) };
+        // A summary that fails must not change the job's exit code.
+        printed.unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+    }
     if outcome.has_stalled() {
         return Ok(stall::EXIT_CODE.into());
-    }
-    if prints_summary && outcome.interrupted.is_none() {
-        // A summary that fails must not change the job's exit code.
-        print_summary(&run_path, policy).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
     }
     // If we have ended the job for `--stop-after`, its exit code only reflects the signal that we sent it, so we exit
     // with success instead.
@@ -174,6 +178,16 @@ fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Ru
         job.set(vars::POLICY, std::path::absolute(file)?);
     }
     Ok(job)
+}
+
+/// Warns of each glob of `--comm-kernel` that has matched no kernel, for a run that gets no summary.
+fn warn_of_unmatched_kernels(run: &Path, manifest: &Manifest) -> Result<()> {
+    if manifest.comm_kernels.is_some() {
+        let report = RunResults::load(run, TimesWanted::No)?.report;
+        let is_unmatched = |problem: &Problem| matches!(problem.kind, ProblemKind::CommKernelUnmatched(_));
+        problems::sentences_for(&report, is_unmatched).iter().for_each(output::warn);
+    }
+    Ok(())
 }
 
 /// Prints the run's problems that the job's library has not printed already, and one line on what the run has measured.

@@ -78,15 +78,19 @@ pub struct Run<'a> {
 impl<'a> Launch<'a> {
     /// Checks that the job can be started and will load our library. Also works out whether this process starts the
     /// whole job, one node of it, or one rank.
-    pub fn prepare(start: &'a cli::Start, scope: Scope, manifest: Manifest) -> Result<Launch<'a>> {
+    pub fn prepare(start: &'a cli::Start, scope: Scope, mut manifest: Manifest) -> Result<Launch<'a>> {
         if let Scope::Peers(_) = scope {
             // We must be able to end the job's ranks, so a job that starts them through `srun`, `ssh` or `docker` is
             // refused.
             remote_launchers::check(&start.job)?;
         }
         let mut job = Job::preloaded(&start.job)?;
-        if !start.comm_kernels.is_empty() {
-            job.set(vars::COMM_KERNELS, Vec::from_iter(start.comm_kernels.iter().map(ToString::to_string)).join("+"));
+        if start.comm_kernels.is_empty() {
+            manifest.comm_kernels = vars::get(vars::COMM_KERNELS);
+        } else {
+            let globs = Vec::from_iter(start.comm_kernels.iter().map(ToString::to_string)).join("+");
+            job.set(vars::COMM_KERNELS, &globs);
+            manifest.comm_kernels = Some(globs);
         }
         // This warns or fails if the job's workers will not inherit `LD_PRELOAD`, as under Ray.
         check_workers(start, scope, &manifest, &job)?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rangeshim_analysis::report::Owed;
-use rangeshim_protocol::Policy;
+use rangeshim_protocol::{CommKernels, Policy};
 use serde::{Deserialize, Serialize};
 
 use super::json::read_json;
@@ -88,6 +88,9 @@ pub struct Manifest {
     /// The file from which the running job keeps reading what to measure, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy_file: Option<PathBuf>,
+    /// The globs of `--comm-kernel` or `RANGESHIM_COMM_KERNELS`, joined by `+`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comm_kernels: Option<String>,
     /// All the library's settings for the run. They are not saved, so a manifest that was read from a file has the
     /// defaults here.
     #[serde(skip)]
@@ -115,6 +118,7 @@ impl Manifest {
             step: launcher::step(),
             owed: Some(command.owes()),
             policy_file: None,
+            comm_kernels: None,
             policy: policy.clone(),
         }
     }
@@ -135,6 +139,11 @@ impl Manifest {
     /// Whether the run directory gets reports of Nsight Compute or Nsight Systems.
     pub fn is_under_nsight(&self) -> bool {
         matches!(self.command, CommandName::Ncu | CommandName::Nsys | CommandName::NsysOverhead)
+    }
+
+    /// The kernels that the user has said wait for peers.
+    pub fn comm_kernels(&self) -> CommKernels {
+        self.comm_kernels.as_ref().and_then(|globs| globs.parse().ok()).unwrap_or_default()
     }
 
     /// The results without which this run counts as failed.

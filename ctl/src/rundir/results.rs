@@ -7,14 +7,14 @@ use rangeshim_analysis::job::{Job, Writer};
 use rangeshim_analysis::report::{Asked, NcuTurn, RankReading, Report, RunRecords};
 use rangeshim_analysis::requests::LatestRequest;
 use rangeshim_analysis::times;
-use rangeshim_protocol::policy_file;
 use rangeshim_protocol::reading::Reading;
 use rangeshim_protocol::request::{Request, RequestKind};
 use rangeshim_protocol::trace::Window;
+use rangeshim_protocol::{CommKernels, policy_file};
 
 use super::job::{KeptCalls, LoadedJob, load_job};
 use super::lives::Lives;
-use super::manifest::{self, Manifest};
+use super::manifest::{self, CommandName, Manifest};
 use super::ncu::{Profile, Summary};
 use super::task::Task;
 use super::times::TimesFiles;
@@ -132,6 +132,11 @@ fn asked_by(manifest: &Manifest) -> Asked {
         has_selection: !manifest.select.is_empty(),
         ranks: manifest.ranks.parse().unwrap_or_default(),
         marker: manifest.marker.parse().unwrap_or_default(),
+        // The journals of `nsys --overhead` are in a folder for each launch, which a report does not read.
+        comm_kernels: match manifest.command {
+            CommandName::NsysOverhead => CommKernels::default(),
+            _ => manifest.comm_kernels(),
+        },
     }
 }
 

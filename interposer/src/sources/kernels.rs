@@ -168,6 +168,11 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
         Some(name) => (name, false),
         None => driver.with_kernel_name(function, |name| process.kernel_name(name.unwrap_or(UNNAMED))),
     };
+    // A report warns of a `--comm-kernel` that matches none of the names in the journals. A rank that is made later
+    // gets the names that were seen before it.
+    if is_name_new_to_process && process.settings.comm_kernels.matches(name) {
+        process.ranks().for_each(|rank| rank.suggest_kernel(name));
+    }
     if name.family.is_some() || (thread.in_nccl.is_set() && name.is_nccl()) {
         cache_entry.keep_name(name);
     }

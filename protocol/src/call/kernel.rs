@@ -10,6 +10,7 @@
 use cpp_demangle::{DemangleOptions, Symbol};
 
 use super::families::{Family, KernelArguments, LaunchFacts, qualified_name_of_mangled, without_static_prefix};
+use super::pasted::{self, without_templates};
 
 /// The prefixes of the names of NCCL's kernels for collectives, sends and receives, in new and old versions of NCCL.
 const NCCL_PREFIXES: [&str; 4] = ["ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel", "ncclKernel"];
@@ -83,6 +84,20 @@ impl KernelName {
         [&self.base, &self.demangled, &self.signature, &self.mangled].iter().any(|form| glob.matches(form))
     }
 
+    /// Whether `glob` [matches](Self::matches) the kernel, or is its name as a profiler prints it or a user shortens it:
+    /// with or without its return type, outer namespaces, template arguments and parameters.
+    pub fn matches_as_pasted(&self, glob: &str) -> bool {
+        let mut plain_glob = pasted::plain_glob(glob);
+        // The demangler gives no template arguments if they are exotic. The glob's are then left out too.
+        if !self.demangled.contains('<') && pasted::names_one_function(&plain_glob) {
+            plain_glob = without_templates(&plain_glob);
+        }
+        let plain_glob = wildmatch::WildMatch::new_case_insensitive(&plain_glob);
+        let demangled = pasted::plain_name(&self.demangled);
+        let matches_form = |form: &str| pasted::with_fewer_namespaces(form).any(|name| plain_glob.matches(name));
+        self.matches(glob) || matches_form(&demangled) || matches_form(&without_templates(&demangled))
+    }
+
     /// Returns the name to show for the kernel. That is its base name, except that CUTLASS's wrappers keep their
     /// template arguments, which alone tell them apart.
     pub fn short(&self) -> &str {
@@ -100,20 +115,6 @@ fn base_name(demangled: &str) -> String {
     qualified.rsplit("::").next().unwrap_or(&qualified).trim().into()
 }
 
-fn without_templates(demangled: &str) -> String {
-    let mut stripped = String::new();
-    let mut template_depth = 0u32;
-    for character in demangled.chars() {
-        match character {
-            '<' => template_depth += 1,
-            '>' if template_depth > 0 => template_depth -= 1,
-            _ if template_depth == 0 => stripped.push(character),
-            _ => {}
-        }
-    }
-    stripped
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -126,6 +127,42 @@ mod tests {
             assert!(name.matches(glob), "{glob}");
         }
         assert!(!name.matches("cross") && !name.matches("reduce*"));
+    }
+
+    #[test]
+    fn a_name_matches_as_each_profiler_prints_it() {
+        let name = KernelName::new("_ZN4ours2ns4spinIfLj8ELb1EEEviPKT_");
+        for glob in [
+            "spin()",
+            "ns::spin",
+            "ours::ns::spin",
+            "spin<float, 8, true>",
+            "spin<float,*>",
+            "void ours::ns::spin<float, 8u, true>(int, float const*)",
+            "void ours::ns::spin<float, (unsigned int)8, (bool)1>(int, const T1 *)",
+            "void ns::spin<float, 8, 1>(int, const T1 *)",
+            "void ours::ns::spin<float, 8u, true>(int, fl...",
+        ] {
+            assert!(name.matches_as_pasted(glob), "{glob}");
+        }
+        for glob in
+            ["spin<half, 8, true>", "spin<float, 16, true>", "s::spin", "other::spin", "ns", "spi()", "s*(char)"]
+        {
+            assert!(!name.matches_as_pasted(glob), "{glob}");
+        }
+        let hidden = KernelName::new("_ZN12_GLOBAL__N_14spinIfEEvPT_");
+        for glob in
+            ["spin<float>", "void <unnamed>::spin<float>(T1 *)", "void (anonymous namespace)::spin<float>(float*)"]
+        {
+            assert!(hidden.matches_as_pasted(glob), "{glob}");
+        }
+    }
+
+    #[test]
+    fn a_pasted_name_is_not_found_among_template_arguments_and_never_widens_to_every_kernel() {
+        assert!(!KernelName::new("_Z4gemmIN2ns4spinEEvv").matches_as_pasted("spin*"));
+        assert!(!KernelName::new("gemm").matches_as_pasted("*<float>"));
+        assert!(!KernelName::new("gemm").matches_as_pasted("*e*<float>"));
     }
 
     #[test]

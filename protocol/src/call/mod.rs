@@ -8,6 +8,7 @@ mod families;
 mod kernel;
 mod key;
 mod op;
+pub(crate) mod pasted;
 mod provider;
 mod record;
 mod site;

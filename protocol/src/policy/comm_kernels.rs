@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::call::KernelName;
+use crate::call::{KernelName, pasted};
 use crate::text::spelling::{self, InputError};
 
 /// Globs on the names of kernels. The default has none.
@@ -11,12 +11,15 @@ use crate::text::spelling::{self, InputError};
 pub struct CommKernels(Vec<String>);
 
 impl CommKernels {
-    /// Demangles the name of a kernel, and marks it as one that waits for peers if a glob matches it. A glob also
-    /// matches the name with its namespaces and without its template arguments.
+    /// Demangles the name of a kernel, and marks it as one that waits for peers if a glob matches it.
     pub fn name_of(&self, mangled: &str) -> KernelName {
         let name = KernelName::new(mangled);
-        let is_named = |glob: &String| name.matches(glob) || KernelName::new(&name.qualified()).matches(glob);
-        if self.0.iter().any(is_named) { name.declared_by_user() } else { name }
+        if self.matches(&name) { name.declared_by_user() } else { name }
+    }
+
+    /// Whether any glob matches the kernel, even one that is known to communicate already.
+    pub fn matches(&self, name: &KernelName) -> bool {
+        self.0.iter().any(|glob| name.matches_as_pasted(glob))
     }
 
     pub fn globs(&self) -> &[String] {
@@ -28,6 +31,7 @@ impl FromStr for CommKernels {
     type Err = InputError;
 
     /// Parses globs that are separated by `+`, `;`, `|`, commas or line ends. A comma inside brackets is part of a name.
+    /// A glob may begin with `kernel=`, as it does in a selector.
     fn from_str(text: &str) -> Result<CommKernels, InputError> {
         let mut depth = 0u32;
         let is_separator = |character: char| {
@@ -38,11 +42,20 @@ impl FromStr for CommKernels {
             }
             matches!(character, '+' | ';' | '|' | '\n') || (character == ',' && depth == 0)
         };
-        let globs = Vec::from_iter(text.split(is_separator).map(spelling::trim).filter(|glob| !glob.is_empty()));
+        let words = text.split(is_separator).map(spelling::trim);
+        let globs = words.map(|word| spelling::trim(word.strip_prefix("kernel=").unwrap_or(word)));
+        let globs = Vec::from_iter(globs.filter(|glob| !glob.is_empty()));
         if globs.is_empty() || globs.iter().any(|glob| glob.contains(char::is_control)) {
             return Err(InputError("name a kernel by a glob such as my_allreduce*".into()));
         }
-        if let Some(glob) = globs.iter().find(|glob| glob.chars().all(|character| "*?".contains(character))) {
+        let is_term = |glob: &str| glob.split_once('=').is_some_and(|(key, _)| key.chars().all(char::is_alphabetic));
+        if let Some(term) = globs.iter().find(|glob| is_term(glob)) {
+            return Err(InputError(format!(
+                "`{term}` is a term of a selector, which goes after --select; give only the kernel's name here"
+            )));
+        }
+        let matches_any_name = |glob: &str| pasted::plain_glob(glob).chars().all(|character| "*?".contains(character));
+        if let Some(glob) = globs.iter().find(|glob| matches_any_name(glob)) {
             return Err(InputError(format!("`{glob}` matches compute too; name the kernels that wait for peers")));
         }
         Ok(CommKernels(globs.into_iter().map(Into::into).collect()))
@@ -66,6 +79,14 @@ mod tests {
         assert_eq!(kernels.globs(), ["a*", "b<float, 8>", "c", "d"]);
         assert_eq!(kernels.to_string().parse::<CommKernels>().unwrap(), kernels);
         assert!(["", " , ", "*", "a+**"].iter().all(|text| text.parse::<CommKernels>().is_err()));
+        assert!(["*()", "void *", "kernel=", "kernel=*"].iter().all(|text| text.parse::<CommKernels>().is_err()));
+    }
+
+    #[test]
+    fn a_selectors_kernel_term_is_taken_and_its_other_terms_are_refused_by_name() {
+        assert_eq!("kernel=spin+wait*".parse::<CommKernels>().unwrap().globs(), ["spin", "wait*"]);
+        let error = "kernel=spin,skip=2".parse::<CommKernels>().unwrap_err();
+        assert!(error.0.starts_with("`skip=2` is a term of a selector"), "{error}");
     }
 
     #[test]

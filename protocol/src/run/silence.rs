@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use crate::call::{KernelName, Op};
-use crate::policy::{Selection, Selector, Target};
+use crate::policy::{CommKernels, Selection, Selector, Target};
 use crate::run::journal::{Communicator, Recent, Snapshot};
 use crate::text::spelling::{self, counted};
 
@@ -52,6 +52,18 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         });
     }
     reasons
+}
+
+/// Returns the globs of `--comm-kernel` that match no kernel that the ranks with these `journals` have launched. A
+/// journal keeps the mangled name of each kernel that a glob matches. If one has run out of room for names, nothing is
+/// sure, and no glob is returned.
+pub fn unmatched_globs<'a>(kernels: &CommKernels, journals: impl Iterator<Item = &'a Snapshot> + Clone) -> Vec<String> {
+    if kernels.globs().is_empty() || journals.clone().any(Snapshot::may_lack_kernel_names) {
+        return Vec::new();
+    }
+    let distinct = BTreeSet::from_iter(journals.flat_map(|journal| &journal.kernel_names));
+    let names = Vec::from_iter(distinct.into_iter().map(|name| KernelName::new(name)));
+    kernels.globs().iter().filter(|glob| !names.iter().any(|name| name.matches_as_pasted(glob))).cloned().collect()
 }
 
 /// Whether one of `globs` matches a kernel of another provider that the rank has launched.

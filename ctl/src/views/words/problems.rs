@@ -36,6 +36,15 @@ pub fn sentences_for(report: &Report, wanted: impl Fn(&Problem) -> bool) -> Vec<
     all.filter(|sentence| said.insert(sentence.clone())).collect()
 }
 
+/// The warning that `glob`, from `--comm-kernel`, has matched no kernel.
+pub fn unmatched_comm_kernel(glob: &str) -> String {
+    format!(
+        "--comm-kernel `{}` matched no kernel that the job was seen to launch, so it had no effect. A glob must match a \
+         whole name; `rangeshim list --kernels` shows the names",
+        glob.escape_debug()
+    )
+}
+
 /// The text of one warning or error.
 fn sentence(kind: &ProblemKind, names: Names) -> String {
     match kind {
@@ -76,6 +85,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
              spans fewer ranks, its waiting is overstated",
             kernel.escape_debug()
         ),
+        ProblemKind::CommKernelUnmatched(glob) => unmatched_comm_kernel(glob),
 
         ProblemKind::NoNccl => NO_NCCL.into(),
         ProblemKind::NothingMeasured => "this run had a selection, and measured nothing".into(),

@@ -271,8 +271,12 @@ impl Rank {
     }
 
     /// Keeps a kernel's name in the journal, to suggest to the user if a `kernel=` selector matches nothing.
+    ///
+    /// A kernel that `--comm-kernel` matches is kept under its mangled name, from which a report can tell which of the
+    /// user's globs have matched.
     pub fn suggest_kernel(&self, name: &KernelName) {
-        self.range.with(|_| self.journal().see_kernel(&name.base));
+        let kept = if self.process.settings.comm_kernels.matches(name) { &name.mangled } else { &name.base };
+        self.range.with(|_| self.journal().see_kernel(kept));
     }
 
     /// Tells the back end that observes NCCL calls, if the policy has one, that a batch of GPU work (one NCCL call,

@@ -75,7 +75,7 @@ pub struct Snapshot {
     /// How many calls were captured into a CUDA graph rather than run.
     pub captured: u64,
     /// The names of the kernels in profiler ranges. Under a `kernel=` selector, the first kernels that the rank
-    /// launched are here too, matched or not.
+    /// launched are here too, matched or not. So are the kernels that `--comm-kernel` matches.
     pub kernel_names: Vec<String>,
     /// The library's latest warnings, oldest first.
     pub notes: Vec<Note>,
