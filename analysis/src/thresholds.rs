@@ -142,6 +142,11 @@ pub const MOST_CALLS_AFTER_A_WARM_UP: usize = 3;
 pub const LATEST_SAMPLE_NS: i64 = 16_000_000;
 /// A server replays the same graph again at once in at least this share of its replays, however much its load varies.
 pub const LEAST_REPEATED_SHARE: f64 = 0.05;
+/// Graphs come in a random order if one follows another at least this often, as a share of how often it would by chance.
+pub const LEAST_RANDOM_CHANGES: f64 = 0.75;
+/// A server with graphs for its prompts too may replay them in what looks like a random order. But each prompt is followed
+/// by many steps of decoding, so that its smallest graph then has at least this share of the steps.
+pub const LEAST_DECODING_SHARE: f64 = 0.65;
 /// A graph that is replayed twice in a row holds a whole pass through the model if it has over one part in this many of
 /// the calls of the largest graph. A draft model's graph has fewer.
 pub const WHOLE_GRAPH_PART: u32 = 4;

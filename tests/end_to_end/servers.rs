@@ -31,6 +31,24 @@ fn a_server_gets_phases_after_its_warm_up_with_idle_time_apart_and_its_late_rank
 }
 
 #[test]
+fn a_replicas_time_without_requests_is_no_stall_in_the_steps_of_another() {
+    let layers = |on: &[u32], count: usize| {
+        String::from_iter(on.iter().map(|rank| format!("{rank}/busy:3 {rank}/custom:{count}:2 ").repeat(4)))
+    };
+    let all = [0, 1, 2, 3];
+    let capture = format!("{} sync capture {} endcapture sleep:1000", layers(&all, 100), layers(&all, 100));
+    // Ranks 2 and 3 have no requests for far longer than ranks 0 and 1.
+    let request = |at: usize| {
+        let prompt = layers(&all, 1000 + 100 * at);
+        format!("{prompt} sync {} sleep:200 2/sleep:500 3/sleep:500 ", "replay sync ".repeat(20))
+    };
+    let report = watched("3s", &format!("-n 4 cut:1:2 {capture} {}", String::from_iter((0..30).map(request))));
+    assert!(report["warnings"].to_string().contains("the answer leaves out ranks 2-3"), "{}", report["warnings"]);
+    assert_eq!(report["causes"][0]["kind"], "compute");
+    assert_eq!(report["step"]["ranks"].as_array().unwrap().len(), 2);
+}
+
+#[test]
 fn a_kernel_that_waits_and_is_in_no_table_is_named_and_nobody_is_blamed() {
     let step = format!("2/sleep:40 {} allgather:100 sync ", "busy:5 custom:64 ".repeat(4));
     let report = watched("1s", &format!("-n 4 customname:my_spin {}", step.repeat(300)));

@@ -99,6 +99,8 @@ pub enum TimesGap {
     },
     /// In a run of file format 2, the calls had not repeated for long enough to be sure of the training step.
     Unsettled,
+    /// These ranks of a server belong to other replicas than the one that is accounted for.
+    OtherReplicas(Vec<RankId>),
     /// All ranks were traced for less than a step.
     NoTracedStep,
     /// The run has several worlds (sets of ranks numbered together), and the step is that of the world with this index.
@@ -135,7 +137,7 @@ pub fn study<R: Recordings>(
         _ if in_doubt.contains(&at) => Err(CannotTell::PeersAssumed),
         _ => find_slow_ranks(&look.components[at], &ranks_of_components[at], divisions[at]),
     };
-    let judgements = Vec::from_iter((0..look.components.len()).map(judge));
+    let mut judgements = Vec::from_iter((0..look.components.len()).map(judge));
     result.timings = finish_timings(job, partial_timings, &look.component_of_world, &judgements);
     if !result.timings.is_empty() {
         result.add_slow_ranks(&judgements, !look.without_a_journal.is_empty());
@@ -151,6 +153,21 @@ pub fn study<R: Recordings>(
         return (result, look.times);
     };
     let mut ranks = ranks_of_components.swap_remove(0);
+    // Each replica of a server has its own times without requests, which would pass for stalls within the leader's steps. So
+    // only the leader's replica is accounted for, unless a rank of another is slow.
+    if let Ok(slow_ranks) = &judgements[0]
+        && stretch.is_of_a_server()
+    {
+        let own_replica = linked_to(component.leader, &result.timings);
+        let mut slow = slow_ranks.stragglers.iter().map(|it| it.rank).chain(slow_ranks.pauses.iter().map(|it| it.rank));
+        if own_replica.len() < ranks.len() && slow.all(|rank| own_replica.contains(&rank)) {
+            let others = ranks.extract_if(.., |it| !own_replica.contains(&it.rank)).map(|it| it.rank).collect();
+            result.gaps.push(TimesGap::OtherReplicas(others));
+            let of_others = result.timings.iter_mut().filter(|timing| !own_replica.contains(&timing.ranks[0].rank));
+            of_others.for_each(|timing| timing.share_of_step = Parts::default());
+            judgements[0] = find_slow_ranks(component, &ranks, divisions[0]);
+        }
+    }
     let is_traced = !component.coverage.lacks_a_trace();
     let is_awaited = |at: &usize| waiting_kernel.as_ref().is_some_and(|it| it.awaited.contains(&ranks[*at].rank));
     let late = LateRanks { awaited: (0..ranks.len()).filter(is_awaited).collect(), ..LateRanks::none_in(stretch) };
@@ -393,7 +410,9 @@ fn gaps_in_the_watch(
     }
     // The boundaries of the training steps come from one rank's calls (`leader`). A rank that no chain of the step's
     // communicators connects to it may run at another pace, so the user is warned of such ranks.
-    let apart = apart_from(component.leader, timings);
+    let linked = linked_to(component.leader, timings);
+    let in_the_step = timings.iter().filter(|timing| timing.is_in_the_step()).flat_map(|timing| &timing.ranks);
+    let apart = Vec::from_iter(&BTreeSet::from_iter(in_the_step.map(|own| own.rank)) - &linked);
     if !apart.is_empty() {
         gaps.push(TimesGap::ApartFromTheLeader { ranks: apart, leader: component.leader });
     }
@@ -403,9 +422,9 @@ fn gaps_in_the_watch(
     gaps
 }
 
-/// The ranks that are not connected to the rank `leader`, directly or through other ranks, by the communicators that
-/// are used in the training step.
-fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
+/// The rank `leader`, and the ranks that are connected to it, directly or through other ranks, by the communicators that
+/// are used in the step.
+fn linked_to(leader: RankId, timings: &[Timing]) -> BTreeSet<RankId> {
     let in_the_step = || timings.iter().filter(|timing| timing.is_in_the_step());
     let memberships = || in_the_step().flat_map(|timing| timing.ranks.iter().map(|own| (own.rank, timing.comm_id)));
     let ranks = Vec::from_iter(BTreeSet::from_iter(memberships().map(|(rank, _)| rank).chain([leader])));
@@ -415,7 +434,7 @@ fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
     for (rank, comm_id) in memberships() {
         joined.union(place_of(rank), *first_members.entry(comm_id).or_insert(place_of(rank)));
     }
-    ranks.iter().copied().filter(|rank| !joined.equiv(place_of(leader), place_of(*rank))).collect()
+    ranks.iter().copied().filter(|rank| joined.equiv(place_of(leader), place_of(*rank))).collect()
 }
 
 /// The likeliest reason why `explain` has no time in which all ranks were watched.

@@ -71,7 +71,7 @@ pub fn before(passes: &[Pass], launches: &[Launch], timed: &Timed) -> Vec<Gap> {
         }
     };
     let mut gaps = Vec::from_iter(passes.iter().enumerate().map(gap_before));
-    let goes_on_decoding = |at: usize| at > 0 && passes[at].repeats(&passes[at - 1], launches);
+    let goes_on_decoding = |at: usize| at > 0 && passes[at].is_no_larger_than(&passes[at - 1], launches);
     find_stalls(&mut gaps, goes_on_decoding, &timed.host.samples, &mut lines);
     gaps
 }
@@ -85,9 +85,10 @@ fn is_doing_nothing(samples: &[HostSample], lines: &mut LineFinder) -> bool {
     2 * samples.iter().filter(is_at_work).count() <= samples.len()
 }
 
-/// A new request begins with its prompt. So a silence after which the server `goes_on_decoding` as before is a stall. But a
-/// short prompt can be padded to the size of a decoding step. So the silence is no stall if the host spends it at the lines
-/// at which it waits before other prompts, or if it waits there for another thread or rank.
+/// A new request begins with its prompt. So a silence after which the server `goes_on_decoding` is a stall. But a short
+/// prompt can be padded to the size of a decoding step, and a stall can happen to come before a prompt. So the lines at which
+/// the host spends a silence decide. A line at which most silent time ends in a prompt is one of waiting for requests, and so
+/// is one at which the host waits for another thread or rank.
 fn find_stalls(
     gaps: &mut [Gap],
     goes_on_decoding: impl Fn(usize) -> bool,
@@ -95,20 +96,24 @@ fn find_stalls(
     lines: &mut LineFinder,
 ) {
     let silences = Vec::from_iter((0..gaps.len()).filter(|at| gaps[*at].state == GapState::WithoutRequests));
-    let mut counts = BTreeMap::<u32, usize>::new();
-    for at in silences.iter().filter(|at| !goes_on_decoding(**at)) {
-        let own = samples_within(samples, &gaps[*at].during).iter().filter_map(|sample| lines.line_of(sample.stack));
-        own.for_each(|line| *counts.entry(line).or_default() += 1);
+    // For each line, its samples in the silences before prompts, and in those amid decoding.
+    let mut counts = BTreeMap::<u32, [usize; 2]>::new();
+    for &at in &silences {
+        let own = samples_within(samples, &gaps[at].during).iter().filter_map(|sample| lines.line_of(sample.stack));
+        own.for_each(|line| counts.entry(line).or_default()[usize::from(goes_on_decoding(at))] += 1);
     }
-    let all: usize = counts.values().sum();
-    counts.retain(|_, count| *count as f64 >= LEAST_IDLE_LINE_SHARE * all as f64);
-    for at in silences.into_iter().filter(|at| goes_on_decoding(*at)) {
+    let before_all_prompts: usize = counts.values().map(|[before_prompts, _]| before_prompts).sum();
+    for at in silences {
         let own = samples_within(samples, &gaps[at].during);
-        let is_waiting = |sample: &&HostSample| {
-            lines.wait_of(sample.stack).is_some()
-                || lines.line_of(sample.stack).is_some_and(|it| counts.contains_key(&it))
+        // Before a prompt a line is presumed to wait for requests, and amid decoding it must be well known for that.
+        let fewest = if goes_on_decoding(at) { LEAST_IDLE_LINE_SHARE * before_all_prompts as f64 } else { 0.0 };
+        let is_waiting = |sample: &&HostSample| match lines.line_of(sample.stack).map(|line| counts[&line]) {
+            _ if lines.wait_of(sample.stack).is_some() => true,
+            Some([before_prompts, amid_decoding]) => before_prompts >= amid_decoding && before_prompts as f64 >= fewest,
+            None => !goes_on_decoding(at),
         };
-        if 2 * own.iter().filter(is_waiting).count() <= own.len() {
+        let is_unsampled_before_a_prompt = own.is_empty() && !goes_on_decoding(at);
+        if 2 * own.iter().filter(is_waiting).count() <= own.len() && !is_unsampled_before_a_prompt {
             gaps[at].state = GapState::Stalled;
         }
     }

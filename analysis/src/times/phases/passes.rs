@@ -52,6 +52,13 @@ impl Pass {
         let Some((own, other)) = self.graph.zip(previous.graph) else { return false };
         launches[own].sample.size == launches[other].sample.size
     }
+
+    /// Whether this pass and the `previous` one replay graphs, and the batch has stayed or shrunk, as it does when no request
+    /// has joined it.
+    pub fn is_no_larger_than(&self, previous: &Pass, launches: &[Launch]) -> bool {
+        let Some((own, other)) = self.graph.zip(previous.graph) else { return false };
+        launches[own].sample.size <= launches[other].sample.size
+    }
 }
 
 /// The launches of `timed` that end at the time `from` or later, in order. Those that hand work out are left out, since a

@@ -115,7 +115,29 @@ impl Serving {
             serving.add_pass(kind, own, gap);
         }
         serving.fit_to_the_trace(timed);
-        Some(serving)
+        (!serving.is_training_in_buckets()).then_some(serving)
+    }
+
+    /// Whether the steps look like those of training with a graph for each bucket of sequence lengths: all are graphs, and
+    /// they come in a random order. A server runs its prompts without a whole graph, or keeps each size for a while, or makes
+    /// most steps with its smallest graph.
+    fn is_training_in_buckets(&self) -> bool {
+        let kinds = || self.steps.iter().map(|step| &self.kinds[step.kind]);
+        if kinds().any(|kind| kind.launching == Launching::Prompts) {
+            return false;
+        }
+        // A graph is known by its size, since a server may take turns with two of one size. Its number stands in for that.
+        let graphs = kinds().filter(|kind| kind.launching != Launching::Capture);
+        let graphs = Vec::from_iter(graphs.map(|kind| kind.size.ok_or(kind.launching)));
+        let mut shares = BTreeMap::<_, f64>::new();
+        graphs.iter().for_each(|graph| *shares.entry(graph).or_default() += 1.0 / graphs.len() as f64);
+        let changes = graphs.windows(2).filter(|pair| pair[0] != pair[1]).count() as f64;
+        let changes_by_chance = graphs.len() as f64 * (1.0 - shares.values().map(|share| share * share).sum::<f64>());
+        let decoding_share = match shares.first_key_value() {
+            Some((Ok(_smallest), share)) => *share,
+            _ => shares.values().copied().fold(0.0, f64::max),
+        };
+        changes > LEAST_RANDOM_CHANGES * changes_by_chance && decoding_share < LEAST_DECODING_SHARE
     }
 
     /// Moves the ends of the traced steps onto the trace's clock. That of the CUDA events differs from it by enough to put

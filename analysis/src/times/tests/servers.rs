@@ -384,6 +384,24 @@ fn a_stop_amid_decoding_is_a_pause_or_a_stall_and_no_time_without_requests() {
 }
 
 #[test]
+fn a_stall_after_each_finished_request_is_the_hosts_also_where_a_prompt_follows_it() {
+    for engine in ENGINES {
+        let mut server = Server::start(0, engine, None);
+        for _ in 0..12 {
+            server.step(100, false);
+            for tokens in [8, 4, 2] {
+                (0..5).for_each(|_| server.step(tokens, false));
+                server.all_wait(100 * MS, FAULTY_LINE);
+            }
+        }
+        let watch = server.study().watch.unwrap();
+        assert_eq!(watch.idle.unwrap().time_ns, 0, "{engine:?}");
+        let host = watch.causes.iter().find(|it| matches!(it.kind, CauseKind::Host { .. })).unwrap();
+        assert!(host.share > 0.4 && host.lines[0].line.site.line == Some(FAULTY_LINE), "{engine:?}: {host:?}");
+    }
+}
+
+#[test]
 fn without_a_trace_there_are_phases_but_the_time_inside_graphs_is_unknown() {
     let mut server = Server::start(0, Engine::WholeWithLogits, Some(Fault::SlowGpu));
     server.traced = 0..0;
@@ -461,7 +479,11 @@ fn training_with_graphs_is_no_server_and_its_stalls_are_its_hosts() {
         job.replay(0, |it| (0..LAYERS).for_each(|_| it.layer(8)));
         job.replay(1, |it| (0..LAYERS).for_each(|_| it.layer(16)));
     };
-    for step in [&one_graph as &dyn Fn(&mut Server), &forward_and_backward] {
+    let a_bucket_of_lengths = |job: &mut Server| {
+        let bucket = job.random.below(3);
+        job.replay(bucket as u32, |it| (0..LAYERS).for_each(|_| it.layer(8 << bucket)));
+    };
+    for step in [&one_graph as &dyn Fn(&mut Server), &forward_and_backward, &a_bucket_of_lengths] {
         let mut job = Server::start(0, Engine::WholeWithLogits, None);
         for number in 0..200 {
             job.all_wait(if number % 10 == 5 { 500 * MS } else { MS }, FAULTY_LINE);

@@ -237,6 +237,10 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
             list(ranks),
             names.rank(*leader)
         ),
+        TimesGap::OtherReplicas(ranks) => format!(
+            "the answer leaves out ranks {}, since they serve requests of their own, at other times",
+            list(ranks)
+        ),
         TimesGap::Unsettled => {
             "the step had not yet repeated for long, so it may be a micro-batch or part of the start-up".into()
         }

@@ -50,7 +50,9 @@ pub fn idle_sentence(idle: &Idle, place: Option<String>, watch: &Watch) -> Strin
     if idle.times == 0 {
         return "The job runs as a server, and had requests all the time.".into();
     }
-    let place = place.map_or(String::new(), |place| format!(" Its host was then {place}."));
+    let place = place.map_or(String::new(), |place| {
+        format!(" Its host was then {place}; if that is no wait for requests, it is a stall.")
+    });
     format!(
         "The job runs as a server. It had no requests for {} ({} of all the time, in {}), which is left out too.{place}",
         time(idle.time_ns),
