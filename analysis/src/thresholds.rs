@@ -172,6 +172,9 @@ pub const HOST_WAIT_STANDARD_ERRORS: f64 = 4.0;
 pub const LEAST_WAITING_KERNEL_RATIO: f64 = 1.5;
 /// Two launches end together if their ends are this share of the time between their starts apart, or less.
 pub const END_SLACK_SHARE: f64 = 0.2;
+/// On the rank that comes last, a kernel that waits takes longer than its shortest time by at most this share of the time
+/// for which a peer has waited.
+pub const FLOOR_SLACK_SHARE: f64 = 0.2;
 /// On a shared GPU, a kernel that waits sees its peer only in its next turn, so the ends are up to this many time slices
 /// of each other process further apart.
 pub const TURNS_BETWEEN_ENDS: f64 = 1.5;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use petgraph::unionfind::UnionFind;
 use rangeshim_protocol::trace::Window;
 
-use super::causes::{BlindSpots, LateRanks, RankPauses, Straggler, Watch, named};
+use super::causes::{BlindSpots, LateRanks, RankPauses, SlowCause, Straggler, Watch, named};
 use super::first_look::{FirstLook, StudiedComponent};
 use super::host_waits;
 use super::overview::Overview;
@@ -129,13 +129,16 @@ pub fn study<R: Recordings>(
     let in_doubt = BTreeSet::from_iter(doubtfully_late.filter_map(|rank| look.component_of_world.get(&rank.world)));
     // Search each component (a set of ranks that communicators connect) for late ranks. That is impossible if any rank's
     // journal, the record of its NCCL calls, is missing.
-    let judge = |at: usize| match at {
-        _ if !look.without_a_journal.is_empty() => Err(CannotTell::JournalMissing),
-        0 if waiting_kernel.is_some() => Err(CannotTell::UnknownKernelWaits),
+    let search = |at: usize| match at {
         _ if in_doubt.contains(&at) => Err(CannotTell::PeersAssumed),
         _ => find_slow_ranks(&look.components[at], &ranks_of_components[at], divisions[at]),
     };
-    let judgements = Vec::from_iter((0..look.components.len()).map(judge));
+    let judge = |at: usize| match at {
+        _ if !look.without_a_journal.is_empty() => Err(CannotTell::JournalMissing),
+        0 if waiting_kernel.is_some() => only_late_hosts(search(at), CannotTell::UnknownKernelWaits),
+        _ => search(at),
+    };
+    let mut judgements = Vec::from_iter((0..look.components.len()).map(judge));
     result.timings = finish_timings(job, partial_timings, &look.component_of_world, &judgements);
     if !result.timings.is_empty() {
         result.add_slow_ranks(&judgements, !look.without_a_journal.is_empty());
@@ -153,15 +156,15 @@ pub fn study<R: Recordings>(
     let mut ranks = ranks_of_components.swap_remove(0);
     let is_traced = !component.coverage.lacks_a_trace();
     let is_awaited = |at: &usize| waiting_kernel.as_ref().is_some_and(|it| it.awaited.contains(&ranks[*at].rank));
-    let late = LateRanks { awaited: (0..ranks.len()).filter(is_awaited).collect(), ..LateRanks::none_in(stretch) };
-    let nobody = SlowRanks { late, ..SlowRanks::default() };
+    let nobody = |_| SlowRanks { late: LateRanks::none_in(stretch), ..SlowRanks::default() };
+    let SlowRanks { mut late, stragglers, .. } = judgements.swap_remove(0).unwrap_or_else(nobody);
+    late.awaited = (0..ranks.len()).filter(is_awaited).collect();
     let blind_spots = BlindSpots {
         lacks_a_trace: !is_traced,
         is_inside_graphs: divisions[0].is_blind,
         waiting_kernel: waiting_kernel.as_ref(),
     };
-    let SlowRanks { late, stragglers, .. } = judgements[0].as_ref().unwrap_or(&nobody);
-    let watch = Watch::of(&mut ranks, component.leader, stretch, late, stragglers, blind_spots);
+    let watch = Watch::of(&mut ranks, component.leader, stretch, &late, &stragglers, blind_spots);
     let read_calls = |id: RankId| recordings.calls_of(job.rank(id)?);
     result.step_series = step::series_of(&result.timings, ranks.len(), read_calls);
     result.gaps.extend(gaps_in_the_watch(job, component, look.times.untraced(), &result.timings));
@@ -278,6 +281,27 @@ struct SlowRanks {
     stragglers: Vec<Straggler>,
     pauses: Vec<RankPauses>,
     suspects: BTreeSet<RankId>,
+    /// Why there may be further slow ranks, if there may.
+    doubt: Option<CannotTell>,
+}
+
+/// What holds of the slow ranks that were `found`, if ranks may also wait in a kernel that looks like compute. `doubt`
+/// says why they may.
+///
+/// A rank that is held up in such a kernel looks like a straggler with a busy GPU, so it must not be named. One that is
+/// late with an idle GPU cannot be in any kernel meanwhile. The stragglers stand if all of them are of that kind.
+fn only_late_hosts(found: Result<SlowRanks, CannotTell>, doubt: CannotTell) -> Result<SlowRanks, CannotTell> {
+    let SlowRanks { late, stragglers, .. } = found.map_err(|_| doubt)?;
+    if stragglers.is_empty() || stragglers.iter().any(|straggler| straggler.cause != SlowCause::Host) {
+        return Err(doubt);
+    }
+    Ok(SlowRanks {
+        late: late.only_stragglers(),
+        suspects: stragglers.iter().map(|straggler| straggler.rank).collect(),
+        stragglers,
+        pauses: Vec::new(),
+        doubt: Some(doubt),
+    })
 }
 
 /// Searches `ranks`, which are those of `component` (a set of ranks that communicators connect), for ranks that slow
@@ -321,6 +345,7 @@ fn find_slow_ranks(
         stragglers: named::stragglers(ranks, stretch, &late, is_traced),
         pauses: named::pauses(ranks, &late),
         suspects: late.suspects.iter().map(|at| ranks[*at].rank).collect(),
+        doubt: late.is_unsure.then_some(CannotTell::StepsDifferTooMuch),
         late,
     })
 }
@@ -367,7 +392,7 @@ impl TimesResult {
                 Ok(found) => {
                     self.stragglers.extend_from_slice(&found.stragglers);
                     self.pauses.extend_from_slice(&found.pauses);
-                    found.late.is_unsure.then_some(CannotTell::StepsDifferTooMuch)
+                    found.doubt
                 }
                 Err(why) => Some(*why),
             };

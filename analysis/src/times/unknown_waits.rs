@@ -9,6 +9,9 @@
 //! rank 1                        |...|     |===|
 //! ```
 //!
+//! Two compute kernels whose times add up to the same on all ranks also make the second end together. But that one takes
+//! another time in each launch on the rank that comes last, where a kernel that waits always takes about its shortest.
+//!
 //! Each rank is compared with those whose numbers are nearest, since the kernel may join only some ranks.
 
 use std::collections::BTreeMap;
@@ -136,8 +139,8 @@ impl TracedLaunches {
         median(self.ends.iter().filter_map(|(key, end)| Some(end.saturating_sub(*other.ends.get(key)?)))).unwrap_or(0)
     }
 
-    /// For how long this rank waited for `peer` in the kernel `name`, if that is what sets their times apart.
-    fn wait_for(&self, peer: &TracedLaunches, name: &str) -> Option<f64> {
+    /// How this rank waited for `peer` in the kernel `name`, if that is what sets their times apart.
+    fn wait_for(&self, peer: &TracedLaunches, name: &str) -> Option<Evidence> {
         let lead = self.lead_over(peer);
         let shifted =
             |it: &Launch| Launch { start: it.start.saturating_add(lead), end: it.end.saturating_add(lead), ..*it };
@@ -145,7 +148,8 @@ impl TracedLaunches {
         let turns_ns = self.other_processes.max(peer.other_processes) as f64 * TURN_NS;
         let evidence = |pairs| Evidence::of(pairs, turns_ns);
         let likely = pairings(self.launches(name), &peers).map(evidence).filter(Evidence::shows_waiting);
-        likely.map(|it| it.own_wait_ns).reduce(f64::max).filter(|wait_ns| *wait_ns >= self.least_wait_ns())
+        let likeliest = likely.max_by(|one, other| one.own_wait_ns.total_cmp(&other.own_wait_ns));
+        likeliest.filter(|it| it.own_wait_ns >= self.least_wait_ns())
     }
 }
 
@@ -165,6 +169,16 @@ fn pairings<'a>(own: &'a [Launch], peers: &'a [Launch]) -> impl Iterator<Item = 
     })
 }
 
+/// A launch in which a rank seems to have waited for a peer.
+#[derive(Clone, Copy)]
+struct Wait {
+    launch: Launch,
+    /// How long the same launch took on the peer.
+    peers_ns: f64,
+    /// How long a shared GPU runs other processes between two turns of one.
+    turns_ns: f64,
+}
+
 /// What the launches of one kernel on two ranks show.
 #[derive(Default)]
 struct Evidence {
@@ -175,6 +189,8 @@ struct Evidence {
     waits: usize,
     /// The part of `wait_ns` in which the first of the two ranks waited.
     own_wait_ns: f64,
+    /// The launches that make up `own_wait_ns`.
+    own_waits: Vec<Wait>,
     /// Whether the two ranks keep in step: most launches end nearer to their counterparts than to the next launches.
     are_in_step: bool,
 }
@@ -202,7 +218,10 @@ impl Evidence {
             if has_waited(long, short, turns_ns) {
                 evidence.waits += 1;
                 evidence.wait_ns += difference_ns;
-                evidence.own_wait_ns += if is_own_longer { difference_ns } else { 0.0 };
+                if is_own_longer {
+                    evidence.own_wait_ns += difference_ns;
+                    evidence.own_waits.push(Wait { launch: own, peers_ns: peers.time_ns(), turns_ns });
+                }
             }
         }
         evidence
@@ -222,21 +241,46 @@ fn has_waited(long: Launch, short: Launch, turns_ns: f64) -> bool {
         && long.end.abs_diff(short.end) as f64 <= END_SLACK_SHARE * head_start_ns + TURNS_BETWEEN_ENDS * turns_ns
 }
 
+/// Whether the rank that came last took about the kernel's shortest time in most of `waits`, each of which is for that
+/// rank. What it took beyond the shortest time with the same grid must be slight beside the wait.
+fn has_a_floor(waits: &[Wait]) -> bool {
+    let mut floors_ns = BTreeMap::new();
+    for wait in waits {
+        let floor_ns = floors_ns.entry(wait.launch.blocks).or_insert(wait.peers_ns);
+        *floor_ns = wait.peers_ns.min(*floor_ns);
+    }
+    let wait_ns = |wait: &Wait| wait.launch.time_ns() - wait.peers_ns;
+    let is_at_the_floor = |wait: &&Wait| {
+        wait.peers_ns - floors_ns[&wait.launch.blocks]
+            <= FLOOR_SLACK_SHARE * wait_ns(wait) + TURNS_BETWEEN_ENDS * wait.turns_ns
+    };
+    is_steady(waits.iter().filter(is_at_the_floor).map(wait_ns).sum(), waits.iter().map(wait_ns).sum())
+}
+
 /// The unknown kernel in which `ranks`, which are in the order of their ids, wait longest, if there is one.
 pub fn find(ranks: &[TracedLaunches]) -> Option<WaitingKernel> {
     // For each kernel, and each rank that waits in it, the longest wait and the indices of the ranks that it waits for.
     let mut found = BTreeMap::<&str, BTreeMap<usize, (f64, Vec<usize>)>>::new();
+    // For each kernel, all launches that waited, each for the peer that came last.
+    let mut waits_for_the_last = BTreeMap::<&str, Vec<Wait>>::new();
     for (at, rank) in ranks.iter().enumerate() {
         for (name, _) in rank.by_name.iter().filter(|(_, (_, launches))| total_ns(launches) >= rank.least_wait_ns()) {
+            let mut by_start = BTreeMap::new();
             for peer in (at.saturating_sub(NEIGHBOURS)..ranks.len().min(at + NEIGHBOURS + 1)).filter(|it| *it != at) {
-                if let Some(wait_ns) = rank.wait_for(&ranks[peer], name) {
+                if let Some(evidence) = rank.wait_for(&ranks[peer], name) {
                     let (longest_ns, peers) = found.entry(name).or_default().entry(at).or_default();
-                    *longest_ns = longest_ns.max(wait_ns);
+                    *longest_ns = longest_ns.max(evidence.own_wait_ns);
                     peers.push(peer);
+                    for wait in evidence.own_waits {
+                        let for_the_last = by_start.entry(wait.launch.start).or_insert(wait);
+                        for_the_last.peers_ns = for_the_last.peers_ns.min(wait.peers_ns);
+                    }
                 }
             }
+            waits_for_the_last.entry(name).or_default().extend(by_start.into_values());
         }
     }
+    found.retain(|name, _| has_a_floor(&waits_for_the_last[name]));
     let all_ns = |waits: &BTreeMap<usize, (f64, _)>| waits.values().map(|(wait_ns, _)| wait_ns).sum::<f64>();
     let (name, mut waits) = found.into_iter().max_by(|one, other| all_ns(&one.1).total_cmp(&all_ns(&other.1)))?;
     let longest_ns = waits.values().map(|(wait_ns, _)| *wait_ns).fold(0.0, f64::max);

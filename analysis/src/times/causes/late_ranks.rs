@@ -67,6 +67,17 @@ impl LateRanks {
         LateRanks { phases, left_over: LeftOver::TooFewStepsToTell, ..LateRanks::default() }
     }
 
+    /// Keeps the stragglers, and blames nobody for any other waiting.
+    pub fn only_stragglers(self) -> LateRanks {
+        LateRanks {
+            suspects: self.phases.iter().flat_map(|phase| &phase.stragglers).map(|it| it.rank).collect(),
+            phases: self.phases,
+            further_delays: self.further_delays,
+            left_over: LeftOver::TooFewStepsToTell,
+            ..LateRanks::default()
+        }
+    }
+
     pub fn find(ranks: &[RankSteps], stretch: &Stretch, conditions: Conditions) -> LateRanks {
         let mut late = LateRanks::none_in(stretch);
         let watched_ns = stretch.time_in(&stretch.watched) as f64;

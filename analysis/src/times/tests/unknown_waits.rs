@@ -107,3 +107,41 @@ fn kernels_of_random_or_alternating_lengths_on_ranks_that_drift_apart_do_not_wai
         assert!(found.waiting_kernel.is_none(), "seed {seed}");
     }
 }
+
+/// Four layers of 14 ms on every rank, each followed by an all-reduce. `attn_ns` gives a rank's time in the first of a
+/// layer's two kernels, so the second starts at different times and ends on all ranks together.
+fn layers_of_equal_sums(job: &mut PlayedJob, attn_ns: [i64; 4]) {
+    for _ in 0..4 {
+        for (rank, attn_ns) in attn_ns.into_iter().enumerate() {
+            job.compute(rank, "attn", 132, attn_ns);
+            job.compute(rank, "mlp", 132, 14 * MS - attn_ns);
+        }
+        job.collective(Op::AllReduce, &[0, 1, 2, 3], MS / 10);
+    }
+}
+
+#[test]
+fn a_kernel_whose_time_varies_on_the_last_rank_to_come_seldom_seems_to_wait() {
+    let is_in_doubt = |seed: &u32| {
+        let mut random = Random::new(*seed);
+        let found = study(|job| layers_of_equal_sums(job, [(); 4].map(|_| random.about(7 * MS, 70))));
+        assert!(found.stragglers.is_empty(), "seed {seed}");
+        found.cannot_tell.is_some()
+    };
+    // In so few steps, the last rank's times are now and then alike by chance.
+    let in_doubt = Vec::from_iter((0..100).filter(is_in_doubt));
+    assert!(in_doubt.len() <= 5, "{in_doubt:?}");
+}
+
+#[test]
+fn a_late_host_that_is_waited_for_in_known_calls_is_named_beside_a_kernel_that_seems_to_wait() {
+    let found = study(|job| {
+        job.idle(3, 40 * MS);
+        layers_of_equal_sums(job, [2 * MS, 8 * MS, 2 * MS, 8 * MS]);
+    });
+    assert_eq!(named(&found), [(3, SlowCause::Host, 40)]);
+    assert_eq!(found.cannot_tell, Some(CannotTell::UnknownKernelWaits));
+    let causes = found.watch.unwrap().causes;
+    let straggler = causes.iter().find(|cause| cause.kind == CauseKind::Straggler).unwrap();
+    assert_eq!((100.0 * straggler.share).round(), 41.0);
+}

@@ -25,7 +25,8 @@ pub fn conclusions(report: &Report) -> Vec<String> {
         .flat_map(|watch| &watch.causes)
         .any(|cause| matches!(cause.kind, CauseKind::Pause { .. } | CauseKind::Imbalance { .. }));
     if let Some(why) = cannot_tell(report) {
-        all.push(format!("Whether a rank is slow cannot be told: {why}."));
+        let which = if times.stragglers.is_empty() { "a" } else { "another" };
+        all.push(format!("Whether {which} rank is slow cannot be told: {why}."));
     } else if times.stragglers.is_empty() && !times.timings.is_empty() && !is_uneven {
         all.push("No rank is steadily slower than the others.".into());
     }

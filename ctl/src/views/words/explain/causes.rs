@@ -105,7 +105,7 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
             format!("The GPUs compute for {part} of the time{most}.")
         }
         CauseKind::Unknown(Unexplained::InAWaitingKernel) => format!(
-            "The record cannot account for {part} of the time: the GPUs were in {}, which waits for other ranks.",
+            "The record cannot account for {part} of the time: the GPUs were in {}, which seems to wait for other ranks.",
             kernel.unwrap_or_else(|| "a kernel".into())
         ),
         CauseKind::Unknown(why) => {

@@ -21,8 +21,10 @@ pub fn first(results: &RunResults) -> Option<NextStep> {
 
 pub fn for_cause(cause: &Cause, results: &RunResults) -> NextStep {
     let advice = |text: &str| NextStep { purpose: None, text: text.into() };
-    // Until that kernel's waiting is known as such, every share is in doubt.
-    if let Some(kernel) = &results.report.times.waiting_kernel {
+    // Until that kernel's waiting is known as such, every share is in doubt but that of a named straggler.
+    if let Some(kernel) = &results.report.times.waiting_kernel
+        && cause.kind != CauseKind::Straggler
+    {
         let name = quoted_if_a_glob(&causes::kernel_glob(&kernel.name));
         return command("find the late rank", &format!("explain --comm-kernel {name}"), results);
     }
