@@ -181,6 +181,9 @@ pub const TURNS_BETWEEN_ENDS: f64 = 1.5;
 /// A kernel waits only if it has been seen to in this many launches. Kernels of random lengths end together in one or two by
 /// chance.
 pub const FEWEST_WAITS_IN_A_KERNEL: usize = 3;
+/// A long untraced step may hide a wait if one rank's GPU is idle for its extra time and another's is busy for as long. Each
+/// of those must hold to within this share of the extra time.
+pub const UNTRACED_WAIT_SLACK_SHARE: f64 = 0.2;
 
 // Causes
 

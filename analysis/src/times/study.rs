@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use petgraph::unionfind::UnionFind;
 use rangeshim_protocol::trace::Window;
 
-use super::causes::{BlindSpots, LateRanks, RankPauses, SlowCause, Straggler, Watch, named};
+use super::causes::{BlindSpots, LateRanks, RankPauses, SlowCause, Straggler, UntracedWaits, Watch, named};
 use super::first_look::{FirstLook, StudiedComponent};
 use super::host_waits;
 use super::overview::Overview;
@@ -62,6 +62,8 @@ pub enum CannotTell {
     GraphsTimedWhole,
     /// Ranks wait in the result's [`TimesResult::waiting_kernel`].
     UnknownKernelWaits,
+    /// In long steps outside the trace, ranks may have waited in a kernel that is not known to communicate.
+    MayWaitOutsideTheTrace,
     /// Who is late depends on which ranks a kernel waits for, and that is only assumed.
     PeersAssumed,
     TooFewSteps,
@@ -124,6 +126,11 @@ pub fn study<R: Recordings>(
         |(component, ranks): (&StudiedComponent, &mut Vec<RankSteps>)| add_untimed_communication(component, ranks);
     let divisions = Vec::from_iter(look.components.iter().zip(&mut ranks_of_components).map(complete));
 
+    let untraced_waits = match look.components.first().and_then(|it| it.stretch.as_ref()) {
+        Some(stretch) if waiting_kernel.is_none() => UntracedWaits::find(&ranks_of_components[0], stretch),
+        _ => None,
+    };
+
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
     let doubtfully_late = partial_timings.iter().filter_map(|(series, partial)| partial.doubtfully_late(series, job));
     let in_doubt = BTreeSet::from_iter(doubtfully_late.filter_map(|rank| look.component_of_world.get(&rank.world)));
@@ -136,6 +143,7 @@ pub fn study<R: Recordings>(
     let judge = |at: usize| match at {
         _ if !look.without_a_journal.is_empty() => Err(CannotTell::JournalMissing),
         0 if waiting_kernel.is_some() => only_late_hosts(search(at), CannotTell::UnknownKernelWaits),
+        0 if untraced_waits.is_some() => only_late_hosts(search(at), CannotTell::MayWaitOutsideTheTrace),
         _ => search(at),
     };
     let mut judgements = Vec::from_iter((0..look.components.len()).map(judge));
@@ -159,6 +167,7 @@ pub fn study<R: Recordings>(
     let nobody = |_| SlowRanks { late: LateRanks::none_in(stretch), ..SlowRanks::default() };
     let SlowRanks { mut late, stragglers, .. } = judgements.swap_remove(0).unwrap_or_else(nobody);
     late.awaited = (0..ranks.len()).filter(is_awaited).collect();
+    late.untraced_waits = untraced_waits.unwrap_or_default();
     let blind_spots = BlindSpots {
         lacks_a_trace: !is_traced,
         is_inside_graphs: divisions[0].is_blind,
@@ -367,7 +376,9 @@ fn finish_timings(
     // gave an answer, only the ranks that it found to delay the steps may be called late.
     let may_be_late = |rank: RankId| match component_of_world.get(&rank.world).map(|at| &judgements[*at]) {
         Some(Ok(slow_ranks)) => slow_ranks.suspects.contains(&rank),
-        Some(Err(CannotTell::UnknownKernelWaits | CannotTell::PeersAssumed)) => false,
+        Some(Err(CannotTell::UnknownKernelWaits | CannotTell::MayWaitOutsideTheTrace | CannotTell::PeersAssumed)) => {
+            false
+        }
         _ => true,
     };
     let finished = partial_timings.into_iter().map(|(series, partial)| partial.finish(series, job, may_be_late));

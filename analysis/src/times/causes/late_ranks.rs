@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::delays::{excess_ns, is_on_the_host, main_line};
+use super::untraced_waits::UntracedWaits;
 use super::waits::{Culprits, Waits};
 use crate::thresholds::*;
 use crate::times::parts::RankSteps;
@@ -56,6 +57,8 @@ pub struct LateRanks {
     pub suspects: BTreeSet<usize>,
     /// The ranks for which others wait in a kernel that is not known to communicate. They are not blamed.
     pub awaited: Vec<usize>,
+    /// The steps in which ranks may have waited in such a kernel outside the trace. Nobody is blamed for those either.
+    pub untraced_waits: UntracedWaits,
 }
 
 impl LateRanks {
@@ -200,6 +203,7 @@ impl LateRanks {
             all[pause.span].paused_ns += pause.lost_ns / stretch.spans[pause.span].steps as f64;
         }
         all.iter_mut().for_each(|culprits| culprits.in_turn.extend(&self.awaited));
+        self.untraced_waits.idle.iter().for_each(|delay| all[delay.span].in_turn.push(delay.rank));
         // A host's delay can be mended away, so all of it is a loss. Uneven work can only be spread.
         if self.left_over == LeftOver::ImbalanceOnHosts {
             self.turns.iter().for_each(|turn| all[turn.span].in_turn.push(turn.rank));

@@ -6,9 +6,10 @@
 use super::late_ranks::LateRanks;
 use super::lines::LineTally;
 use super::own_time::OwnTime;
-use super::waits::{self, Waits};
+use super::waits::{self, Culprits, Waits};
 use crate::times::parts::{Parts, RankSteps};
 use crate::times::spans::{Stretch, Tracing};
+use crate::times::stragglers::Delay;
 
 /// Nanoseconds of the watched time. They add up to all of it.
 pub struct Ledger<'a> {
@@ -17,6 +18,8 @@ pub struct Ledger<'a> {
     pub transfer_ns: f64,
     /// Communication that could not be split into waiting and transfer.
     pub unsplit_ns: f64,
+    /// The extra time of busy GPUs in the steps of [`LateRanks::untraced_waits`]. It is no part of `own`.
+    pub beside_an_idle_rank_ns: f64,
     /// The samples of the punctual ranks.
     pub lines: LineTally<'a>,
 }
@@ -29,6 +32,7 @@ impl<'a> Ledger<'a> {
             own: OwnTime::default(),
             transfer_ns: 0.0,
             unsplit_ns: 0.0,
+            beside_an_idle_rank_ns: 0.0,
             lines: LineTally::new(ranks),
         };
         for phase in &late.phases {
@@ -52,7 +56,20 @@ impl<'a> Ledger<'a> {
                 ledger.own.add(rank, stretch, shares, &traced);
             }
         }
+        ledger.take_untraced_waits_off_compute(&late.untraced_waits.busy, &culprits, ranks.len());
         ledger
+    }
+
+    /// In `busy` the delays of one span lie together, and `culprits` has an entry for each span.
+    fn take_untraced_waits_off_compute(&mut self, busy: &[Delay], culprits: &[Culprits], rank_count: usize) {
+        let mean_ns = |of_one_span: &[Delay]| {
+            let punctual = culprits[of_one_span[0].span].punctual(rank_count);
+            let counted = of_one_span.iter().filter(|delay| punctual.binary_search(&delay.rank).is_ok());
+            counted.map(|delay| delay.lost_ns).sum::<f64>() / punctual.len() as f64
+        };
+        let all_ns: f64 = busy.chunk_by(|one, next| one.span == next.span).map(mean_ns).sum();
+        self.beside_an_idle_rank_ns = all_ns.min(self.own.compute_ns);
+        self.own.compute_ns -= self.beside_an_idle_rank_ns;
     }
 
     fn add_waits(&mut self, waits: &Waits, steps: f64) {

@@ -12,6 +12,7 @@ pub mod named;
 mod own_time;
 mod phase_times;
 mod slow_cause;
+mod untraced_waits;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,6 +30,7 @@ use self::lines::LineTally;
 pub use self::named::{RankPauses, Straggler};
 pub use self::phase_times::{GraphPhase, PhaseKind, PhaseTimes};
 pub use self::slow_cause::SlowCause;
+pub use self::untraced_waits::UntracedWaits;
 use super::parts::RankSteps;
 use super::picture::{self, Slice};
 use super::spans::{Stretch, Tracing};
@@ -130,6 +132,9 @@ pub enum Unexplained {
     InsideGraphs,
     /// A kernel ran that waits for peers, and is not known to communicate. It is the cause's kernel.
     InAWaitingKernel,
+    /// In long untraced steps, GPUs were busy for as long as another rank's was idle, and may have waited for it in a kernel.
+    /// The cause's lines are those of the idle rank.
+    BesideAnIdleRank,
 }
 
 impl Watch {
@@ -214,7 +219,7 @@ struct CauseMaker<'a> {
 impl CauseMaker<'_> {
     /// The causes of every kind, whether or not any time went to it.
     fn causes(&self, stragglers: &[Straggler]) -> Vec<Cause> {
-        let Ledger { waits, own, transfer_ns, unsplit_ns, lines } =
+        let Ledger { waits, own, transfer_ns, unsplit_ns, beside_an_idle_rank_ns, lines } =
             Ledger::of(self.ranks, self.stretch, self.late, self.is_traced);
         let left_over_if =
             |kinds: &[LeftOver]| if kinds.contains(&self.late.left_over) { waits.left_over_ns } else { 0.0 };
@@ -230,6 +235,7 @@ impl CauseMaker<'_> {
             (Unexplained::IdleWhileTraced, own.of_tracing_ns),
             (why_unsplit, unsplit_ns),
             (Unexplained::InAWaitingKernel, in_a_waiting_kernel_ns),
+            (Unexplained::BesideAnIdleRank, beside_an_idle_rank_ns),
             (Unexplained::WaitsInFewSteps, left_over_if(&[LeftOver::TooFewStepsToTell])),
             (Unexplained::WaitsForStages, waits.for_stages_ns),
         ];
@@ -255,9 +261,17 @@ impl CauseMaker<'_> {
             },
             Cause {
                 kernel: waiting_kernel.and_then(|it| Some((it.name.clone(), *it.waiting.first()?))),
+                lines: if largest.0 == Unexplained::BesideAnIdleRank { self.lines_of_idle_ranks() } else { Vec::new() },
                 ..self.plain(CauseKind::Unknown(largest.0), unexplained.iter().map(|(_, time_ns)| time_ns).sum())
             },
         ]
+    }
+
+    /// Where the hosts were that left their GPUs idle while peers may have waited for them outside the trace.
+    fn lines_of_idle_ranks(&self) -> Vec<BlamedLine> {
+        let mut tally = LineTally::new(self.ranks);
+        self.late.untraced_waits.idle.iter().for_each(|delay| tally.add(delay.rank, delay.span, 1.0));
+        tally.finish()
     }
 
     /// The share of the punctual ranks' compute that is in a kernel which waits for peers.

@@ -3,6 +3,7 @@
 use rangeshim_made_up::Random;
 use rangeshim_protocol::Op;
 
+use super::causes::{keep_the_trace, sample_the_host};
 use super::job::PlayedJob;
 use super::{MS, findings, named};
 use crate::times::{CannotTell, CauseKind, SlowCause, TimesResult, Unexplained};
@@ -144,4 +145,52 @@ fn a_late_host_that_is_waited_for_in_known_calls_is_named_beside_a_kernel_that_s
     let causes = found.watch.unwrap().causes;
     let straggler = causes.iter().find(|cause| cause.kind == CauseKind::Straggler).unwrap();
     assert_eq!((100.0 * straggler.share).round(), 41.0);
+}
+
+/// What is found of 200 steps of 40 ms, of which 10 early ones are traced. Before every 50th, the hosts of the `pausing`
+/// ranks stop for 2 s at line 19. `meet` follows each layer.
+fn study_pauses(pausing: &[usize], meet: impl Fn(&mut PlayedJob)) -> TimesResult {
+    let mut job = PlayedJob::new(4, 0);
+    let mut stalls = vec![Vec::new(); 4];
+    job.size = 8 << 20;
+    for step in 0..200 {
+        for rank in pausing.iter().filter(|_| step % 50 == 40) {
+            stalls[*rank].push((job.idle(*rank, 2000 * MS), 19));
+        }
+        for _ in 0..4 {
+            (0..4).for_each(|rank| job.compute(rank, "gemm", 132, 10 * MS));
+            meet(&mut job);
+        }
+        job.collective(Op::AllReduce, &[0, 1, 2, 3], MS / 10);
+    }
+    for (timed, stalls) in job.ranks.iter_mut().zip(&stalls) {
+        sample_the_host(timed, stalls, &mut Random::new(timed.header.pid));
+        keep_the_trace(timed, 400 * MS..800 * MS);
+    }
+    findings(&job, true)
+}
+
+#[test]
+fn spinning_for_a_rank_that_pauses_outside_the_trace_is_not_compute() {
+    let found = study_pauses(&[2], |job| spin(job, &[0, 1, 2, 3]));
+    assert_eq!(found.cannot_tell, Some(CannotTell::MayWaitOutsideTheTrace));
+    let causes = found.watch.unwrap().causes;
+    assert_eq!(causes[0].kind, CauseKind::Unknown(Unexplained::BesideAnIdleRank));
+    assert_eq!(causes[0].lines[0].line.site.line, Some(19));
+    assert_eq!(causes[1].kind, CauseKind::Compute);
+    assert!((0.50..0.55).contains(&causes[0].share) && causes[1].share > 0.44, "{causes:?}");
+}
+
+#[test]
+fn the_partner_of_a_rank_that_pauses_outside_the_trace_is_not_blamed() {
+    let found = study_pauses(&[2], |job| [[0, 1], [2, 3]].iter().for_each(|pair| spin(job, pair)));
+    assert_eq!(found.cannot_tell, Some(CannotTell::MayWaitOutsideTheTrace));
+    assert!(found.stragglers.is_empty() && found.pauses.is_empty());
+}
+
+#[test]
+fn a_pause_in_which_no_gpu_is_busy_leaves_no_doubt() {
+    let waited_for_in_nccl = study_pauses(&[2], |_| {});
+    assert_eq!((waited_for_in_nccl.cannot_tell, waited_for_in_nccl.pauses[0].rank.number), (None, 2));
+    assert_eq!(study_pauses(&[0, 1, 2, 3], |job| spin(job, &[0, 1, 2, 3])).cannot_tell, None);
 }

@@ -80,6 +80,9 @@ fn reason(why: CannotTell) -> &'static str {
         CannotTell::NoStep => "no step shows in the first rank's latest calls",
         CannotTell::GraphsTimedWhole => "CUDA graphs were timed whole",
         CannotTell::UnknownKernelWaits => "ranks wait in a kernel that is not known to communicate",
+        CannotTell::MayWaitOutsideTheTrace => {
+            "in steps that were not traced, ranks may have waited in a kernel that is not known to communicate"
+        }
         CannotTell::PeersAssumed => "several ranks seem late for a kernel that does not tell whom it waits for",
         CannotTell::TooFewSteps => "too few steps were timed on all ranks",
         CannotTell::TooManyCallsUnmatched => "too many calls could not be matched with those of their peers",

@@ -109,7 +109,8 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
             kernel.unwrap_or_else(|| "a kernel".into())
         ),
         CauseKind::Unknown(why) => {
-            format!("The record cannot account for {part} of the time: {}.", unexplained(*why).0)
+            let host = place.map_or(String::new(), |place| format!(", with its host {place}"));
+            format!("The record cannot account for {part} of the time: {}{host}.", unexplained(*why).0)
         }
     }
 }
@@ -148,6 +149,10 @@ pub fn unexplained(why: Unexplained) -> (&'static str, &'static str) {
         Unexplained::InAWaitingKernel => {
             ("a kernel ran that waits for other ranks", "`rangeshim explain --comm-kernel` with its name would tell.")
         }
+        Unexplained::BesideAnIdleRank => (
+            "in some long steps, GPUs were busy for just as long as another rank's GPU was idle",
+            "If one of the job's own kernels waits for peers, `rangeshim explain --comm-kernel` with its name would tell.",
+        ),
     }
 }
 
