@@ -53,6 +53,12 @@ pub fn stragglers(ranks: &[RankSteps], stretch: &Stretch, late: &LateRanks, is_t
     let not_slow = Vec::from_iter((0..ranks.len()).filter(|at| !slow.contains(at)).map(|at| &ranks[at]));
     let traced_span = stretch.studied_span().filter(|span| is_traced && span.tracing == Tracing::Traced);
     let standards = traced_span.and_then(|_| Standards::new(&not_slow, &stretch.studied));
+    // Slow kernels come from the GPU itself, so they also explain a busy GPU in a phase that was not traced.
+    let slow_kernels_in_the_trace = |rank: usize| {
+        let traced_phase = late.phases.iter().find(|it| traced_span.is_some_and(|span| span.phase == it.phase))?;
+        let delay = traced_phase.stragglers.iter().find(|it| it.rank == rank)?;
+        standards.as_ref()?.cause_of(&ranks[rank], delay.cost_ns).filter(|(cause, _)| *cause == SlowCause::SlowKernels)
+    };
     let describe = |(place, (phase, &SteadyDelay { rank, cost_ns })): (usize, (&PhaseStragglers, &SteadyDelay))| {
         let in_the_trace = standards.as_ref().filter(|_| traced_span.is_some_and(|span| span.phase == phase.phase));
         let traced_cause = in_the_trace.and_then(|standards| standards.cause_of(&ranks[rank], cost_ns));
@@ -60,8 +66,12 @@ pub fn stragglers(ranks: &[RankSteps], stretch: &Stretch, late: &LateRanks, is_t
         let is_among_the_worst = place < MOST_WITH_LINES;
         let (cause, kernel) = match traced_cause {
             Some((SlowCause::Unknown, None)) | None => {
-                let is_its_host = is_among_the_worst && is_on_the_host(ranks, stretch, &delays) == Some(true);
-                (if is_its_host { SlowCause::Host } else { SlowCause::Unknown }, None)
+                let is_its_host = if is_among_the_worst { is_on_the_host(ranks, stretch, &delays) } else { None };
+                match is_its_host {
+                    Some(true) => (SlowCause::Host, None),
+                    Some(false) => slow_kernels_in_the_trace(rank).unwrap_or((SlowCause::Unknown, None)),
+                    None => (SlowCause::Unknown, None),
+                }
             }
             Some(found) => found,
         };

@@ -10,7 +10,7 @@ use super::MS;
 use super::job::PlayedJob;
 use super::recorded::RecordedJob;
 use crate::times::cover::Cover;
-use crate::times::{CauseKind, Timed, Watch};
+use crate::times::{CauseKind, SlowCause, Timed, Watch};
 
 const JOBS: u32 = 300;
 const START_UP: i64 = 3000 * MS;
@@ -267,4 +267,36 @@ fn a_pause_on_a_busy_gpu_gets_a_line_only_if_the_rank_is_not_at_that_line_in_oth
         let pause = causes.iter().find(|cause| matches!(cause.kind, CauseKind::Pause { .. })).unwrap();
         assert_eq!(Vec::from_iter(pause.lines.iter().map(|blamed| blamed.line.site.line)), expected);
     }
+}
+
+#[test]
+fn slow_kernels_in_the_traced_phase_explain_a_busy_gpu_in_a_costlier_phase() {
+    let cause_if = |is_its_host: bool| {
+        let mut job = PlayedJob::new(2, 0);
+        for _ in 0..150 {
+            (0..2).for_each(|rank| job.compute(rank, "gemm", 132, [30 * MS, 40 * MS][rank]));
+            job.size = 8 << 20;
+            job.collective(Op::AllReduce, &[0, 1], MS);
+        }
+        for _ in 0..80 {
+            (0..2).for_each(|rank| job.compute(rank, "forward", 132, 10 * MS));
+            if is_its_host {
+                _ = job.idle(1, 50 * MS)
+            } else {
+                job.compute(1, "forward", 132, 50 * MS)
+            }
+            job.size = 64 << 10;
+            job.collective(Op::AllGather, &[0, 1], MS);
+        }
+        for timed in &mut job.ranks {
+            sample_the_host(timed, &[], &mut Random::new(0));
+            keep_the_trace(timed, 500 * MS..1000 * MS);
+        }
+        let found = RecordedJob::of(&job).study().1;
+        let [straggler] = &found.stragglers[..] else { panic!("{:?}", found.stragglers) };
+        assert_eq!((straggler.rank.number, straggler.cost_ns as i64 / MS), (1, 50));
+        (straggler.cause, straggler.kernel.as_ref().map(|kernel| kernel.short().to_owned()))
+    };
+    assert_eq!(cause_if(false), (SlowCause::SlowKernels, Some("gemm".into())));
+    assert_eq!(cause_if(true), (SlowCause::Host, None));
 }
