@@ -177,12 +177,18 @@ pub const HOST_WAIT_STANDARD_ERRORS: f64 = 4.0;
 pub const LEAST_WAITING_KERNEL_RATIO: f64 = 1.5;
 /// Two launches end together if their ends are this share of the time between their starts apart, or less.
 pub const END_SLACK_SHARE: f64 = 0.2;
+/// On the rank that comes last, a kernel that waits takes longer than its shortest time by at most this share of the time
+/// for which a peer has waited.
+pub const FLOOR_SLACK_SHARE: f64 = 0.2;
 /// On a shared GPU, a kernel that waits sees its peer only in its next turn, so the ends are up to this many time slices
 /// of each other process further apart.
 pub const TURNS_BETWEEN_ENDS: f64 = 1.5;
 /// A kernel waits only if it has been seen to in this many launches. Kernels of random lengths end together in one or two by
 /// chance.
 pub const FEWEST_WAITS_IN_A_KERNEL: usize = 3;
+/// A long untraced step may hide a wait if one rank's GPU is idle for its extra time and another's is busy for as long. Each
+/// of those must hold to within this share of the extra time.
+pub const UNTRACED_WAIT_SLACK_SHARE: f64 = 0.2;
 
 // Causes
 

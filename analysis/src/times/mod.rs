@@ -24,6 +24,7 @@ mod picture;
 mod progress;
 mod replay_times;
 mod replays;
+mod replicas;
 mod sends;
 mod source;
 mod spans;

@@ -4,16 +4,16 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use petgraph::unionfind::UnionFind;
 use rangeshim_protocol::trace::Window;
 
-use super::causes::{BlindSpots, LateRanks, RankPauses, Straggler, Watch, named};
+use super::causes::{BlindSpots, LateRanks, RankPauses, SlowCause, Straggler, UntracedWaits, Watch, named};
 use super::first_look::{FirstLook, StudiedComponent};
 use super::host_waits;
 use super::overview::Overview;
 use super::parts::{self, Parts, RankSteps};
 use super::replay_times;
 use super::replays::{self, Division};
+use super::replicas;
 use super::source::{Recordings, TimedRanks};
 use super::spans::{Stretch, Tracing};
 use super::step::{self, ExplainedStep, StepSeries};
@@ -62,6 +62,8 @@ pub enum CannotTell {
     GraphsTimedWhole,
     /// Ranks wait in the result's [`TimesResult::waiting_kernel`].
     UnknownKernelWaits,
+    /// In long steps outside the trace, ranks may have waited in a kernel that is not known to communicate.
+    MayWaitOutsideTheTrace,
     /// Who is late depends on which ranks a kernel waits for, and that is only assumed.
     PeersAssumed,
     TooFewSteps,
@@ -126,16 +128,25 @@ pub fn study<R: Recordings>(
         |(component, ranks): (&StudiedComponent, &mut Vec<RankSteps>)| add_untimed_communication(component, ranks);
     let divisions = Vec::from_iter(look.components.iter().zip(&mut ranks_of_components).map(complete));
 
+    let untraced_waits = match look.components.first().and_then(|it| it.stretch.as_ref()) {
+        Some(stretch) if waiting_kernel.is_none() => UntracedWaits::find(&ranks_of_components[0], stretch),
+        _ => None,
+    };
+
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
     let doubtfully_late = partial_timings.iter().filter_map(|(series, partial)| partial.doubtfully_late(series, job));
     let in_doubt = BTreeSet::from_iter(doubtfully_late.filter_map(|rank| look.component_of_world.get(&rank.world)));
     // Search each component (a set of ranks that communicators connect) for late ranks. That is impossible if any rank's
     // journal, the record of its NCCL calls, is missing.
-    let judge = |at: usize| match at {
-        _ if !look.without_a_journal.is_empty() => Err(CannotTell::JournalMissing),
-        0 if waiting_kernel.is_some() => Err(CannotTell::UnknownKernelWaits),
+    let search = |at: usize| match at {
         _ if in_doubt.contains(&at) => Err(CannotTell::PeersAssumed),
         _ => find_slow_ranks(&look.components[at], &ranks_of_components[at], divisions[at]),
+    };
+    let judge = |at: usize| match at {
+        _ if !look.without_a_journal.is_empty() => Err(CannotTell::JournalMissing),
+        0 if waiting_kernel.is_some() => only_late_hosts(search(at), CannotTell::UnknownKernelWaits),
+        0 if untraced_waits.is_some() => only_late_hosts(search(at), CannotTell::MayWaitOutsideTheTrace),
+        _ => search(at),
     };
     let mut judgements = Vec::from_iter((0..look.components.len()).map(judge));
     result.timings = finish_timings(job, partial_timings, &look.component_of_world, &judgements);
@@ -153,32 +164,31 @@ pub fn study<R: Recordings>(
         return (result, look.times);
     };
     let mut ranks = ranks_of_components.swap_remove(0);
-    // Each replica of a server has its own times without requests, which would pass for stalls within the leader's steps. So
-    // only the leader's replica is accounted for, unless a rank of another is slow.
-    if let Ok(slow_ranks) = &judgements[0]
+    // Of a server's replicas only the leader's is accounted for, unless a rank of another is slow or may be.
+    if let Ok(SlowRanks { stragglers, pauses, .. }) = &judgements[0]
         && stretch.is_of_a_server()
+        && waiting_kernel.is_none()
+        && untraced_waits.is_none()
     {
-        let own_replica = linked_to(component.leader, &result.timings);
-        let mut slow = slow_ranks.stragglers.iter().map(|it| it.rank).chain(slow_ranks.pauses.iter().map(|it| it.rank));
-        if own_replica.len() < ranks.len() && slow.all(|rank| own_replica.contains(&rank)) {
-            let others = ranks.extract_if(.., |it| !own_replica.contains(&it.rank)).map(|it| it.rank).collect();
+        let slow = stragglers.iter().map(|it| it.rank).chain(pauses.iter().map(|it| it.rank));
+        let others = replicas::leave_out_others(component.leader, slow, &mut ranks, &mut result.timings);
+        if !others.is_empty() {
             result.gaps.push(TimesGap::OtherReplicas(others));
-            let of_others = result.timings.iter_mut().filter(|timing| !own_replica.contains(&timing.ranks[0].rank));
-            of_others.for_each(|timing| timing.share_of_step = Parts::default());
             judgements[0] = find_slow_ranks(component, &ranks, divisions[0]);
         }
     }
     let is_traced = !component.coverage.lacks_a_trace();
     let is_awaited = |at: &usize| waiting_kernel.as_ref().is_some_and(|it| it.awaited.contains(&ranks[*at].rank));
-    let late = LateRanks { awaited: (0..ranks.len()).filter(is_awaited).collect(), ..LateRanks::none_in(stretch) };
-    let nobody = SlowRanks { late, ..SlowRanks::default() };
+    let nobody = |_| SlowRanks { late: LateRanks::none_in(stretch), ..SlowRanks::default() };
+    let SlowRanks { mut late, stragglers, .. } = judgements.swap_remove(0).unwrap_or_else(nobody);
+    late.awaited = (0..ranks.len()).filter(is_awaited).collect();
+    late.untraced_waits = untraced_waits.unwrap_or_default();
     let blind_spots = BlindSpots {
         lacks_a_trace: !is_traced,
         is_inside_graphs: divisions[0].is_blind,
         waiting_kernel: waiting_kernel.as_ref(),
     };
-    let SlowRanks { late, stragglers, .. } = judgements[0].as_ref().unwrap_or(&nobody);
-    let watch = Watch::of(&mut ranks, component.leader, stretch, late, stragglers, blind_spots);
+    let watch = Watch::of(&mut ranks, component.leader, stretch, &late, &stragglers, blind_spots);
     let read_calls = |id: RankId| recordings.calls_of(job.rank(id)?);
     result.step_series = step::series_of(&result.timings, ranks.len(), read_calls);
     result.gaps.extend(gaps_in_the_watch(job, component, look.times.untraced(), &result.timings));
@@ -295,6 +305,27 @@ struct SlowRanks {
     stragglers: Vec<Straggler>,
     pauses: Vec<RankPauses>,
     suspects: BTreeSet<RankId>,
+    /// Why there may be further slow ranks, if there may.
+    doubt: Option<CannotTell>,
+}
+
+/// What holds of the slow ranks that were `found`, if ranks may also wait in a kernel that looks like compute. `doubt`
+/// says why they may.
+///
+/// A rank that is held up in such a kernel looks like a straggler with a busy GPU, so it must not be named. One that is
+/// late with an idle GPU cannot be in any kernel meanwhile. The stragglers stand if all of them are of that kind.
+fn only_late_hosts(found: Result<SlowRanks, CannotTell>, doubt: CannotTell) -> Result<SlowRanks, CannotTell> {
+    let SlowRanks { late, stragglers, .. } = found.map_err(|_| doubt)?;
+    if stragglers.is_empty() || stragglers.iter().any(|straggler| straggler.cause != SlowCause::Host) {
+        return Err(doubt);
+    }
+    Ok(SlowRanks {
+        late: late.only_stragglers(),
+        suspects: stragglers.iter().map(|straggler| straggler.rank).collect(),
+        stragglers,
+        pauses: Vec::new(),
+        doubt: Some(doubt),
+    })
 }
 
 /// Searches `ranks`, which are those of `component` (a set of ranks that communicators connect), for ranks that slow
@@ -338,6 +369,7 @@ fn find_slow_ranks(
         stragglers: named::stragglers(ranks, stretch, &late, is_traced),
         pauses: named::pauses(ranks, &late),
         suspects: late.suspects.iter().map(|at| ranks[*at].rank).collect(),
+        doubt: late.is_unsure.then_some(CannotTell::StepsDifferTooMuch),
         late,
     })
 }
@@ -359,7 +391,9 @@ fn finish_timings(
     // gave an answer, only the ranks that it found to delay the steps may be called late.
     let may_be_late = |rank: RankId| match component_of_world.get(&rank.world).map(|at| &judgements[*at]) {
         Some(Ok(slow_ranks)) => slow_ranks.suspects.contains(&rank),
-        Some(Err(CannotTell::UnknownKernelWaits | CannotTell::PeersAssumed)) => false,
+        Some(Err(CannotTell::UnknownKernelWaits | CannotTell::MayWaitOutsideTheTrace | CannotTell::PeersAssumed)) => {
+            false
+        }
         _ => true,
     };
     let finished = partial_timings.into_iter().map(|(series, partial)| partial.finish(series, job, may_be_late));
@@ -384,7 +418,7 @@ impl TimesResult {
                 Ok(found) => {
                     self.stragglers.extend_from_slice(&found.stragglers);
                     self.pauses.extend_from_slice(&found.pauses);
-                    found.late.is_unsure.then_some(CannotTell::StepsDifferTooMuch)
+                    found.doubt
                 }
                 Err(why) => Some(*why),
             };
@@ -410,7 +444,7 @@ fn gaps_in_the_watch(
     }
     // The boundaries of the training steps come from one rank's calls (`leader`). A rank that no chain of the step's
     // communicators connects to it may run at another pace, so the user is warned of such ranks.
-    let linked = linked_to(component.leader, timings);
+    let linked = replicas::linked_to(component.leader, timings);
     let in_the_step = timings.iter().filter(|timing| timing.is_in_the_step()).flat_map(|timing| &timing.ranks);
     let apart = Vec::from_iter(&BTreeSet::from_iter(in_the_step.map(|own| own.rank)) - &linked);
     if !apart.is_empty() {
@@ -420,21 +454,6 @@ fn gaps_in_the_watch(
         gaps.push(TimesGap::StepOfOneWorld(component.leader.world));
     }
     gaps
-}
-
-/// The rank `leader`, and the ranks that are connected to it, directly or through other ranks, by the communicators that
-/// are used in the step.
-fn linked_to(leader: RankId, timings: &[Timing]) -> BTreeSet<RankId> {
-    let in_the_step = || timings.iter().filter(|timing| timing.is_in_the_step());
-    let memberships = || in_the_step().flat_map(|timing| timing.ranks.iter().map(|own| (own.rank, timing.comm_id)));
-    let ranks = Vec::from_iter(BTreeSet::from_iter(memberships().map(|(rank, _)| rank).chain([leader])));
-    let place_of = |rank: RankId| ranks.partition_point(|other| *other < rank);
-    let mut joined = UnionFind::new(ranks.len());
-    let mut first_members = BTreeMap::new();
-    for (rank, comm_id) in memberships() {
-        joined.union(place_of(rank), *first_members.entry(comm_id).or_insert(place_of(rank)));
-    }
-    ranks.iter().copied().filter(|rank| joined.equiv(place_of(leader), place_of(*rank))).collect()
 }
 
 /// The likeliest reason why `explain` has no time in which all ranks were watched.

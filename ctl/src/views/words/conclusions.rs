@@ -25,7 +25,8 @@ pub fn conclusions(report: &Report) -> Vec<String> {
         .flat_map(|watch| &watch.causes)
         .any(|cause| matches!(cause.kind, CauseKind::Pause { .. } | CauseKind::Imbalance { .. }));
     if let Some(why) = cannot_tell(report) {
-        all.push(format!("Whether a rank is slow cannot be told: {why}."));
+        let which = if times.stragglers.is_empty() { "a" } else { "another" };
+        all.push(format!("Whether {which} rank is slow cannot be told: {why}."));
     } else if times.stragglers.is_empty() && !times.timings.is_empty() && !is_uneven {
         all.push("No rank is steadily slower than the others.".into());
     }
@@ -79,6 +80,9 @@ fn reason(why: CannotTell) -> &'static str {
         CannotTell::NoStep => "no step shows in the first rank's latest calls",
         CannotTell::GraphsTimedWhole => "CUDA graphs were timed whole",
         CannotTell::UnknownKernelWaits => "ranks wait in a kernel that is not known to communicate",
+        CannotTell::MayWaitOutsideTheTrace => {
+            "in steps that were not traced, ranks may have waited in a kernel that is not known to communicate"
+        }
         CannotTell::PeersAssumed => "several ranks seem late for a kernel that does not tell whom it waits for",
         CannotTell::TooFewSteps => "too few steps were timed on all ranks",
         CannotTell::TooManyCallsUnmatched => "too many calls could not be matched with those of their peers",
