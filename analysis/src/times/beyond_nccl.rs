@@ -58,8 +58,8 @@ pub fn without_early_starts(work: &[Work]) -> Vec<Work> {
     clipped
 }
 
-/// For each record of `work`, whether it is a copy that carries the data of a collective: one of a run of copies that
-/// comes just before or after a barrier kernel on its stream.
+/// Finds the copies that carry a collective's data, and returns a flag for each record of `work`. A copy does so if it is in a
+/// run of copies that comes just before or after a barrier kernel on its stream.
 pub fn copies_at_barriers(work: &[Work], is_barrier: impl Fn(&Work) -> bool) -> Vec<bool> {
     let mut are_carriers = vec![false; work.len()];
     if !work.iter().any(&is_barrier) {

@@ -42,7 +42,8 @@ pub fn add(ranks: &mut [RankSteps], stretch: &Stretch) {
     }
 }
 
-/// For each of `ranks`, the share of its idle time in the spans at the indices `pool` in which it waits for the others.
+/// Returns, for each of `ranks`, the share of its GPU's idle time that its host spends waiting for the other hosts. Only the
+/// spans at the indices `pool` count.
 fn waiting_shares(ranks: &[RankSteps], stretch: &Stretch, pool: &[usize]) -> Vec<f64> {
     let counts = Vec::from_iter(ranks.iter().map(|rank| rank.samples.count_in(pool)));
     let least = counts.iter().map(|counts| counts.awaiting_peers).min().unwrap_or(0);

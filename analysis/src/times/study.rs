@@ -6,24 +6,23 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rangeshim_protocol::trace::Window;
 
-use super::causes::{BlindSpots, LateRanks, RankPauses, SlowCause, Straggler, UntracedWaits, Watch, named};
+use super::causes::{BlindSpots, LateRanks, RankPauses, Straggler, UntracedWaits, Watch};
 use super::first_look::{FirstLook, StudiedComponent};
 use super::host_waits;
-use super::overview::Overview;
-use super::parts::{self, Parts, RankSteps};
-use super::replay_times;
+use super::parts::RankSteps;
 use super::replays::{self, Division};
 use super::replicas;
+use super::second_look::SecondLook;
+use super::slow_ranks::{CannotTell, SlowRanks, find_slow_ranks, only_late_hosts};
 use super::source::{Recordings, TimedRanks};
-use super::spans::{Stretch, Tracing};
+use super::spans::Tracing;
 use super::step::{self, ExplainedStep, StepSeries};
-use super::stragglers::Conditions;
-use super::timed::{GroupSeries, Timed};
+use super::timed::GroupSeries;
 use super::timings::{PartialTiming, Timing};
 use super::traced::Untraced;
-use super::unknown_waits::{self, TracedLaunches, WaitingKernel};
+use super::unknown_waits::{self, WaitingKernel};
 use crate::job::{Job, RankId};
-use crate::thresholds::{FEWEST_LAUNCHES_WITHOUT_STEPS, FEWEST_STEPS, MOST_UNSPLIT_SHARE};
+use crate::thresholds::FEWEST_LAUNCHES_WITHOUT_STEPS;
 
 /// What the launches that were timed for one profiling request say about the job.
 #[derive(Default)]
@@ -50,25 +49,6 @@ pub struct TimesResult {
     /// The likeliest reason why there is no `watch`. This is set even if `explain` was not asked for.
     pub no_step: Option<NoStep>,
     pub gaps: Vec<TimesGap>,
-}
-
-/// Why the times cannot tell whether a rank is slow.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum CannotTell {
-    NotAllCallsTimed,
-    JournalMissing,
-    RankWithoutTimes,
-    NoStep,
-    GraphsTimedWhole,
-    /// Ranks wait in the result's [`TimesResult::waiting_kernel`].
-    UnknownKernelWaits,
-    /// In long steps outside the trace, ranks may have waited in a kernel that is not known to communicate.
-    MayWaitOutsideTheTrace,
-    /// Who is late depends on which ranks a kernel waits for, and that is only assumed.
-    PeersAssumed,
-    TooFewSteps,
-    TooManyCallsUnmatched,
-    StepsDifferTooMuch,
 }
 
 /// Why `explain` has nothing to account for.
@@ -215,168 +195,6 @@ fn add_untimed_communication(component: &StudiedComponent, ranks: &mut [RankStep
         host_waits::add(ranks, stretch);
     }
     division
-}
-
-/// What the second pass over all ranks' timed launches gives.
-struct SecondLook {
-    partial_timings: BTreeMap<GroupSeries, PartialTiming>,
-    /// For each studied set of connected ranks, what each rank did in the steps. The ranks are in the order of their
-    /// ids.
-    ranks_of_components: Vec<Vec<RankSteps>>,
-    /// The traced launches of each rank in the first of those sets, in the same order.
-    launches: Vec<TracedLaunches>,
-}
-
-impl SecondLook {
-    /// Reads each rank's timed launches a second time, and merges the ranks' summaries. `first` holds the result of the
-    /// first reading: the operations matched across ranks, and the steps.
-    fn after(job: &Job, first: &mut FirstLook<impl TimedRanks>) -> SecondLook {
-        let FirstLook { times, overview, components, component_of_world, .. } = first;
-        let mut look = SecondLook {
-            partial_timings: BTreeMap::new(),
-            ranks_of_components: components.iter().map(|_| Vec::new()).collect(),
-            launches: Vec::new(),
-        };
-        let component_of = |rank: RankId| component_of_world.get(&rank.world).copied();
-        // The first closure below sums up one rank's timed NCCL launches, and may run for several ranks in parallel.
-        // The second merges those summaries into `look`, one rank at a time.
-        times.second_look(
-            |timed| digest(job, &timed, overview, component_of(timed.rank).map(|at| &components[at])),
-            |RankDigest { partial_timings, steps, launches }| {
-                for (series, partial) in partial_timings {
-                    look.partial_timings.entry(series).or_default().merge(partial);
-                }
-                if let Some(steps) = steps
-                    && let Some(at) = component_of(steps.rank)
-                {
-                    look.ranks_of_components[at].push(steps);
-                    look.launches.extend(launches.filter(|_| at == 0));
-                }
-            },
-        );
-        look.ranks_of_components.iter_mut().for_each(|ranks| ranks.sort_by_key(|rank| rank.rank));
-        look.launches.sort_by_key(|launches| launches.rank);
-        look
-    }
-}
-
-/// The summary of one rank's timed launches that is kept once they are dropped from memory.
-struct RankDigest {
-    partial_timings: Vec<(GroupSeries, PartialTiming)>,
-    steps: Option<RankSteps>,
-    launches: Option<TracedLaunches>,
-}
-
-/// Sums up the rank of `timed` for each of its recurring calls. If it belongs to a studied set of connected ranks
-/// (`component`), also divides up the time of its steps.
-fn digest(job: &Job, timed: &Timed, overview: &Overview, component: Option<&StudiedComponent>) -> RankDigest {
-    let series = timed.series();
-    let samples_of_series = Vec::from_iter(series.iter().map(|(_, samples)| samples.as_slice()));
-    let mut launches = None;
-    let mut steps = component.filter(|it| it.coverage.has(timed.rank)).and_then(|component| {
-        // Ranks can be compared only if they were measured alike. So if one rank has no CUPTI kernel trace, the compute
-        // kernels and copies (`activity`) in the other ranks' traces are ignored too.
-        let activity = if component.coverage.lacks_a_trace() { None } else { timed.activity.as_ref() };
-        let other_processes = job.rank(timed.rank).map_or(0, |rank| rank.gpu.other_processes);
-        let stretch = component.stretch.as_ref()?;
-        let mut steps = parts::measure(timed, activity, &samples_of_series, overview, stretch, other_processes);
-        let replays = replay_times::measure(&mut steps.samples, timed, activity, overview, stretch, other_processes);
-        steps.replays = replays.unwrap_or_default();
-        if let Some((activity, window)) = activity.zip(stretch.window.as_ref()) {
-            let zero = overview.zero_of(timed);
-            launches = Some(TracedLaunches::of(timed, activity, zero, window, component.ranks.len(), other_processes));
-        }
-        Some(steps)
-    });
-    // `steps.series` says how much of a training step's time this rank spends in each recurring NCCL call. It is moved
-    // out, to become part of each call's timing.
-    let shares = steps.as_mut().map(|steps| std::mem::take(&mut steps.series)).unwrap_or_default();
-    let partial = |(at, (series, samples)): (usize, &(GroupSeries, Vec<_>))| {
-        let share = shares.get(at).copied().unwrap_or_default();
-        (*series, PartialTiming::of(timed, &series.key, samples, &overview.joins, share))
-    };
-    RankDigest { partial_timings: series.iter().enumerate().map(partial).collect(), steps, launches }
-}
-
-/// The ranks of one component that keep the others waiting.
-#[derive(Default)]
-struct SlowRanks {
-    late: LateRanks,
-    stragglers: Vec<Straggler>,
-    pauses: Vec<RankPauses>,
-    suspects: BTreeSet<RankId>,
-    /// Why there may be further slow ranks, if there may.
-    doubt: Option<CannotTell>,
-}
-
-/// What holds of the slow ranks that were `found`, if ranks may also wait in a kernel that looks like compute. `doubt`
-/// says why they may.
-///
-/// A rank that is held up in such a kernel looks like a straggler with a busy GPU, so it must not be named. One that is
-/// late with an idle GPU cannot be in any kernel meanwhile. The stragglers stand if all of them are of that kind.
-fn only_late_hosts(found: Result<SlowRanks, CannotTell>, doubt: CannotTell) -> Result<SlowRanks, CannotTell> {
-    let SlowRanks { late, stragglers, .. } = found.map_err(|_| doubt)?;
-    if stragglers.is_empty() || stragglers.iter().any(|straggler| straggler.cause != SlowCause::Host) {
-        return Err(doubt);
-    }
-    Ok(SlowRanks {
-        late: late.only_stragglers(),
-        suspects: stragglers.iter().map(|straggler| straggler.rank).collect(),
-        stragglers,
-        pauses: Vec::new(),
-        doubt: Some(doubt),
-    })
-}
-
-/// Searches `ranks`, which are those of `component` (a set of ranks that communicators connect), for ranks that slow
-/// the job down. The error says why their times cannot tell.
-fn find_slow_ranks(
-    component: &StudiedComponent,
-    ranks: &[RankSteps],
-    division: Division,
-) -> Result<SlowRanks, CannotTell> {
-    let coverage = &component.coverage;
-    let is_traced = !coverage.lacks_a_trace();
-    let stretch = match &component.stretch {
-        _ if !component.is_timed_whole => Err(CannotTell::NotAllCallsTimed),
-        _ if component.ranks.iter().any(|it| it.calls() != 0 && !coverage.has(it.id)) => {
-            Err(CannotTell::RankWithoutTimes)
-        }
-        None => Err(CannotTell::TooFewSteps),
-        // Without a kernel trace, a CUDA graph is timed as one launch. Finding a straggler needs compute and
-        // communication timed apart, and that launch mixes the two.
-        Some(_) if division.is_blind => Err(CannotTell::GraphsTimedWhole),
-        Some(it) if it.phases.is_empty() && launches_in(it, ranks) < FEWEST_LAUNCHES_WITHOUT_STEPS => {
-            Err(CannotTell::NoStep)
-        }
-        Some(stretch) if stretch.watched.len() >= FEWEST_STEPS => Ok(stretch),
-        _ => Err(CannotTell::TooFewSteps),
-    }?;
-    let watched = ranks.iter().flat_map(|rank| stretch.watched.iter().map(|at| &rank.spans[*at]));
-    let total = |part: fn(&Parts) -> u64| watched.clone().map(|parts| part(parts) as f64).sum::<f64>();
-    // Stragglers are found by who waits for whom. So give up if too much of the exposed communication time (which
-    // compute does not hide) could not be split into waiting for peers and transferring data.
-    if total(|parts| parts.unsplit_ns) > MOST_UNSPLIT_SHARE * total(|parts| parts.exposed_ns) {
-        return Err(CannotTell::TooManyCallsUnmatched);
-    }
-    let other_processes = component.ranks.iter().map(|rank| rank.gpu.other_processes).max().unwrap_or(0);
-    let late = LateRanks::find(
-        ranks,
-        stretch,
-        Conditions { is_traced, other_processes, traced_replays: division.traced_steps },
-    );
-    Ok(SlowRanks {
-        stragglers: named::stragglers(ranks, stretch, &late, is_traced),
-        pauses: named::pauses(ranks, &late),
-        suspects: late.suspects.iter().map(|at| ranks[*at].rank).collect(),
-        doubt: late.is_unsure.then_some(CannotTell::StepsDifferTooMuch),
-        late,
-    })
-}
-
-/// How many launches the first of `ranks` has made in the watched spans.
-fn launches_in(stretch: &Stretch, ranks: &[RankSteps]) -> u64 {
-    ranks.first().map_or(0, |rank| stretch.watched.iter().map(|at| rank.spans[*at].launches).sum())
 }
 
 /// Completes the timing of each recurring call, and sorts them with the most time first. `judgements` holds the outcome

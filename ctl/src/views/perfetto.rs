@@ -8,7 +8,6 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use rangeshim_analysis::series::LaunchShape;
 use rangeshim_analysis::times::{Activity, Overview, Recordings, Timed, TimedRanks};
-use rangeshim_protocol::Provider;
 use rangeshim_protocol::{KernelName, size};
 use serde_json::{Value, json};
 
@@ -181,9 +180,9 @@ impl<W: Write> Track<'_, W> {
                 "protocol": kind.choice.as_ref().map(ToString::to_string),
             });
             let label = calls::label_of_launch(&kind.call, LaunchShape::of(kind), sample.size.map(size::format));
-            let lane = match Provider::of_comm(kind.call.comm) {
-                Provider::Nccl => format!("comm={}", kind.call.comm),
-                provider => format!("provider={}", provider.name()),
+            let lane = match kind.call.comm_number() {
+                Some(number) => format!("comm={number}"),
+                None => format!("provider={}", kind.call.provider().name()),
             };
             let start = self.add_to_lane(&lane, sample.start..sample.end(), &label, args)?;
             if let Some(waited_ns @ 1..) = waited_ns {

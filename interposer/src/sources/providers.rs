@@ -54,7 +54,7 @@ pub fn record(
 
 /// Makes the implied communicator with this `index` and `id`, at the first launch of the kernel `name`.
 fn new_comm(rank: &'static Rank, index: u32, id: u64, name: &KernelName, facts: LaunchFacts) -> &'static Comm {
-    let numbers = rank.add_implied_comm(index, id, &name.base);
+    let numbers = rank.register_comm(index, id, &name.base);
     // The journal gets only what the kernel has told. Within the process, a kernel that does not tell its number of
     // ranks is taken to span the job.
     let member = facts.member.unwrap_or(Communicator::UNKNOWN_RANK);

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crate::base::thread::Thread;
+use crate::base::wait;
 use crate::cuda::driver::{Driver, Stream};
 use crate::state::process::Process;
 use crate::state::streams::StreamSet;
@@ -41,12 +42,7 @@ pub fn is_context_idle(process: &Process, streams: &StreamSet) -> Option<bool> {
     let _no_capture = capture::exclude()?;
     let _nothing_ends = process.pause_lock.try_write()?;
     let context = streams.contexts().next().filter(|_| may_ask(process))?;
-    let wait = |has_ended: &dyn Fn() -> bool| {
-        (0..EVENT_PASSES_WITHIN.as_millis()).any(|_| {
-            std::thread::sleep(Duration::from_millis(1));
-            has_ended()
-        })
-    };
+    let wait = |has_ended: &dyn Fn() -> bool| wait::until(EVENT_PASSES_WITHIN, has_ended);
     Thread::with(|thread| thread.in_driver.during(|| gpu_work::await_end(driver, context, wait)))
 }
 

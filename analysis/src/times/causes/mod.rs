@@ -132,8 +132,8 @@ pub enum Unexplained {
     InsideGraphs,
     /// A kernel ran that waits for peers, and is not known to communicate. It is the cause's kernel.
     InAWaitingKernel,
-    /// In long untraced steps, GPUs were busy for as long as another rank's was idle, and may have waited for it in a kernel.
-    /// The cause's lines are those of the idle rank.
+    /// Some untraced steps were long, with one rank's GPU idle and its peers' GPUs busy for the extra time. The peers may have
+    /// been waiting for that rank in an unknown kernel. The cause's lines are those of the idle rank.
     BesideAnIdleRank,
 }
 

@@ -39,7 +39,7 @@ pub struct GraphPhase {
 pub struct PhaseTimes {
     /// The phase's index in the stretch, by which a straggler names it. All graphs of a server have the same.
     pub index: usize,
-    /// For a server, the index of this kind of step in the stretch.
+    /// The index of this phase's kind of step in `Stretch::served`. It is `None` unless the job is a server.
     pub(crate) step_kind: Option<usize>,
     pub kind: PhaseKind,
     /// The op and the size of the launch that ends each step.
@@ -47,7 +47,7 @@ pub struct PhaseTimes {
     /// How many timed launches a step has on the rank that defines the steps.
     pub launches: usize,
     pub share: f64,
-    /// For a server, how many communicating calls a step makes, inside graphs and outside.
+    /// How many communicating calls one step makes, inside graphs and outside. It is `None` unless the job is a server.
     pub calls: Option<usize>,
     pub graph: Option<GraphPhase>,
     /// How many steps `share` is of.

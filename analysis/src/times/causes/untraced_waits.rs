@@ -15,12 +15,12 @@ use crate::times::parts::RankSteps;
 use crate::times::spans::{Stretch, Tracing};
 use crate::times::stragglers::{Delay, median_ns};
 
-/// The extra time that ranks took by themselves in such steps.
+/// By how much ranks' own time, outside communication, exceeded the usual in long untraced steps that may hide a wait.
 #[derive(Default)]
 pub struct UntracedWaits {
-    /// That of the ranks whose GPUs were idle for it.
+    /// The delays of the ranks whose GPUs were idle during their extra time.
     pub idle: Vec<Delay>,
-    /// That of the ranks whose GPUs were busy for it.
+    /// The delays of the ranks whose GPUs were busy during their extra time, and so may have been spinning.
     pub busy: Vec<Delay>,
 }
 

@@ -1,6 +1,7 @@
 //! Tells what a server did in the gaps between its passes: it prepared the next, captured a graph, stalled, or had no
 //! requests.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -18,11 +19,11 @@ use crate::times::timed::Timed;
 /// The time from the end of one pass to the first launch of the next.
 pub struct Gap {
     pub during: Range<i64>,
-    /// For how long the host usually prepares such a pass, before its first launch.
+    /// How long the host usually takes to prepare a pass like the one after this gap, up to that pass's first launch.
     pub preparing_ns: i64,
-    /// The end of the last capture in it.
+    /// When the last capture of a graph in this gap ended, if there was one.
     pub captured_until: Option<i64>,
-    /// Whether it holds launches that are part of no pass.
+    /// Whether the gap holds launches that are part of no pass.
     pub has_other_launches: bool,
     pub state: GapState,
 }
@@ -71,7 +72,9 @@ pub fn before(passes: &[Pass], launches: &[Launch], timed: &Timed) -> Vec<Gap> {
         }
     };
     let mut gaps = Vec::from_iter(passes.iter().enumerate().map(gap_before));
-    let goes_on_decoding = |at: usize| at > 0 && passes[at].is_no_larger_than(&passes[at - 1], launches);
+    // A batch that no request has joined keeps its size, or shrinks.
+    let goes_on_decoding =
+        |at: usize| at > 0 && passes[at].compare_graph_with(&passes[at - 1], launches).is_some_and(Ordering::is_le);
     find_stalls(&mut gaps, goes_on_decoding, &timed.host.samples, &mut lines);
     gaps
 }

@@ -11,7 +11,7 @@
 //! A whole graph is known by being replayed again at once, which a piece never is. It gives the number of calls in a pass,
 //! by which the launches between whole graphs are cut. If there are only pieces, the eager call that ends each pass does.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -46,18 +46,10 @@ impl Pass {
         Pass { size: size_of(&launches[own.clone()]), launches: own, graph }
     }
 
-    /// Whether this pass and the `previous` one replay graphs of one size. Graphs are compared without the eager calls
-    /// after them, since the logits have no padding.
-    pub fn repeats(&self, previous: &Pass, launches: &[Launch]) -> bool {
-        let Some((own, other)) = self.graph.zip(previous.graph) else { return false };
-        launches[own].sample.size == launches[other].sample.size
-    }
-
-    /// Whether this pass and the `previous` one replay graphs, and the batch has stayed or shrunk, as it does when no request
-    /// has joined it.
-    pub fn is_no_larger_than(&self, previous: &Pass, launches: &[Launch]) -> bool {
-        let Some((own, other)) = self.graph.zip(previous.graph) else { return false };
-        launches[own].sample.size <= launches[other].sample.size
+    /// How the size of this pass's graph compares with that of the `previous` pass, if both replay one. The eager calls after
+    /// a graph are left out, since the logits have no padding.
+    pub fn compare_graph_with(&self, previous: &Pass, launches: &[Launch]) -> Option<Ordering> {
+        Some(launches[self.graph?].sample.size.cmp(&launches[previous.graph?].sample.size))
     }
 }
 

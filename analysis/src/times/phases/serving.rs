@@ -8,7 +8,7 @@
 //! |prompts|graph A|graph A|graph B|graph B|      idle      |prompts|graph B|graph B|
 //! ```
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -41,9 +41,9 @@ pub struct StepKind {
     pub launches: usize,
     pub calls: usize,
     pub marker: (Op, u64),
-    /// For a graph, the sizes of its calls added up, if all are known.
+    /// The total size of the calls in the graph that these steps replay. It is `None` without a graph, or if a size is unknown.
     pub size: Option<u64>,
-    /// For a graph, where its first call was captured.
+    /// The line at which the first call of these steps' graph was captured.
     pub site: Option<Site>,
 }
 
@@ -51,7 +51,7 @@ pub struct StepKind {
 pub struct ServedStep {
     /// From the end of the step before to the end of this one.
     pub since_previous: Range<i64>,
-    /// For how long at the beginning of that time the server had no requests.
+    /// How long the server had no requests at the beginning of `since_previous`.
     idle_ns: u64,
     /// An index into [`Serving::kinds`].
     pub kind: usize,
@@ -264,7 +264,8 @@ fn are_of_a_server(passes: &[Pass], launches: &[Launch]) -> bool {
         };
         is_larger && calls_of(pass).abs_diff(calls_of(smallest)) <= slack
     };
-    let repeats = passes.windows(2).filter(|pair| pair[1].repeats(&pair[0], launches)).count();
+    let keeps_its_size = |pair: &&[Pass]| pair[1].compare_graph_with(&pair[0], launches) == Some(Ordering::Equal);
+    let repeats = passes.windows(2).filter(keeps_its_size).count();
     calls_of(smallest) > 1
         && repeats as f64 >= LEAST_REPEATED_SHARE * replays().count() as f64
         && passes.iter().enumerate().any(is_of_a_larger_batch)

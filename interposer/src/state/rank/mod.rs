@@ -322,12 +322,12 @@ impl Rank {
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
-        self.add_implied_comm(index, id, name)
+        self.register_comm(index, id, name)
     }
 
     /// Adds a communicator with this `index` to the rank's journal, and gives it its other numbers. That is all that an
     /// implied one needs, since it is not counted among the job's own.
-    pub fn add_implied_comm(&self, index: u32, id: u64, name: &str) -> CommNumbers {
+    pub fn register_comm(&self, index: u32, id: u64, name: &str) -> CommNumbers {
         // Give the communicator a lane: the lowest number that no other live communicator of the rank has.
         let lanes = &mut self.state.lock().lanes;
         let lane = lanes.iter().position(|is_taken| !is_taken).unwrap_or(lanes.len());
