@@ -83,6 +83,7 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
                     graph_kernels: 0,
                     kernel: "ncclDevKernel".into(),
                     site: Some(Site {
+                        inside: None,
                         file: "/home/run/train.py".into(),
                         line: Some(42),
                         function: "step".into(),
@@ -99,6 +100,7 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
             let waited = if rank == 7 { 0 } else { 300_000 + u64::from(rank) };
             times::append(
                 &Sample {
+                    layer: None,
                     kind: kind as u32,
                     sequence: number / 3,
                     start: number as i64 * 9_000_000 - waited as i64,
@@ -148,7 +150,7 @@ fn copy_ranks(real: &Path, run: &Path) -> std::io::Result<()> {
     for (first, file) in (0..).zip(files::with_extension(&real.join(times::FOLDER), times::EXTENSION)?) {
         let header = times::read_header(&file)?.ok_or(std::io::ErrorKind::UnexpectedEof)?;
         let mut comms = BTreeMap::new();
-        times::read(&file, &mut HostRecord::default(), &mut |_, kinds, sample| {
+        times::read(&file, &mut HostRecord::default(), &mut Vec::new(), &mut |_, kinds, sample| {
             let kind = &kinds[sample.kind as usize];
             comms.insert(kind.comm_id, Call { nranks: COPIED_RANKS, ..kind.call });
         })?;

@@ -19,6 +19,8 @@ mod pieces;
 
 mod sites;
 
+mod torch;
+
 mod state;
 
 mod sync;

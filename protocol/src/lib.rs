@@ -24,6 +24,7 @@ mod run;
 
 pub use call::{Call, Choice, Dtype, Exchange, Frame, KernelName, Numbering, Op, OperationKey, Owner, Reduction, Site};
 pub use call::{Computing, Family, KernelArguments, LaunchFacts, Provider};
+pub use call::{Layer, LayerGlob, LayerNames, group_with_purpose, purpose_of_group};
 pub use policy::{CommKernels, ModeVariables, WatchTime, file as policy_file, metrics};
 pub use policy::{Marker, Metrics, Mode, Overrides, Policy, Ranks, Selection, Selector, StepCount, Switch, Target};
 pub use run::{files, hosts, journal, life, note, pace, process, reading, request, silence, times, trace};

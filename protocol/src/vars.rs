@@ -37,6 +37,9 @@ pub const RANK: &str = "RANGESHIM_RANK";
 pub const WAIT: &str = "RANGESHIM_WAIT";
 /// The variable that sets how much the library prints: `off`, `warn`, `info` or `debug`.
 pub const LOG: &str = "RANGESHIM_LOG";
+/// NVTX's own variable, which names the library that gets a job's NVTX calls. Profilers set it. Where none has, it must
+/// name our library for us to see the job's ranges.
+pub const NVTX_INJECTION: &str = "NVTX_INJECTION64_PATH";
 
 /// Returns the trimmed value of an environment variable. A blank value counts as unset, because launch scripts clear a
 /// variable by making it blank.

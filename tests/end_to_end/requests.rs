@@ -56,7 +56,7 @@ fn timed_ops(sandbox: &Sandbox) -> Vec<(Option<Request>, Vec<Op>)> {
     for file in files_in(sandbox, times::FOLDER, times::EXTENSION) {
         let mut request = None;
         let mut ops = Vec::new();
-        let read = times::read(&file, &mut HostRecord::default(), &mut |header, kinds, sample| {
+        let read = times::read(&file, &mut HostRecord::default(), &mut Vec::new(), &mut |header, kinds, sample| {
             if header.rank == 0 {
                 request = header.request;
                 ops.push(kinds[sample.kind as usize].call.op);

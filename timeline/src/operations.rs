@@ -37,6 +37,8 @@ pub struct Operation {
     pub joins_group: bool,
     /// The id, in the rank's journal, of the place in the job's code that made the call.
     pub site: Option<TextId>,
+    /// The id, in the rank's journal, of the call's layer.
+    pub layer: Option<TextId>,
     /// The id, in the rank's journal, of the algorithm, protocol and number of channels that NCCL chose for the call.
     pub choice: Option<TextId>,
 }
@@ -68,15 +70,16 @@ impl Operation {
             omits_peers: false,
             joins_group: false,
             site: None,
+            layer: None,
             choice: None,
         }
     }
 
-    /// Makes an operation of `call`, with the communicator, number, time, call site and NCCL algorithm of the journal's
+    /// Makes an operation of `call`, with the communicator, number, time, call site, layer and NCCL algorithm of the journal's
     /// `entry`.
     fn from_entry(entry: &Recent, call: Call) -> Operation {
         let plain = Operation::new(call, entry.details.lane.into(), entry.number, entry.details.time);
-        Operation { site: entry.details.site, choice: entry.choice, ..plain }
+        Operation { site: entry.details.site, layer: entry.details.layer, choice: entry.choice, ..plain }
     }
 
     /// Whether this is a reduction of a few bytes: a loss, a norm, a flag or a barrier.

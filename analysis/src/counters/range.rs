@@ -89,7 +89,11 @@ impl MeasuredRange {
             (Flags::SIBLINGS, RangeNote::SiblingsKernels),
         ];
         notes.extend(of_flags.into_iter().filter(|(flag, _)| recorded.flags.has(*flag)).map(|(_, note)| note));
-        let mut facts = CallFacts { sites: recorded.site.iter().cloned().collect(), ..CallFacts::default() };
+        let mut facts = CallFacts {
+            sites: recorded.site.iter().cloned().collect(),
+            layers: recorded.layer.iter().collect(),
+            ..CallFacts::default()
+        };
         facts.set_choices(recorded.choice.iter().map(|choice| (None, choice)));
         let kernel =
             |it: &journal::RangeKernel| LaunchedKernel { name: KernelName::new(&it.name), launches: it.launches };

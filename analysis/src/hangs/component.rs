@@ -1,6 +1,6 @@
 //! The ranks that are diagnosed together, since communicators join them.
 
-use rangeshim_protocol::journal::Recent;
+use rangeshim_protocol::journal::{Recent, TextId};
 
 use super::verdict::CallMade;
 use crate::job::{Job, Rank, RankId};
@@ -32,11 +32,22 @@ impl<'a> Component<'a> {
         &self.ranks[place.member].journal.recent[place.at]
     }
 
-    /// The call at `place`, with the details that a hang's report gives: its reduction and its call site.
+    /// The call at `place`, with the details that a hang's report gives: its reduction, its site and its layer.
     pub fn call_made(&self, place: CallPlace) -> CallMade {
-        let recent = self.call(place);
-        let site = recent.details.site.and_then(|id| self.ranks[place.member].journal.sites.get(&id));
-        CallMade { call: recent.call, reduction: recent.details.reduction, site: site.cloned() }
+        let Recent { call, details, .. } = self.call(place);
+        let journal = &self.ranks[place.member].journal;
+        let site_of = |id: Option<TextId>| journal.sites.get(&id?).cloned();
+        let mut site = site_of(details.site);
+        let mut site_of_first = None;
+        // Unless every call's site was asked for, a journal has only that of the first among equal calls.
+        if site.is_none()
+            && let Some(tally) = journal.tallies.iter().find(|tally| tally.call == *call)
+        {
+            let is_the_first = tally.calls == 1;
+            *(if is_the_first { &mut site } else { &mut site_of_first }) = site_of(tally.first_site);
+        }
+        let layer = details.layer.and_then(|id| journal.layers.get(&id)).cloned();
+        CallMade { call: *call, reduction: details.reduction, site, site_of_first, layer }
     }
 
     /// Whether the launcher of `rank` has started more ranks than have left a journal file in the run directory.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rangeshim_protocol::{Call, Reduction, Site};
+use rangeshim_protocol::{Call, Layer, Reduction, Site};
 
 use crate::job::{Group, RankId};
 
@@ -123,6 +123,9 @@ pub struct CallMade {
     pub call: Call,
     pub reduction: Option<Reduction>,
     pub site: Option<Site>,
+    /// Set if `site` is unknown. Holds the site of the rank's first call with equal arguments, which may be another one.
+    pub site_of_first: Option<Site>,
+    pub layer: Option<Layer>,
 }
 
 /// Where ranks have made different calls for one operation: one of those calls, and the ranks that made it.

@@ -1,10 +1,10 @@
-//! What is known of some calls besides their arguments: their communicator's members, their call sites, their sizes,
-//! and how NCCL ran them.
+//! What is known of some calls besides their arguments: their communicator's members, their call sites, their layers,
+//! their sizes, and how NCCL ran them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rangeshim_protocol::{Choice, Site};
+use rangeshim_protocol::{Choice, LayerNames, Site};
 use rangeshim_timeline::median;
 
 use crate::job::Group;
@@ -13,6 +13,7 @@ use crate::job::Group;
 pub struct CallFacts {
     pub group: Option<Arc<Group>>,
     pub sites: BTreeSet<Site>,
+    pub layers: LayerNames,
     /// NCCL's algorithm, protocol and channels for the call of median size.
     pub usual_choice: Option<Choice>,
     /// Every combination of algorithm, protocol and channels that NCCL has chosen for one of the calls.
@@ -27,9 +28,10 @@ impl CallFacts {
         self.choices = distinct.into_iter().cloned().collect();
     }
 
-    /// Adds the call sites, and NCCL's choices of algorithm, that the same recurring call has on another rank.
+    /// Adds the call sites, the layers, and NCCL's choices of algorithm, that the same recurring call has on another rank.
     pub fn merge(&mut self, other: CallFacts) {
         self.sites.extend(other.sites);
+        self.layers.merge(other.layers);
         self.choices.extend(other.choices);
     }
 }

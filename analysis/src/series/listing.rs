@@ -218,11 +218,13 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     listed.per_step = per_step;
     // Rows are sorted by `bytes`: what this call moves in one training step, or in one occurrence if it is in no step.
     listed.bytes = (mean_size as u64).saturating_mul(per_step.unwrap_or(1).max(1));
-    // An evaluation may make the same call from another source line, so call sites are taken from the training step's
+    // An evaluation may make the same call from another source line, so sites and layers are taken from the training step's
     // calls, if there are any.
     let typical = if series.in_step.is_empty() { &series.members } else { &series.in_step };
     let sites: BTreeSet<_> = typical.iter().filter_map(|at| operations[*at].site).collect();
     listed.facts.sites = sites.iter().filter_map(|site| journal.sites.get(site)).cloned().collect();
+    let layers: BTreeSet<_> = typical.iter().filter_map(|at| operations[*at].layer).collect();
+    listed.facts.layers = layers.iter().filter_map(|layer| journal.layers.get(layer)).collect();
     listed.facts.set_choices(own().filter_map(|it| Some((it.call.size, journal.choices.get(&it.choice?)?))));
     listed
 }

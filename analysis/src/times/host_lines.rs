@@ -174,14 +174,11 @@ impl<'a> LineFinder<'a> {
 
     fn native_line(&self, stack: u32) -> Option<HostLine> {
         let site = Site::of(&Vec::from_iter(self.record.stack(stack).map(Frame::into_owned)))?;
-        Some(HostLine { site: Site { via: None, ..site }, inside: None, data_loader: None })
+        Some(HostLine { site: Site { via: None, inside: None, ..site }, inside: None, data_loader: None })
     }
 
     fn python_line(&self, frames: TellingFrames) -> Option<HostLine> {
-        let site = |(index, _): (u32, Owner)| {
-            let Frame { file, line, function } = self.record.frame(index)?.into_owned();
-            Some(Site { file, line, function, via: None })
-        };
+        let site = |(index, _): (u32, Owner)| Some(Site::from(self.record.frame(index)?.into_owned()));
         Some(HostLine {
             site: site(frames.site?)?,
             inside: frames.inside.and_then(site),

@@ -17,6 +17,7 @@ mod host_samples;
 mod host_waits;
 mod joins;
 mod kernels;
+mod layers;
 mod overview;
 mod parts;
 mod phases;
@@ -46,6 +47,7 @@ pub use self::causes::{
 };
 pub use self::host_lines::{DataLoaderUse, HostLine};
 pub use self::joins::Waiting;
+pub use self::layers::{ExposedByLayer, ExposedLayers};
 pub use self::overview::Overview;
 pub use self::parts::Parts;
 pub use self::picture::{SLICES, Slice};

@@ -16,6 +16,8 @@
 //! Outside the trace, compute is known only where it is [estimated to hide](super::hidden) communication. All other time
 //! without communication is then counted as idle, until the samples of the host divide it.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::ops::{AddAssign, Range};
 
 use rangeshim_protocol::Op;
@@ -27,6 +29,7 @@ use super::hidden;
 use super::host_samples::RankSamples;
 use super::joins::Joins;
 use super::kernels::KernelTimes;
+use super::layers::ExposedByLayer;
 use super::overview::Overview;
 use super::picture::{Lanes, Slice};
 use super::replay_times::RankReplays;
@@ -129,6 +132,20 @@ impl AddAssign for Parts {
     }
 }
 
+/// One recurring call's share of a typical step's communication.
+#[derive(Clone, Default)]
+pub struct ShareOfStep {
+    pub parts: Parts,
+    pub by_layer: ExposedByLayer,
+}
+
+impl ShareOfStep {
+    pub(super) fn merge(&mut self, other: ShareOfStep) {
+        self.parts += other.parts;
+        self.by_layer.merge(other.by_layer);
+    }
+}
+
 /// What one rank did in the spans that were timed on all ranks.
 #[derive(Default)]
 pub struct RankSteps {
@@ -138,7 +155,7 @@ pub struct RankSteps {
     /// Where the time of a step went, as a mean over the steps whose length is nearest to the median.
     pub typical: Parts,
     /// For each of the rank's recurring calls, its share of a typical step's communication.
-    pub series: Vec<Parts>,
+    pub series: Vec<ShareOfStep>,
     pub kernels: KernelTimes,
     /// A timeline of the step that is nearest to the median. Empty without a trace.
     pub picture: Vec<Slice>,
@@ -174,6 +191,8 @@ struct Segment {
     during: Range<i64>,
     /// Which of the rank's recurring calls the kernel is of, as an index.
     series: Option<usize>,
+    /// The number of the call's layer in the rank's file.
+    layer: Option<NonZeroU32>,
     state: KernelState,
 }
 
@@ -203,12 +222,18 @@ pub fn measure(
     segments.extend(other_nccl.map(|during| Segment {
         during: during.clone(),
         series: None,
+        layer: None,
         state: KernelState::Unknown,
     }));
     if let Some(copies) = activity.map(|it| &it.copies_at_barriers).filter(|copies| !copies.is_empty()) {
         let barriers = Vec::from_iter(timed.samples.iter().filter(|it| timed.kind_of(it).call.op == Op::Barrier));
         let transfers = beyond_nccl::transfers_at_barriers(copies, &barriers, &account.compute).into_iter();
-        segments.extend(transfers.map(|during| Segment { during, series: None, state: KernelState::Transferring }));
+        segments.extend(transfers.map(|during| Segment {
+            during,
+            series: None,
+            layer: None,
+            state: KernelState::Transferring,
+        }));
     }
     account.sweep(&segments);
 
@@ -216,17 +241,23 @@ pub fn measure(
     // Turns a recurring call's totals into values for one step. Its times were summed over the typical steps. Its number
     // of launches is averaged over all studied steps and rounded, since a launch that ends at a step boundary may be
     // counted in either step.
+    let typical_steps = stretch.steps_in(&stretch.typical);
     let per_step = |parts: &Parts| Parts {
         launches: (parts.launches + studied_steps / 2) / studied_steps.max(1),
-        ..parts.divided_by(stretch.steps_in(&stretch.typical))
+        ..parts.divided_by(typical_steps)
     };
+    let mut shares =
+        Vec::from_iter(account.of_series.iter().map(|it| ShareOfStep { parts: per_step(it), ..Default::default() }));
+    for (&(series, layer), exposed_ns) in &account.exposed_of_layers {
+        shares[series].by_layer.add(timed.layer(layer).cloned(), exposed_ns / typical_steps.max(1));
+    }
     let of_spans =
         Vec::from_iter(account.of_spans.iter().zip(&stretch.spans).map(|(it, span)| it.divided_by(span.steps)));
     let mut measured = RankSteps {
         rank: timed.rank,
         typical: Parts::mean(stretch.typical.iter().map(|at| of_spans[*at])),
         spans: of_spans,
-        series: account.of_series.iter().map(per_step).collect(),
+        series: shares,
         ..RankSteps::default()
     };
     if timed.host.samples.is_empty() && activity.is_none() {
@@ -286,6 +317,8 @@ struct TimeAccount<'a> {
     of_spans: Vec<Parts>,
     /// The totals for each recurring call. Times are added up over the typical steps only, and launches over all studied ones.
     of_series: Vec<Parts>,
+    /// The exposed time in the typical steps, by recurring call and by the number of the layer.
+    exposed_of_layers: BTreeMap<(usize, Option<NonZeroU32>), u64>,
 }
 
 impl<'a> TimeAccount<'a> {
@@ -329,6 +362,7 @@ impl<'a> TimeAccount<'a> {
             is_studied: marked(&stretch.studied),
             of_spans: spans.iter().map(parts).collect(),
             of_series: vec![Parts::default(); series.len()],
+            exposed_of_layers: BTreeMap::new(),
             compute,
             compute_or_copies,
         }
@@ -373,7 +407,12 @@ impl<'a> TimeAccount<'a> {
                 (peers_came..end, if is_split { KernelState::Transferring } else { KernelState::Unknown }),
             ];
             let lasting = states.into_iter().filter(|(during, _)| !during.is_empty());
-            segments.extend(lasting.map(|(during, state)| Segment { during, series: Some(number), state }));
+            segments.extend(lasting.map(|(during, state)| Segment {
+                during,
+                series: Some(number),
+                layer: sample.layer,
+                state,
+            }));
 
             let at = self.spans.partition_point(|span| span.end < end);
             if self.spans.get(at).is_some_and(|span| span.start < end) {
@@ -445,8 +484,11 @@ impl<'a> TimeAccount<'a> {
         // Also add this communication time to the totals of the NCCL calls that are running, in equal shares. Those
         // totals cover only the training steps whose length is nearest to the median.
         if self.is_typical[span] {
-            for series in under_way.iter().filter_map(|segment| segment.series) {
-                self.of_series[series] += parts.divided_by(under_way.len() as u64);
+            let share = parts.divided_by(under_way.len() as u64);
+            for (series, layer) in under_way.iter().filter_map(|segment| Some((segment.series?, segment.layer))) {
+                self.of_series[series] += share;
+                let of_layer = self.exposed_of_layers.entry((series, layer)).or_default();
+                *of_layer = of_layer.saturating_add(share.exposed_ns);
             }
         }
     }

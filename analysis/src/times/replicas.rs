@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use petgraph::unionfind::UnionFind;
 
-use super::parts::{Parts, RankSteps};
+use super::parts::{RankSteps, ShareOfStep};
 use super::timings::Timing;
 use crate::job::RankId;
 
@@ -36,7 +36,7 @@ pub fn leave_out_others(
         return Vec::new();
     }
     for timing in timings.iter_mut().filter(|timing| !own.contains(&timing.ranks[0].rank)) {
-        timing.share_of_step = Parts::default();
+        timing.share_of_step = ShareOfStep::default();
     }
     ranks.extract_if(.., |it| !own.contains(&it.rank)).map(|it| it.rank).collect()
 }

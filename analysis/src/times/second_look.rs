@@ -88,7 +88,7 @@ fn digest(job: &Job, timed: &Timed, overview: &Overview, component: Option<&Stud
     // out, to become part of each call's timing.
     let shares = steps.as_mut().map(|steps| std::mem::take(&mut steps.series)).unwrap_or_default();
     let partial = |(at, (series, samples)): (usize, &(GroupSeries, Vec<_>))| {
-        let share = shares.get(at).copied().unwrap_or_default();
+        let share = shares.get(at).cloned().unwrap_or_default();
         (*series, PartialTiming::of(timed, &series.key, samples, &overview.joins, share))
     };
     RankDigest { partial_timings: series.iter().enumerate().map(partial).collect(), steps, launches }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use rangeshim_protocol::{Call, KernelName, Selector};
 
 use super::causes::Watch;
-use super::parts::{Parts, RankSteps};
+use super::layers::ExposedByLayer;
+use super::parts::{Parts, RankSteps, ShareOfStep};
 use super::picture::Slice;
 use super::spans::Stretch;
 use super::timings::Timing;
@@ -67,6 +68,8 @@ pub struct StepSeries {
     /// This call's communication time as a mean over all ranks, so that all calls add up to the mean rank's
     /// communication.
     pub parts: Parts,
+    /// How the exposed time in `parts` is divided among the call's layers.
+    pub exposed_by_layer: ExposedByLayer,
     /// A selector that picks one launch of this call on `rank`.
     pub selector: Selector,
     pub rank: RankId,
@@ -167,11 +170,11 @@ pub(super) fn series_of(
 
 impl Timing {
     pub(super) fn is_in_the_step(&self) -> bool {
-        self.share_of_step != Parts::default()
+        self.share_of_step.parts != Parts::default()
     }
 
     fn launches_per_step(&self) -> u64 {
-        self.share_of_step.launches.div_ceil(self.ranks.len() as u64)
+        self.share_of_step.parts.launches.div_ceil(self.ranks.len() as u64)
     }
 
     fn for_a_selector(&self) -> TimedSeries {
@@ -186,14 +189,14 @@ impl StepSeries {
     fn of(timings: &[Timing], places: &[usize], rank_count: usize) -> Option<StepSeries> {
         // Pick the timing with the most exposed communication (time that compute does not hide). The merged row takes
         // its call from that timing, and suggests profiling it on that timing's first rank.
-        let most_exposed = places.iter().copied().max_by_key(|at| timings[*at].share_of_step.exposed_ns)?;
+        let most_exposed = places.iter().copied().max_by_key(|at| timings[*at].share_of_step.parts.exposed_ns)?;
         let worst = &timings[most_exposed];
         let alike = || places.iter().map(|at| &timings[*at]);
-        let mut sum = Parts::default();
+        let mut sum = ShareOfStep::default();
         let mut facts = worst.facts.clone();
         let mut sizes = worst.sizes;
         for timing in alike() {
-            sum += timing.share_of_step;
+            sum.merge(timing.share_of_step.clone());
             facts.merge(timing.facts.clone());
             sizes.widen(timing.sizes);
         }
@@ -208,7 +211,8 @@ impl StepSeries {
             per_step: worst.launches_per_step(),
             // `sum` is the total over all ranks that make this call. Dividing by the number of all ranks in the
             // training step, whether or not they make it, gives the call's time on the mean rank.
-            parts: sum.divided_by(rank_count as u64),
+            parts: sum.parts.divided_by(rank_count as u64),
+            exposed_by_layer: sum.by_layer.divided_by(rank_count as u64),
             selector: selectors::for_timed_series(None, &worst.for_a_selector()),
             rank: worst.ranks[0].rank,
         })

@@ -1,12 +1,13 @@
 //! One rank's timed launches, and how they group into series (recurring calls).
 
 use std::collections::HashSet;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rangeshim_protocol::hosts::HostRecord;
 use rangeshim_protocol::times::{Extra, Header, LaunchKind, Sample};
-use rangeshim_protocol::{Call, KernelName, Op};
+use rangeshim_protocol::{Call, KernelName, Layer, Op};
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::operations::Operation;
 use rangeshim_timeline::series::SizeClass;
@@ -21,6 +22,8 @@ pub struct Timed {
     pub rank: RankId,
     pub header: Header,
     pub kinds: Vec<LaunchKind>,
+    /// The layers that the samples name by number.
+    pub layers: Vec<Layer>,
     pub samples: Vec<Sample>,
     /// The rank's compute kernels, copies and host launches, if it was traced.
     pub activity: Option<Activity>,
@@ -97,6 +100,11 @@ impl Timed {
 
     pub fn kind_of(&self, sample: &Sample) -> &LaunchKind {
         &self.kinds[sample.kind as usize]
+    }
+
+    /// The layer that a sample names by this `number`, if the file has it.
+    pub fn layer(&self, number: Option<NonZeroU32>) -> Option<&Layer> {
+        self.layers.get(number?.get() as usize - 1)
     }
 
     pub(super) fn replays_graphs(&self) -> bool {

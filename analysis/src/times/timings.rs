@@ -10,7 +10,7 @@ use rangeshim_protocol::times::Sample;
 use rangeshim_timeline::median;
 
 use super::joins::Joins;
-use super::parts::Parts;
+use super::parts::ShareOfStep;
 use super::timed::{GroupSeries, Timed};
 use crate::job::{Job, Membership, RankId};
 use crate::lateness::{self, Noise};
@@ -48,7 +48,7 @@ pub struct Timing {
     /// The sizes of the first call of each launch, where a launch has several and was traced.
     pub(super) first_sizes: SizeRange,
     /// This call's part in the time of a typical step, added up over its ranks.
-    pub(super) share_of_step: Parts,
+    pub(super) share_of_step: ShareOfStep,
 }
 
 impl Timing {
@@ -143,7 +143,7 @@ pub struct PartialTiming {
     transfers: Vec<Moved>,
     /// How long the first rank to arrive has waited, added up over all occurrences.
     waited_ns: u128,
-    share_of_step: Parts,
+    share_of_step: ShareOfStep,
     has_only_first_use: bool,
 }
 
@@ -155,7 +155,7 @@ impl PartialTiming {
         key: &SeriesKey,
         samples: &[&Sample],
         joins: &Joins,
-        share_of_step: Parts,
+        share_of_step: ShareOfStep,
     ) -> PartialTiming {
         let kind = timed.kind_of(samples[0]);
         let mut partial = PartialTiming::describe(timed, samples);
@@ -214,7 +214,7 @@ impl PartialTiming {
         partial
     }
 
-    /// Collects the kernels, sizes, call sites and NCCL's choices of algorithm from one rank's timed launches.
+    /// Collects the kernels, sizes, call sites, layers and NCCL's choices of algorithm from one rank's timed launches.
     fn describe(timed: &Timed, samples: &[&Sample]) -> PartialTiming {
         // Collect the distinct entries of `timed.kinds` (each a kernel, a call site and so on) that these NCCL launches
         // refer to. Consecutive launches with the same entry are taken as one, which saves insertions into the set.
@@ -227,7 +227,9 @@ impl PartialTiming {
         let most = counts.values().copied().max().unwrap_or(0);
         counts.retain(|_, count| *count * RARE_SITE_RATIO >= most);
         let sites = counts.keys().filter_map(|kind| timed.kinds[*kind as usize].site.clone()).collect();
-        let mut facts = CallFacts { sites, ..CallFacts::default() };
+        let layers = BTreeSet::from_iter(samples.iter().filter_map(|sample| sample.layer));
+        let layers = layers.into_iter().filter_map(|number| timed.layer(Some(number))).collect();
+        let mut facts = CallFacts { sites, layers, ..CallFacts::default() };
         // The algorithm, protocol and channel count that NCCL usually chooses for this call are found from an evenly
         // spaced subset of its launches, because comparing them is slow. The list of all that it has ever chosen,
         // `facts.choices`, still covers every launch.
@@ -257,7 +259,7 @@ impl PartialTiming {
         self.ranks.append(&mut other.ranks);
         self.transfers.append(&mut other.transfers);
         self.waited_ns += other.waited_ns;
-        self.share_of_step += other.share_of_step;
+        self.share_of_step.merge(other.share_of_step);
         self.has_only_first_use |= other.has_only_first_use;
     }
 
@@ -378,7 +380,7 @@ mod tests {
                 &series.key,
                 &Vec::from_iter(&timed.samples),
                 &joins,
-                Parts::default(),
+                ShareOfStep::default(),
             ));
         }
         let on_one_gpu = (0..processes_on_the_gpu).map(|number| {

@@ -177,7 +177,8 @@ fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Ru
     if let Some(file) = launch.policy_file() {
         job.set(vars::POLICY, std::path::absolute(file)?);
     }
-    Ok(job)
+    let may_need_layers = policy.asks_anything() || launch.policy_file().is_some() || vars::get(vars::SITES).is_some();
+    Ok(if may_need_layers { job.following_nvtx() } else { job })
 }
 
 /// Warns of each glob of `--comm-kernel` that has matched no kernel, for a run that gets no summary.

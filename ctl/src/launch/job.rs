@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
@@ -23,13 +23,15 @@ const CALLS_FOR_A_LONG_STEP: usize = 1 << 15;
 pub struct Job {
     pub argv: Vec<OsString>,
     variables: Vec<(&'static str, OsString)>,
+    /// The path of our library, if the job preloads it.
+    library: Option<PathBuf>,
 }
 
 impl Job {
     /// Returns a job that runs `argv` without our preloaded library. Fails if the program cannot be started.
     pub fn plain(argv: &[OsString]) -> Result<Job> {
         check_program(&argv[0])?;
-        Ok(Job { argv: argv.to_vec(), variables: Vec::new() })
+        Ok(Job { argv: argv.to_vec(), variables: Vec::new(), library: None })
     }
 
     /// Returns a job that runs `argv` with the library in `LD_PRELOAD`. Fails if the program cannot be started, or if
@@ -37,8 +39,8 @@ impl Job {
     pub fn preloaded(argv: &[OsString]) -> Result<Job> {
         check_program(&argv[0])?;
         check_inherited_variables()?;
-        let preload = preload_list(&embedded::library()?);
-        Ok(Job { argv: argv.to_vec(), variables: vec![("LD_PRELOAD", preload)] })
+        let library = embedded::library()?;
+        Ok(Job { argv: argv.to_vec(), variables: vec![("LD_PRELOAD", preload_list(&library))], library: Some(library) })
     }
 
     /// Sets an environment variable for the job.
@@ -84,7 +86,17 @@ impl Job {
     pub fn with_policy(&self, policy: &Policy, folder: &Path) -> Job {
         let mut job = self.clone();
         job.set_policy(policy).set(vars::DIR, folder);
-        job
+        if policy.asks_anything() { job.following_nvtx() } else { job }
+    }
+
+    /// Has NVTX pass the job's ranges to our library, from which that learns the layers of calls. If the user's environment
+    /// names a profiler for that, it stays, and the library listens in. So it does under ncu and nsys, which replace the
+    /// variable's value with their own.
+    pub fn following_nvtx(mut self) -> Job {
+        if let Some(library) = self.library.clone().filter(|_| vars::path(vars::NVTX_INJECTION).is_none()) {
+            self.set(vars::NVTX_INJECTION, library);
+        }
+        self
     }
 
     /// Makes each rank's journal file hold three training steps of 10,000 NCCL calls, unless the user has set its

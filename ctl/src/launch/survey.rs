@@ -70,7 +70,8 @@ type Histories = BTreeMap<PathBuf, History>;
 
 /// Returns `job` with the environment variables that make each rank record its NCCL calls in a journal file in
 /// `folder`, and profile nothing.
-pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
+pub fn prepare(job: Job, folder: &Path, options: &Options) -> Job {
+    let mut job = job.following_nvtx();
     // The job must only record its NCCL calls, so blank the profiling variables that it might inherit from the user.
     // Our library treats an empty variable as unset.
     job.set(vars::DIR, folder)

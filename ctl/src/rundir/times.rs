@@ -216,7 +216,7 @@ impl TimedRanks for TimesReader {
 /// Fills `timed`, which has only its rank and header, from the file at `path`. A damaged file gives what comes before the
 /// damage, and an error.
 pub(super) fn read_timed(path: &Path, mut timed: Timed) -> (Timed, io::Result<()>) {
-    let outcome = times::read(path, &mut timed.host, &mut |_, kinds, sample| {
+    let outcome = times::read(path, &mut timed.host, &mut timed.layers, &mut |_, kinds, sample| {
         // A sample holds an index into `kinds`, the file's table of distinct launches, which grows as the file is read.
         timed.kinds.extend_from_slice(&kinds[timed.kinds.len()..]);
         timed.samples.push(sample);

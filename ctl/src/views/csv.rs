@@ -8,6 +8,7 @@ use rangeshim_analysis::series::CallFacts;
 use rangeshim_analysis::series::listing::{ListedSeries, Listing};
 use rangeshim_analysis::times::{RankTiming, Timing};
 use rangeshim_protocol::Call;
+use rangeshim_protocol::Site;
 
 use super::json::status::StatusJson;
 use super::words::counters::{figures, ranges};
@@ -20,7 +21,7 @@ type Row = Vec<String>;
 
 const REPORT_COLUMNS: &str = "rank,label,op,size,dtype,nranks,comm,occurrence,kernels,notes,metric,value,unit";
 const LISTING_COLUMNS: &str = "op,size,dtype,nranks,comm,calls,per_step,share,ranks,selector,size_min,size_max,members";
-const FACT_COLUMNS: &str = "group,sites,algorithm,protocol,channels";
+const FACT_COLUMNS: &str = "group,sites,algorithm,protocol,channels,layers,inside";
 
 /// The header row: the comma-separated `own_columns`, and then the columns that [`fact_cells`] fills. A last column,
 /// `world`, is added if the run has several worlds (sets of ranks that are numbered separately, as after a restart).
@@ -29,15 +30,14 @@ fn header(own_columns: &str, names: Names) -> Row {
     own_columns.split(',').chain(FACT_COLUMNS.split(',')).chain(world).map(String::from).collect()
 }
 
-/// The cells with which a row about NCCL calls ends: the calls' process group, their places in the source code, and the
-/// algorithm, protocol and channels that NCCL usually chose. If the run has several worlds (separately numbered sets of
+/// The cells with which a row about NCCL calls ends: the calls' process group, their places in the source code, the
+/// algorithm, protocol and channels that NCCL usually chose, their layers, and the framework's lines. If the run has several worlds (separately numbered sets of
 /// ranks), the world of `rank` follows.
 fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     // A call site in native code has no line number, and is named by its function.
-    let sites = BTreeSet::from_iter(facts.sites.iter().map(|site| match site.line {
-        Some(line) => format!("{}:{line}", site.file),
-        None => site.function.clone(),
-    }));
+    let place = |site: &Site| site.line.map_or_else(|| site.function.clone(), |line| format!("{}:{line}", site.file));
+    let sites = BTreeSet::from_iter(facts.sites.iter().map(place));
+    let inside = BTreeSet::from_iter(facts.sites.iter().filter_map(|site| site.inside.as_deref()).map(place));
     let usual = facts.usual_choice.as_ref();
     let mut cells = vec![
         cell(facts.group.as_ref().and_then(|group| group.name.as_ref())),
@@ -45,6 +45,8 @@ fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
         cell(usual.map(|choice| &choice.algorithm)),
         cell(usual.map(|choice| &choice.protocol)),
         cell(usual.map(|choice| choice.channels)),
+        Vec::from_iter(facts.layers.each()).join("; "),
+        Vec::from_iter(inside).join("; "),
     ];
     if names.has_several_worlds() {
         cells.push(cell(rank.map(|rank| rank.world)));

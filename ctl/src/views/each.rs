@@ -183,7 +183,7 @@ impl EachRow {
         let top_stall = judged.figures.iter().find(|figure| figure.unit == Unit::PercentOfWarps);
         EachRow {
             label,
-            site: cell(judged.range.facts.sites.first().map(|site| site.short_text())),
+            site: cell(judged.range.facts.sites.first().map(|site| site.text_with_inside())),
             per_step: cell(per_step(judged)),
             time: cell(judged.range.median_pass_ns().map(time)) + spinning_mark,
             cells: columns.iter().map(|shown| shown.column.cell(judged, shown.full_bar)).collect(),

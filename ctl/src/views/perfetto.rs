@@ -177,6 +177,7 @@ impl<W: Write> Track<'_, W> {
                 "kernel": kernel_names[sample.kind as usize],
                 "waiting_ns": waited_ns,
                 "site": kind.site.as_ref().map(ToString::to_string),
+                "layer": timed.layer(sample.layer).map(ToString::to_string),
                 "protocol": kind.choice.as_ref().map(ToString::to_string),
             });
             let label = calls::label_of_launch(&kind.call, LaunchShape::of(kind), sample.size.map(size::format));

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use rangeshim_protocol::{Call, Marker};
+use rangeshim_protocol::{Call, Layer, Marker};
 
 use crate::base::profilers;
 use crate::base::thread::Thread;
@@ -13,9 +13,16 @@ use crate::cuda::labels;
 use crate::state::backend::{BatchStage, CallObserver, SeenCall};
 use crate::state::rank::Rank;
 
+#[derive(Clone, Copy)]
+struct FirstCall {
+    call: Call,
+    sequence: u64,
+    layer: Option<&'static Layer>,
+}
+
 thread_local! {
-    /// The first of the NCCL calls that this thread will launch together, and that call's sequence number.
-    static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
+    /// The first of the NCCL calls that this thread will launch together.
+    static FIRST_CALL: Cell<Option<FirstCall>> = const { Cell::new(None) };
     static BATCH_IS_LABELLED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -28,7 +35,9 @@ pub struct BatchLabels;
 impl CallObserver for BatchLabels {
     fn call(&self, _: &Thread, seen: &SeenCall) {
         if seen.is_first_of_batch {
-            FIRST_CALL.set(Some((seen.call, seen.sequence)));
+            // Reading the thread's frames for a layer would show in the timeline, so only labels are looked at.
+            let layer = seen.layer_by_labels();
+            FIRST_CALL.set(Some(FirstCall { call: seen.call, sequence: seen.sequence, layer }));
         }
     }
 
@@ -62,12 +71,11 @@ fn push_label(rank: &Rank, calls: u64) {
     if calls != 0
         && rank.range.is_engaged()
         && is_open()
-        && let Some((call, sequence)) = FIRST_CALL.take()
+        && let Some(FirstCall { call, sequence, layer }) = FIRST_CALL.take()
     {
-        match calls - 1 {
-            0 => labels::push(format_args!("{call} seq={sequence}")),
-            others => labels::push(format_args!("{call} seq={sequence} and {others} more")),
-        }
+        let others = if calls > 1 { format!(" and {} more", calls - 1) } else { String::new() };
+        let layer = layer.map(|layer| format!(", layer {layer}")).unwrap_or_default();
+        labels::push(format_args!("{call} seq={sequence}{others}{layer}"));
         BATCH_IS_LABELLED.set(true);
     }
 }

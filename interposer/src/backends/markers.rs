@@ -68,10 +68,10 @@ impl RangeBackend for Markers {
         let marker = start.plan.policy.marker;
         let mut labels = Vec::new();
         if marker.uses_nvtx() {
-            // Up to three nested NVTX ranges are pushed: one with a fixed name, for ncu's `--nvtx-include` to select,
-            // one that describes the selected call or kernel, and one with the call's source line, if that is known.
+            // Up to four nested NVTX ranges are pushed: one with a fixed name, for ncu's `--nvtx-include` to select,
+            // one that describes the selected call or kernel, and one each for the call's layer and line, if known.
             labels.extend([OUTER.into(), record.label(rank.identity().rank)]);
-            labels.extend(record.site_label());
+            labels.extend(record.labels_of_place());
         }
         // Only the thread that pushes NVTX labels can pop them, so the thread is remembered with their number.
         *self.labels.lock() = marker.uses_nvtx().then_some(PushedLabels { thread: thread.id(), count: labels.len() });

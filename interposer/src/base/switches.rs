@@ -1,5 +1,5 @@
 //! The global switches that decide whether a hook does more than forward its call to the real function. The hooks'
-//! entry points (thunks) read `OBSERVING` and `LAUNCH_WATCH` in assembly.
+//! entry points (thunks) read `OBSERVING`, `FOLLOWING_LABELS` and `LAUNCH_WATCH` in assembly.
 //!
 //! `control::policy` sets the switches from the policy, which says what the user wants measured.
 
@@ -9,6 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 /// While this is 0, the hooks of NCCL's calls only forward to the real functions. It starts at 1, so that the first
 /// call of any kind reaches our start-up code, which reads the settings from the environment.
 pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
+
+/// While this is 0, the hooks of the job's labels only forward to PyTorch and NVTX. It starts at `LABELS_UNDECIDED`, so that
+/// the first label reaches our code, which looks at the environment.
+pub static FOLLOWING_LABELS: AtomicUsize = AtomicUsize::new(LABELS_UNDECIDED);
+const LABELS_UNDECIDED: usize = 2;
 
 /// While this is 0, the hooks of kernel launches only forward to the driver. All reasons to look at launches share this
 /// one word, so that a hook's entry point needs only one comparison. It starts at `BY_NAME`, so that the first launch
@@ -81,6 +86,21 @@ pub fn observing() -> bool {
 
 pub fn set_observing(observing: bool) {
     OBSERVING.store(observing.into(), Release);
+}
+
+pub fn following_labels() -> bool {
+    FOLLOWING_LABELS.load(Relaxed) == 1
+}
+
+pub fn set_following_labels(is_following: bool) {
+    FOLLOWING_LABELS.store(is_following.into(), Release);
+}
+
+/// Lets `decide` say whether labels are followed, unless that has been said already.
+pub fn decide_on_labels(decide: impl FnOnce() -> bool) {
+    if FOLLOWING_LABELS.load(Relaxed) == LABELS_UNDECIDED {
+        _ = FOLLOWING_LABELS.compare_exchange(LABELS_UNDECIDED, decide().into(), Release, Relaxed);
+    }
 }
 
 pub fn watch_launches(reason: WatchReason) {
@@ -215,6 +235,7 @@ pub fn turn_off() {
     set_gate_in_use(false);
     set_watched_names(WatchedNames::default());
     set_observing(false);
+    set_following_labels(false);
 }
 
 /// Makes all hooks only forward their calls in a forked child, which has none of its parent's profiler ranges or stream

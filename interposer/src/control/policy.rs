@@ -17,7 +17,7 @@ use crate::state::process::{Process, Registry};
 use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
 use crate::sync::nonblocking;
-use crate::{backends, ranges};
+use crate::{backends, ranges, sites};
 
 /// Replaces the policy's selectors, which count the calls that they match from now on. Under `explain` it does nothing,
 /// and returns false.
@@ -48,8 +48,9 @@ pub fn adopt(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
 
 /// Sets the calls that `explain` times for `request`, unless another policy has come meanwhile.
 pub fn select_for_explain(process: &Process, request: Request, select: Selection) {
-    let registry = process.registry.lock();
+    let mut registry = process.registry.lock();
     if registry.request == request && registry.policy.mode.explains() {
+        registry.latest_watched = Some(request);
         let policy = Policy { select, ..registry.policy.clone() };
         install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
     }
@@ -106,7 +107,7 @@ pub fn refresh_switches(process: &Process) {
 
 /// Sets the switches that tell each hook whether to do more than call the real function. The caller holds the
 /// registry's lock, so that a thread which has seen an older policy cannot write last.
-fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
+fn set_switches(process: &Process, Registry { policy, request, latest_watched, .. }: &Registry) {
     let selects = !policy.select.is_empty();
     let needs = backends::choose(policy).needs;
     // NCCL launches must pass through `sync::gate` if we may have to hold them back while we wait for an idle GPU. Such
@@ -130,4 +131,12 @@ fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
         kernel_skip_cache::forget_all();
     }
     switches::set_gate_in_use(needs_gate);
+    // `explain` selects its calls only once its watch has begun, and the labels around them may be opened before that.
+    let awaits_a_watch = policy.mode.explains() && *latest_watched != Some(*request);
+    let follows_labels = (selects || awaits_a_watch || process.settings.sites) && !guard::faulted();
+    if follows_labels != switches::following_labels() {
+        // While labels are not followed, their ends are not seen.
+        sites::with_labels(|labels| labels.close_all());
+    }
+    switches::set_following_labels(follows_labels);
 }

@@ -18,12 +18,12 @@ use crate::base::{forks, guard, log, switches};
 use crate::control::policy;
 use crate::cuda::driver::{Driver, Function};
 use crate::cuda::kernel_skip_cache::{self, CacheEntry};
-use crate::ranges;
 use crate::state::backend::Release;
 use crate::state::comm;
 use crate::state::process::{self, PolicyFile, Process, Settings};
 use crate::state::refusal::EarlyEnd;
 use crate::sync::{capture, gate, standstill};
+use crate::{ranges, sites};
 
 /// By default we wait this long for running NCCL work to end, before a profiler range opens or closes. It is this long
 /// because a collective takes 4 s under ncu when its ranks share one GPU.
@@ -73,6 +73,16 @@ pub fn process_for_launch(function: Function) -> Option<&'static Process> {
     }
     cache_entry.mark_skippable();
     None
+}
+
+/// Decides from the environment whether to follow the job's labels, if it opens one before the library has started. A
+/// job's first collective, which starts the library, may already lie inside some.
+pub fn decide_on_labels() {
+    switches::decide_on_labels(|| {
+        forks::in_each_child(reset_after_fork);
+        let wants_sites = vars::get(vars::SITES).is_some_and(|text| matches!(text.parse(), Ok(Switch(true))));
+        wants_sites || Policy::from_environment().is_ok_and(|policy| policy.asks_anything())
+    });
 }
 
 /// Reads the environment and the policy, and makes the `Process`. If two threads race to do so, both get the winner's.
@@ -196,6 +206,7 @@ fn close_ranges_after_fault() {
 /// Makes a forked child forget its parent's state. It only stores to atomics, as is safe in the child of a threaded
 /// process.
 fn reset_after_fork() {
+    sites::abandon_labels();
     // Drop the pointer to the parent's `Process` (this library's state), since the parent's other threads may have held
     // its locks at the fork. `abandon` returns false if the parent had none, and nothing else then needs a reset.
     if Process::abandon() {

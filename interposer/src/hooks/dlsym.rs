@@ -6,10 +6,11 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
+use super::labels::{nvtx, torch};
 use super::{collectives, communicators, cupti, driver, plugin};
 use crate::base::guard;
 use crate::control::plugin_slot;
-use crate::loader::{Hook, Route, answers, dlsym, trampoline};
+use crate::loader::{Hook, Route, answers, dlsym, scope, trampoline};
 
 trampoline!(dlsym, route);
 
@@ -27,6 +28,15 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usi
         dlsym::clear_error();
         return Route::answer(plugin);
     }
+    // NVTX has opened this library in place of a profiler's. That symbol is not exported either, since an export would
+    // look like a profiler to anything that searches the process for one.
+    // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
+    if name == nvtx::HOOK.name
+        && unsafe { scope::is_our_handle(handle) }
+        && let Some(initializer) = nvtx::initializer_without_profiler()
+    {
+        return Route::answer(initializer);
+    }
     let hook = by_symbol(name);
     // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
     let answer = hook.and_then(|hook| guard::contain(|| unsafe { answers::answer(hook, handle, caller) }).flatten());
@@ -41,6 +51,8 @@ fn by_symbol(name: &CStr) -> Option<&'static Hook> {
     let tables: &[&[&Hook]] = match name.to_bytes() {
         [b'n', b'c', b'c', b'l', ..] => &[collectives::HOOKS, communicators::HOOKS],
         [b'c', b'u', ..] => &[driver::HOOKS, cupti::HOOKS],
+        [b'_', b'Z', ..] => &[torch::HOOKS],
+        _ if name == nvtx::HOOK.name => return Some(&nvtx::HOOK),
         _ => return None,
     };
     tables.iter().copied().flatten().copied().find(|hook| hook.name == name)

@@ -22,7 +22,7 @@ pub const THUNKS: usize = 8;
 /// The value of `Hook::busy` for hooks that must look at every call. It is never 0, so their code is never bypassed.
 pub static ALWAYS_BUSY: AtomicUsize = AtomicUsize::new(1);
 
-/// A function of NCCL, CUDA or CUPTI that this library intercepts.
+/// A function of NCCL, CUDA, CUPTI, NVTX or PyTorch that this library intercepts.
 #[repr(C)]
 pub struct Hook {
     /// The cached targets to which the exported symbol of this name jumps without looking up the real function. This
@@ -68,6 +68,12 @@ impl Hook {
         if real == 0 || scope::is_ours(real) {
             return real;
         }
+        self.thunk_for(real).unwrap_or(real)
+    }
+
+    /// Returns the thunk that runs this hook and forwards to the function at `real`, which may be one of our own. Returns
+    /// `None` if all thunks are bound to other functions.
+    pub fn thunk_for(&self, real: usize) -> Option<usize> {
         // Find an entry point (thunk) that already forwards to `real`, or else bind the first unused one to it,
         // permanently. `reals` has each thunk's target, or 0 if the thunk is unused. A hook has several thunks because
         // a process may have several functions of one name, as with two copies of NCCL.
@@ -77,10 +83,10 @@ impl Hook {
                 Err(bound_earlier) => bound_earlier == real,
             };
             if forwards_to_real {
-                return thunk as usize;
+                return Some(thunk as usize);
             }
         }
         warn_once!("more than {THUNKS} functions are called {:?}; calls to the later ones are not seen", self.name);
-        real
+        None
     }
 }

@@ -3,6 +3,7 @@
 pub mod answers;
 pub mod dlsym;
 pub mod hooked;
+pub mod indirect_result;
 mod objects;
 pub mod scope;
 pub mod shortcuts;

@@ -17,6 +17,7 @@ const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
 const DT_SONAME: u64 = 14;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
+const STT_OBJECT: u8 = 1;
 const STT_FUNC: u8 = 2;
 /// The bits of a symbol's `st_info` that hold its type.
 const SYMBOL_TYPE_MASK: u8 = 0xf;
@@ -86,6 +87,15 @@ impl LoadedObject<'_> {
 
     /// The address of the function `name`, if this object exports one.
     pub fn function(&self, name: &CStr) -> Option<usize> {
+        self.symbol(name, STT_FUNC)
+    }
+
+    /// The address of the variable `name`, if this object exports one.
+    pub fn variable(&self, name: &CStr) -> Option<usize> {
+        self.symbol(name, STT_OBJECT)
+    }
+
+    fn symbol(&self, name: &CStr, symbol_type: u8) -> Option<usize> {
         let symbols = self.table::<Elf64_Sym>(DT_SYMTAB)?;
         let strings = self.table::<c_char>(DT_STRTAB)?;
         // The object's ELF hash table narrows the search to some indices of its symbol table.
@@ -94,7 +104,7 @@ impl LoadedObject<'_> {
             let symbol = unsafe { &*symbols.add(index) };
             // SAFETY: a symbol's `st_name` is the offset of a C string in the object's string table.
             let found = unsafe { CStr::from_ptr(strings.add(symbol.st_name as usize)) };
-            let defined = symbol.st_shndx != SHN_UNDEF && symbol.st_info & SYMBOL_TYPE_MASK == STT_FUNC;
+            let defined = symbol.st_shndx != SHN_UNDEF && symbol.st_info & SYMBOL_TYPE_MASK == symbol_type;
             // `dlpi_addr` is the offset at which the object was loaded.
             (defined && found == name).then(|| self.0.dlpi_addr.wrapping_add(symbol.st_value) as usize)
         })

@@ -1,14 +1,15 @@
 //! Finds functions in the loaded objects, and works out which definition of a function a caller would have reached if
 //! this library were not loaded.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, c_void};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{dlsym, objects};
+use super::dlsym;
+use super::objects::{self, LoadedObject};
 
 /// Returns the function that the dynamic linker would have bound `name` to, for the code at `caller`, if we did not
 /// export that name. If several libraries have the function, one in the global scope is preferred, then one in the
@@ -39,10 +40,20 @@ pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
 
 /// Returns the address of the function `name` in the loaded object that contains `address`.
 pub fn function_beside(name: &CStr, address: usize) -> Option<usize> {
+    in_object_at(address, |object| object.function(name))
+}
+
+/// Returns the address of the variable `name` in the loaded object that contains `address`.
+pub fn variable_beside(name: &CStr, address: usize) -> Option<usize> {
+    in_object_at(address, |object| object.variable(name))
+}
+
+/// Returns what `find` finds in the loaded object that contains `address`.
+fn in_object_at<T>(address: usize, find: impl Fn(&LoadedObject) -> Option<T>) -> Option<T> {
     let mut found = None;
     objects::for_each(|object| {
         if object.addresses().contains(&address) {
-            found = object.function(name);
+            found = find(object);
         }
     });
     found
@@ -84,13 +95,7 @@ pub fn offset_in_program(address: usize) -> Option<usize> {
 
 /// Returns the path of the loaded library that contains `address`.
 pub fn path_of(address: usize) -> Option<PathBuf> {
-    let mut found = None;
-    objects::for_each(|object| {
-        if object.addresses().contains(&address) {
-            found = Some(PathBuf::from(OsStr::from_bytes(object.path())));
-        }
-    });
-    found
+    in_object_at(address, |object| Some(PathBuf::from(OsStr::from_bytes(object.path()))))
 }
 
 pub fn own_path() -> Option<PathBuf> {
@@ -175,13 +180,29 @@ pub fn next_is_ours(name: &CStr, caller: usize) -> bool {
 /// Returns the addresses of the loaded object that contains `address`. The range is empty if no object does, as for
 /// code that was generated at run time.
 pub fn object_extent(address: usize) -> Range<usize> {
-    let mut extent = 0..0;
-    objects::for_each(|object| {
-        if object.addresses().contains(&address) {
-            extent = object.addresses();
-        }
-    });
-    extent
+    in_object_at(address, |object| Some(object.addresses())).unwrap_or(0..0)
+}
+
+/// Whether `handle` is what `dlopen` returns for this library.
+///
+/// # Safety
+/// `handle` must be valid for `dlsym`.
+pub unsafe fn is_our_handle(handle: *mut c_void) -> bool {
+    /// The start of `struct link_map`.
+    #[repr(C)]
+    struct LinkMap {
+        bias: usize,
+        name: usize,
+        dynamic_section: usize,
+    }
+    if handle == libc::RTLD_DEFAULT || handle == libc::RTLD_NEXT {
+        return false;
+    }
+    let mut map: *const LinkMap = std::ptr::null();
+    // SAFETY: the handle has come from `dlopen`, and `dlinfo` then gives the loader's record of its object.
+    unsafe {
+        libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) == 0 && is_ours((*map).dynamic_section)
+    }
 }
 
 /// Whether `address` lies inside this library, as all entry points of our hooks do. The library's bounds are looked up

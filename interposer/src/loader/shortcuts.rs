@@ -62,9 +62,7 @@ impl Shortcuts {
         // An exported function has room for one calling library's cached jump, so do nothing if it has one. Also do
         // nothing if the list that `close_shortcuts` clears is full, since a stale jump could then never be removed.
         if !self.has_caller() && self.make_closable() {
-            // The box is never freed, because the export's assembly may be reading it on another thread.
-            let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
-            self.by_caller.store(new, SeqCst);
+            self.set_caller(callers, target);
             // `holds` says whether `target` is still valid, and must be asked after the jump to `target` is cached. If
             // it were asked before, another thread could invalidate `target` and clear all cached jumps just ahead of
             // our store, which would leave a stale jump.
@@ -72,6 +70,18 @@ impl Shortcuts {
                 self.close();
             }
         }
+    }
+
+    /// Makes the exported function send calls from the addresses `callers` straight to `target`, permanently. The library
+    /// to which `target` forwards must never be unloaded.
+    pub fn open_for_callers_for_good(&self, callers: Range<usize>, target: usize) {
+        self.set_caller(callers, target);
+    }
+
+    fn set_caller(&self, callers: Range<usize>, target: usize) {
+        // The box is never freed, because the export's assembly may be reading it on another thread.
+        let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
+        self.by_caller.store(new, SeqCst);
     }
 
     /// Adds this export's cached jump targets to the list that [`close_shortcuts`] clears. Returns false if the list is

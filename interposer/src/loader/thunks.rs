@@ -2,7 +2,7 @@
 //! function, and optionally an exported symbol of the function's name.
 
 /// Defines, in the current module, the static `HOOK` for the C function `$name`, and the hook's entry points (thunks).
-/// `$result` must be a C `int`, or wrap one.
+/// `$result` must be an integer, or wrap one.
 ///
 /// ```text
 /// hook!(cuProfilerStart() -> CudaResult;

@@ -91,9 +91,10 @@ macro_rules! trampoline {
                 // `start..start + length`, jump straight to `target`.
                 $(concat!("/* ", stringify!($hook), " */ adrp x9, {hook}"), "ldr x9, [x9, :lo12:{hook}]",
                 "ldp x10, x11, [x9]", "sub x10, x30, x10", "cmp x10, x11", "b.hs 3f", "ldr x16, [x9, #16]", "br x16", "3:",)?
-                // The frame holds x29, x30 and the eight argument registers.
-                "stp x29, x30, [sp, #-80]!",
-                ".cfi_def_cfa_offset 80", ".cfi_offset x29, -80", ".cfi_offset x30, -72",
+                // The frame holds x29, x30, the eight argument registers, and x8, which may have a result's address.
+                "stp x29, x30, [sp, #-96]!",
+                ".cfi_def_cfa_offset 96", ".cfi_offset x29, -96", ".cfi_offset x30, -88",
+                "str x8, [sp, #80]",
                 "mov x29, sp",
                 "stp x0, x1, [sp, #16]", "stp x2, x3, [sp, #32]", "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]",
                 // Call `$router`, the Rust function that decides where the call goes, with the caller's first two
@@ -106,7 +107,8 @@ macro_rules! trampoline {
                 "mov x16, x0",
                 "mov x17, x1",
                 "ldp x0, x1, [sp, #16]", "ldp x2, x3, [sp, #32]", "ldp x4, x5, [sp, #48]", "ldp x6, x7, [sp, #64]",
-                "ldp x29, x30, [sp], #80",
+                "ldr x8, [sp, #80]",
+                "ldp x29, x30, [sp], #96",
                 ".cfi_def_cfa_offset 0", ".cfi_restore x29", ".cfi_restore x30",
                 // x16 holds the address that `$router` chose to jump to. If it is 0, return the router's result, in
                 // x17, to the caller instead.

@@ -10,7 +10,7 @@ use crate::base::switches::{self, WatchReason};
 use crate::base::thread::Thread;
 use crate::cuda::driver::Driver;
 use crate::state::backend::Opening;
-use crate::state::event::Event;
+use crate::state::event::{CallPlace, Event};
 use crate::state::plan::Match;
 use crate::state::range_slot::{ActiveRange, Placement};
 use crate::state::rank::Rank;
@@ -144,9 +144,12 @@ fn describe(start: &Match, mut flags: Flags) -> Range {
         flags = flags.with(Flags::FIRST_USE);
     }
     let (subject, sequence) = start.event.subject();
-    let site = match start.event {
-        Event::Call { stack: Some(stack), .. } => Some(stack.site.clone()),
-        _ => None,
-    };
-    Range { flags, site, ..Range::new(subject, sequence, start.cursor.index, start.occurrence) }
+    let place = if let Event::Call { place, .. } = start.event { place } else { CallPlace::default() };
+    let site = place.stack.map(|stack| stack.site.clone());
+    Range {
+        flags,
+        site,
+        layer: place.layer.cloned(),
+        ..Range::new(subject, sequence, start.cursor.index, start.occurrence)
+    }
 }

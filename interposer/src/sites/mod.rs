@@ -1,6 +1,8 @@
-//! Reads the stack of the calling thread, to tell where in the job's code an NCCL call comes from. This never takes
-//! Python's GIL or any other of its locks.
+//! Tells where in the job's code and in its model an NCCL call comes from, by the calling thread's stack and labels. This
+//! never takes Python's GIL or any other of its locks.
 
+mod labels;
+mod layers;
 mod native;
 mod other_threads;
 mod python;
@@ -10,6 +12,8 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use rangeshim_protocol::{Frame, Site};
 
+pub use self::labels::{LONGEST_LABEL, Label, LabelKey, LabelThread, abandon_labels, with_labels};
+pub use self::layers::{Layers, open_labels};
 pub use self::other_threads::StackSampler;
 use self::python::Interpreter;
 pub use self::python::PythonThread;
@@ -54,23 +58,36 @@ impl Stacks {
     /// Returns the calling thread's Python stack, or its native stack if it has no Python frame. Returns `None` if the
     /// stack cannot be read.
     pub fn current(&self) -> Option<&'static Stack> {
-        match python::interpreter() {
+        self.python_stack_or(|| self.native_stack())
+    }
+
+    /// Returns the calling thread's Python stack, or `None` if it has no Python frame. Unlike a native stack, that is read
+    /// without the dynamic loader's lock.
+    pub fn current_in_python(&self) -> Option<&'static Stack> {
+        self.python_stack_or(|| None)
+    }
+
+    fn python_stack_or(&self, without_python: impl FnOnce() -> Option<&'static Stack>) -> Option<&'static Stack> {
+        let python = match python::interpreter() {
             // The process has a Python whose frames we cannot read, such as an unsupported version.
             Interpreter::Unknown => return None,
-            Interpreter::Known(python) => {
-                let running = python.this_thread().map_or(Some(Vec::new()), |thread| python.running_frames(thread))?;
-                if !running.is_empty() {
-                    // Python stacks are cached by a hash of their frames' raw addresses, so that file and function
-                    // names are resolved only the first time that a stack is seen.
-                    let resolve = || {
-                        let frames: Option<Vec<_>> = running.iter().map(|frame| python.resolve(frame)).collect();
-                        Some(frames?.into_iter().flatten().collect())
-                    };
-                    return self.remember(fingerprint(&running), resolve);
-                }
-            }
-            Interpreter::Absent => {}
+            Interpreter::Absent => return without_python(),
+            Interpreter::Known(python) => python,
+        };
+        let running = python.this_thread().map_or(Some(Vec::new()), |thread| python.running_frames(thread))?;
+        if running.is_empty() {
+            return without_python();
         }
+        // Python stacks are cached by a hash of their frames' raw addresses, so that file and function names are resolved
+        // only the first time that a stack is seen.
+        let resolve = || {
+            let frames: Option<Vec<_>> = running.iter().map(|frame| python.resolve(frame)).collect();
+            Some(frames?.into_iter().flatten().collect())
+        };
+        self.remember(fingerprint(&running), resolve)
+    }
+
+    fn native_stack(&self) -> Option<&'static Stack> {
         let addresses = native::return_addresses();
         let resolve_frames = || Some(addresses.iter().filter_map(|address| native::frame(*address)).collect());
         self.remember(fingerprint(&addresses), resolve_frames)

@@ -19,12 +19,12 @@ use crate::sources::{choices, communicators, exchanges, graphs, streams};
 use crate::state::backend::{BatchStage, SeenCall};
 use crate::state::choices::AwaitedChoice;
 use crate::state::comm::{self, Comm};
-use crate::state::event::{CallOrigin, Event};
+use crate::state::event::{CallOrigin, CallPlace, Event};
 use crate::state::process::{self, Process};
 use crate::state::rank::{GroupedTransfer, Rank};
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, nonblocking};
-use crate::{loader, ranges};
+use crate::{loader, ranges, sites};
 
 /// The arguments of a call that enqueues work.
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ impl CallArguments {
 
     #[inline(always)]
     fn origin(&self, group: u16) -> CallOrigin {
-        CallOrigin { reduction: self.reduction, group, is_replayed: false, stack: None }
+        CallOrigin::new(self.reduction, group)
     }
 }
 
@@ -200,6 +200,7 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
 fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
+    comm.learn_description();
     let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group_number() });
     count_or_capture(comm, arguments.on(comm, shape), arguments.stream, origin, thread);
 }
@@ -211,12 +212,17 @@ pub fn count_or_capture(comm: &'static Comm, call: Call, stream: Stream, origin:
         let rank = comm.rank;
         let process = comm.rank.process;
         rank.journal().count_captured();
-        // When the graph is replayed, the call has no call stack of its own. So the stack is read now, at capture, if
-        // the journal or a selector may want it later, also that of a policy which has yet to be set.
-        let may_need_site =
+        // When the graph is replayed, the call has no stack and no labels of its own. So those are read now, at capture, if
+        // the journal or a selector may want them later, also that of a policy which has yet to be set.
+        let may_need_place =
             process.settings.sites || process.settings.policy_file.is_some() || rank.plan().policy.asks_anything();
-        let stack = if may_need_site { process.stacks.current() } else { None };
-        graphs::add_call(stream, comm, call, CallOrigin { is_replayed: true, stack, ..origin });
+        let mut origin = CallOrigin { is_replayed: true, ..origin };
+        if may_need_place {
+            let labels = sites::open_labels();
+            origin.place = CallPlace { stack: process.stacks.current(), layer: process.layer_among(&labels) };
+            origin.captured_labels = process.layers.keep_labels(labels);
+        }
+        graphs::add_call(stream, comm, call, origin);
     } else {
         count(comm, call, stream, origin, thread);
     }
@@ -244,9 +250,10 @@ struct Journaled {
 #[inline(always)]
 fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
     let rank = comm.rank;
-    let &CallOrigin { reduction, group, is_replayed, stack } = origin;
-    // The call site, the source line that made the call, is stored once in the journal and then named by an id.
-    let site = stack.and_then(|stack| rank.text_id(&stack.site));
+    let &CallOrigin { reduction, group, is_replayed, place, .. } = origin;
+    // The call's site and its layer are each stored once in the journal, and then named by an id.
+    let site = place.stack.and_then(|stack| rank.text_id(&stack.site));
+    let layer = place.layer.and_then(|layer| rank.layer_id(layer));
     let time = if rank.store.shared { clock::now() } else { 0 };
     let journal = rank.journal();
     let sequence = comm.next_sequence(call);
@@ -255,10 +262,26 @@ fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -
     if rank.store.shared {
         // `lane` is a small, reused number that tells the rank's live communicators apart. A communicator that the job
         // makes anew in each training step gets the same one each time.
-        let details = Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site };
+        let details =
+            Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site, layer };
         journaled.number = journal.log_call(comm.slot, call, sequence, &details);
+        if journaled.first_use && !is_replayed {
+            note_first_use(comm, *call);
+        }
     }
     journaled
+}
+
+/// Records what is too slow to look up for every call, at a rank's first call equal to `call`: the name of its process
+/// group, and its line of Python. A hang's verdict can then name both, even if nothing else was asked of the job.
+#[cold]
+#[inline(never)]
+fn note_first_use(comm: &Comm, call: Call) {
+    guard::contain(|| {
+        comm.learn_description();
+        let site = comm.rank.process.stacks.current_in_python().and_then(|stack| comm.rank.text_id(&stack.site));
+        site.inspect(|site| comm.rank.journal().set_first_site(&call, *site));
+    });
 }
 
 /// Gives an NCCL call its sequence number, and counts it in the journal by its op alone. That is cheaper than a full
@@ -294,8 +317,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     // Add this call to the thread's count of the rank's NCCL calls that await their launch. Those are launched together
     // as one batch: an ungrouped call, an NCCL group or a graph's replay.
     let is_first_of_batch = thread.add_calls(rank.slot, 1);
-    let (matches, stack) = plan.matches(comm, &call, &origin);
-    let origin = CallOrigin { stack, ..origin };
+    let (matches, call_place) = plan.matches(comm, &call, &origin);
+    let origin = CallOrigin { place: call_place, ..origin };
     // Record the call in the rank's journal, in full or only by its op.
     let Journaled { sequence, first_use, number, time } = if plan.needs_full_record(call.op) {
         journal_call(comm, &call, stream, &origin)
@@ -310,7 +333,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     // Ask now whether a profiler range starts or ends at this call. Once the call has been counted as a selector match,
     // the answer would be about the next match.
     let is_range_due = matches.is_range_due(comm);
-    let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
+    let event = Event::Call { call, sequence, first_use, place: call_place };
+    let counted = ranges::count_matches(rank, thread, matches, event, place);
     if let Some(observer) = rank.backends.observer_for(plan) {
         // The measuring back end must be told when this call is launched. For a grouped call that happens in
         // `ncclGroupEnd`, whose fast path tells it nothing, so this flag turns that fast path off.

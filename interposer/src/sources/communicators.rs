@@ -221,7 +221,7 @@ fn new_comm(
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| membership::rank_for(process, device, id, shape))?;
     // A communicator inherits its parent's name, unless the job passed an `ncclConfig_t`.
-    let name = config.map_or_else(|| parent?.name.clone(), |config| config.name);
+    let name = config.map_or_else(|| parent?.given_name.clone(), |config| config.name);
     Some(Comm::new(rank, device, id, shape, name, nccl_address))
 }
 

@@ -44,12 +44,12 @@ fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
     let Some(exchange) = Exchange::of(&calls, comm.known_shape().map(|shape| shape.rank)) else { return };
     let rank = comm.rank;
     let plan = comm.rank.plan();
-    let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
+    let (matches, place) = plan.matches(comm, &exchange.call, &origin);
     // Number this all-to-all by how many came before it on its communicator. That is worked out from the sequence
     // numbers of its sends and receives, and is unknown if the job has made unrelated ones. Then the sequence number of
     // its first send or receive is used instead.
     let sequence = exchange.sequence.unwrap_or(sequence);
-    let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
+    let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, place };
     let counted = ranges::count_matches(rank, thread, matches, event, DeviceStream { stream, device: comm.device });
     rank.tell_observer(thread, BatchStage::Exchange { comm, exchange: &exchange, calls: calls.len(), counted });
 }

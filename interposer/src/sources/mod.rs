@@ -11,6 +11,7 @@ pub mod exchanges;
 pub mod executables;
 pub mod graphs;
 pub mod kernels;
+pub mod labels;
 mod probes;
 pub mod providers;
 pub mod replays;

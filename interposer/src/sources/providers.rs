@@ -47,8 +47,7 @@ pub fn record(
     };
     let nranks = comm.known_shape()?.nranks;
     let call = Call { op: family.op, size: facts.size, dtype: facts.dtype, comm: comm.index, nranks, peer: None };
-    let origin = CallOrigin { reduction: None, group: 0, is_replayed: false, stack: None };
-    calls::count_or_capture(comm, call, stream, origin, thread);
+    calls::count_or_capture(comm, call, stream, CallOrigin::new(None, 0), thread);
     Some(())
 }
 

@@ -13,7 +13,7 @@
 use rangeshim_protocol::hosts::HostState;
 use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::request::Request;
-use rangeshim_protocol::{Call, Choice, Exchange, Frame, KernelName};
+use rangeshim_protocol::{Call, Choice, Exchange, Frame, KernelName, Layer};
 
 use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, CudaEvent, Driver, Grid, Stream};
@@ -227,6 +227,14 @@ pub struct SeenCall<'a> {
     /// Whether this is the rank's first call among those that the thread will launch together, as one NCCL call, group
     /// or graph replay.
     pub is_first_of_batch: bool,
+}
+
+impl SeenCall<'_> {
+    /// The call's layer, as far as that can be told without reading the thread's frames now.
+    pub fn layer_by_labels(&self) -> Option<&'static Layer> {
+        let is_settled = self.origin.place.layer.is_some() || self.origin.is_replayed;
+        if is_settled { self.origin.place.layer } else { self.comm.rank.process.layers.by_labels_alone() }
+    }
 }
 
 pub struct KernelLaunch {

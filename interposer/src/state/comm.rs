@@ -16,6 +16,7 @@ use crate::base::hash::stable_id;
 use crate::cuda::nccl::{self, EntryPoint, Shape};
 use crate::loader::{self, scope};
 use crate::state::rank::{CommNumbers, Rank};
+use crate::torch::process_groups;
 
 /// One communicator. It is never freed, because `ncclCommAbort` may come from another thread while
 /// a hook is using it. Each has its own cache lines, so threads do not slow each other.
@@ -39,7 +40,9 @@ pub struct Comm {
     pub lane: u16,
     pub slot: CommSlot,
     /// The name that the job gave the communicator in its `ncclConfig_t`.
-    pub name: Option<String>,
+    pub given_name: Option<String>,
+    /// PyTorch's description of the communicator's process group. It is set once PyTorch has answered, even with none.
+    description: OnceBox<Option<String>>,
     /// Caches which selectors' `group=` terms match the communicator's name. `Plan::for_group` reads and writes it.
     pub group_matches: AtomicU64,
     shape: OnceBox<Shape>,
@@ -105,7 +108,8 @@ impl Comm {
             index,
             lane,
             slot,
-            name,
+            given_name: name,
+            description: OnceBox::new(),
             group_matches: AtomicU64::new(0),
             shrunk: Mutex::default(),
             id,
@@ -116,6 +120,25 @@ impl Comm {
             by_op: Default::default(),
             transfers: OnceBox::new(),
             targets: [const { AtomicUsize::new(0) }; EntryPoint::COUNT],
+        }
+    }
+
+    /// The name by which users know the communicator.
+    pub fn name(&self) -> Option<&str> {
+        self.given_name.as_deref().or_else(|| self.description.get()?.as_deref())
+    }
+
+    /// Names the communicator by its process group, if it has no name yet and PyTorch is making a collective on this thread.
+    /// That collective must be on this communicator.
+    pub fn learn_description(&self) {
+        if self.given_name.is_some() || self.description.get().is_some() {
+            return;
+        }
+        let Some(group) = process_groups::of_this_thread() else { return };
+        if let Some(description) = self.description.get_or_init(|| Box::new(group.description)) {
+            self.rank.journal().set_comm_name(self.slot, description);
+            // Which selectors' `group=` terms match must be worked out anew.
+            self.group_matches.store(0, Relaxed);
         }
     }
 

@@ -1,10 +1,10 @@
 //! The things that a selector can match: an NCCL call, a kernel launch, or the job's own call to start the profiler.
 
 use rangeshim_protocol::journal::Subject;
-use rangeshim_protocol::{Call, KernelName, Reduction};
+use rangeshim_protocol::{Call, KernelName, Layer, Reduction};
 
 use crate::cuda::driver::Grid;
-use crate::sites::Stack;
+use crate::sites::{Label, Stack};
 
 #[derive(Clone, Copy)]
 pub enum Event {
@@ -14,7 +14,7 @@ pub enum Event {
         call: Call,
         sequence: u64,
         first_use: bool,
-        stack: Option<&'static Stack>,
+        place: CallPlace,
     },
     Kernel(&'static KernelName, Grid),
     /// The job's own call to start the profiler.
@@ -51,8 +51,24 @@ pub struct CallOrigin {
     /// A number that the calls of one NCCL group share, or 0 outside a group.
     pub group: u16,
     pub is_replayed: bool,
-    /// The stack from which the call was made, or `None` if the stack has not been read.
+    pub place: CallPlace,
+    /// The labels that were open when the call was captured into a graph, innermost first.
+    pub captured_labels: &'static [Label],
+}
+
+impl CallOrigin {
+    /// The origin of a call that is being made now, whose place has not been looked up.
+    #[inline(always)]
+    pub fn new(reduction: Option<Reduction>, group: u16) -> CallOrigin {
+        CallOrigin { reduction, group, is_replayed: false, place: CallPlace::default(), captured_labels: &[] }
+    }
+}
+
+/// Where in the job's code and in its model a call was made. Each part is `None` if it is unknown, or was not needed.
+#[derive(Clone, Copy, Default)]
+pub struct CallPlace {
     pub stack: Option<&'static Stack>,
+    pub layer: Option<&'static Layer>,
 }
 
 /// The outcome of counting one call or kernel for the selectors that match it.

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rangeshim_protocol::{Call, Op, Selection, Selector};
 
-use crate::sites::Stack;
+use crate::sites;
 use crate::state::comm::Comm;
 use crate::state::cursor::Cursor;
-use crate::state::event::CallOrigin;
+use crate::state::event::{CallOrigin, CallPlace};
 use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 
@@ -58,16 +58,16 @@ impl Plan {
         Matches { plan: self, bits: u16::MAX }.filter(|cursor| is_match(cursor.selector))
     }
 
-    /// Returns the selectors that match `call`, and the call's stack if one was read. A selector must first match the
-    /// communicator's name and the call's arguments. One with an `at=` term, which names source locations, must then
-    /// match the stack too. Reading a stack is slow, so it is read only if something needs it.
-    pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
+    /// Returns the selectors that match `call`, and what was looked up of the call's place. A selector must first match the
+    /// communicator's name and the call's arguments. One with an `at=` or a `layer=` term must then match the place too.
+    /// Reading a stack is slow, so it is read only if something needs it.
+    pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, CallPlace) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
-        // Leave out a selector with an `at=` term once it has had its last profiler range. Reading the stack of each
+        let asks_for_layer = |cursor: &Cursor| !cursor.selector.layers.is_empty();
+        // Leave out a selector with such a term once it has had its last profiler range. Looking up the place of each
         // call for it would otherwise slow the job for good.
-        let candidates = self
-            .for_group(comm)
-            .filter(|it| it.selector.matches(call) && !(asks_where(it) && self.is_exhausted(it, comm.rank)));
+        let is_spent = |it: &Cursor| (asks_where(it) || asks_for_layer(it)) && self.is_exhausted(it, comm.rank);
+        let candidates = self.for_group(comm).filter(|it| it.selector.matches(call) && !is_spent(it));
         let process = comm.rank.process;
         // An exchange (`Op::AllToAllV`) is an all-to-all written as a group of sends and receives. It is recognised
         // only when the group ends, but takes the call site of its first send or receive, which this call may be.
@@ -84,7 +84,7 @@ impl Plan {
         // Get the NCCL call's stack. One that was read earlier, as when the call was captured into a CUDA graph, is
         // reused, and none is read during a graph's replay. Otherwise it is read now, if `is_needed`, or if this is a
         // profiled rank that records every call's source line to find where the training step repeats.
-        let stack = match origin.stack {
+        let stack = match origin.place.stack {
             None if origin.is_replayed => None,
             None if self.reads_sites_for_step() && comm.rank.is_chosen() => process.stacks.current(),
             None if is_needed => process.stacks.current(),
@@ -94,7 +94,17 @@ impl Plan {
             comm.rank.warn(NO_STACK.into());
         }
         let frames = stack.map_or(&[][..], |stack| &stack.frames);
-        (candidates.filter(|cursor| cursor.selector.matches_stack(frames)), stack)
+        let needs_layer = is_needed || candidates.cursors().any(asks_for_layer);
+        let labels = if needs_layer { sites::open_labels() } else { Vec::new() };
+        let layer = match origin.place.layer {
+            None if needs_layer && !origin.is_replayed => process.layer_among(&labels),
+            known => known,
+        };
+        let all_labels = origin.captured_labels.iter().chain(&labels).map(|label| &**label);
+        let is_at_the_place = |Cursor { selector, .. }: &Cursor| {
+            selector.matches_stack(frames) && selector.matches_layer(layer, all_labels.clone())
+        };
+        (candidates.filter(is_at_the_place), CallPlace { stack, layer })
     }
 
     /// Whether `rank` may stop counting matches of one selector, because no later match can matter. `cursor` holds the
@@ -126,7 +136,7 @@ impl Plan {
         if cached >> u16::BITS == plan_stamp {
             return Matches { plan: self, bits: cached as u16 };
         }
-        let matches = self.selectors_where(|selector| selector.matches_comm(comm.index, comm.name.as_deref()));
+        let matches = self.selectors_where(|selector| selector.matches_comm(comm.index, comm.name()));
         comm.group_matches.store(plan_stamp << u16::BITS | u64::from(matches.bits), Relaxed);
         matches
     }

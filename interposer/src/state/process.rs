@@ -11,11 +11,11 @@ use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::request::{Request, RequestKind};
-use rangeshim_protocol::{CommKernels, KernelName, Overrides, Policy};
+use rangeshim_protocol::{CommKernels, KernelName, Layer, Overrides, Policy};
 
 use crate::base::thread::{BatchRanks, MAX_RANKS, Thread};
 use crate::files::store::Store;
-use crate::sites::Stacks;
+use crate::sites::{Label, Layers, Stacks};
 use crate::state::choices::Choices;
 use crate::state::comm;
 use crate::state::graphs::Graphs;
@@ -62,6 +62,7 @@ pub struct Process {
     pub kernel_names: KernelNames,
     pub graphs: Graphs,
     pub stacks: Stacks,
+    pub layers: Layers,
     pub choices: Choices,
     /// Keeps this library's queries of the job's communicators and CUDA streams from overlapping the job's own use of
     /// them. We lock it for writing while we query. The job's threads lock it for reading while they call
@@ -111,6 +112,8 @@ pub struct Registry {
     /// Identifies the user's latest request for measurements, which is the latest policy that asked for any. Neither
     /// clearing the policy nor a call of `rangeshim_arm` changes this.
     pub request: Request,
+    /// The latest request for which `explain` has begun to watch.
+    pub latest_watched: Option<Request>,
     /// A number that distinguishes the selectors in force from earlier ones: the policy's serial number, or the time at
     /// which the job called `rangeshim_arm`.
     pub selection_serial: u64,
@@ -127,6 +130,7 @@ impl Registry {
         let mut registry = Registry {
             policy,
             request: Request::default(),
+            latest_watched: None,
             selection_serial: policy.serial,
             retired: Retired::default(),
             borrowed: Vec::new(),
@@ -173,6 +177,7 @@ impl Process {
             kernel_names: KernelNames::default(),
             graphs: Graphs::default(),
             stacks: Stacks::default(),
+            layers: Layers::default(),
             choices: Choices::default(),
             query_lock: RwLock::default(),
             pause_lock: RwLock::default(),
@@ -195,6 +200,12 @@ impl Process {
 
     pub fn request(&self) -> Request {
         self.registry.lock().request
+    }
+
+    /// Returns the layer of the call that this thread is making, given the `labels` that are open around it. That may take
+    /// as long as reading the thread's stack.
+    pub fn layer_among(&self, labels: &[Label]) -> Option<&'static Layer> {
+        self.layers.of(labels, || None)
     }
 
     /// Returns how much a rank records of each NCCL call under the policy in `registry`. `store` holds that rank's

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::call::{KernelName, Op};
+use crate::call::{Call, KernelName, LayerNames, Op, group_with_purpose};
 use crate::policy::{CommKernels, Selection, Selector, Target};
 use crate::run::journal::{Communicator, Recent, Snapshot};
 use crate::text::spelling::{self, counted};
@@ -97,17 +97,26 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
 /// used:
 ///
 /// 1. Its `group=` term fits no communicator's name: list the names.
-/// 2. It has an `at=` term, and calls that pass its other terms have known call sites: list those sites.
+/// 2. It has a `layer=` or an `at=` term, and calls pass its other terms: list their layers or their sites.
 /// 3. Otherwise list the calls that the rank made, with a hint if the user may have named the wrong all-to-all.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     let has_the_group = |comm: &Communicator| selector.matches_comm(comm.index, comm.name.as_deref());
     if !selector.groups.is_empty() && !journal.comms.is_empty() && !journal.comms.iter().any(has_the_group) {
-        return match journal.comms.iter().filter_map(|comm| comm.name.clone()).collect::<BTreeSet<_>>() {
+        return match journal
+            .comms
+            .iter()
+            .filter_map(|comm| comm.name.as_deref())
+            .map(group_with_purpose)
+            .collect::<BTreeSet<_>>()
+        {
             names if names.is_empty() => {
-                "the job gave NCCL no name for any communicator; select by comm= or nranks=".into()
+                "neither NCCL nor PyTorch has a name for any of its communicators; select by comm= or nranks=".into()
             }
             names => format!("its groups are named {}", some_of(names)),
         };
+    }
+    if let Some(layers) = layers_seen(journal, selector) {
+        return layers;
     }
     // Find the rank's latest calls that pass all the selector's filters except `group=` and `at=`. For `op=alltoallv`
     // every call is kept, since the journal records only the sends and receives that make up such an all-to-all.
@@ -145,6 +154,32 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     calls_seen(journal) + advice
 }
 
+/// If the `layer=` term of `selector` may be why it has matched nothing, says which layers its other terms would match.
+fn layers_seen(journal: &Snapshot, selector: &Selector) -> Option<String> {
+    let has_the_group =
+        |call: &Call| journal.comm(call.comm).is_none_or(|it| selector.matches_comm(it.index, it.name.as_deref()));
+    let passes = |call: &Call| (selector.matches(call) || selector.names(Op::AllToAllV)) && has_the_group(call);
+    if selector.layers.is_empty() || !journal.tallies.iter().any(|tally| passes(&tally.call)) {
+        return None;
+    }
+    // A journal that is kept only in memory logs no calls, and stores only the layers that a selector has asked about.
+    let matching = journal.recent.iter().filter(|recent| passes(&recent.call));
+    let ids = BTreeSet::from_iter(matching.filter_map(|recent| recent.details.layer));
+    let layers = journal.layers.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
+    let layers = Vec::from_iter(layers.map(|(_, layer)| layer));
+    if layers.iter().any(|layer| selector.matches_layer(Some(layer), std::iter::empty())) {
+        return None;
+    }
+    Some(match LayerNames::from_iter(layers).runs() {
+        runs if runs.is_empty() => format!(
+            "the calls that its other terms match have no layer. Layers come from PyTorch's labels and modules, and from \
+             NVTX ranges if {} names a profiler or rangeshim's library",
+            crate::vars::NVTX_INJECTION
+        ),
+        runs => format!("the calls that its other terms match are in the layers {}", some_of(runs)),
+    })
+}
+
 /// Whether the rank's latest calls include an NCCL group of sends and receives that makes an all-to-all.
 fn has_exchanges(journal: &Snapshot) -> bool {
     let mut groups = journal.recent.chunk_by(Recent::is_grouped_with);
@@ -152,7 +187,8 @@ fn has_exchanges(journal: &Snapshot) -> bool {
 }
 
 /// Joins the first few `names` with commas, and says how many more there are.
-fn some_of(names: BTreeSet<String>) -> String {
+fn some_of(names: impl IntoIterator<Item = String>) -> String {
+    let names = Vec::from_iter(names);
     let shown = names.iter().take(2 * SHOWN).cloned().collect::<Vec<_>>().join(", ");
     match names.len().saturating_sub(2 * SHOWN) {
         0 => shown,

@@ -1,10 +1,11 @@
 //! A rank's file of timed launches. A *launch* here is one NCCL call, NCCL group or CUDA graph replay. Each line is a
 //! JSON value, and is appended once the GPU has finished the launch.
 //!
-//! The first line is a [`Header`], which names the rank. A [`LaunchKind`] comes before the first [`Sample`] that has
-//! its number. Under `rangeshim explain` there are also lines with [samples of the host](super::hosts).
+//! The first line is a [`Header`], which names the rank. A [`LaunchKind`] or a [`Layer`] comes before the first
+//! [`Sample`] that has its number. Under `rangeshim explain` there are also lines with [samples of the host](super::hosts).
 
 use std::io::{self, BufRead, BufReader, Read};
+use std::num::NonZeroU32;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::hosts::HostRecord;
 use super::request::Request;
-use crate::call::{Call, Choice, Numbering, OperationKey, Site};
+use crate::call::{Call, Choice, Layer, Numbering, OperationKey, Site};
 
 /// The folder, inside the run directory, of the ranks' files of timed NCCL calls.
 pub const FOLDER: &str = "times";
@@ -114,15 +115,19 @@ pub struct Sample {
     pub size: Option<u64>,
     #[serde(default)]
     pub extra: Option<Box<Extra>>,
+    /// The number of the call's [`Layer`] among those in the file, from 1.
+    #[serde(default)]
+    pub layer: Option<NonZeroU32>,
 }
 
 impl Serialize for Sample {
-    /// Writes the sample as a JSON array. `extra` is left out if there is none, which keeps most lines short.
+    /// Writes the sample as a JSON array. The last fields are left out if they are not set, which keeps lines short.
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Sample { kind, sequence, start, time, size, extra } = self;
-        match extra {
-            None => (kind, sequence, start, time, size).serialize(serializer),
-            Some(extra) => (kind, sequence, start, time, size, extra).serialize(serializer),
+        let Sample { kind, sequence, start, time, size, extra, layer } = self;
+        match (extra, layer) {
+            (None, None) => (kind, sequence, start, time, size).serialize(serializer),
+            (Some(extra), None) => (kind, sequence, start, time, size, extra).serialize(serializer),
+            (_, Some(layer)) => (kind, sequence, start, time, size, extra, layer).serialize(serializer),
         }
     }
 }
@@ -226,10 +231,11 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
 }
 
 /// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. Samples
-/// of the host are added to `host`. A last line that was cut off is left out.
+/// of the host are added to `host`, and the layers that samples name by number to `layers`. A last line that was cut off is left out.
 pub fn read(
     path: &Path,
     host: &mut HostRecord,
+    layers: &mut Vec<Layer>,
     visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample),
 ) -> io::Result<()> {
     // Check that `path` is a plain file, since opening a FIFO would block. `length` fails for anything else.
@@ -250,6 +256,7 @@ pub fn read(
             Some(_) if line.starts_with(b"{\"host_samples\"") => {
                 host.append(serde_json::from_slice::<HostLine>(&line)?.host_samples);
             }
+            Some(_) if line.starts_with(b"{\"layers\"") => layers.push(serde_json::from_slice(&line)?),
             // Any other line with a JSON object describes NCCL calls that were timed, once for all their
             // timings. A line with an array is one such timing.
             Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),

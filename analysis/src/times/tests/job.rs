@@ -97,6 +97,7 @@ impl PlayedJob {
         let (start, time, extra) =
             (during.start, (during.end - during.start) as u64, Extra { launch, transfers, ..Extra::default() });
         timed.samples.push(Sample {
+            layer: None,
             kind: kind as u32,
             sequence,
             start,

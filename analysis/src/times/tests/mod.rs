@@ -80,7 +80,7 @@ fn each_moment_counts_for_one_part_and_communication_for_its_series() {
     let (steps, ranks) = measured(&job);
     assert_eq!((steps.spans.len(), steps.typical.len(), steps.spans[0].step_ns()), (4, 3, 46 * MS as u64));
     assert_eq!([0, 1].map(|rank| milliseconds(&ranks[rank].typical)), [[10, 27, 20, 10, 2, 7], [30, 7, 0, 10, 2, 7]]);
-    assert_eq!([0, 1].map(|at| milliseconds(&ranks[0].series[at])), [[0, 3, 0, 10, 0, 0], [0, 24, 20, 0, 0, 0]]);
+    assert_eq!([0, 1].map(|at| milliseconds(&ranks[0].series[at].parts)), [[0, 3, 0, 10, 0, 0], [0, 24, 20, 0, 0, 0]]);
     let gemm = &ranks[1].kernels.detailed[0];
     assert_eq!([gemm.alone, gemm.beside].map(|runs| runs.unwrap().median_ns as i64), [20 * MS, 10 * MS]);
 }

@@ -227,6 +227,7 @@ impl Server {
                 timed.kinds.push(kind.clone());
             }
             let replay = Sample {
+                layer: None,
                 kind: timed.kinds.iter().position(|known| *known == kind).unwrap() as u32,
                 sequence: calls[0].sequence,
                 start: starts[rank],

@@ -52,10 +52,12 @@ fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Value
     // The process group has a column of its own, so it is left out of the other facts about the call.
     let mut facts = series.facts.clone();
     facts.group = None;
+    let mut facts = calls::facts(&facts, std::iter::empty(), names);
+    facts.extend(steps::exposed_layers(series).map(|few| ("exposed", few)));
     json!({
         "label": calls::label(&series.key, series.sizes),
         "group": steps::group_of(series, most_exposed, names),
-        "facts": calls::facts(&facts, std::iter::empty(), names),
+        "facts": facts,
         "selector": series.selector.to_string(),
         "figures": [
             time(series.parts.exposed_ns),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use rangeshim_analysis::job::{Membership, RankId};
 use rangeshim_analysis::series::{CallFacts, SizeRange};
-use rangeshim_protocol::{Call, Choice, Site};
+use rangeshim_protocol::{Call, Choice, LayerNames, Site, purpose_of_group};
 use serde::Serialize;
 
 use crate::views::words::Names;
@@ -26,11 +26,13 @@ impl From<SizeRange> for SizesJson {
 #[derive(Serialize)]
 pub struct FactsJson<'a> {
     group: Option<&'a str>,
+    group_purpose: Option<&'static str>,
     provider: Option<&'static str>,
     provider_kernel: Option<&'a str>,
     members_are_known: bool,
     world: Option<usize>,
     sites: &'a BTreeSet<Site>,
+    layers: &'a LayerNames,
     algorithm: Option<&'a str>,
     protocol: Option<&'a str>,
     channels: Option<u32>,
@@ -38,17 +40,20 @@ pub struct FactsJson<'a> {
 }
 
 impl FactsJson<'_> {
-    /// The JSON for the `facts` of some NCCL calls by `rank`: their process group, call sites, and NCCL's algorithm and
+    /// The JSON for the `facts` of some NCCL calls by `rank`: their process group, sites, layers, and NCCL's algorithm and
     /// protocol. `call` is one of them, if they are calls at all.
     pub fn of(call: Option<Call>, facts: &CallFacts, rank: RankId, names: Names) -> FactsJson<'_> {
         let usual = facts.usual_choice.as_ref();
+        let group = facts.group.as_deref().and_then(|group| group.name.as_deref());
         FactsJson {
-            group: facts.group.as_deref().and_then(|group| group.name.as_deref()),
+            group,
+            group_purpose: group.and_then(purpose_of_group),
             provider: call.map(|call| call.provider().name()),
             provider_kernel: facts.group.as_deref().and_then(|group| group.kernel.as_deref()),
             members_are_known: facts.group.as_ref().is_none_or(|group| group.membership == Membership::Known),
             world: names.world(rank),
             sites: &facts.sites,
+            layers: &facts.layers,
             algorithm: usual.map(|choice| choice.algorithm.as_str()),
             protocol: usual.map(|choice| choice.protocol.as_str()),
             channels: usual.map(|choice| choice.channels),

@@ -1,6 +1,7 @@
 //! The part of a report's JSON that says where a training step's time goes.
 
 use rangeshim_analysis::times::{Overlap, RankParts, StepSeries, TimesResult, Timing};
+use rangeshim_protocol::LayerNames;
 use serde::Serialize;
 
 use super::calls::{FactsJson, SizesJson};
@@ -44,6 +45,7 @@ struct SeriesJson<'a> {
     facts: FactsJson<'a>,
     per_step: u64,
     exposed_ns: u64,
+    exposed_by_layer: Vec<LayerTimeJson>,
     exposed_wait_ns: u64,
     hidden_ns: u64,
     transfer_ns: Option<u64>,
@@ -52,6 +54,12 @@ struct SeriesJson<'a> {
     flags: Vec<&'static str>,
     selector: String,
     rank: u32,
+}
+
+#[derive(Serialize)]
+struct LayerTimeJson {
+    layers: LayerNames,
+    exposed_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -102,6 +110,7 @@ fn rank_parts(RankParts { rank, parts, .. }: &RankParts, names: Names) -> RankPa
 /// The JSON of one NCCL call that recurs in each training step. `most_exposed` is its timing in the process group where
 /// it has the most time that compute does not hide.
 fn series<'a>(series: &'a StepSeries, most_exposed: &Timing, names: Names) -> SeriesJson<'a> {
+    let of_layer = |(layer, exposed_ns)| LayerTimeJson { layers: LayerNames::from_iter([layer]), exposed_ns };
     SeriesJson {
         label: calls::label(&series.key, series.sizes),
         op: calls::op_name(&series.key),
@@ -111,6 +120,7 @@ fn series<'a>(series: &'a StepSeries, most_exposed: &Timing, names: Names) -> Se
         facts: FactsJson::of(Some(series.key.call), &series.facts, series.rank, names),
         per_step: series.per_step,
         exposed_ns: series.parts.exposed_ns,
+        exposed_by_layer: series.exposed_by_layer.largest_first().into_iter().map(of_layer).collect(),
         exposed_wait_ns: series.parts.exposed_wait_ns,
         hidden_ns: series.parts.hidden_ns,
         transfer_ns: most_exposed.transfer_ns,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use rangeshim_analysis::series::listing::{ListedSeries, ListedStep, Listing};
+use rangeshim_protocol::Site;
 use rangeshim_protocol::spelling::counted;
 
 use crate::base::output::{self, cell};
@@ -64,9 +65,13 @@ fn step_line(step: &ListedStep, names: Names) -> String {
 /// over the column that tells how often each call was made.
 fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Names) -> String {
     let mut table = output::table();
-    table.set_header(["op", "size", "dtype", count_heading, "share", "ranks", "group", "protocol", "site", "selector"]);
+    // A job that has no labels and no modules gets no column for layers.
+    let has_layers = series.iter().any(|series| !series.facts.layers.is_empty());
+    let first_headings = ["op", "size", "dtype", count_heading, "share", "ranks", "group", "protocol"];
+    table.set_header(first_headings.into_iter().chain(has_layers.then_some("layers")).chain(["site", "selector"]));
+    let all_sites = Vec::from_iter(series.iter().flat_map(|series| &series.facts.sites));
     table.add_rows(series.iter().take(most).map(|series| {
-        [
+        let mut cells = vec![
             series.call.op.name().into(),
             cell(numbers::sizes(series.sizes)),
             cell(series.call.dtype.map(|dtype| dtype.name())),
@@ -76,9 +81,10 @@ fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Name
             names.list(series.ranks.iter().copied()),
             group_cell(series, names),
             cell(calls::protocols(&series.facts)),
-            sites_cell(series),
-            series.selector.to_string(),
-        ]
+        ];
+        cells.extend(has_layers.then(|| cell(calls::layers(&series.facts.layers))));
+        cells.extend([sites_cell(series, &all_sites), series.selector.to_string()]);
+        cells
     }));
     match series.len().saturating_sub(most) {
         0 => table.trim_fmt(),
@@ -97,12 +103,14 @@ fn group_cell(series: &ListedSeries, names: Names) -> String {
     names.group_with_world(group) + if has_other_groups { ", and others" } else { "" }
 }
 
-/// The first few places in the source code from which this call is made, and how many more there are.
-fn sites_cell(series: &ListedSeries) -> String {
-    let sites: BTreeSet<_> = series.facts.sites.iter().map(|site| site.short_text()).collect();
-    let shown = Vec::from_iter(sites.iter().take(SITES_SHOWN).cloned()).join(", ");
-    match sites.len().saturating_sub(SITES_SHOWN) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
+/// The first few places in the source code from which this call is made, and how many more there are. The framework's own
+/// line is added to a line of the user's that does not tell the table's sites, `all_sites`, apart.
+fn sites_cell(series: &ListedSeries, all_sites: &[&Site]) -> String {
+    let text = |site: &Site| {
+        let shares_its_line =
+            |other: &&Site| (&other.file, other.line) == (&site.file, site.line) && other.inside != site.inside;
+        if all_sites.iter().any(shares_its_line) { site.text_with_inside() } else { site.short_text() }
+    };
+    let texts = BTreeSet::from_iter(series.facts.sites.iter().map(text));
+    calls::first_few(&Vec::from_iter(texts), SITES_SHOWN)
 }

@@ -90,11 +90,20 @@ fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Vec<S
     if let Some(protocols) = calls::protocols(&series.facts) {
         text += &format!(", {protocols}");
     }
+    if let Some(layers) = calls::layers(&series.facts.layers) {
+        text += &format!("\n  {layers}");
+        text.extend(steps::exposed_layers(series).map(|few| format!("; {few}")));
+    }
     // Only one of the places in the source that make the call is shown. The user's own code is preferred to a
     // library's: an installed Python package, or native code, which has no line number.
     let is_of_a_library = |site: &&Site| site.file.contains("-packages/") || site.line.is_none();
     if let Some(site) = series.facts.sites.iter().min_by_key(is_of_a_library) {
-        text += &format!("\n  {}", shortened(&site.to_string()));
+        // The framework's line says more than the function next to NCCL does, and there is no room for both.
+        let place = match &site.inside {
+            Some(inside) => format!("{}, inside {}", shortened(&site.short_text()), shortened(&inside.short_text())),
+            None => shortened(&site.to_string()),
+        };
+        text += &format!("\n  {place}");
     }
     if series.facts.sites.len() > 1 {
         text += &format!(", and {} more", series.facts.sites.len() - 1);

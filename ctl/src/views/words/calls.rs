@@ -1,12 +1,12 @@
-//! Words for a *series*, which is an NCCL call that the job makes repeatedly: its label, its call sites, and the
-//! algorithm and protocol that NCCL chose for it.
+//! Words for a *series*, which is an NCCL call that the job makes repeatedly: its label, its sites, its layers,
+//! and the algorithm and protocol that NCCL chose for it.
 
 use std::collections::BTreeSet;
 
 use rangeshim_analysis::series::listing::ListedStep;
 use rangeshim_analysis::series::{CallFacts, LaunchShape, SeriesKey, SizeRange};
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Call, Choice, KernelName, Site};
+use rangeshim_protocol::{Call, Choice, KernelName, LayerNames, Site};
 
 use super::names::{Names, numbers_of};
 use super::numbers;
@@ -16,6 +16,8 @@ use super::numbers;
 pub const NAME_DOES_NOT_TELL: &str = "not known, and the kernel's name does not tell";
 
 const SITES_SHOWN: usize = 4;
+/// A list of layers is cut short after this many runs of equal layers.
+const LAYER_RUNS_SHOWN: usize = 4;
 
 /// The label of a recurring NCCL call with these `sizes`, as `allreduce 4KiB float32 comm=0`.
 pub fn label(key: &SeriesKey, sizes: SizeRange) -> String {
@@ -102,14 +104,30 @@ fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Ite
     }
 }
 
+/// The names of some `layers`, as `layers.0-31, output`, or `None` if none is known. A long list is cut short.
+pub fn layers(layers: &LayerNames) -> Option<String> {
+    let runs = Vec::from_iter(layers.runs().iter().map(|run| numbers::shortened(run)));
+    (!runs.is_empty()).then(|| first_few(&runs, LAYER_RUNS_SHOWN))
+}
+
+/// The first `most` of `texts`, and how many more there are.
+pub fn first_few(texts: &[String], most: usize) -> String {
+    let shown = texts[..texts.len().min(most)].join(", ");
+    match texts.len().saturating_sub(most) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
 /// A heading, such as `site`, and a text that tells one thing about some NCCL calls.
 pub type Fact = (&'static str, String);
 
-/// Lines of text, each with a heading, that give the protocol, the process group and the call sites of some NCCL calls.
+/// Lines of text, each with a heading, that give the protocol, the process group, the layers and the sites of some NCCL calls.
 /// `kernels` are the kernels that those calls have launched.
 pub fn facts<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a KernelName>, names: Names) -> Vec<Fact> {
     let mut all = Vec::from_iter(protocols_with_channels(facts, kernels).map(|text| ("protocol", text)));
     all.extend(facts.group.as_ref().map(|group| ("group", names.group_with_world(group))));
+    all.extend(layers(&facts.layers).map(|text| ("layers", text)));
     let sites: BTreeSet<_> = facts.sites.iter().map(Site::to_string).collect();
     all.extend(sites.iter().take(SITES_SHOWN).map(|site| ("site", site.clone())));
     if sites.len() > SITES_SHOWN {

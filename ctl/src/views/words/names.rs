@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rangeshim_analysis::job::{Group, Job, Membership, RankId};
 use rangeshim_protocol::Ranks;
+use rangeshim_protocol::group_with_purpose;
 
 /// A list of ranks in a sentence is cut short after this many characters.
 const LONGEST_LIST: usize = 60;
@@ -115,7 +116,7 @@ impl Names {
         }
     }
 
-    /// Names a process group by its name, if it has one, and a short description of its ranks, as `tp: ranks 0-7`.
+    /// Names a process group by its purpose and its name, if it has one, and by its ranks, as `tp (mesh_tp): ranks 0-7`.
     pub fn group(self, group: &Group) -> String {
         // If we have not seen every member of the process group, only its size is given. Members of several worlds
         // (separately numbered sets of ranks) are listed world by world. Members of one world get a short form, such as
@@ -132,7 +133,7 @@ impl Names {
             Membership::Assumed => format!("presumably {members}"),
             Membership::Unknown => "unknown ranks".into(),
         };
-        match group.name.as_ref().or(group.kernel.as_ref()) {
+        match group.name.as_deref().map(group_with_purpose).or(group.kernel.clone()) {
             Some(name) => format!("{}: {members}", name.escape_debug()),
             None => members,
         }

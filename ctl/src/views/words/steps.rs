@@ -4,6 +4,7 @@ use rangeshim_analysis::job::{Job, RankId};
 use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, RankParts, StepSeries, Straggler, TimesResult, Timing};
 
 use super::names::Names;
+use super::numbers::share;
 use super::{calls, causes};
 use crate::base::output::{significant, time};
 
@@ -53,6 +54,12 @@ pub fn group_of(series: &StepSeries, most_exposed: &Timing, names: Names) -> Str
         None => format!("ranks {}", timed_ranks(most_exposed, names)),
     };
     if series.group_count > 1 { format!("{group} (1 of {} groups)", series.group_count) } else { group }
+}
+
+/// Says which few layers hold the exposed time of `series`, if a few do.
+pub fn exposed_layers(series: &StepSeries) -> Option<String> {
+    let few = series.exposed_by_layer.in_few_layers()?;
+    Some(format!("{} of the exposed time is in {}", share(few.share), calls::layers(&few.layers)?))
 }
 
 /// Three table cells for a compute kernel: its time alone, its time while an NCCL kernel runs too, and what the

@@ -172,9 +172,14 @@ impl Speaker<'_> {
     }
 }
 
-/// Where in the source code the call was made, as ` at train.py:42`, or nothing if that is not known.
+/// Where in the model and in the source code the call was made, as ` in layers.3 at train.py:42`, as far as that is known.
 fn at_site(made: &CallMade) -> String {
-    made.site.as_ref().map(|site| format!(" at {}", site.short_text())).unwrap_or_default()
+    let layer = made.layer.as_ref().map(|layer| format!(" in {layer}")).unwrap_or_default();
+    match (&made.site, &made.site_of_first) {
+        (Some(site), _) => format!("{layer} at {}", site.text_with_inside()),
+        (None, Some(first)) => format!("{layer} (the first such call was at {})", first.text_with_inside()),
+        (None, None) => layer,
+    }
 }
 
 #[cfg(test)]

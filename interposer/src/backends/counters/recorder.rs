@@ -153,7 +153,7 @@ impl PassRecorder {
         // several communicators has no single set of ranks to wait for, and a whole graph no single moment.
         let is_whole_graph = flags.has(Flags::GRAPH);
         let meeting = if batch.has_several_comms || is_whole_graph { None } else { batch.meeting };
-        let Event::Call { call, sequence, stack, .. } = event else {
+        let Event::Call { call, sequence, place, .. } = event else {
             return PassCandidate {
                 work: MatchedWork { lead: event, batch: CallSums::default(), is_whole_graph },
                 sums_before: *sums,
@@ -169,7 +169,7 @@ impl PassRecorder {
             call,
             sequence: exchange_sequence.unwrap_or(sequence),
             first_use: false,
-            stack,
+            place,
         });
         let work = MatchedWork { lead, batch: sums.since(batch.sums_before), is_whole_graph };
         PassCandidate { work, sums_before: batch.sums_before, meeting }

@@ -197,7 +197,12 @@ pub mod tests {
         let mut batch = CallSums::default();
         sizes.iter().for_each(|size| batch.add_call(&call(Op::AllReduce, *size)));
         MatchedWork {
-            lead: Event::Call { call: call(Op::AllReduce, sizes[0]), sequence: 0, first_use: false, stack: None },
+            lead: Event::Call {
+                call: call(Op::AllReduce, sizes[0]),
+                sequence: 0,
+                first_use: false,
+                place: Default::default(),
+            },
             batch,
             is_whole_graph: false,
         }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, TransferEnds};
-use rangeshim_protocol::{Call, Choice, Exchange, Numbering, Site};
+use rangeshim_protocol::{Call, Choice, Exchange, Layer, Numbering, Site};
 
 use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
@@ -37,6 +37,7 @@ pub struct BatchCalls {
     pub is_uneven: bool,
     /// The line of the job's source code that made `call`.
     pub site: Option<&'static Site>,
+    pub layer: Option<&'static Layer>,
     pub choice: Option<&'static Choice>,
     /// The sender, receiver and sequence number of each call, if the calls are a few sends and receives on one
     /// communicator. Otherwise all are `None`.
@@ -65,6 +66,7 @@ impl BatchCalls {
             may_stay_posted: !call.op.is_collective(),
             is_uneven: false,
             site: None,
+            layer: None,
             choice: None,
             transfers,
         }
@@ -95,6 +97,7 @@ impl BatchCalls {
             is_mixed: self.is_mixed || (self.call.op, self.comm_id) != (next.call.op, next.comm_id),
             may_stay_posted: self.may_stay_posted || next.may_stay_posted,
             site: named.site.or(self.site),
+            layer: named.layer.or(self.layer),
             ..named
         }
     }

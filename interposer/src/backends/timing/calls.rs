@@ -8,7 +8,7 @@ use super::{READ_EVERY, Timing, copy_engines};
 use crate::base::switches::{self, WatchReason};
 use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{DeviceStream, Driver};
-use crate::sites::Stack;
+use crate::sites::{self, Stack};
 use crate::state::backend::{BatchStage, CallObserver, SeenCall};
 use crate::state::event::Counted;
 use crate::state::rank::Rank;
@@ -19,8 +19,8 @@ use crate::sync::nonblocking;
 /// replayed by a CUDA graph. Reading a stack costs more than timing a call, so even such calls are only sampled. The
 /// exceptions are the rank's first call of its kind (`first_use`), and the calls that `explain` traces.
 fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
-    if seen.origin.stack.is_some() {
-        return seen.origin.stack;
+    if seen.origin.place.stack.is_some() {
+        return seen.origin.place.stack;
     }
     let rank = seen.comm.rank;
     // A send or a receive may begin an NCCL group that forms an all-to-all (an "exchange"). Whether a selector picks
@@ -48,7 +48,14 @@ impl CallObserver for Timing {
         let is_chosen = counted.is_to_be_timed && !is_resting;
         let stack = if is_resting { None } else { stack_for_site(thread, seen) };
         let member = comm.known_shape().map(|shape| shape.rank);
+        // A call whose stack has just been read can afford to have its module looked up too.
+        let layer = match stack {
+            Some(_) if origin.place.stack.is_none() => rank.process.layer_among(&sites::open_labels()),
+            _ if is_resting || !(is_chosen || plan.follows_exchanges) => origin.place.layer,
+            _ => seen.layer_by_labels(),
+        };
         let calls = BatchCalls {
+            layer,
             site: stack.map(|stack| &stack.site),
             ..BatchCalls::one(call, comm.id, member, sequence, is_chosen)
         };

@@ -1,7 +1,9 @@
 //! Formats a file of measured times. Each timed launch of NCCL calls becomes one line, a "sample".
 
 use std::collections::HashMap;
+use std::num::NonZeroU32;
 
+use rangeshim_protocol::Layer;
 use rangeshim_protocol::hosts::HostWriter;
 use rangeshim_protocol::request::{Request, RequestKind};
 use rangeshim_protocol::times::{self, Extra, HostLine, LaunchKind, Sample, WindowLaunch};
@@ -25,6 +27,8 @@ pub struct RequestLines {
     /// Each kind of launch that a line of the file already describes, and the number by which later lines refer to it.
     kinds: HashMap<LaunchKind, u32>,
     kinds_described: u32,
+    /// Each layer that a line of the file already names, and its number.
+    layers: HashMap<&'static Layer, NonZeroU32>,
     /// The [number](Extra::graph) of each executable CUDA graph that has been replayed, by its handle.
     graphs: HashMap<usize, u32>,
     host: HostWriter,
@@ -48,6 +52,7 @@ impl RequestLines {
             unwritten: Vec::new(),
             kinds: HashMap::new(),
             kinds_described: 0,
+            layers: HashMap::new(),
             graphs: HashMap::new(),
             host: HostWriter::default(),
             least_lead: None,
@@ -130,7 +135,18 @@ impl RequestLines {
         // What many launches have in common, such as the op and the kernel, is written to the file once as a "kind".
         // Each launch's record names its kind by number.
         let kind = self.number_of(kind_of(calls, launched));
-        Sample { kind, sequence: calls.sequence, size: calls.size, extra, ..Sample::default() }
+        let layer = calls.layer.map(|layer| self.number_of_layer(layer));
+        Sample { kind, sequence: calls.sequence, size: calls.size, extra, layer, ..Sample::default() }
+    }
+
+    /// Returns the number by which the file's measured times refer to `layer`. For a new layer, a line that names it is
+    /// written first.
+    fn number_of_layer(&mut self, layer: &'static Layer) -> NonZeroU32 {
+        let next = NonZeroU32::MIN.saturating_add(self.layers.len() as u32);
+        *self.layers.entry(layer).or_insert_with(|| {
+            times::append(layer, &mut self.unwritten);
+            next
+        })
     }
 
     /// Returns the number by which the file's measured times refer to this `kind` of launch. For a new kind, a line

@@ -26,7 +26,7 @@ struct World {
 fn call_of(plan: &'static Plan, selector: usize, thread: ThreadId) -> Option<Match> {
     let call = Call { op: Op::AllReduce, size: Some(4), dtype: None, comm: 0, nranks: 2, peer: None };
     let cursor = &plan.cursors[selector];
-    let event = Event::Call { call, sequence: 0, first_use: false, stack: None };
+    let event = Event::Call { call, sequence: 0, first_use: false, place: Default::default() };
     let stream = DeviceStream { stream: Stream(0), device: 0 };
     Some(Match { plan, cursor, occurrence: cursor.count()?, event, stream, thread })
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal::{CommSlot, Identity, Journal, RangeState, TextId};
 use rangeshim_protocol::note::Note;
 use rangeshim_protocol::request::Request;
-use rangeshim_protocol::{Call, KernelName, Mode, Policy};
+use rangeshim_protocol::{Call, KernelName, Layer, Mode, Policy};
 
 use crate::base::thread::{Thread, ThreadId};
 use crate::cuda::driver::Stream;
@@ -78,7 +78,7 @@ pub struct Rank {
     /// The sends and receives in the NCCL groups that the rank's threads have open. They are kept only if the policy
     /// needs to recognise all-to-alls among them.
     pub transfers: Mutex<Vec<GroupedTransfer>>,
-    /// The id under which the rank's journal stores each call site and each of NCCL's choices of algorithm, keyed by
+    /// The id under which the rank's journal stores each call site, each layer and each of NCCL's choices of algorithm, keyed by
     /// the address of our permanent copy of that value.
     texts: Mutex<HashMap<usize, Option<TextId>>>,
     pub backends: Backends,
@@ -347,6 +347,11 @@ impl Rank {
     /// returns its id there. Returns `None` if the journal has no room.
     pub fn text_id(&self, text: &'static impl serde::Serialize) -> Option<TextId> {
         *self.texts.lock().entry(std::ptr::from_ref(text) as usize).or_insert_with(|| self.journal().add_text(text))
+    }
+
+    /// Stores `layer` in the rank's journal as [`Rank::text_id`] stores other texts.
+    pub fn layer_id(&self, layer: &'static Layer) -> Option<TextId> {
+        *self.texts.lock().entry(std::ptr::from_ref(layer) as usize).or_insert_with(|| self.journal().add_layer(layer))
     }
 
     /// Whether the rank has a live communicator, or has so far communicated only through kernels that are not NCCL's.

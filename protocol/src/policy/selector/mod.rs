@@ -9,7 +9,7 @@ use std::fmt;
 
 use wildmatch::WildMatch;
 
-use crate::call::{Call, Dtype, Frame, KernelName, Op, Provider};
+use crate::call::{Call, Dtype, Frame, KernelName, Layer, LayerGlob, Op, Provider, spellings_of_group};
 use crate::text::size;
 
 /// The kind of thing that a selector matches: NCCL calls, kernel launches, or the job's own profiler starts.
@@ -41,10 +41,12 @@ pub struct Selector {
     nranks: Option<u32>,
     peer: Option<u32>,
     comm: Option<u32>,
-    /// The globs of `group=`. If there are any, one of them must match the communicator's name.
+    /// The globs of `group=`. If there are any, one of them must match the communicator's name or purpose.
     pub groups: Vec<String>,
     /// The globs of `at=`. If there are any, one of them must match a frame of the call's stack.
     pub places: Vec<String>,
+    /// The globs of `layer=`. If there are any, one of them must match the call's layer, or a label that is open.
+    pub layers: Vec<LayerGlob>,
     /// How many matching calls or kernels to pass over before the first profiler range.
     pub skip: u64,
     /// How many profiler ranges the selector is to make, or `None` for `count=all`.
@@ -76,6 +78,7 @@ impl Selector {
         comm: None,
         groups: Vec::new(),
         places: Vec::new(),
+        layers: Vec::new(),
         skip: 0,
         count: Some(1),
         every: 1,
@@ -148,7 +151,7 @@ impl Selector {
         self.size.unwrap_or((0, u64::MAX))
     }
 
-    /// Whether `call` passes all the selector's filters but `group=` and `at=`, which are tested separately.
+    /// Whether `call` passes all the selector's filters but `group=`, `at=` and `layer=`, which are tested separately.
     #[inline(always)]
     pub fn matches(&self, call: &Call) -> bool {
         matches!(self.target, Target::Calls)
@@ -171,11 +174,22 @@ impl Selector {
             globs.is_empty() || globs.iter().any(fits)
         };
         let base = kernel.and_then(|kernel| kernel.rsplit("::").next());
-        passes(&self.groups, group) && [kernel, base].into_iter().any(|name| passes(&self.provider_kernels, name))
+        let mut spellings = group.into_iter().flat_map(spellings_of_group);
+        let has_the_group = self.groups.is_empty() || spellings.any(|name| passes(&self.groups, Some(name)));
+        has_the_group && [kernel, base].into_iter().any(|name| passes(&self.provider_kernels, name))
     }
 
     pub fn matches_stack(&self, frames: &[Frame]) -> bool {
         self.places.is_empty() || self.places.iter().any(|glob| frames.iter().any(|frame| frame.matches(glob)))
+    }
+
+    /// Whether a call of `layer`, with these `labels` open around it, passes the selector's `layer=` term.
+    pub fn matches_layer<'a>(&self, layer: Option<&Layer>, labels: impl Iterator<Item = &'a str> + Clone) -> bool {
+        let fits = |glob: &LayerGlob| {
+            layer.is_some_and(|layer| glob.matches_layer(layer))
+                || labels.clone().any(|label| glob.matches_label(label))
+        };
+        self.layers.is_empty() || self.layers.iter().any(fits)
     }
 
     pub fn matches_kernel(&self, name: &KernelName) -> bool {
@@ -227,7 +241,10 @@ impl fmt::Display for Selector {
         for (key, value) in [("nranks", self.nranks), ("peer", self.peer), ("comm", self.comm)] {
             terms.extend(value.map(|value| format!("{key}={value}")));
         }
-        for (key, globs) in [("kernel", &self.provider_kernels), ("group", &self.groups), ("at", &self.places)] {
+        let layers = Vec::from_iter(self.layers.iter().map(LayerGlob::to_string));
+        for (key, globs) in
+            [("kernel", &self.provider_kernels), ("group", &self.groups), ("layer", &layers), ("at", &self.places)]
+        {
             if !globs.is_empty() {
                 terms.push(format!("{key}={}", globs.join("+")));
             }

@@ -5,25 +5,25 @@ use std::str::FromStr;
 use wildmatch::WildMatch;
 
 use super::{Selection, Selector, Target};
-use crate::call::{Dtype, Op, Provider};
+use crate::call::{Dtype, LayerGlob, Op, Provider};
 use crate::text::size;
 use crate::text::spelling::{self, InputError};
 
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "op", "size", "dtype", "nranks", "peer", "comm", "group", "at", "kernel", "except", "skip", "count", "every",
-    "span", "provider",
+    "span", "provider", "layer",
 ];
 
 /// Keys from two of these sets cannot be in one selector, because they match different things: NCCL calls, kernels, or
 /// the job's own calls to start the profiler. Beside `provider`, `kernel` is a filter on calls.
 const KINDS: [&[&str]; 3] = [
-    &["provider", "op", "size", "dtype", "nranks", "peer", "comm", "group", "at"],
+    &["provider", "op", "size", "dtype", "nranks", "peer", "comm", "group", "at", "layer"],
     &["kernel", "except", "compute"],
     &["app"],
 ];
 
 /// The selector keys whose values are globs, as in `kernel=gemm*`.
-const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
+const GLOBS: [&str; 5] = ["kernel", "except", "group", "at", "layer"];
 
 impl FromStr for Selection {
     type Err = InputError;
@@ -106,7 +106,7 @@ impl Draft {
         }
         if self.given.contains(&key) {
             return Err(match key {
-                "op" | "dtype" | "kernel" | "except" | "group" | "at" | "provider" => {
+                "op" | "dtype" | "kernel" | "except" | "group" | "at" | "layer" | "provider" => {
                     format!("`{key}` is given twice; join alternatives with `+`, as in op=send+recv")
                 }
                 _ => format!("`{key}` is given twice; separate selectors with `;`"),
@@ -139,6 +139,7 @@ impl Draft {
             // `group=` takes globs for a communicator's name. If one is invalid, the error shows `*tp*` as an example.
             "group" => selector.groups = globs(value, "*tp*")?,
             "at" => selector.places = globs(value, "train.py:42")?,
+            "layer" => selector.layers = globs(value, "layers.12")?.into_iter().map(LayerGlob::new).collect(),
             "nranks" => selector.nranks = Some(positive(value)?),
             "peer" => selector.peer = Some(spelling::whole(value)?),
             "comm" => selector.comm = Some(spelling::whole(value)?),
@@ -287,6 +288,7 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let key = match spelling::squash(written).as_str() {
         // A collective's root and the peer of a send or receive are stored in the same field.
         "root" => "peer",
+        "layers" | "module" | "label" => "layer",
         "wholegraph" => return Err("write `whole_graph` alone, with no value".into()),
         "rank" | "ranks" => {
             return Err("ranks are chosen with --ranks or RANGESHIM_RANKS; `nranks` is a communicator's size".into());

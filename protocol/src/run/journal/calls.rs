@@ -53,6 +53,13 @@ impl Journal {
         }
     }
 
+    /// Records the name of a communicator that had none when it was made.
+    pub fn set_comm_name(&self, CommSlot(slot): CommSlot, name: &str) {
+        if let Some(record) = self.comms.get(slot) {
+            record.name.set(name);
+        }
+    }
+
     /// Records that a communicator has ended, which lets a later one reuse its slot in the journal's table.
     pub fn end_comm(&self, CommSlot(slot): CommSlot) {
         if let Some(record) = self.comms.get(slot) {
@@ -83,6 +90,14 @@ impl Journal {
         find_or_add(&self.tallies, call)
     }
 
+    /// Records the `site` where the rank has made its first call equal to `call`. Only one thread may do so, once.
+    pub fn set_first_site(&self, call: &Call, site: TextId) {
+        let hash = layout::hash(call);
+        if let Some(record) = self.tallies.iter().find(|record| record.hash.load(Relaxed) == hash) {
+            record.set_first_site(site);
+        }
+    }
+
     /// Puts an NCCL call into the ring buffer of latest calls, and makes it its communicator's latest call. Returns the
     /// call's number among all the rank's calls, from 1.
     ///
@@ -99,7 +114,7 @@ impl Journal {
             // `words` are the NCCL call's packed arguments. Spare bits of the first also get the call's reduction
             // operator, and whether a CUDA graph replayed the call.
             record.call.set([words[0] | layout::pack_manner(details), words[1], words[2]]);
-            record.sequence.store(sequence, Relaxed);
+            record.sequence.store(layout::pack_layer(sequence, details.layer), Relaxed);
             record.time.store(details.time, Relaxed);
             record.stream.store(details.stream, Relaxed);
             // One word packs three 16-bit ids: of the call's NCCL group, of its communicator, and of the place in the

@@ -2,8 +2,8 @@
 
 use crate::call::Reduction;
 
-/// The id of a text that a rank's journal stores: a call site in the job's code, or the algorithm that NCCL chose for a
-/// call. It is valid only within that journal.
+/// The id of a text that a rank's journal stores: a call's site in the job's code, its layer, or the algorithm that
+/// NCCL chose for it. It is valid only within that journal.
 pub type TextId = std::num::NonZeroU16;
 
 /// The circumstances of one NCCL call, such as its time, its CUDA stream and its NCCL group.
@@ -22,4 +22,5 @@ pub struct Details {
     /// when this one was made. So a communicator that the job makes anew for each step gets the same number each time.
     pub lane: u16,
     pub site: Option<TextId>,
+    pub layer: Option<TextId>,
 }

@@ -188,7 +188,8 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
     };
     // Each of these records counts how often the rank made one distinct NCCL call. A count of 0 marks an empty slot.
     let used = file.tallies.iter().filter(|record| record.calls != 0);
-    let mut tallies: Vec<_> = used.filter_map(|it| Some(Tally { call: call(it.call)?, calls: it.calls })).collect();
+    let mut tallies: Vec<_> =
+        used.filter_map(|it| Some(Tally { call: call(it.call)?, calls: it.calls, first_site: None })).collect();
     // Put the NCCL calls that moved the most bytes, over all their occurrences, first.
     tallies.sort_by_key(|tally| (Reverse(tally.call.size.unwrap_or(0).saturating_mul(tally.calls)), tally.call));
     let names = file.names[..file.names.len().min(header.name_bytes as usize)].split(|byte| *byte == 0);

@@ -1,7 +1,7 @@
 //! Format 3 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
 //!
-//! Format 2 has the same layout, with zeros in [`RequestRecord`] and in `has_lost_a_peer`, and with more text in place
-//! of the byte that holds each warning's kind.
+//! Format 2 has the same layout, with zeros in [`RequestRecord`], in `has_lost_a_peer` and in the ids of layers and of
+//! first sites, and with more text in place of the byte that holds each warning's kind.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
@@ -60,7 +60,7 @@ records! {
         pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
         /// Kernel names, each ended by a zero byte.
         pub(super) names: [AtomicU8; NAME_BYTES],
-        /// Call sites and NCCL's choices of algorithm, as JSON, each after a zero byte. A [`TextId`] is an offset into
+        /// Call sites, layers and NCCL's choices of algorithm, as JSON, each after a zero byte. A [`TextId`] is an offset into
         /// this array.
         pub(super) texts: [AtomicU8; TEXT_BYTES],
         /// A ring buffer of the latest NCCL calls. Each lies at its number modulo the length, which is a power of two.
@@ -184,6 +184,8 @@ records! {
 
     pub(super) struct TallyRecord {
         pub hash: AtomicU64,
+        /// The call's arguments. The third and fourth bytes of their first word also hold the [`TextId`] of the site
+        /// where such a call was first made.
         pub call: CallRecord,
         pub calls: AtomicU64,
     }
@@ -194,6 +196,7 @@ records! {
         /// The call's arguments. The third byte of their first word also holds the reduction operator, and the fourth
         /// whether a CUDA graph replayed the call.
         pub(super) call: CallRecord,
+        /// The call's sequence number, with the [`TextId`] of its layer in the highest 16 bits.
         pub(super) sequence: AtomicU64,
         pub(super) time: AtomicU64,
         pub(super) stream: AtomicU64,
@@ -216,6 +219,7 @@ records! {
         pub occurrence: AtomicU64,
         pub calls: AtomicU64,
         pub launches: AtomicU64,
+        /// The [`TextId`] of the call's site, with that of its layer in the highest 16 bits.
         pub site: AtomicU64,
         pub choice: AtomicU64,
         /// The kernels launched in the profiler range. Each word has the offset of a kernel's name in its high half,
@@ -267,6 +271,29 @@ pub(super) fn pack(call: &Call) -> [u64; 3] {
 }
 
 pub(super) const CHOICE_SHIFT: u32 = 48;
+const LAYER_SHIFT: u32 = 48;
+const FIRST_SITE_SHIFT: u32 = 16;
+
+/// Puts the id of a `layer` into the highest 16 bits of `word`, which must not need them.
+#[inline(always)]
+pub(super) fn pack_layer(word: u64, layer: Option<TextId>) -> u64 {
+    word | u64::from(layer.map_or(0, TextId::get)) << LAYER_SHIFT
+}
+
+/// Undoes [`pack_layer`].
+pub(super) fn unpack_layer(word: u64) -> (u64, Option<TextId>) {
+    (word & ((1 << LAYER_SHIFT) - 1), TextId::new((word >> LAYER_SHIFT) as u16))
+}
+
+impl TallyRecord {
+    pub fn set_first_site(&self, site: TextId) {
+        self.call.0[0].fetch_or(u64::from(site.get()) << FIRST_SITE_SHIFT, Relaxed);
+    }
+
+    pub fn first_site(&self) -> Option<TextId> {
+        TextId::new((self.call.0[0].load(Relaxed) >> FIRST_SITE_SHIFT) as u16)
+    }
+}
 
 /// Packs a call's reduction operator, and whether a CUDA graph replayed it, into the bytes that [`pack`] leaves free in
 /// its first word.
@@ -297,6 +324,7 @@ impl RingRecord {
             group: links as u16,
             lane: (links >> 16) as u16,
             site: TextId::new((links >> 32) as u16),
+            layer: unpack_layer(self.sequence.load(Relaxed)).1,
         }
     }
 }

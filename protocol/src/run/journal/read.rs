@@ -26,7 +26,7 @@ fn read_call(record: &RingRecord) -> Option<Recent> {
     Some(Recent {
         number,
         call: record.call.get()?,
-        sequence: get(&record.sequence),
+        sequence: layout::unpack_layer(get(&record.sequence)).0,
         details: record.details(),
         choice,
     })
@@ -88,8 +88,11 @@ fn read_identity(header: &layout::Header) -> Identity {
 /// Returns each distinct NCCL call in `table` with its count, those that moved the most bytes in all first.
 fn read_tallies(table: &[TallyRecord]) -> Vec<Tally> {
     let used = table.iter().filter(|record| get(&record.calls) != 0);
-    let mut tallies: Vec<_> =
-        used.filter_map(|record| Some(Tally { call: record.call.get()?, calls: get(&record.calls) })).collect();
+    let mut tallies: Vec<_> = used
+        .filter_map(|record| {
+            Some(Tally { call: record.call.get()?, calls: get(&record.calls), first_site: record.first_site() })
+        })
+        .collect();
     tallies.sort_by_key(|tally| (Reverse(tally.call.size.unwrap_or(0).saturating_mul(tally.calls)), tally.call));
     tallies
 }
@@ -148,9 +151,10 @@ impl Journal {
             tallies: [&self.tallies[..], &self.tallies_of_other_sizes].map(read_tallies).concat(),
             recent,
             logged_calls: get(&header.calls),
-            // The journal stores call sites, and the algorithms that NCCL chose, as JSON texts in one shared table.
+            // The journal stores call sites, layers, and the algorithms that NCCL chose, as JSON texts in one shared table.
             // `read_texts` tells them apart by keeping the texts that parse as the type that it is to return.
             sites: self.read_texts(),
+            layers: self.read_texts(),
             choices: self.read_texts(),
             lost_texts: get(&header.lost_texts),
             ranges: self.ranges.iter().filter_map(|record| self.read_range(record)).collect(),
@@ -188,7 +192,7 @@ impl Journal {
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
     }
 
-    /// Returns each text that the journal stores, with its id. A text is the JSON of a call site, or of an algorithm
+    /// Returns each text that the journal stores, with its id. A text is the JSON of a call site, a layer, or an algorithm
     /// that NCCL chose.
     pub(super) fn texts(&self) -> impl Iterator<Item = (TextId, String)> {
         let used = &self.texts[..self.texts.len().min(get(&self.header.text_bytes) as usize)];
@@ -200,8 +204,8 @@ impl Journal {
         self.texts().filter_map(|(id, text)| Some((id, serde_json::from_str(&text).ok()?))).collect()
     }
 
-    fn read_text<T: DeserializeOwned>(&self, id: &AtomicU64) -> Option<T> {
-        serde_json::from_str(&layout::text_at(self.texts.get(get(id) as usize..)?)).ok()
+    fn read_text<T: DeserializeOwned>(&self, id: u64) -> Option<T> {
+        serde_json::from_str(&layout::text_at(self.texts.get(id as usize..)?)).ok()
     }
 
     /// Returns the NCCL calls in the journal's ring buffer that have numbers greater than `seen`, oldest first.
@@ -222,6 +226,7 @@ impl Journal {
             let name = layout::text_at(self.names.get((word >> 32) as usize..)?);
             Some(RangeKernel { name, launches: (word as u32).into() })
         });
+        let (site, layer) = layout::unpack_layer(get(&record.site));
         Some(Range {
             state,
             flags: Flags(get(&record.flags) & u64::from(u32::MAX)),
@@ -241,8 +246,9 @@ impl Journal {
             calls: get(&record.calls),
             launches: get(&record.launches),
             kernels: kernels.collect(),
-            site: self.read_text(&record.site),
-            choice: self.read_text(&record.choice),
+            site: self.read_text(site),
+            layer: layer.and_then(|id| self.read_text(id.get().into())),
+            choice: self.read_text(get(&record.choice)),
         })
     }
 }

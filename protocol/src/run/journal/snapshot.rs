@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::details::{Details, TextId};
 use super::pulse::{Joining, Pulse};
-use crate::call::{Call, Choice, Exchange, KernelName, Site};
+use crate::call::{Call, Choice, Exchange, KernelName, Layer, Site};
 use crate::run::note::Note;
 use crate::run::process::ProcessId;
 use crate::run::request::Request;
@@ -61,6 +61,7 @@ pub struct Snapshot {
     /// How many calls the rank has logged, which is also the number of its latest call.
     pub logged_calls: u64,
     pub sites: BTreeMap<TextId, Site>,
+    pub layers: BTreeMap<TextId, Layer>,
     pub choices: BTreeMap<TextId, Choice>,
     /// How many call sites and choices of algorithm found no room in the journal.
     pub lost_texts: u64,
@@ -240,7 +241,8 @@ pub struct Progress {
 pub struct Communicator {
     /// The communicator's place in the rank's order of creation, from 0.
     pub index: u32,
-    /// The name that the job gave the communicator in its `ncclConfig_t`. An implied one has its kernel's name.
+    /// The name that the job gave the communicator in its `ncclConfig_t`, or else PyTorch's description of its process
+    /// group. An implied communicator has its kernel's name.
     pub name: Option<String>,
     /// An id that is equal on all the communicator's ranks within one run of the job, and differs between runs.
     pub id: u64,
@@ -265,6 +267,8 @@ impl Communicator {
 pub struct Tally {
     pub call: Call,
     pub calls: u64,
+    /// The line of Python that made the first of these calls. Later ones may come from other lines.
+    pub first_site: Option<TextId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -377,6 +381,9 @@ pub struct Range {
     /// The place in the job's code that made the NCCL call which opened the range.
     #[serde(default)]
     pub site: Option<Site>,
+    /// The layer of the call that opened the range.
+    #[serde(default)]
+    pub layer: Option<Layer>,
     /// The algorithm and protocol that NCCL chose for the call which opened the range.
     #[serde(default)]
     pub choice: Option<Choice>,
@@ -403,6 +410,7 @@ impl Range {
             launches: 0,
             kernels: Vec::new(),
             site: None,
+            layer: None,
             choice: None,
         }
     }
@@ -411,11 +419,12 @@ impl Range {
         if let Subject::Call(call) = self.subject { Some(call) } else { None }
     }
 
-    /// Returns an extra NVTX label for the range, which names the line of Python that made its NCCL call. ncu puts
-    /// quotes around labels, so quotes inside the label are replaced.
-    pub fn site_label(&self) -> Option<String> {
-        let site = self.site.as_ref().filter(|site| site.line.is_some())?;
-        Some(format!("at {site}").replace('"', "?"))
+    /// Returns the further NVTX labels of the range, which name its call's layer and line of Python where those are
+    /// known. ncu puts quotes around labels, so quotes inside a label are replaced.
+    pub fn labels_of_place(&self) -> impl Iterator<Item = String> {
+        let layer = self.layer.as_ref().map(|layer| format!("layer {layer}"));
+        let line = self.site.as_ref().filter(|site| site.line.is_some()).map(|site| format!("at {site}"));
+        layer.into_iter().chain(line).map(|label| label.replace('"', "?"))
     }
 
     /// Returns the NVTX label that describes this range: what opened it, its `occurrence` and the rank. The label

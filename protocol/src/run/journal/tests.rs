@@ -73,19 +73,39 @@ fn overflow_is_counted_and_never_lost_in_silence() {
 #[test]
 fn a_call_reads_back_with_how_it_was_made_and_how_nccl_ran_it() {
     let mut journal = started();
-    let site = Site { file: "a\0\"b.py".into(), line: Some(7), function: "f".into(), via: None };
+    let site = Site::from(crate::Frame { file: "a\0\"b.py".into(), line: Some(7), function: "f".into() });
+    let layer = crate::Layer::of_module("layers.3").unwrap();
     let choice = Choice { algorithm: "RING".into(), protocol: "LL".into(), channels: 2 };
     let comm = journal.add_comm(3, 1, "tp");
     let id = journal.add_text(&site);
-    let details =
-        Details { time: 1, stream: 2, reduction: Some(Reduction::Avg), is_replayed: true, group: 3, lane: 4, site: id };
+    let details = Details {
+        time: 1,
+        stream: 2,
+        reduction: Some(Reduction::Avg),
+        is_replayed: true,
+        group: 3,
+        lane: 4,
+        site: id,
+        layer: journal.add_layer(&layer),
+    };
     journal.set_call_choice(journal.log_call(comm, &call(8), 5, &details), journal.add_text(&choice).unwrap());
     assert_eq!(journal.add_text(&site), id);
 
     let snapshot = through_a_file(journal.bytes()).unwrap();
     let recent = snapshot.recent[0];
-    assert_eq!((recent.call, recent.details), (call(8), details));
+    assert_eq!((recent.call, recent.sequence, recent.details), (call(8), 5, details));
+    assert_eq!(Vec::from_iter(snapshot.layers), [(details.layer.unwrap(), layer)]);
     assert_eq!((&snapshot.sites[&id.unwrap()], &snapshot.choices[&recent.choice.unwrap()]), (&site, &choice));
+}
+
+#[test]
+fn layers_without_end_leave_room_for_sites() {
+    let journal = started();
+    let layer = |step: u32| crate::Layer::of_module(&format!("{step:0200}")).unwrap();
+    assert!((0..400).any(|step| journal.add_layer(&layer(step)).is_none()));
+    let site = Site::from(crate::Frame { file: "late.py".into(), line: Some(7), function: "f".into() });
+    assert!(journal.add_text(&site).is_some());
+    assert_eq!(journal.snapshot().lost_texts, 0);
 }
 
 #[test]

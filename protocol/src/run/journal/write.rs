@@ -13,6 +13,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::details::TextId;
 use super::layout::{self, Journal, RangeRecord, RingRecord};
 use super::snapshot::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject};
+use crate::call::Layer;
 use crate::policy::Selection;
 use crate::run::request::Request;
 use crate::text::spelling;
@@ -196,7 +197,8 @@ impl Journal {
             record.subject.store(subject, Relaxed);
             // The call site is stored as the id of a text, or 0 if it is unknown or does not fit.
             let site = range.site.as_ref().and_then(|site| self.add_text(site));
-            record.site.store(site.map_or(0, TextId::get).into(), Relaxed);
+            let layer = range.layer.as_ref().and_then(|layer| self.add_layer(layer));
+            record.site.store(layout::pack_layer(site.map_or(0, TextId::get).into(), layer), Relaxed);
             record.flags.store(range.flags.0, Relaxed);
             record.sequence.store(range.sequence, Relaxed);
             record.selector.store(range.selector as u64, Relaxed);
@@ -269,6 +271,20 @@ impl Journal {
     /// Stores a call site, or an algorithm that NCCL chose, as JSON unless it is there already, and returns its id.
     /// This searches all stored texts, so callers should remember the id.
     pub fn add_text(&self, value: &impl Serialize) -> Option<TextId> {
+        self.add_text_within(value, layout::TEXT_BYTES).or_else(|| {
+            self.header.lost_texts.fetch_add(1, Relaxed);
+            None
+        })
+    }
+
+    /// Stores a layer as [`Journal::add_text`] stores a site. A job that labels each step with its number has new layers
+    /// without end, so layers leave the last quarter of the table to other texts.
+    pub fn add_layer(&self, layer: &Layer) -> Option<TextId> {
+        self.add_text_within(layer, layout::TEXT_BYTES / 4 * 3)
+    }
+
+    /// Finds `value` among the stored texts, or adds it if they then take fewer than `most_bytes`.
+    fn add_text_within(&self, value: &impl Serialize, most_bytes: usize) -> Option<TextId> {
         let text = serde_json::to_string(value).ok()?;
         if let Some((known, _)) = self.texts().find(|(_, known)| *known == text) {
             return Some(known);
@@ -276,12 +292,8 @@ impl Journal {
         // Reserve room in the journal's table of texts atomically, since other threads may be adding texts too. Each
         // text is preceded by a zero byte, which terminates the one before. So a text's offset, which serves as its id,
         // is never 0.
-        let used_with_text =
-            |used: u64| Some(used + 1 + text.len() as u64).filter(|end| *end < layout::TEXT_BYTES as u64);
-        let Ok(used) = self.header.text_bytes.fetch_update(Relaxed, Relaxed, used_with_text) else {
-            self.header.lost_texts.fetch_add(1, Relaxed);
-            return None;
-        };
+        let used_with_text = |used: u64| Some(used + 1 + text.len() as u64).filter(|end| *end < most_bytes as u64);
+        let used = self.header.text_bytes.fetch_update(Relaxed, Relaxed, used_with_text).ok()?;
         for (cell, byte) in self.texts[used as usize + 1..].iter().zip(text.bytes()) {
             cell.store(byte, Relaxed);
         }
