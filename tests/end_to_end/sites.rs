@@ -89,7 +89,7 @@ fn sites_of(sandbox: &Sandbox, variables: &[(&str, &str)]) -> Value {
 fn an_interpreter_that_is_not_what_it_claims_gives_no_site_and_no_crash() {
     let sandbox = Sandbox::new();
     sandbox.compile("odd_python.c", "python.so", &[]);
-    for version in ["3.9.1", "3.10.1", "3.11.1", "3.12.1", "3.13.1", "3.14.1", "3.15.0", "3.100.0"] {
+    for version in ["3.9.1", "3.10.1", "3.11.1", "3.12.1", "3.13.1", "3.14.1", "3.15.1", "3.16.0", "3.100.0"] {
         assert_eq!(sites_of(&sandbox, &[("LD_PRELOAD", "./python.so"), ("CLAIMED_VERSION", version)]), json!([]));
     }
     let settings = format!("select=at=main LD_PRELOAD={LIBRARY}:./python.so CLAIMED_VERSION=3.9.1");

@@ -12,7 +12,7 @@ use crate::state::event::CallOrigin;
 use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 
-const NO_STACK: &str = "at= cannot match some calls, because their stacks could not be read: that needs CPython 3.10 to 3.14 \
+const NO_STACK: &str = "at= cannot match some calls, because their stacks could not be read: that needs CPython 3.10 to 3.15 \
     with the GIL, and fewer than 8,192 different stacks";
 
 /// A subset of the selectors in force on a rank, such as those that match one call, stored as one bit for each

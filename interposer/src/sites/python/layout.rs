@@ -1,4 +1,4 @@
-//! Where CPython 3.10 to 3.14 keep the fields that we read.
+//! Where CPython 3.10 to 3.15 keep the fields that we read.
 
 /// The byte offsets of the fields that we read in one CPython version's structures, taken from its headers. They are
 /// the same on x86_64 and aarch64.
@@ -37,12 +37,13 @@ pub const BYTES_PER_INSTRUCTION: usize = 2;
 pub const WORD: usize = size_of::<usize>();
 
 #[rustfmt::skip]
-pub const LAYOUTS: [Layout; 5] = [
+pub const LAYOUTS: [Layout; 6] = [
     Layout { version: "3.10.", to_frame: &[24], thread_id: 176, previous: 24, code: 32, instruction: 96, owner: None, file: 104, instructions: None, first_line: 40, line_table: 120, string_headers: [48, 72] },
     Layout { version: "3.11.", to_frame: &[56, 8], thread_id: 152, previous: 48, code: 32, instruction: 56, owner: None, file: 112, instructions: Some(184), first_line: 72, line_table: 136, string_headers: [48, 72] },
     Layout { version: "3.12.", to_frame: &[56, 0], thread_id: 136, previous: 8, code: 0, instruction: 56, owner: Some(70), file: 112, instructions: Some(192), first_line: 68, line_table: 136, string_headers: [40, 56] },
     Layout { version: "3.13.", to_frame: &[72], thread_id: 152, previous: 8, code: 0, instruction: 56, owner: Some(70), file: 112, instructions: Some(200), first_line: 68, line_table: 136, string_headers: [40, 56] },
     Layout { version: "3.14.", to_frame: &[72], thread_id: 152, previous: 8, code: 0, instruction: 56, owner: Some(74), file: 112, instructions: Some(208), first_line: 68, line_table: 136, string_headers: [40, 56] },
+    Layout { version: "3.15.", to_frame: &[72], thread_id: 176, previous: 8, code: 0, instruction: 56, owner: Some(74), file: 112, instructions: Some(208), first_line: 68, line_table: 136, string_headers: [40, 56] },
 ];
 
 /// The offset of `ob_type` in a `PyObject`, which is the same in every supported version of Python.

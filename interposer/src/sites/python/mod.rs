@@ -1,4 +1,4 @@
-//! The frames of any thread in CPython 3.10 to 3.14, read without the GIL.
+//! The frames of any thread in CPython 3.10 to 3.15, read without the GIL.
 //!
 //! Python's functions for reading frames need the GIL, so we copy its structures with `process_vm_readv`, which a
 //! process may always use on itself. An unexpected layout then gives no frames, and no crash. A thread's own frames
