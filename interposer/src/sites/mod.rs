@@ -1,6 +1,7 @@
 //! Reads the stack of the calling thread, to tell where in the job's code an NCCL call comes from. This never takes
 //! Python's GIL or any other of its locks.
 
+mod modules;
 mod native;
 mod other_threads;
 mod python;
@@ -10,6 +11,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use rangeshim_protocol::{Frame, Site};
 
+use self::modules::RunningModules;
 pub use self::other_threads::StackSampler;
 use self::python::Interpreter;
 pub use self::python::PythonThread;
@@ -35,10 +37,14 @@ pub struct Stack {
     pub site: Site,
 }
 
-/// The call stacks that have been seen, keyed by a hash of their frames' addresses. The names of files and functions
-/// are looked up only for a new stack.
+/// What has been learnt from reading stacks.
 #[derive(Default)]
-pub struct Stacks(Mutex<HashMap<u64, Option<&'static Stack>>>);
+pub struct Stacks {
+    /// The call stacks that have been seen, keyed by a hash of their frames' addresses. The names of files and
+    /// functions are looked up only for a new stack.
+    seen: Mutex<HashMap<u64, Option<&'static Stack>>>,
+    modules: RunningModules,
+}
 
 /// Returns the calling thread as Python knows it, if it does.
 pub fn python_thread() -> Option<PythonThread> {
@@ -76,6 +82,13 @@ impl Stacks {
         self.remember(fingerprint(&addresses), resolve_frames)
     }
 
+    /// Returns the dotted name of the `torch.nn.Module` that the calling thread is running, such as
+    /// `model.layers.12.mlp`. Returns `None` for the outermost model itself, and whenever the name is in doubt.
+    pub fn running_module(&self) -> Option<String> {
+        let Interpreter::Known(python) = python::interpreter() else { return None };
+        self.modules.name(python)
+    }
+
     /// Returns the calling thread's stack, or `None` if reading stacks has lately cost the thread too much time. `now`
     /// is the present time, in nanoseconds since the Unix epoch.
     pub fn sample(&self, thread: &Thread, now: u64) -> Option<&'static Stack> {
@@ -92,7 +105,7 @@ impl Stacks {
     /// Returns the call stack whose addresses hash to `key`. For a new key, `frames` looks up the names of the frames.
     /// That may take the dynamic loader's lock, so this table's mutex is not held meanwhile.
     fn remember(&self, key: u64, frames: impl FnOnce() -> Option<Vec<Frame>>) -> Option<&'static Stack> {
-        match &*self.0.lock() {
+        match &*self.seen.lock() {
             known if known.contains_key(&key) => return known[&key],
             known if known.len() >= MOST_STACKS => return None,
             _ => {}
@@ -101,6 +114,6 @@ impl Stacks {
         // `None` is cached, so that the work is not repeated for the same stack.
         let stack = frames().and_then(|frames| Some(Stack { site: Site::of(&frames)?, frames }));
         // If another thread has added the same key meanwhile, its entry is kept.
-        *self.0.lock().entry(key).or_insert_with(|| stack.map(|stack| &*Box::leak(Box::new(stack))))
+        *self.seen.lock().entry(key).or_insert_with(|| stack.map(|stack| &*Box::leak(Box::new(stack))))
     }
 }

@@ -4,6 +4,8 @@
 //! process may always use on itself. An unexpected layout then gives no frames, and no crash. A thread's own frames
 //! cannot change while it is inside our hook. Another thread's can, and now and then that spoils one sample.
 
+mod arguments;
+mod dicts;
 mod layout;
 mod lines;
 mod objects;
@@ -14,7 +16,11 @@ use std::mem::transmute;
 use once_cell::race::OnceBox;
 use rangeshim_protocol::Frame;
 
+pub use self::arguments::ArgumentSlot;
+pub use self::dicts::Table;
+pub use self::layout::Layout;
 use self::layout::*;
+pub use self::objects::{inherits_from, is_alive, locate_string};
 use crate::base::memory::{self, BlockReader};
 use crate::loader::scope;
 
@@ -32,7 +38,7 @@ pub enum Interpreter {
 /// A loaded CPython of a supported version: the offsets of its structures' fields, and those of its functions that we
 /// call. None of them needs the GIL.
 pub struct Python {
-    layout: &'static Layout,
+    pub layout: &'static Layout,
     is_initialized: extern "C" fn() -> c_int,
     thread_state: extern "C" fn() -> usize,
     main_interpreter: Option<extern "C" fn() -> usize>,
@@ -57,6 +63,40 @@ pub struct RunningFrame {
     instruction: usize,
     file: usize,
     function: usize,
+}
+
+/// Identifies the code of a Python function. See [`RunningFrame`] for why it holds the addresses of the names.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Code {
+    object: usize,
+    file: usize,
+    function: usize,
+}
+
+/// One frame of the calling thread, whose arguments can be read.
+pub struct OwnFrame {
+    pub address: usize,
+    pub code: Code,
+}
+
+impl Code {
+    pub fn file(&self, layout: &Layout) -> Option<String> {
+        objects::read_string(layout, self.file)
+    }
+
+    pub fn function(&self, layout: &Layout) -> Option<String> {
+        objects::read_string(layout, self.function)
+    }
+
+    /// Returns where this code's frames keep the argument at `position`, if that argument is called `name`.
+    pub fn argument(&self, layout: &Layout, position: usize, name: &str) -> Option<ArgumentSlot> {
+        ArgumentSlot::find(layout, self.object, position, name)
+    }
+}
+
+/// Returns the address of the type of each of `objects`, with one system call.
+pub fn classes_of(objects: &[usize]) -> Option<Vec<usize>> {
+    memory::read_word_of_each(objects, TYPE_OFFSET)
 }
 
 /// Returns which Python the process has loaded. This is looked up at the first call, and cached.
@@ -131,10 +171,31 @@ impl Python {
     /// Returns the Python frames of `thread`, innermost first, or `None` if they cannot be read. The list is empty if
     /// the thread is running no Python code.
     pub fn running_frames(&self, thread: PythonThread) -> Option<Vec<RunningFrame>> {
+        self.walk_frames(thread, &mut BlockReader::default(), |_| {})
+    }
+
+    /// Returns the Python frames of the calling thread, innermost first. `reader` is left with copies of the frames,
+    /// from which their arguments can be read.
+    pub fn own_frames(&self, reader: &mut BlockReader) -> Option<Vec<OwnFrame>> {
+        let mut addresses = Vec::new();
+        let running = self.walk_frames(self.this_thread()?, reader, |address| addresses.push(address))?;
+        let own_frame = |(address, frame): (usize, RunningFrame)| OwnFrame {
+            address,
+            code: Code { object: frame.code, file: frame.file, function: frame.function },
+        };
+        Some(addresses.into_iter().zip(running).map(own_frame).collect())
+    }
+
+    /// Does the work of [`Python::running_frames`], and gives `note_address` the address of each frame that it returns.
+    fn walk_frames(
+        &self,
+        thread: PythonThread,
+        reader: &mut BlockReader,
+        mut note_address: impl FnMut(usize),
+    ) -> Option<Vec<RunningFrame>> {
         let layout = self.layout;
-        let mut reader = BlockReader::default();
         let mut running = Vec::new();
-        let mut frame = self.innermost_frame(thread, &mut reader)?;
+        let mut frame = self.innermost_frame(thread, reader)?;
         // Each frame is copied up to the last field that we use, which is `instruction` or the one-byte `owner`.
         let bytes_needed = (layout.instruction + WORD).max(layout.owner.map_or(0, |offset| offset + 1));
         let mut frame_bytes = vec![0; bytes_needed];
@@ -145,14 +206,15 @@ impl Python {
             if !reader.read(frame, &mut frame_bytes) {
                 return None;
             }
-            // Step to the calling frame. Its address is 0 after the outermost frame.
-            frame = word_at(&frame_bytes, layout.previous);
             // From Python 3.12 on, a frame's `owner` byte marks those frames that run no Python code, and only show
             // where C called into the interpreter.
             let is_entry_from_c = layout.owner.is_some_and(|offset| frame_bytes[offset] >= FIRST_C_OWNER);
             if !is_entry_from_c {
                 running.push(self.decode_frame(&frame_bytes));
+                note_address(frame);
             }
+            // Step to the calling frame. Its address is 0 after the outermost frame.
+            frame = word_at(&frame_bytes, layout.previous);
         }
         // A stack deeper than `MOST_FRAMES` is cut short. If that leaves no frame, the result is `None`, since an empty
         // list would mean that the thread runs no Python code.
@@ -165,10 +227,7 @@ impl Python {
     /// Returns the address of the innermost Python frame of `thread`, or 0 if it has none. Returns `None` if its
     /// `PyThreadState` has been freed, or does not have the expected layout.
     fn innermost_frame(&self, thread: PythonThread, reader: &mut BlockReader) -> Option<usize> {
-        let mut read_word = |address: usize, offset: usize| {
-            let mut bytes = [0; WORD];
-            reader.read(address.wrapping_add(offset), &mut bytes).then(|| usize::from_ne_bytes(bytes))
-        };
+        let mut read_word = |address: usize, offset: usize| reader.read_word(address.wrapping_add(offset));
         if read_word(thread.state, self.layout.thread_id)? != thread.id {
             return None;
         }
