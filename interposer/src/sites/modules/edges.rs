@@ -26,36 +26,29 @@ pub fn along(path: &[usize]) -> impl Iterator<Item = Edge> {
     path.windows(2).map(|pair| Edge { parent: pair[0], child: pair[1] })
 }
 
-/// The entry of a parent's `_modules` that holds a child.
-struct Entry {
-    index: usize,
-    /// The link is read when the edge is first checked.
-    link: Option<Box<Link>>,
-}
-
 #[derive(Default)]
 pub struct Edges {
-    entries: BTreeMap<Edge, Entry>,
+    /// Each edge's link is read when the edge is first checked.
+    links: BTreeMap<Edge, Option<Box<Link>>>,
     /// How much has ever been added, in units of one edge's memory.
     pub size: usize,
 }
 
 impl Edges {
-    /// Remembers `edge`, which was seen in the entry at `index` of the parent's `_modules`.
-    pub fn add(&mut self, edge: Edge, index: usize) {
-        if self.entries.get(&edge).is_none_or(|entry| entry.index != index) {
-            self.entries.insert(edge, Entry { index, link: None });
+    pub fn add(&mut self, edge: Edge) {
+        self.links.entry(edge).or_insert_with(|| {
             self.size += 1;
-        }
+            None
+        });
     }
 
     pub fn leading_to(&self, child: usize) -> impl Iterator<Item = Edge> {
-        self.entries.range(Edge { child, parent: 0 }..=Edge { child, parent: usize::MAX }).map(|(edge, _)| *edge)
+        self.links.range(Edge { child, parent: 0 }..=Edge { child, parent: usize::MAX }).map(|(edge, _)| *edge)
     }
 
     /// Returns the link of an edge that has been checked.
     pub fn link(&self, edge: Edge) -> Option<&Link> {
-        self.entries.get(&edge)?.link.as_deref()
+        self.links.get(&edge)?.as_deref()
     }
 
     /// Returns the modules below `outer` down to `inner`, by the shortest path of remembered edges.
@@ -65,7 +58,7 @@ impl Edges {
         let mut queue = VecDeque::from([inner]);
         let mut edges_left = LONGEST_CLIMB;
         while let Some(child) = queue.pop_front() {
-            if self.entries.contains_key(&Edge { child, parent: outer }) {
+            if self.links.contains_key(&Edge { child, parent: outer }) {
                 return Some(std::iter::successors(Some(child), |module| next_down.get(module).copied()).collect());
             }
             for Edge { parent, .. } in self.leading_to(child).take(edges_left) {
@@ -99,18 +92,18 @@ impl Edges {
         let holds =
             python::is_alive(edge.parent) && self.read_link(layout, edge).is_some_and(|link| link.trail.is_unchanged());
         if !holds {
-            self.entries.remove(&edge);
+            self.links.remove(&edge);
         }
         holds
     }
 
     /// Returns the link of `edge`, and reads it from Python's memory if that has not been done.
     fn read_link(&mut self, layout: &Layout, edge: Edge) -> Option<&Link> {
-        let entry = self.entries.get_mut(&edge)?;
-        if entry.link.is_none() {
-            entry.link = Some(Box::new(Link::read(layout, edge.parent, entry.index, edge.child)?));
+        let link = self.links.get_mut(&edge)?;
+        if link.is_none() {
+            *link = Some(Box::new(Link::read(layout, edge.parent, edge.child)?));
             self.size += LINK_SIZE;
         }
-        entry.link.as_deref()
+        link.as_deref()
     }
 }

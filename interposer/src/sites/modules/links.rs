@@ -19,11 +19,14 @@ pub struct Link {
 }
 
 impl Link {
-    /// Returns the link from `parent` to `child`, if the entry at `index` of the parent's `_modules` holds that child.
-    pub fn read(layout: &Layout, parent: usize, index: usize, child: usize) -> Option<Link> {
+    /// Returns the link from `parent` to `child`, if the parent holds that child. As in `named_modules()`, a child
+    /// that it holds twice has its first key.
+    pub fn read(layout: &Layout, parent: usize, child: usize) -> Option<Link> {
         let mut trail = Trail::default();
         let dict = Table::attribute(layout, parent, "_modules", &mut trail)?;
-        let (key_object, value) = Table::of_dict(layout, dict, &mut trail)?.entry(index, &mut trail)?;
+        let table = Table::of_dict(layout, dict, &mut trail)?;
+        let index = table.values()?.iter().position(|value| *value == child)?;
+        let (key_object, value) = table.entry(index, &mut trail)?;
         let (key, characters) = python::locate_string(layout, key_object)?;
         if value != child || key.len() > LONGEST_KEY {
             return None;
@@ -35,11 +38,14 @@ impl Link {
     }
 }
 
-/// Returns the value of each entry of the `_modules` of `parent`. A deleted entry has the value 0.
+/// Returns the modules that `parent` holds.
 pub fn children(layout: &Layout, parent: usize) -> Option<Vec<usize>> {
     let mut trail = Trail::default();
     let dict = Table::attribute(layout, parent, "_modules", &mut trail)?;
-    Table::of_dict(layout, dict, &mut trail)?.values()
+    let mut values = Table::of_dict(layout, dict, &mut trail)?.values()?;
+    // A deleted entry has a null value.
+    values.retain(|value| *value != 0);
+    Some(values)
 }
 
 /// Joins the keys of `links`, which lead down from a model, leaving out the wrappers around that model. Returns `None`

@@ -13,12 +13,12 @@ use crate::sites::python::{self, Layout};
 
 /// A module that lies deeper in its model than this gets no name.
 const DEEPEST_PATH: usize = 64;
-/// The edges are forgotten when their size passes this. They then take about 25 MB.
+/// The edges are forgotten when their size passes this. They then take about 40 MB.
 const MOST_EDGES: usize = 1 << 18;
 /// The tables of models and of failed searches are emptied when one has more entries than this.
 const MOST_REMEMBERED: usize = 1 << 12;
-/// In choosing among a module's remembered parents, at most this many are checked in one attempt.
-const MOST_PARENTS: usize = 16;
+/// In choosing among a module's remembered parents, at most this many are checked.
+const MOST_PARENTS: usize = 64;
 /// A call looks for a path at most this many times. It looks again after it has found that a model has changed.
 const MOST_ATTEMPTS: usize = 6;
 
@@ -50,18 +50,22 @@ pub struct Tree {
     debt: usize,
     /// The debt at which the present call begins no further search.
     debt_limit: usize,
+    /// Set once the present call has met an edge that no longer holds. There may be many more, so the rest of the call
+    /// searches afresh.
+    distrusts_edges: bool,
 }
 
 impl Tree {
     /// Returns the dotted name of the last of the `running` modules, which are outermost first. `begins_at_model` says
-    /// whether the first may be taken for a whole model, if it has no known parent.
+    /// whether the first may be taken for a whole model, if it is in no known one.
     pub fn name(&mut self, layout: &Layout, running: &[usize], begins_at_model: bool) -> Option<String> {
         if self.edges.size > MOST_EDGES || self.models.len().max(self.failed_searches.len()) > MOST_REMEMBERED {
             *self = Tree { debt: self.debt, ..Tree::default() };
         }
         self.debt = self.debt.saturating_sub(WORK_PAID_BY_CALL);
         self.debt_limit = LARGEST_DEBT.min(self.debt + MOST_WORK);
-        for _ in 0..MOST_ATTEMPTS {
+        for attempt in 0..MOST_ATTEMPTS {
+            self.distrusts_edges = attempt > 0;
             match self.attempt(layout, running, begins_at_model) {
                 Ok(name) => return Some(name),
                 Err(NoName::Unknown) => return None,
@@ -101,34 +105,42 @@ impl Tree {
         links::dotted_name(&links).ok_or(NoName::Unknown)
     }
 
-    /// Returns the modules from the model down to `module`, by remembered edges alone.
+    /// Returns the modules from a known model down to `module`, by remembered edges alone. If `module` is in no known
+    /// model, `may_be_model` says whether to take it for one.
     fn path_from_model(&mut self, layout: &Layout, module: usize, may_be_model: bool) -> Result<Vec<usize>, NoName> {
         let mut path = vec![module];
-        while path.len() <= DEEPEST_PATH
-            && let Some(parent) = self.only_parent(layout, path[0])?
-        {
-            path.insert(0, parent);
-        }
-        let is_model = match path[..] {
-            [top, _, ..] => self.models.get(&top).is_some_and(|trail| python::is_alive(top) && trail.is_unchanged()),
-            _ => may_be_model,
+        let has_one_top = loop {
+            match self.parents(layout, path[0])[..] {
+                [] => break true,
+                [parent] if path.contains(&parent) => break true,
+                [parent] if path.len() <= DEEPEST_PATH => path.insert(0, parent),
+                // If a module has two parents, nothing tells which of them it is running for.
+                _ => break false,
+            }
         };
-        if is_model && path.len() <= DEEPEST_PATH {
+        if has_one_top && path.len() > 1 && self.is_known_model(path[0]) {
             return Ok(path);
         }
         let broken = edges::along(&path).filter(|edge| !self.edges.check(layout, *edge)).count();
-        Err(if broken == 0 { NoName::Unknown } else { NoName::ModelChanged })
+        if broken > 0 {
+            return Err(NoName::ModelChanged);
+        }
+        if has_one_top && may_be_model { Ok(vec![module]) } else { Err(NoName::Unknown) }
     }
 
-    /// Returns the remembered parent of `child`, if it has one. Fails if it has two, since nothing tells which of them
-    /// it is running for.
-    fn only_parent(&mut self, layout: &Layout, child: usize) -> Result<Option<usize>, NoName> {
+    fn is_known_model(&self, module: usize) -> bool {
+        self.models.get(&module).is_some_and(|trail| python::is_alive(module) && trail.is_unchanged())
+    }
+
+    /// Returns up to two remembered parents of `child`. A single edge is left for the caller to check with the rest of
+    /// its path, which takes fewer system calls.
+    fn parents(&mut self, layout: &Layout, child: usize) -> Vec<usize> {
         let edges = Vec::from_iter(self.edges.leading_to(child).take(MOST_PARENTS));
-        if edges.len() < 2 {
-            return Ok(edges.first().map(|edge| edge.parent));
+        if edges.len() > 1 {
+            // Checking forgets the edges that no longer hold. It can stop at the second that does.
+            edges.into_iter().filter(|edge| self.edges.check(layout, *edge)).nth(1);
         }
-        let holding = edges.into_iter().filter(|edge| self.edges.check(layout, *edge)).take(2).count();
-        Err(if holding == 2 { NoName::Unknown } else { NoName::ModelChanged })
+        self.edges.leading_to(child).take(2).map(|edge| edge.parent).collect()
     }
 
     /// Makes `path` end at `module`, or leaves it as it is if `module` is below none of the `running` modules in it.
@@ -162,7 +174,9 @@ impl Tree {
     /// that needs a search which the call cannot afford.
     fn descent(&mut self, layout: &Layout, path: &[usize], inner: usize) -> Result<Option<Vec<usize>>, NoName> {
         let outer = path[path.len() - 1];
-        if let Some(descent) = self.edges.descent(outer, inner) {
+        if !self.distrusts_edges
+            && let Some(descent) = self.edges.descent(outer, inner)
+        {
             return Ok(Some(descent));
         }
         let can_afford = self.debt < self.debt_limit;
@@ -177,49 +191,44 @@ impl Tree {
             None if !can_afford => return Err(NoName::Unknown),
             None => {}
         }
-        self.search(layout, path, inner);
-        let descent = self.edges.descent(outer, inner);
+        let descent = self.search(layout, path, inner);
         if descent.is_none() {
             self.failed_searches.entry((outer, inner)).or_insert(1);
         }
         Ok(descent)
     }
 
-    /// Adds the edges below the end of `path`, until one leads to `inner`. The search is breadth first, because a
-    /// module is seldom more than two levels below its caller.
-    fn search(&mut self, layout: &Layout, path: &[usize], inner: usize) {
+    /// Reads the model below the end of `path` until it finds `inner`, and returns the modules from there down to it.
+    /// The search is breadth first, because a module is seldom more than two levels below its caller.
+    fn search(&mut self, layout: &Layout, path: &[usize], inner: usize) -> Option<Vec<usize>> {
         let give_up_at = self.debt + MOST_WORK;
         let mut queue = VecDeque::from([path.to_vec()]);
         let mut queued = HashSet::new();
-        while let Some(path) = queue.pop_front()
+        while let Some(longer) = queue.pop_front()
             && self.debt < give_up_at
         {
-            let children = self.add_children(layout, &path);
+            let children = self.add_children(layout, &longer);
             if children.contains(&inner) {
-                return;
+                return Some([&longer[path.len()..], &[inner]].concat());
             }
             for child in children {
                 if queued.len() < MOST_WORK && queued.insert(child) {
-                    queue.push_back([&path[..], &[child]].concat());
+                    queue.push_back([&longer[..], &[child]].concat());
                 }
             }
         }
+        None
     }
 
     /// Reads the children of the module at the end of `path`, adds their edges, and returns them.
     fn add_children(&mut self, layout: &Layout, path: &[usize]) -> Vec<usize> {
         let parent = path[path.len() - 1];
-        let entries = links::children(layout, parent).unwrap_or_default();
-        self.debt += 1 + entries.len() / CHILDREN_PER_WORK;
-        // As in `named_modules()`, a child that is held twice has its first name, and a module that holds one of its
-        // own ancestors does not become that ancestor's parent.
-        let mut passed_over: HashSet<usize> = path.iter().copied().collect();
-        let mut children = Vec::new();
-        for (index, child) in entries.into_iter().enumerate() {
-            if child != 0 && passed_over.insert(child) {
-                self.edges.add(Edge { child, parent }, index);
-                children.push(child);
-            }
+        let mut children = links::children(layout, parent).unwrap_or_default();
+        self.debt += 1 + children.len() / CHILDREN_PER_WORK;
+        // As in `named_modules()`, a module that holds one of its own ancestors does not become that ancestor's parent.
+        children.retain(|child| !path.contains(child));
+        for &child in &children {
+            self.edges.add(Edge { child, parent });
         }
         children
     }
