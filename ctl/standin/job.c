@@ -15,6 +15,8 @@
  * `custom:COUNT[:SIZE]` is an all-reduce that is not NCCL's: vLLM's kernel, which waits for the other ranks in its
  * set of SIZE neighbours, or for all. After `customname:NAME` that kernel has another name.
  *
+ * `push:LABEL` and `pop` open and close an NVTX range.
+ *
  * Between `capture` and `endcapture`, `follow:N` makes the present stream wait for stream N, which forks or joins the
  * graph. `early:NAME` is a kernel with programmatic dependent launch. `dropgraph` destroys the executable graph, and fails
  * if any other graph is left in the process.
@@ -28,6 +30,7 @@
  *   finish:FILE    meets, and if the file exists, all ranks go on at the script's last step */
 #include "standin.h"
 #include "custom_allreduce.h"
+#include "nvtx_client.h"
 #include "virtual_clock.h"
 
 #include "../../include/rangeshim.h"
@@ -255,6 +258,8 @@ static int process_step(struct rank *me, const char *name, const char *text) {
     if IS("simulate") return ncclGroupSimulateEnd(NULL);
     if IS("bare") return 0;
     if IS("arm") return rangeshim_arm(text);
+    if IS("push") return nvtx_call(NVTX_PUSH, text), 0;
+    if IS("pop") return nvtx_call(NVTX_POP, NULL), 0;
     if IS("sleep") return spend(1000 * atoi(text));
     if IS("meet") return meet(me);
     if IS("yield") { if (standin_yield) standin_yield(); return 0; }

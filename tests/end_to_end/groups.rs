@@ -13,7 +13,7 @@ fn a_row_has_its_groups_name_and_members() {
     let listing = sandbox.rangeshim(&format!("list --format json -- {job}")).succeeded().json();
     let rows = listing["collectives"].as_array().unwrap().iter().map(|row| json!([row["group"], row["members"]]));
     assert_eq!(json!(Vec::from_iter(rows)), json!([["mesh_dp:1", "0,2,4"], ["mesh_tp:2", "0,3"], [null, "0-5"]]));
-    assert!(sandbox.rangeshim(&format!("list -- {job}")).out.contains("mesh_dp:1: every 2nd from 0, and others"));
+    assert!(sandbox.rangeshim(&format!("list -- {job}")).out.contains("dp (mesh_dp:1): every 2nd from 0, and others"));
 }
 
 #[test]
@@ -23,10 +23,20 @@ fn a_name_selects_and_a_split_without_a_configuration_keeps_it() {
 }
 
 #[test]
+fn a_purpose_selects_whatever_the_framework_calls_its_groups() {
+    let groups =
+        "named:mesh_fsdp:1 split:1 named:TENSOR_MODEL_PARALLEL_GROUP split:1 use:1 gather use:2 scatter use:0 reduce";
+    assert_eq!(timeline("group=dp,count=all", groups), "[ Gather ] Scatter Reduce");
+    assert_eq!(timeline("group=tp,count=all", groups), "Gather [ Scatter ] Reduce");
+}
+
+#[test]
 fn a_mistyped_name_gets_those_that_were_seen() {
     let sandbox = Sandbox::new();
-    sandbox.job("select=group=pp", &format!("{NAMED} reduce")).said_once("its groups are named mesh_dp:1, mesh_tp:2");
-    sandbox.job("select=group=pp", "reduce").said_once("the job gave NCCL no name");
+    sandbox
+        .job("select=group=pp", &format!("{NAMED} reduce"))
+        .said_once("its groups are named dp (mesh_dp:1), tp (mesh_tp:2)");
+    sandbox.job("select=group=pp", "reduce").said_once("neither NCCL nor PyTorch has a name");
 }
 
 #[test]

@@ -205,7 +205,7 @@ impl Process {
     /// Returns the layer of the call that this thread is making, given the `labels` that are open around it. That may take
     /// as long as reading the thread's stack.
     pub fn layer_among(&self, labels: &[Label]) -> Option<&'static Layer> {
-        self.layers.of(labels, || None)
+        self.layers.of(labels, || Layer::of_module(&self.stacks.running_module()?))
     }
 
     /// Returns how much a rank records of each NCCL call under the policy in `registry`. `store` holds that rank's

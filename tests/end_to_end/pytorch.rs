@@ -1,0 +1,82 @@
+//! Layers and groups under the real PyTorch, on the CPU. `ci/pytorch` runs these tests once for each version, and puts
+//! that in `PYTORCH_PATH`.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::support::{CUDA, Done, NCCL, Sandbox, fixture};
+
+fn packages() -> String {
+    std::env::var("PYTORCH_PATH").expect("ci/pytorch sets it")
+}
+
+/// Runs `rangeshim` with these `flags` on the function `job` of `pytorch_job.py`.
+fn with_pytorch(sandbox: &Sandbox, flags: &str, job: &str) -> Done {
+    let mut command = sandbox.rangeshim_command(&format!("{flags} -- python3"));
+    command.arg(fixture("pytorch_job.py")).args([CUDA, NCCL, job]).env_remove("NVTX_INJECTION64_PATH");
+    sandbox.finish(command.env("PYTHONPATH", packages()).env("GLOO_SOCKET_IFNAME", "lo")).succeeded()
+}
+
+/// The value of `key` in each row of `list`, by the size of the row's calls.
+fn listed(sandbox: &Sandbox, job: &str, key: &str) -> Value {
+    let listing = with_pytorch(sandbox, "list --settle 1h --format json", job).json();
+    let rows = listing["collectives"].as_array().unwrap().iter();
+    json!(BTreeMap::from_iter(rows.map(|row| (row["size"].to_string(), row[key].clone()))))
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn each_kind_of_label_is_followed_from_its_start_to_its_end() {
+    let long = "a label that is too long to lie inside its string: é";
+    let expected =
+        json!({"1": [long], "2": ["outer"], "3": ["torch nvtx"], "4": ["started"], "5": ["annotated"], "9": []});
+    assert_eq!(listed(&Sandbox::new(), "labels", "layers"), expected);
+}
+
+#[test]
+#[ignore = "needs a PyTorch whose FSDP2 runs without a GPU"]
+fn fsdp2_has_the_layers_under_which_pytorchs_profiler_has_its_calls() {
+    let sandbox = Sandbox::new();
+    let out = with_pytorch(&sandbox, "run --select layer=layers.1,size=1,count=all", "fsdp2").out;
+    let labels: Vec<String> = serde_json::from_str(out.lines().next().unwrap()).unwrap();
+    let expected = Vec::from_iter((0..labels.len()).filter(|at| labels[*at] == "FSDP::all_gather (layers.1)"));
+    let ranges = sandbox.rangeshim("report --format json").json()["ranges"].clone();
+    let sequences = Vec::from_iter(ranges.as_array().unwrap().iter().map(|range| &range["sequence"]));
+    // Each of the four steps gathers the layer in its forward pass, and again in its backward pass.
+    assert_eq!((json!(sequences), expected.len()), (json!(expected), 8));
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_bucket_of_ddp_has_its_number() {
+    let layers = listed(&Sandbox::new(), "ddp", "layers");
+    assert_eq!(json!([layers["100"], layers["101"], layers["102"]]), json!([["bucket.0"], ["bucket.1"], ["bucket.2"]]));
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_call_that_pytorch_does_not_label_has_its_module() {
+    let expected = json!({"1": ["layers.0.linear", "layers.1.linear", "layers.2.linear"]});
+    assert_eq!(listed(&Sandbox::new(), "modules", "layers"), expected);
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_communicator_has_the_description_of_its_process_group() {
+    let sandbox = Sandbox::new();
+    let torch = format!("{}/torch", packages().split(':').next().unwrap());
+    let mut ask = sandbox.command("python3");
+    ask.args(["-c", "import torch; print(int(torch.compiled_with_cxx11_abi()))"]).env("PYTHONPATH", packages());
+    let abi = format!("-D_GLIBCXX_USE_CXX11_ABI={}", sandbox.finish(&mut ask).succeeded().out.trim());
+    let mut compile = sandbox.command("c++");
+    compile.args(["-std=c++20", "-shared", "-fPIC", &abi, "-o", "in_process_group.so", &format!("-I{torch}/include")]);
+    compile.arg(fixture("in_process_group.cpp")).args([&format!("-L{torch}/lib"), "-ltorch_cpu", "-lc10"]);
+    sandbox.finish(&mut compile).succeeded();
+
+    let expected = json!({"1": null, "2": "mesh_tp", "3": "DATA_PARALLEL_GROUP_WITH_CP", "4": null});
+    assert_eq!(listed(&sandbox, "groups", "group"), expected);
+    with_pytorch(&sandbox, "run --select group=dp", "groups");
+    let range = &sandbox.rangeshim("report --format json").json()["ranges"][0];
+    assert_eq!(json!([range["size"], range["sequence"], range["group_purpose"]]), json!([3, 0, "dp"]));
+}
