@@ -9,6 +9,8 @@ mod dicts;
 mod layout;
 mod lines;
 mod objects;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::transmute;
