@@ -75,7 +75,8 @@ pub struct Running {
 #[derive(Default)]
 pub struct FrameReader {
     roles: HashMap<Code, Role>,
-    /// Whether a class is a module's. The method is in the key too, because another class can get a freed one's address.
+    /// Whether a class is a module's. The method is in the key too, because another class can get a freed one's
+    /// address.
     module_classes: HashMap<(Code, usize), bool>,
     /// The module of each of FSDP1's handles, with the memory that says so.
     handles: HashMap<usize, (usize, Trail)>,

@@ -26,8 +26,8 @@ const MOST_ATTEMPTS: usize = 6;
 const CHILDREN_PER_WORK: usize = 64;
 /// A search gives up after this much work, and a call that has done this much begins no further search.
 const MOST_WORK: usize = 512;
-/// Each call pays off this much of [`Tree::debt`], and no search begins while that is [`LARGEST_DEBT`]. A job that keeps
-/// making new modules is thus not searched at length in every call.
+/// Each call pays off this much of [`Tree::debt`], and no search begins while that is [`LARGEST_DEBT`]. A job that
+/// keeps making new modules is thus not searched at length in every call.
 const WORK_PAID_BY_CALL: usize = 2;
 const LARGEST_DEBT: usize = 1 << 14;
 
