@@ -314,8 +314,10 @@ static void enqueue(CUstream stream, struct launch launch, const char *route, un
 long standin_launches(void) { return CURRENT->launches; }
 long standin_lifetime(void) { return CURRENT->lifetime; }
 
-/* With $STANDIN_ONE_GPU, every device is the same GPU. */
-int cuDeviceGetUuid(unsigned char *uuid, int device) { return memset(uuid, getenv("STANDIN_ONE_GPU") ? 1 : 1 + device, 16), 0; }
+/* With $STANDIN_ONE_GPU, every device is the same GPU. With $STANDIN_MIG, each is a MIG instance of one GPU, and only
+ * the second version of the function tells them apart. */
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device) { return memset(uuid, getenv("STANDIN_ONE_GPU") ? 1 : 1 + device, 16), 0; }
+int cuDeviceGetUuid(unsigned char *uuid, int device) { return getenv("STANDIN_MIG") ? (memset(uuid, 0xff, 16), 0) : cuDeviceGetUuid_v2(uuid, device); }
 
 /* An event is a kernel that reads the clock. */
 struct event {

@@ -46,7 +46,7 @@
 enum { MAX_INITS = 16, STREAMS = 128, NULL_STREAM = 3 };
 
 struct rank {
-    int number, device, comm, made, inits, stream;
+    int number, device, comm, made, inits, stream, shares_splits;
     CUcontext context;
     ncclComm_t comms[MAX_COMMS];
     CUstream streams[STREAMS];
@@ -120,13 +120,15 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
     return UNKNOWN;
 }
 
-/* Each new communicator takes the next number, for `use:N`, and the name of the latest `named:NAME`. */
+/* Each new communicator takes the next number, for `use:N`, and the name of the latest `named:NAME`. After
+ * `splitshare:1`, one that is made with a configuration has `splitShare` set. */
 static int communicator(struct rank *me, const char *name, const char *text, int a, int b) {
-    ncclConfig_t config = {sizeof config, 0xcafebeef, 22700, !nonblocking, {0}, me->comm_name};
+    ncclConfig_t config = {sizeof config, 0xcafebeef, 22700, !nonblocking, {0}, me->shares_splits, 0, me->comm_name};
     ncclComm_t *out = &me->comms[me->made], *used = &me->comms[me->comm], comm = *used;
     ncclUniqueId *id = &ids[me->inits];
     int leaves = me->number == a;
     if IS("named") return me->comm_name = *text ? strdup(text) : NULL, 0;
+    if IS("splitshare") return me->shares_splits = a, 0;
     if IS("use") return me->comm = a, 0;
     if IS("destroyearly") return *used = NULL, ncclCommDestroy(comm);
     if IS("destroy") return cuCtxSynchronize(), *used = NULL, ncclCommDestroy(comm);

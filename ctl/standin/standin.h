@@ -53,7 +53,7 @@ int cuCtxSetCurrent(CUcontext context);
 int cuCtxGetCurrent(CUcontext *context);
 int cuCtxSynchronize(void);
 int cuCtxGetDevice(int *device);
-int cuDeviceGetUuid(unsigned char *uuid, int device);
+int cuDeviceGetUuid_v2(unsigned char *uuid, int device);
 int cuStreamCreate(CUstream *stream, unsigned flags);
 int cuStreamDestroy_v2(CUstream stream);
 int cuStreamBeginCapture_v2(CUstream stream, int mode);
@@ -125,7 +125,7 @@ int standin_intercept(const char *function) __attribute__((weak));
 
 typedef struct comm *ncclComm_t;
 typedef struct { char bytes[128]; } ncclUniqueId;
-typedef struct { size_t size; unsigned magic, version; int blocking, others[7]; const char *name; } ncclConfig_t;
+typedef struct { size_t size; unsigned magic, version; int blocking, others[5], split_share, traffic_class; const char *name; } ncclConfig_t;
 enum { ncclSuccess = 0, ncclInvalidArgument = 4, ncclInvalidUsage = 5, ncclInProgress = 7 };
 enum { ncclFloat32 = 7 };
 

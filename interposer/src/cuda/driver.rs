@@ -161,6 +161,7 @@ functions! {
     );
     device_get_count = c"cuDeviceGetCount"(count: &mut c_int);
     device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
+    device_get_uuid_v2 = c"cuDeviceGetUuid_v2"(uuid: &mut [u8; 16], device: c_int);
     device_attribute = c"cuDeviceGetAttribute"(value: &mut c_int, attribute: c_int, device: c_int);
     event_create = c"cuEventCreate"(event: &mut CudaEvent, flags: u32);
     event_destroy = c"cuEventDestroy_v2"(event: CudaEvent);
@@ -308,9 +309,12 @@ impl Driver {
         self.ctx_record_event(context, mark).inspect_err(|_| self.destroy_event(mark)).ok().map(|()| mark)
     }
 
+    /// Returns the UUID by which we tell GPUs apart. MIG instances do not take turns, so each counts as a GPU. Only
+    /// `cuDeviceGetUuid_v2` gives an instance's own UUID, and drivers before CUDA 11.4 lack that function.
     pub fn uuid(&self, device: c_int) -> Option<u128> {
         let mut uuid = [0; 16];
-        self.device_get_uuid(&mut uuid, device).ok().map(|()| u128::from_be_bytes(uuid))
+        self.device_get_uuid_v2(&mut uuid, device).or_else(|_| self.device_get_uuid(&mut uuid, device)).ok()?;
+        Some(u128::from_be_bytes(uuid))
     }
 
     /// Returns how many SMs `device` has, and the peak bandwidth of its memory.
