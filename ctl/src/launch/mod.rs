@@ -12,6 +12,7 @@ mod done_signal;
 mod follow;
 mod forwarding;
 pub mod job;
+mod open_mpi;
 mod output_lines;
 mod own_workers;
 pub mod peers;

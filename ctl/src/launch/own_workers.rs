@@ -1,6 +1,6 @@
-//! Advice for launchers whose workers do not inherit our environment, and so miss `LD_PRELOAD`: Ray, and DeepSpeed on
-//! several nodes. Each has its own way to set environment variables in its workers, and those are all that our library
-//! needs.
+//! Advice for launchers whose workers do not inherit our environment, and so miss `LD_PRELOAD`: Ray, and DeepSpeed and
+//! Open MPI on several nodes. Each has its own way to set environment variables in its workers, and those are all that
+//! our library needs.
 
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use rangeshim_protocol::vars;
 
 use super::command_line::{MaskedWords, base_name, masked_words, program_in, value_of};
 use super::job::Job;
+use super::open_mpi::{Mpirun, VARIABLE_LIST};
 use crate::base::shell;
 
 const LIBRARY: &str = "librangeshim.so";
@@ -25,8 +26,8 @@ pub struct Advice {
     pub is_certain: bool,
 }
 
-/// Returns advice for a Ray or DeepSpeed job whose workers may run without our preloaded library. Returns `None` if the
-/// workers inherit the job's environment, or if the user has already arranged for them to preload the library.
+/// Returns advice for a job of Ray, DeepSpeed or Open MPI whose workers may run without our preloaded library. Returns
+/// `None` if the workers inherit the job's environment, or if the user has already arranged for them to preload it.
 pub fn advice(job: &Job) -> Option<Advice> {
     // The advice may repeat the command line, so its secrets are masked. `bytes` and `words` are the same words, as
     // exact bytes for printing and as text for searching.
@@ -44,6 +45,9 @@ pub fn advice(job: &Job) -> Option<Advice> {
     }
     if program == "deepspeed" || program == "ds" || value_of(program_line, &["--deepspeed_hostfile"]).is_some() {
         return for_deepspeed(job, program_line);
+    }
+    if let Some(mpirun) = Mpirun::of(program_line) {
+        return for_open_mpi(job, &mpirun, &bytes, program_in(&words) + 1);
     }
     // Any other program may still connect to a running Ray cluster by itself, with `ray.init`.
     for_ray_cluster(job)
@@ -84,6 +88,33 @@ fn for_ray_submit(job: &Job, words: &[Vec<u8>], options_at: usize) -> Advice {
         "`ray job submit` hands the job to Ray, whose workers do not inherit the library. {remedy}\n{SHARED_PATHS_NOTE}"
     );
     Advice { text, is_certain: true }
+}
+
+/// Returns advice if `mpirun` starts ranks on another host, and does not pass on our variables to them. `words` is its
+/// command line, and its options begin at index `options_at`.
+fn for_open_mpi(job: &Job, mpirun: &Mpirun, words: &[Vec<u8>], options_at: usize) -> Option<Advice> {
+    let host = mpirun.host_over_ssh()?;
+    if mpirun.passes_on("LD_PRELOAD") && mpirun.passes_on(vars::DIR) {
+        return None;
+    }
+    let settings = job.variables().map(|(name, value)| format!("{name}={value}"));
+    let remedy = if mpirun.has_variable_list {
+        format!(
+            "Add these to {VARIABLE_LIST}, and start the job as usual:\n  {}",
+            Vec::from_iter(settings).join("\n  ")
+        )
+    } else {
+        let (launcher, rest) = words.split_at(options_at);
+        let options = Vec::from_iter(settings.flat_map(|setting| [b"-x".to_vec(), setting.into_bytes()]));
+        format!("This line gives it to them:\n  {}", shell::line(&[launcher, &options, rest].concat()))
+    };
+    let text = format!(
+        "Open MPI's ranks on other hosts, such as `{host}`, do not inherit LD_PRELOAD, and will run without the library. \
+         {remedy}\n{SHARED_PATHS_NOTE}"
+    );
+    // The job is not refused. The ranks on this host do get the library, which may be all that the user wants, and
+    // `host` may be another name of this one.
+    Some(Advice { text, is_certain: false })
 }
 
 /// Returns advice for the user if DeepSpeed, with the command line `words`, will start its workers over ssh, where they
