@@ -35,11 +35,17 @@ struct shared {
     _Atomic uint64_t arrived_at[MAX_RANKS][128], sent_at[MAX_RANKS][MAX_RANKS][128], posted_at[MAX_RANKS][MAX_RANKS][128];
 };
 
+/* Communicators that are split with `splitShare` have one queue with their parent. A kernel in it starts only once those
+ * of earlier calls have ended, on whatever stream. */
+struct shared_queue { atomic_long launched, ended; };
+
 struct comm {
     const char *copy;
     struct shared *shared;
     ncclUniqueId id;
     int nranks, rank, device, blocking, splits, shrinks[MAX_RANKS];
+    int shares_splits;
+    struct shared_queue *queue; /* It is null unless the communicator or its parent has `splitShare`. */
     void *plugin_context;
     int has_stream;
     CUstream stream;
@@ -57,9 +63,11 @@ struct operation {
     int peer;
     const char *function;
     size_t count;
+    int child_shares_splits;
 };
 struct batch {
     int count;
+    long earlier_in_queue;
     atomic_int proxy_posted;
     uint64_t submitted; /* This is the caller's virtual time, where another thread launches the batch. */
     struct operation operations[64];
@@ -166,6 +174,14 @@ static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int 
     return comm;
 }
 
+/* The variable overrides the configuration. */
+static int shares_splits(int configured) {
+    const char *variable = getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES");
+    return (variable ? atoi(variable) : configured) == 1;
+}
+
+static struct shared_queue *new_queue(ncclComm_t owner) { return owner->shares_splits ? calloc(1, sizeof *owner->queue) : NULL; }
+
 static int check(ncclComm_t comm) {
     int state;
     return ncclCommGetAsyncError(comm, &state) ?: state == ncclInProgress ? ncclInvalidArgument : ncclSuccess;
@@ -205,7 +221,9 @@ static void run(void *parameter) {
     struct shared *shared = comm->shared;
     long turn[64];
     int me = comm->rank;
+    struct shared_queue *queue = comm->queue;
     WAIT_UNTIL(batch->proxy_posted);
+    if (queue) WAIT_UNTIL(comm->aborted || queue->ended >= batch->earlier_in_queue);
     for (int i = 0; i < batch->count; i++) {
         int kind = batch->operations[i].kind, peer = batch->operations[i].peer;
         atomic_long *made = kind == SEND ? &shared->sent[me][peer] : kind == RECV ? &shared->posted[peer][me] : &shared->arrived[me];
@@ -224,6 +242,7 @@ static void run(void *parameter) {
         if (thread_time()) advance_to_peers(&batch->operations[i], turn[i]);
     }
     advance_to(thread_time() + VIRTUAL_TRANSFER_NS);
+    if (queue) queue->ended++;
 }
 
 /* `peer` is the split's number on its parent. */
@@ -238,7 +257,11 @@ static void finish_split(struct operation *split) {
     }
     ncclUniqueId id = {{0}};
     snprintf(id.bytes, sizeof id.bytes, "%.100s.%d.%d", parent->id.bytes, split->peer, color);
-    if (color >= 0) *split->out = attach(id, nranks, rank, parent->device, parent->blocking);
+    if (color < 0) return;
+    ncclComm_t child = attach(id, nranks, rank, parent->device, parent->blocking);
+    child->shares_splits = split->child_shares_splits;
+    child->queue = parent->shares_splits ? parent->queue : new_queue(child);
+    *split->out = child;
 }
 
 /* One kernel for each communicator. Kernels can end only after all of them have been launched. */
@@ -253,11 +276,13 @@ static void *launch_all(void *parameter) {
         while (at < count && kernels[at]->operations[0].comm != each->comm) at++;
         if (at == count) kernels[count++] = calloc(1, sizeof *all);
         kernels[at]->operations[kernels[at]->count++] = *each;
+        if (each->comm->queue) kernels[at]->earlier_in_queue = each->comm->queue->launched;
     }
     for (int i = 0; i < count; i++) {
         struct operation *first = kernels[i]->operations;
         CUlaunchConfig config = {.stream = first->stream};
         CUcontext callers, own;
+        if (first->comm->queue) first->comm->queue->launched++;
         driver.current(&callers);
         driver.retain(&own, first->comm->device);
         driver.set_current(own);
@@ -323,6 +348,8 @@ static int init(ncclComm_t *out, int nranks, ncclUniqueId id, int rank, int devi
     INTERCEPT("ncclCommInitRank");
     if (!out || rank < 0 || rank >= nranks || nranks > MAX_RANKS) return ncclInvalidArgument;
     *out = attach(id, nranks, rank, device, !config || config->blocking);
+    (*out)->shares_splits = shares_splits(config ? config->split_share : 0);
+    (*out)->queue = new_queue(*out);
     int result = submit((struct operation){.kind = JOIN, .comm = *out});
     if (rank == 1 && getenv("STANDIN_SLOW_INIT")) usleep(1000000);
     return result;
@@ -351,15 +378,16 @@ int ncclCommInitAll(ncclComm_t *out, int count, const int *devices) {
 }
 
 /* The handle is written last: in a group or without blocking, after the call has returned. */
-static int split(ncclComm_t parent, int color, ncclComm_t *out) {
+static int split(ncclComm_t parent, int color, ncclComm_t *out, ncclConfig_t *config) {
+    int child_shares_splits = shares_splits(config ? config->split_share : parent->shares_splits);
     *out = NULL;
     parent->shared->splits[parent->splits][parent->rank].color = color;
     parent->shared->splits[parent->splits][parent->rank].present = 1;
-    return submit((struct operation){.kind = SPLIT, .comm = parent, .out = out, .peer = parent->splits++});
+    return submit((struct operation){.kind = SPLIT, .comm = parent, .out = out, .peer = parent->splits++, .child_shares_splits = child_shares_splits});
 }
 
 int ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *out, ncclConfig_t *config) {
-    return (void)key, (void)config, check(parent) ?: split(parent, color, out);
+    return (void)key, check(parent) ?: split(parent, color, out, config);
 }
 
 int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *out, ncclConfig_t *config, int flags) {
@@ -407,7 +435,7 @@ static int enqueue(enum kind kind, const char *function, CUfunction kernel, size
     if (comm->has_stream && comm->stream != stream) comm->shared->unordered = 1;
     comm->has_stream = 1, comm->stream = stream;
     if (kind == ONE_SIDED || (kind == COLLECTIVE && (!count || comm->nranks == 1))) kernel = NULL;
-    return submit((struct operation){kind, kernel, comm, NULL, stream, peer, function, count});
+    return submit((struct operation){kind, kernel, comm, NULL, stream, peer, function, count, 0});
 }
 
 #define TRACE(format, ...) if (driver.trace) driver.trace("call %s " format, __func__, __VA_ARGS__)

@@ -1,5 +1,8 @@
-//! A process that drives several GPUs has a rank for each.
+//! A process that drives several GPUs has a rank for each. Also what ranks and communicators share, and what they do not.
 
+use serde_json::{Value, json};
+
+use crate::counters::{TWO, counters, occurrences, with_cupti};
 use crate::support::Sandbox;
 
 #[test]
@@ -40,4 +43,48 @@ fn a_launched_rank_that_touches_a_second_gpu_stays_one_rank() {
     sandbox.job("select=comm=1 ranks=1 dir=run", "device:5 init use:1 stream:3 reduce sync").said_nothing();
     assert_eq!(sandbox.journals("run").len(), 2);
     assert_eq!(sandbox.markers(1), ["start gpu=5", "stop gpu=5"]);
+}
+
+#[test]
+fn mig_instances_of_one_gpu_are_different_gpus() {
+    let line = format!("--select reduce --ranks all {TWO} -- JOB {}", "reduce sync ".repeat(8));
+    let report = counters(&with_cupti(), &[("STANDIN_MIG", "1")], &line).succeeded().json();
+    assert!(!report.to_string().contains("shared_gpu"), "{report}");
+    // Each rank has counters of its own, so neither waits for its turn.
+    assert_eq!([&occurrences(&report)[0][0], &occurrences(&report)[1][0]], [0, 0]);
+}
+
+/// The kind of each verdict on a job that first runs `setup`. Its two ranks then use communicators `one` and `other` in
+/// opposite orders, each on a stream of its own. A long kernel keeps the job from ending if they do not deadlock.
+fn verdicts_on_opposite_orders(variables: &[(&str, &str)], setup: &str, [one, other]: [u32; 2]) -> Vec<Value> {
+    let on = |rank, comm, stream| format!("use:{comm} stream:{stream} {rank}/allreduce");
+    let calls = [on(0, one, 1), on(0, other, 2), on(1, other, 2), on(1, one, 1)].join(" ");
+    let sandbox = Sandbox::new();
+    let line = format!("run --stall-timeout 2s -- JOB {setup} {calls} busy:100000 sync");
+    assert_eq!(sandbox.finish(sandbox.rangeshim_command(&line).envs(variables.iter().copied())).code, 124);
+    let status = sandbox.rangeshim("status --format json").succeeded().json();
+    status["verdicts"].as_array().unwrap().iter().map(|verdict| verdict["kind"].clone()).collect()
+}
+
+#[test]
+fn opposite_orders_are_a_cycle_on_communicators_that_were_split_with_split_share() {
+    let cycle = [json!("cycle")];
+    let parent_and_two_children = "bare splitshare:1 initconfig split:1 split:1";
+    assert_eq!(verdicts_on_opposite_orders(&[], parent_and_two_children, [1, 2]), cycle);
+    let with_a_grandchild = "split:1 use:1 split:1";
+    assert_eq!(
+        verdicts_on_opposite_orders(&[("NCCL_COMM_SPLIT_SHARE_RESOURCES", "1")], with_a_grandchild, [0, 2]),
+        cycle
+    );
+}
+
+#[test]
+fn opposite_orders_are_no_cycle_on_communicators_with_queues_of_their_own() {
+    let stuck = [json!("stuck")];
+    let only_the_child_has_it = "splitshare:1 named:child split:1";
+    assert_eq!(verdicts_on_opposite_orders(&[], only_the_child_has_it, [0, 1]), stuck);
+    let two_families = "bare splitshare:1 initconfig initconfig split:1 use:1 split:1";
+    assert_eq!(verdicts_on_opposite_orders(&[], two_families, [2, 3]), stuck);
+    let overridden = [("NCCL_COMM_SPLIT_SHARE_RESOURCES", "0")];
+    assert_eq!(verdicts_on_opposite_orders(&overridden, "bare splitshare:1 initconfig split:1", [0, 1]), stuck);
 }

@@ -131,6 +131,7 @@ mod tests {
             nranks: 4,
             rank: 1,
             ended: false,
+            shares_queue: false,
             collectives: 0,
             latest: None,
         };

@@ -3,7 +3,7 @@
 //!
 //! A launch is one call or one NCCL group. It starts when the launches before it on its streams and communicators have
 //! ended, and it ends when all its operations have. An operation ends when all its ranks have started it, with calls
-//! that agree.
+//! that agree. Communicators that were split with `splitShare` count as one for that order.
 //!
 //! ```text
 //! rank 0, one stream   A#0  B#0  A#1      A#0 ends. Rank 0 then starts B#0, and rank 1 starts A#1.
@@ -127,6 +127,8 @@ struct OperationUnderWay {
 enum LaunchQueue {
     Stream(u64),
     Comm(u32),
+    /// The one queue of a communicator that has `splitShare` and of those that were split from it.
+    SharedByComms,
 }
 
 struct Replay<'a> {
@@ -150,11 +152,16 @@ impl Replay<'_> {
     fn add_launches(&mut self, member: usize) {
         // For each stream and communicator, this holds the index of the rank's latest launch on it.
         let mut latest_on = HashMap::new();
+        let journal = &self.component.ranks[member].journal;
+        let sharing: HashSet<_> =
+            journal.comms.iter().filter(|comm| comm.shares_queue).map(|comm| comm.index).collect();
+        let queue_of =
+            |comm| if sharing.contains(&comm) { LaunchQueue::SharedByComms } else { LaunchQueue::Comm(comm) };
         let mut at = 0;
-        for group in self.component.ranks[member].journal.recent.chunk_by(Recent::is_grouped_with) {
+        for group in journal.recent.chunk_by(Recent::is_grouped_with) {
             let this_launch = self.launches.len();
             let mut pending = 0;
-            let queues = |it: &Recent| [LaunchQueue::Stream(it.details.stream), LaunchQueue::Comm(it.call.comm)];
+            let queues = |it: &Recent| [LaunchQueue::Stream(it.details.stream), queue_of(it.call.comm)];
             for queue in group.iter().flat_map(queues) {
                 // Get the rank's previous launch on this stream or communicator, which must end before this launch
                 // starts. Two calls of one NCCL group may share a stream or communicator, and the group must not wait

@@ -258,8 +258,17 @@ mod tests {
                 let mut record = record(number, Some(4), &Vec::from_iter((1..).zip(comms).filter_map(place)), 1);
                 let (nranks, rank) = tell.map_or((0, Communicator::UNKNOWN_RANK), |told| (2, told[number as usize]));
                 let collectives = launches[number as usize];
-                let kernel =
-                    Communicator { index, name: None, id: 99, nranks, rank, ended: false, collectives, latest: None };
+                let kernel = Communicator {
+                    index,
+                    name: None,
+                    id: 99,
+                    nranks,
+                    rank,
+                    ended: false,
+                    shares_queue: false,
+                    collectives,
+                    latest: None,
+                };
                 record.journal.implied_comms.extend((collectives != 0).then_some(kernel));
                 record.journal.pulse.pause = Some(Pause {
                     length: Pause::LONG,

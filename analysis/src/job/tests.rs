@@ -21,6 +21,7 @@ pub fn record(number: u32, world_size: Option<u32>, comms: &[Membership], uptime
             nranks,
             rank,
             ended: false,
+            shares_queue: false,
             collectives: 0,
             latest: None,
         });

@@ -23,7 +23,9 @@ struct NcclConfig {
     size: usize,
     magic: u32,
     version: u32,
-    others: [usize; 4],
+    others: [usize; 3],
+    split_share: c_int,
+    traffic_class: c_int,
     name: *const c_char,
 }
 
@@ -49,7 +51,14 @@ impl ConfigPointer {
                 && (*config).version >= NAMED_SINCE;
             (has_name && !(*config).name.is_null()).then(|| CStr::from_ptr((*config).name))
         };
-        Some(CommConfig { name: name.filter(|name| !name.is_empty()).map(|name| name.to_string_lossy().into_owned()) })
+        let name = name.filter(|name| !name.is_empty()).map(|name| name.to_string_lossy().into_owned());
+        // SAFETY: as above, the structure can be read up to its `size`.
+        let split_share = unsafe {
+            let has_field =
+                (*config).size >= std::mem::offset_of!(NcclConfig, traffic_class) && (*config).magic == MAGIC;
+            if has_field { (*config).split_share } else { 0 }
+        };
+        Some(CommConfig { name, split_share })
     }
 }
 

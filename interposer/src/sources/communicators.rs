@@ -42,6 +42,8 @@ impl CommOrigin<'_> {
 /// inherits the parent's configuration.
 pub struct CommConfig {
     pub name: Option<String>,
+    /// The field `splitShare`, which is 1 if it is on.
+    pub split_share: c_int,
 }
 
 /// Returns a communicator id that no other process will compute.
@@ -164,7 +166,9 @@ pub fn create_all(
             let out = out.nth(rank as usize);
             // Find or make our record of the rank that owns this GPU's communicator.
             if let Some(owner) = membership::rank_for(process, device(rank as usize), id, shape) {
-                register(process, Comm::new(owner, device(rank as usize), id, shape, None, nccl_address), out.read());
+                let comm = Comm::new(owner, device(rank as usize), id, shape, None, nccl_address);
+                comm.queue.configure(None, None);
+                register(process, comm, out.read());
             }
         }
     })
@@ -220,9 +224,18 @@ fn new_comm(
     let device =
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| membership::rank_for(process, device, id, shape))?;
+    let split_share = config.as_ref().map(|config| config.split_share);
     // A communicator inherits its parent's name, unless the job passed an `ncclConfig_t`.
     let name = config.map_or_else(|| parent?.name.clone(), |config| config.name);
-    Some(Comm::new(rank, device, id, shape, name, nccl_address))
+    let comm = Comm::new(rank, device, id, shape, name, nccl_address);
+    comm.queue.configure(split_share, parent.map(|parent| &parent.queue));
+    if let (CommOrigin::Split { .. }, Some(parent)) = (origin, parent)
+        && parent.queue.split(&comm.queue, &rank.has_shared_queue)
+    {
+        rank.journal().note_shared_queue(parent.slot);
+        rank.journal().note_shared_queue(comm.slot);
+    }
+    Some(comm)
 }
 
 /// Adds `comm` to the process's table of communicators under its `handle`, so that hooks can find it.

@@ -16,6 +16,7 @@ use crate::base::hash::stable_id;
 use crate::cuda::nccl::{self, EntryPoint, Shape};
 use crate::loader::{self, scope};
 use crate::state::rank::{CommNumbers, Rank};
+use crate::state::shared_queue::QueueSharing;
 
 /// One communicator. It is never freed, because `ncclCommAbort` may come from another thread while
 /// a hook is using it. Each has its own cache lines, so threads do not slow each other.
@@ -47,6 +48,7 @@ pub struct Comm {
     /// `sync::gate::try_enter_fast`). A profiler's start or stop waits until there are none.
     pub inside_gate: AtomicUsize,
     children: AtomicU64,
+    pub queue: QueueSharing,
     /// One entry for each `ncclCommShrink` of this communicator: a hash of the ranks that were left out.
     shrunk: Mutex<Vec<u64>>,
     collectives: AtomicU64,
@@ -112,6 +114,7 @@ impl Comm {
             shape: OnceBox::new(),
             inside_gate: AtomicUsize::new(0),
             children: AtomicU64::new(0),
+            queue: QueueSharing::default(),
             collectives: AtomicU64::new(0),
             by_op: Default::default(),
             transfers: OnceBox::new(),

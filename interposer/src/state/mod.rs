@@ -32,4 +32,5 @@ pub mod range_slot;
 pub mod rank;
 pub mod refusal;
 pub mod retired;
+pub mod shared_queue;
 pub mod streams;

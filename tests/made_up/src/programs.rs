@@ -172,6 +172,7 @@ impl MadeUpJob {
                 nranks: members.len() as u32,
                 rank: place,
                 ended: false,
+                shares_queue: false,
                 collectives: 0,
                 latest: None,
             }));

@@ -34,6 +34,7 @@ impl RecordedJob {
                     nranks: members.len() as u32,
                     rank: rank as u32,
                     ended: false,
+                    shares_queue: false,
                     collectives: 0,
                     latest: None,
                 });

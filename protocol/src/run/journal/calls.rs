@@ -30,7 +30,9 @@ impl Journal {
         // still unused. A later communicator claims the slot of one that has ended. That takes a compare-and-swap,
         // since another thread may be claiming the same slot.
         let try_to_claim = |slot: &usize| {
-            earlier < layout::MAX_COMMS || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
+            let clear_if_ended = |flags| (flags & layout::COMM_ENDED != 0).then_some(0);
+            earlier < layout::MAX_COMMS
+                || self.comms[*slot].flags.fetch_update(Relaxed, Relaxed, clear_if_ended).is_ok()
         };
         let Some(slot) = slots.into_iter().find(try_to_claim) else { return CommSlot(usize::MAX) };
         let record = &self.comms[slot];
@@ -56,7 +58,14 @@ impl Journal {
     /// Records that a communicator has ended, which lets a later one reuse its slot in the journal's table.
     pub fn end_comm(&self, CommSlot(slot): CommSlot) {
         if let Some(record) = self.comms.get(slot) {
-            record.ended.store(1, Relaxed);
+            record.flags.fetch_or(layout::COMM_ENDED, Relaxed);
+        }
+    }
+
+    /// Records that a communicator's kernels run in one queue with those of the others for which this is called.
+    pub fn note_shared_queue(&self, CommSlot(slot): CommSlot) {
+        if let Some(record) = self.comms.get(slot) {
+            record.flags.fetch_or(layout::COMM_SHARES_QUEUE, Relaxed);
         }
     }
 

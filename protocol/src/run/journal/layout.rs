@@ -35,6 +35,9 @@ pub(super) const CALLS_AT: usize = offset_of!(Header, calls);
 pub(super) const RING_AT: usize = offset_of!(Journal, texts) + TEXT_BYTES;
 const _: () = assert!(RING_AT.is_multiple_of(size_of::<RingRecord>()), "each call has a cache line to itself");
 
+pub(super) const COMM_ENDED: u64 = 1;
+pub(super) const COMM_SHARES_QUEUE: u64 = 2;
+
 pub(super) const CALL: u64 = 0;
 pub(super) const APP: u64 = 1;
 pub(super) const KERNEL: u64 = 2;
@@ -164,7 +167,8 @@ records! {
         pub id: AtomicU64,
         pub nranks: AtomicU64,
         pub rank: AtomicU64,
-        pub ended: AtomicU64,
+        /// The bits [`COMM_ENDED`] and [`COMM_SHARES_QUEUE`].
+        pub flags: AtomicU64,
         pub collectives: AtomicU64,
         /// The number, among all the rank's calls, of the communicator's latest call. It is 0 while that call is being
         /// written.

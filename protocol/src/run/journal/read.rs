@@ -56,7 +56,8 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
         name: Some(record.name.get()).filter(|name| !name.is_empty()),
         nranks: get(&record.nranks) as u32,
         rank: get(&record.rank) as u32,
-        ended: get(&record.ended) != 0,
+        ended: get(&record.flags) & layout::COMM_ENDED != 0,
+        shares_queue: get(&record.flags) & layout::COMM_SHARES_QUEUE != 0,
         collectives: get(&record.collectives),
         latest,
     })

@@ -250,6 +250,9 @@ pub struct Communicator {
     /// The rank's number in the communicator, or [`Communicator::UNKNOWN_RANK`].
     pub rank: u32,
     pub ended: bool,
+    /// Whether NCCL runs the communicator's kernels in one queue with those of the rank's other communicators that have
+    /// this flag, as it does for a parent with `splitShare` and its children.
+    pub shares_queue: bool,
     /// How many collectives the rank has called on the communicator. A journal that is kept only in memory lacks this.
     pub collectives: u64,
     /// The rank's latest call of any kind on the communicator. A journal that is kept only in memory lacks this.

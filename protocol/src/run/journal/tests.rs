@@ -184,6 +184,7 @@ fn ranks_that_launch_one_kernel_are_peers_only_if_what_it_tells_puts_them_in_one
             nranks,
             rank,
             ended: false,
+            shares_queue: false,
             collectives: 1,
             latest: None,
         };
