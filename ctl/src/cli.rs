@@ -71,6 +71,24 @@ pub enum Command {
     Completions { shell: Shell },
     #[command(hide = true)]
     PassGate(PassGate),
+    #[command(hide = true)]
+    GatherJob(GatherJob),
+}
+
+// The arguments of a hidden command, the job that `rangeshim doctor` measures. It has a rank on each of the `gpus`, which
+// contributes `bytes` to each all-gather. With `one_by_one`, no rank makes a call before all have finished the last.
+#[derive(Args)]
+pub struct GatherJob {
+    #[arg(long, required = true, value_delimiter = ',')]
+    pub gpus: Vec<usize>,
+    #[arg(long)]
+    pub bytes: usize,
+    #[arg(long)]
+    pub calls: u32,
+    #[arg(long)]
+    pub one_by_one: bool,
+    #[arg(long)]
+    pub as_separate_hosts: bool,
 }
 
 // The arguments of a hidden command that `rangeshim ncu` has ncu launch in place of the job, to delay that launch. The
@@ -431,6 +449,12 @@ pub struct Doctor {
     /// Which nsys to check [default: as for ncu]
     #[arg(long, value_name = "PATH")]
     pub nsys: Option<PathBuf>,
+    /// Also run the built-in job on GPUs that other processes use, which can slow those or take their memory
+    #[arg(long)]
+    pub use_busy_gpus: bool,
+    /// End each run of the built-in job after this long; 0 for never
+    #[arg(long, value_name = "TIME", value_parser = duration::parse, default_value = "90s")]
+    pub limit: Duration,
     /// The form of the result
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,

@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600 };
+enum { INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_CONTEXT = 201, ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600 };
 enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901 };
 
 struct task {
@@ -64,6 +64,7 @@ struct context {
     int active, references;
     CUstream null_stream;
     long launches, lifetime;
+    _Atomic long link_bytes[LINKS];
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -233,7 +234,7 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = 0, *active = contexts[device].active, 0; }
-int cuDeviceGetCount(int *count) { return *count = MAX_DEVICES, 0; }
+int cuDeviceGetCount(int *count) { return *count = getenv("STANDIN_GPUS") ? atoi(getenv("STANDIN_GPUS")) : MAX_DEVICES, 0; }
 int cuCtxGetId(CUcontext context, unsigned long long *id) { return *id = context->lifetime * MAX_DEVICES + (context - contexts), 0; }
 int cuCtxSetCurrent(CUcontext context) { return CURRENT = context, 0; }
 int cuCtxGetCurrent(CUcontext *context) { OBSERVED(__func__, (*context = CURRENT, 0)); }
@@ -318,6 +319,29 @@ long standin_lifetime(void) { return CURRENT->lifetime; }
  * the second version of the function tells them apart. */
 int cuDeviceGetUuid_v2(unsigned char *uuid, int device) { return memset(uuid, getenv("STANDIN_ONE_GPU") ? 1 : 1 + device, 16), 0; }
 int cuDeviceGetUuid(unsigned char *uuid, int device) { return getenv("STANDIN_MIG") ? (memset(uuid, 0xff, 16), 0) : cuDeviceGetUuid_v2(uuid, device); }
+
+/* These let the built-in GPU jobs run. `rangeshim` itself finds GPUs only if $STANDIN_GPUS says how many there are. With
+ * $STANDIN_COHERENT they use the host's page tables, as beside a Grace CPU. Memory is only an address. */
+int cuInit(unsigned flags) { return flags ? INVALID_VALUE : getenv("STANDIN_GPUS") ? 0 : NO_DEVICE; }
+int cuDriverGetVersion(int *version) { return *version = 12080, 0; }
+int cuGetErrorName(int error, const char **name) { return (void)error, *name = "STANDIN_ERROR", 0; }
+int cuGetErrorString(int error, const char **text) { return cuGetErrorName(error, text); }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetName(char *name, int length, int device) { return (void)device, snprintf(name, length, "Stand-in"), 0; }
+int cuMemAlloc_v2(uintptr_t *address, size_t bytes) { return *address = 0x1000, bytes ? 0 : INVALID_VALUE; }
+int cuMemFree_v2(uintptr_t address) { return address ? 0 : INVALID_VALUE; }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    enum { USES_HOST_PAGE_TABLES = 100, HAS_MEMORY_POOLS = 115 };
+    if (device >= MAX_DEVICES || (attribute != USES_HOST_PAGE_TABLES && attribute != HAS_MEMORY_POOLS)) return INVALID_VALUE;
+    return *value = attribute == USES_HOST_PAGE_TABLES && getenv("STANDIN_COHERENT"), 0;
+}
+
+int cuStreamSynchronize(CUstream stream) {
+    ON_STREAM(while (stream->queue.first) pthread_cond_wait(&changed, &lock); advance_to(stream->finished));
+}
+
+long standin_link_bytes(enum link link, long more) { return CURRENT->link_bytes[link] += more; }
 
 /* An event is a kernel that reads the clock. */
 struct event {
@@ -437,6 +461,8 @@ int cuEventSynchronize(struct event *event) {
 int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *end) {
     must_be_alive(start), must_be_alive(end);
     *milliseconds = (int64_t)(end->time - start->time) / 1e6;
+    /* With $STANDIN_EVENT_PERCENT, the GPU's clock runs at that share of the right speed. */
+    if (getenv("STANDIN_EVENT_PERCENT")) *milliseconds *= atoi(getenv("STANDIN_EVENT_PERCENT")) / 100.0;
     return start->pending || end->pending ? NOT_READY : 0;
 }
 

@@ -80,6 +80,7 @@ static ncclComm_t pool;
 
 static struct {
     void (*trace)(const char *, ...);
+    long (*link_bytes)(enum link, long);
     int (*function)(CUfunction *, CUfunction);
     int (*launch)(const CUlaunchConfig *, CUfunction, void **, void **);
     int (*on_stream)(CUstream, void (*)(void *), void *);
@@ -98,6 +99,7 @@ static void load_driver(void) {
     resolve("cuCtxSetCurrent", &driver.set_current, 4000, 0, NULL);
     resolve("cuDevicePrimaryCtxRetain", &driver.retain, 7000, 0, NULL);
     driver.on_stream = dlsym(library, "cuLaunchHostFunc");
+    driver.link_bytes = dlsym(library, "standin_link_bytes");
     driver.trace = dlsym(library, "standin_trace");
 }
 
@@ -152,6 +154,32 @@ static void tell_plugin(const struct operation *each) {
     plugin->start(each->comm->plugin_context, &handle, &event);
 }
 
+/* Ranks with host ids of their own talk over sockets, and those without access to their peers through shared memory. */
+static const char *transport(void) {
+    return getenv("NCCL_HOSTID") ? "NET/Socket/0" : getenv("NCCL_P2P_DISABLE") ? "SHM/direct/direct" : "P2P/CUMEM";
+}
+
+/* The first `%p` in the name of the log stands for the pid. */
+static void log_connection(ncclComm_t comm) {
+    const char *pattern = getenv("NCCL_DEBUG_FILE") ?: "", *pid_at = strstr(pattern, "%p");
+    char path[512];
+    if (!pid_at) return;
+    snprintf(path, sizeof path, "%.*s%d%s", (int)(pid_at - pattern), pattern, getpid(), pid_at + 2);
+    FILE *file = fopen(path, "a");
+    if (!file) return;
+    fprintf(file, "host:1:1 [0] NCCL INFO Channel 00/0 : %d[0] -> %d[0] via %s\n", comm->rank, (comm->rank + 1) % comm->nranks, transport());
+    fclose(file);
+}
+
+/* Counts what an all-gather of bytes puts on the links. Unless it is held to a ring in the protocol Simple, it sends its
+ * own part once, as with NVLS. */
+static void count_traffic(const struct operation *each) {
+    if (each->kind != COLLECTIVE || strcmp(each->function, "AllGather") || !driver.link_bytes) return;
+    int is_ring = !strcmp(getenv("NCCL_ALGO") ?: "", "Ring") && !strcmp(getenv("NCCL_PROTO") ?: "", "Simple");
+    for (int step = 0; step < (is_ring ? each->comm->nranks - 1 : 1); step++)
+        driver.link_bytes(strncmp(transport(), "P2P", 3) ? PCIE : NVLINK, each->count);
+}
+
 static void load(void) { load_driver(), load_plugin(); }
 
 static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int blocking) {
@@ -171,6 +199,7 @@ static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int 
     pthread_mutex_unlock(&pool_lock);
     *comm = (struct comm){.copy = COPY, .shared = shared, .id = id, .nranks = nranks, .rank = rank, .device = device, .blocking = blocking};
     start_plugin(comm);
+    log_connection(comm);
     return comm;
 }
 
@@ -242,6 +271,8 @@ static void run(void *parameter) {
         if (thread_time()) advance_to_peers(&batch->operations[i], turn[i]);
     }
     advance_to(thread_time() + VIRTUAL_TRANSFER_NS);
+    /* With $STANDIN_TRANSFER_MS, every kernel takes that much longer, also on the real clock. */
+    if (getenv("STANDIN_TRANSFER_MS")) spend(1000 * atoi(getenv("STANDIN_TRANSFER_MS")));
     if (queue) queue->ended++;
 }
 
@@ -290,6 +321,7 @@ static void *launch_all(void *parameter) {
         /* With $STANDIN_COPY_ENGINES, an all-gather is work on its stream that is no kernel. */
         if (getenv("STANDIN_COPY_ENGINES") && !strcmp(first->function, "AllGather")) driver.on_stream(first->stream, run, kernels[i]);
         else driver.launch(&config, first->kernel, (void **)&kernels[i], NULL);
+        count_traffic(first);
         driver.set_current(callers);
         for (int at = kernels[i]->count; at--;) tell_plugin(first + at);
     }

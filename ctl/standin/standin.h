@@ -93,6 +93,9 @@ void standin_trace(const char *format, ...) __attribute__((format(printf, 1, 2))
 int standin_mark(const char *what);
 long standin_launches(void);
 long standin_lifetime(void);
+/* Adds `more` to the bytes that the current context has sent over a link, and received too. Returns their sum. */
+enum link { NVLINK, PCIE, LINKS };
+long standin_link_bytes(enum link link, long more);
 
 /* How many graphs and executable graphs have been made and not destroyed. */
 int standin_live_graphs(void);

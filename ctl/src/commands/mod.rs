@@ -37,6 +37,7 @@ pub fn execute(command: Command) -> ExitCode {
         Command::Doctor(arguments) => doctor::command(arguments),
         Command::Demo(arguments) => demo::command(arguments),
         Command::DemoJob(arguments) => demo::gpu_job::command(arguments),
+        Command::GatherJob(arguments) => demo::gather_job::command(arguments),
         Command::PassGate(arguments) => ncu::pass_gate::command(arguments),
         Command::LibPath { dir } => embedded::print_library_path(dir.clone()),
         Command::Completions { shell } => output::result(cli::completions(*shell)).map(|()| ExitCode::SUCCESS),

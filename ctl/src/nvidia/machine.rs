@@ -50,38 +50,87 @@ impl CudaDriver {
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 
-    /// Counts this machine's GPUs by the name of their model.
-    fn gpus_by_model(&self) -> Result<BTreeMap<String, u32>> {
+    /// Describes the GPU with this `index`, without making a context on it.
+    fn gpu(&self, index: c_int) -> Result<Gpu> {
         type GetName = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
+        type GetAttribute = unsafe extern "C" fn(&mut c_int, c_int, c_int) -> c_int;
         const LONGEST_NAME: usize = 255;
-        // SAFETY: `GetName` is the signature of `cuDeviceGetName` in `cuda.h`.
-        let get_name = unsafe { self.library.get::<GetName>("cuDeviceGetName")? };
-        let mut counts = BTreeMap::new();
-        for device in 0..self.gpu_count {
-            let mut name = [0; LONGEST_NAME + 1];
-            // SAFETY: `name` is one byte longer than the driver is told, so it always keeps a final zero.
-            unsafe { get_name(name.as_mut_ptr(), LONGEST_NAME as c_int, device) };
-            let model = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
-            *counts.entry(model).or_default() += 1;
+        const USES_HOST_PAGE_TABLES: c_int = 100;
+        let mut name = [0; LONGEST_NAME + 1];
+        let mut uses_host_page_tables = 0;
+        // SAFETY: `GetName` and `GetAttribute` are the signatures in `cuda.h`. `name` is one byte longer than the driver
+        // is told, so it always keeps a final zero.
+        unsafe {
+            self.library.get::<GetName>("cuDeviceGetName")?(name.as_mut_ptr(), LONGEST_NAME as c_int, index);
+            let get_attribute = self.library.get::<GetAttribute>("cuDeviceGetAttribute")?;
+            get_attribute(&mut uses_host_page_tables, USES_HOST_PAGE_TABLES, index);
         }
-        Ok(counts)
+        let model = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
+        // For a MIG instance, the first version of the function gives the UUID of the whole GPU.
+        let whole_uuid = self.uuid("cuDeviceGetUuid", index);
+        let uuid = self.uuid("cuDeviceGetUuid_v2", index).or(whole_uuid);
+        let is_mig = uuid != whole_uuid || model.contains(" MIG ");
+        Ok(Gpu { index: index as usize, model, uuid, is_mig, is_coherent_with_host: uses_host_page_tables != 0 })
+    }
+
+    /// Calls `function`, which must be a version of `cuDeviceGetUuid`.
+    fn uuid(&self, function: &str, index: c_int) -> Option<u128> {
+        type GetUuid = unsafe extern "C" fn(&mut [u8; 16], c_int) -> c_int;
+        let mut uuid = [0; 16];
+        // SAFETY: `GetUuid` is the signature of both versions in `cuda.h`.
+        let result = unsafe { self.library.get::<GetUuid>(function).ok()?(&mut uuid, index) };
+        (result == CUDA_SUCCESS).then_some(u128::from_be_bytes(uuid))
+    }
+}
+
+/// A GPU, or a MIG instance, that CUDA shows to this process.
+#[derive(Clone, Default)]
+pub struct Gpu {
+    /// CUDA's number for it, which follows `CUDA_VISIBLE_DEVICES`.
+    pub index: usize,
+    pub model: String,
+    pub uuid: Option<u128>,
+    pub is_mig: bool,
+    /// Whether it reaches the host's memory over a coherent link and not over PCIe, as beside a Grace CPU.
+    pub is_coherent_with_host: bool,
+}
+
+/// The CUDA driver and its GPUs.
+#[derive(Default)]
+pub struct Inventory {
+    /// The version of the kernel module, as `570.86`.
+    pub driver_version: Option<String>,
+    /// The newest CUDA version that the driver supports, as `12.8`.
+    pub cuda_version: String,
+    pub gpus: Vec<Gpu>,
+}
+
+impl Inventory {
+    /// Asks the driver. Fails if there is none, or no GPU.
+    pub fn take() -> Result<Inventory> {
+        let driver = CudaDriver::load()?;
+        Ok(Inventory {
+            driver_version: std::fs::read_to_string("/sys/module/nvidia/version").ok().map(|text| text.trim().into()),
+            cuda_version: driver.cuda_version()?,
+            gpus: (0..driver.gpu_count).map(|index| driver.gpu(index)).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Describes the GPUs and the driver for the user, as in `8 x NVIDIA H100; driver 570.86 for CUDA 12.8`.
+    pub fn describe(&self) -> String {
+        let mut counts = BTreeMap::<&str, u32>::new();
+        for gpu in &self.gpus {
+            *counts.entry(&gpu.model).or_default() += 1;
+        }
+        let models = Vec::from_iter(counts.iter().map(|(model, count)| format!("{count} x {model}")));
+        let version = self.driver_version.as_ref().map_or(String::new(), |version| format!(" {version}"));
+        format!("{}; driver{version} for CUDA {}", models.join(", "), self.cuda_version)
     }
 }
 
 /// Returns the number of GPUs on this machine. Fails if there is no CUDA driver, or no GPU.
 pub fn gpus() -> Result<u32> {
     Ok(CudaDriver::load()?.gpu_count as u32)
-}
-
-/// Describes the GPUs and the driver for the user, as in `8 x NVIDIA H100; driver 570.86 for CUDA 12.8`.
-pub fn describe() -> Result<String> {
-    let driver = CudaDriver::load()?;
-    let cuda_version = driver.cuda_version()?;
-    let models: Vec<_> = driver.gpus_by_model()?.iter().map(|(name, count)| format!("{count} x {name}")).collect();
-    // The kernel module's version ends in a newline. That is turned into a space, which separates the version from the
-    // next word of our description. If the file is missing, there is then no stray space.
-    let module_version = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default().replace('\n', " ");
-    Ok(format!("{}; driver {module_version}for CUDA {cuda_version}", models.join(", ")))
 }
 
 /// Returns the path of the system's NCCL library, or else of the one that came with PyTorch.

@@ -1,7 +1,9 @@
 //! `rangeshim demo`: profiles a collective of a built-in two-rank job. Without a GPU it shows the library at work on
 //! *stand-ins*, which are CPU imitations of the CUDA driver, NCCL and a job.
 
+pub mod gather_job;
 pub mod gpu_job;
+mod ranks;
 
 use std::ffi::OsString;
 use std::path::Path;

@@ -14,6 +14,8 @@ pub struct Check {
     pub found: String,
     /// What the user can do about a warning or a failure.
     pub fix: Option<String>,
+    /// The numbers behind a check that has measured the built-in job, for a bug report.
+    pub details: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -28,7 +30,7 @@ pub enum Verdict {
 
 impl Check {
     pub fn new(name: &'static str, status: Verdict, found: impl ToString) -> Check {
-        Check { name, status, found: found.to_string(), fix: None }
+        Check { name, status, found: found.to_string(), fix: None, details: None }
     }
 
     pub fn with_fix(self, fix: impl ToString) -> Check {

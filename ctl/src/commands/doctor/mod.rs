@@ -1,29 +1,47 @@
 //! `rangeshim doctor`: checks this machine, and gives the fix for each failure.
 
+mod accuracy;
 mod check;
+mod comparison;
+mod conclusion;
 mod counters;
+mod facts;
+mod gpus;
 mod nccl;
+mod range;
+mod trial;
 
 use std::fmt::Write;
-use std::path::Path;
-use std::process::{Command, ExitCode, Output, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use self::check::{Check, Verdict};
+use self::facts::Facts;
+use self::gpus::Gpus;
+use self::trial::Bench;
 use crate::base::{embedded, output};
 use crate::cli::{self, Format};
-use crate::launch::signals;
-use crate::nvidia::machine;
+use crate::launch::supervise::Supervisor;
+use crate::nvidia::cupti;
+use crate::nvidia::machine::{self, Inventory};
 use crate::nvidia::ncu::Ncu;
 use crate::nvidia::nsys::Nsys;
 
 /// Runs `rangeshim doctor`: checks this machine and prints the results. The exit code is a failure if any check has
 /// failed.
 pub fn command(doctor: &cli::Doctor) -> Result<ExitCode> {
-    let checks = run_checks(doctor)?;
+    let inventory = Inventory::take();
+    let ncu = Ncu::find(doctor.ncu.as_deref());
+    let ncu_path = ncu.as_ref().ok().map(|ncu| ncu.path.clone());
+    let mut checks = check_what_is_installed(doctor, &inventory, ncu);
+    let inventory = inventory.ok();
+    let gpus = Gpus::new(inventory.as_ref().map_or(&[], |it| &it.gpus), doctor.use_busy_gpus);
+    let facts = Facts::gather(inventory.as_ref(), &gpus);
+    checks.extend(check_with_the_built_in_job(doctor, &checks, &gpus, ncu_path)?);
     match doctor.format {
-        Format::Json => output::json(&serde_json::json!({ "checks": checks }))?,
+        Format::Json => output::json(&serde_json::json!({ "checks": checks, "machine": facts }))?,
         Format::Csv => {
             let header = ["name", "status", "found", "fix"].map(String::from).to_vec();
             output::csv([header].into_iter().chain(checks.iter().map(Check::csv_row)))?;
@@ -33,33 +51,82 @@ pub fn command(doctor: &cli::Doctor) -> Result<ExitCode> {
     Ok(if checks.iter().any(|check| check.status == Verdict::Failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// Checks our library, the GPUs, NVIDIA's tools, access to the counters, and NCCL. Last, it profiles a real collective,
-/// if the library, a GPU, ncu and NCCL are all there.
-fn run_checks(doctor: &cli::Doctor) -> Result<Vec<Check>> {
-    let ncu = Ncu::find(doctor.ncu.as_deref());
-    let ncu_path = ncu.as_ref().ok().map(|ncu| ncu.path.clone());
+/// Checks our library, the GPUs, NVIDIA's tools, access to the counters, and NCCL. None of that runs on a GPU.
+fn check_what_is_installed(doctor: &cli::Doctor, inventory: &Result<Inventory>, ncu: Result<Ncu>) -> Vec<Check> {
     let describe_ncu = |Ncu { path, version: (year, release) }| format!("{year}.{release} at {}", path.display());
+    let gpus = inventory.as_ref().map(Inventory::describe).map_err(|error| anyhow::anyhow!("{error:#}"));
     let library_fix = "set XDG_CACHE_HOME to a folder of your own that allows execution";
     let gpu_fix =
         "check that `nvidia-smi` works here and CUDA_VISIBLE_DEVICES hides nothing; a container needs --gpus all";
     let ncu_fix = "install the CUDA toolkit's Nsight Compute, or conda-forge's `nsight-compute`";
-    let mut checks = vec![
+    vec![
         Check::from_outcome("library", try_preloading_the_library(), library_fix),
-        Check::from_outcome("gpus", machine::describe(), gpu_fix),
+        Check::from_outcome("gpus", gpus, gpu_fix),
         Check::from_outcome("ncu", ncu.map(describe_ncu), ncu_fix),
         check_nsys(doctor.nsys.as_deref()),
         counters::check_cupti(doctor.cupti.as_deref()),
         counters::check_permission(),
         counters::check_other_users(),
         nccl::check_nccl(doctor),
-    ];
-    let has_passed = |name| checks.iter().any(|check| check.name == name && check.status == Verdict::Ok);
-    let range_check = match ncu_path {
-        Some(ncu) if has_passed("library") && has_passed("gpus") && machine::nccl().is_ok() => check_profiling(&ncu)?,
-        _ => Check::new("range", Verdict::Skipped, "the built-in job needs the library, a GPU, ncu and libnccl.so.2"),
-    };
-    checks.push(range_check);
+    ]
+}
+
+/// Makes the checks that run a built-in job. Each is skipped if the `earlier` checks show that it lacks something.
+fn check_with_the_built_in_job(
+    doctor: &cli::Doctor,
+    earlier: &[Check],
+    gpus: &Gpus,
+    ncu: Option<PathBuf>,
+) -> Result<Vec<Check>> {
+    let skipped = |name, why: &str| Check::new(name, Verdict::Skipped, why);
+    if let Some(why) = what_the_job_lacks(earlier) {
+        return Ok(["range", "nvlink", "pcie", "time"].map(|name| skipped(name, why)).into());
+    }
+    let cupti = cupti::find(doctor.cupti.as_deref()).ok();
+    let bench = Bench { supervisor: Supervisor::new()?, gpus, limit: doctor.limit };
+    let mut checks = vec![match ncu {
+        Some(ncu) => range::check_profiling(&bench, &ncu)?,
+        None => skipped("range", "it needs ncu"),
+    }];
+    match (what_counters_lack(earlier), cupti) {
+        (None, Some(cupti)) => {
+            checks.push(accuracy::check_nvlink(&bench, &cupti.path)?);
+            checks.push(accuracy::check_pcie(&bench, &cupti.path)?);
+        }
+        (why, _) => checks.extend(["nvlink", "pcie"].map(|name| skipped(name, why.unwrap_or(NO_CUPTI)))),
+    }
+    checks.push(accuracy::check_time(&bench)?);
     Ok(checks)
+}
+
+const NO_CUPTI: &str = "reading the counters needs a CUPTI that works here";
+
+fn has_status(checks: &[Check], name: &str, status: Verdict) -> bool {
+    checks.iter().any(|check| check.name == name && check.status == status)
+}
+
+/// Says why no built-in job can run, if that is so.
+fn what_the_job_lacks(checks: &[Check]) -> Option<&'static str> {
+    if !has_status(checks, "library", Verdict::Ok) {
+        Some("the built-in job needs the library")
+    } else if !has_status(checks, "gpus", Verdict::Ok) {
+        Some("the built-in job needs a GPU")
+    } else if machine::nccl().is_err() {
+        Some("the built-in job needs a libnccl.so.2 on the library path, or in python3's packages")
+    } else {
+        None
+    }
+}
+
+/// Says why no counters can be collected, if that is known beforehand.
+fn what_counters_lack(checks: &[Check]) -> Option<&'static str> {
+    if has_status(checks, "permission", Verdict::Failed) {
+        Some("this user has no permission to read the counters")
+    } else if !has_status(checks, "cupti", Verdict::Ok) {
+        Some(NO_CUPTI)
+    } else {
+        None
+    }
 }
 
 /// The checks as aligned columns: the verdict, the name, and what was found. A fix goes on a line of its own.
@@ -110,34 +177,16 @@ fn check_nsys(given_path: Option<&Path>) -> Check {
     }
 }
 
-/// Profiles one collective of the built-in job under `ncu`, as a user would. The check passes if the report has a count
-/// of the instructions that were executed.
-fn check_profiling(ncu: &Path) -> Result<Check> {
-    output::say("profiling a collective of the built-in job");
-    let finished = profile_the_demo_job(ncu)?;
-    // If the command has failed and printed no JSON, `report` is null, and so is each value that is looked up in it.
-    let report: serde_json::Value = serde_json::from_slice(&finished.stdout).unwrap_or_default();
-    let range = &report["ranges"][0];
-    let mut metrics = range["metrics"].as_array().into_iter().flatten();
-    let instructions = metrics.find(|metric| metric["name"] == "smsp__inst_executed.sum");
-    Ok(match instructions {
-        Some(metric) if finished.status.success() => {
-            let kernel = range["kernels"][0]["name"].as_str().unwrap_or("a kernel");
-            Check::new("range", Verdict::Ok, format!("ncu counted {} instructions of {kernel}", metric["value"]))
-        }
-        _ => Check::new("range", Verdict::Failed, String::from_utf8_lossy(&finished.stderr).trim())
-            .with_fix("see the lines above; `NCCL_DEBUG=WARN rangeshim demo-job` runs the job with no profiler"),
-    })
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// Runs `rangeshim ncu --format json … -- rangeshim demo-job` with a temporary run directory, and returns its output.
-fn profile_the_demo_job(ncu: &Path) -> Result<Output> {
-    let run_folder = tempfile::tempdir()?;
-    let rangeshim = std::env::current_exe()?;
-    let mut command = Command::new(&rangeshim);
-    command.args(["ncu", "--select", crate::commands::demo::SELECTOR, "--ranks", "0", "--marker", "both"]);
-    command.args(["--format", "json", "--stall-timeout", "60", "--nodes", "1", "--ncu"]).arg(ncu);
-    command.arg("--out").arg(run_folder.path()).arg("--").arg(&rangeshim).arg("demo-job").stdin(Stdio::null());
-    signals::signal_when_we_end(&mut command, rustix::process::Signal::TERM);
-    command.output().context("could not start the built-in job")
+    #[test]
+    fn counters_are_tried_unless_they_are_known_to_be_forbidden() {
+        let lack = |permission| {
+            what_counters_lack(&[Check::new("cupti", Verdict::Ok, ""), Check::new("permission", permission, "")])
+        };
+        assert!(lack(Verdict::Failed).is_some_and(|why| why.contains("permission")));
+        assert_eq!([Verdict::Ok, Verdict::Warning, Verdict::Skipped].map(lack), [None; 3]);
+    }
 }

@@ -118,7 +118,7 @@ fn check_shared_nccl(library: &Path, how_found: &str) -> Result<Check> {
 
 /// The version of the NCCL code in a binary file, as `2.21.5`, or `None` if the file holds no NCCL. It searches for
 /// NCCL's version banner, a few megabytes at a time, because such a file can be a gigabyte long.
-fn nccl_version_in(path: &Path) -> Result<Option<String>> {
+pub fn nccl_version_in(path: &Path) -> Result<Option<String>> {
     const CHUNK_BYTES: u64 = 4 << 20;
     // The file is read in chunks that overlap by this many bytes, which is enough to hold NCCL's version banner.
     const OVERLAP_BYTES: usize = 64;

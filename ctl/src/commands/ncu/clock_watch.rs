@@ -11,7 +11,7 @@ use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot};
 use rangeshim_protocol::process::Machine;
 
 use crate::base::throttle::Throttle;
-use crate::nvidia::clock::Nvml;
+use crate::nvidia::nvml::Nvml;
 
 /// Samples the SM clock of the profiled GPU through NVML, whenever the journal of a rank on this node shows an open
 /// profiler range.
