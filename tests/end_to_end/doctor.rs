@@ -177,7 +177,9 @@ fn gpus_of_other_jobs_are_left_alone() {
 #[test]
 fn ncu_is_shown_only_the_free_gpus() {
     let sandbox = machine();
-    let ncu = format!("#!/bin/sh\necho $CUDA_VISIBLE_DEVICES >visible; exec {} \"$@\"", fixture("ncu").display());
+    // This ncu does not start the job, which needs more of CUDA than the stand-in driver has.
+    let in_place_of_the_job = "case $* in *demo-job) echo $CUDA_VISIBLE_DEVICES >visible; exit 1;; esac";
+    let ncu = format!("#!/bin/sh\n{in_place_of_the_job}\nexec {} \"$@\"", fixture("ncu").display());
     fs::write(sandbox.path("ncu"), ncu).unwrap();
     fs::set_permissions(sandbox.path("ncu"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     sandbox.finish(&mut doctor(&sandbox, "--ncu ./ncu", "STANDIN_GPUS=2 NVML_BUSY=0 STANDIN_MIG=1"));
