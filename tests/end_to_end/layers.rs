@@ -75,11 +75,14 @@ fn a_range_has_its_layer_in_the_report_and_as_a_label_and_our_labels_are_no_laye
     let sandbox = Sandbox::new();
     let select = "layer=layers.3,op=allgather;op=reduce,span=2;op=gather";
     sandbox
-        .rangeshim(&format!("run --marker nvtx --select {select} -- JOB {} gather reduce gather", step()))
+        .rangeshim(&format!("run --out run --marker nvtx --select {select} -- JOB {} gather reduce gather", step()))
         .succeeded();
     assert!(sandbox.trace(0).contains(&"push layer layers.3".into()));
-    assert_eq!(layers_of(&sandbox.rangeshim("report --format json").json()["ranges"]), json!([["layers.3"], [], []]));
-    assert_eq!(sandbox.journals("rangeshim-out/latest")[0].layers.len(), 1);
+    assert_eq!(
+        layers_of(&sandbox.rangeshim("report run --format json").json()["ranges"]),
+        json!([["layers.3"], [], []])
+    );
+    assert_eq!(sandbox.journals("run")[0].layers.len(), 1);
 }
 
 #[test]

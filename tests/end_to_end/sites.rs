@@ -1,8 +1,9 @@
 //! Where calls come from. The tests that need Python are ignored, and `ci/outside` runs them.
 
+use rangeshim_protocol::Layer;
 use serde_json::{Value, json};
 
-use crate::support::{CUDA, Done, LIBRARY, NCCL, Sandbox, fixture};
+use crate::support::{CUDA, Done, LIBRARY, NCCL, Sandbox, eventually, fixture};
 
 const ODD_FILE: &str = "=<b>\"ü\u{1b}[2J\n.py";
 
@@ -17,7 +18,11 @@ fn with_python(sandbox: &Sandbox, flags: &str, python: &str) -> Done {
 
 /// The line of `sites.py` that ends with this comment.
 fn line_of(comment: &str) -> usize {
-    let source = std::fs::read_to_string(fixture("sites.py")).unwrap();
+    line_in("sites.py", comment)
+}
+
+fn line_in(script: &str, comment: &str) -> usize {
+    let source = std::fs::read_to_string(fixture(script)).unwrap();
     1 + source.lines().position(|line| line.ends_with(&format!("# {comment}"))).unwrap()
 }
 
@@ -78,6 +83,45 @@ fn a_free_threaded_interpreter_gives_no_site() {
         let listing = with_python(&Sandbox::new(), "list --settle 1h --format json", &python).json();
         assert!(listing["collectives"].as_array().unwrap().iter().all(|row| row["sites"] == json!([])), "{listing}");
     }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn each_call_has_the_name_of_the_module_that_makes_it_or_none() {
+    for python in pythons("KNOWN_PYTHONS") {
+        let sandbox = Sandbox::new();
+        let mut job = sandbox.preloaded(&python, "dir=run sites=1");
+        let printed = sandbox.finish(job.arg(fixture("modules.py")).args([CUDA, NCCL])).succeeded().out;
+        // Each entry has a scenario, the name of a call, and its size.
+        let expected: Vec<(String, Option<String>, u64)> = serde_json::from_str(&printed["expected ".len()..]).unwrap();
+        let journal = &sandbox.journals("run")[0];
+        assert_eq!(journal.recent.len(), expected.len());
+        for (call, (scenario, name, _)) in journal.recent.iter().zip(expected) {
+            let layer = call.details.layer.map(|id| journal.layers[&id].clone());
+            assert_eq!(layer, name.and_then(|name| Layer::of_module(&name)), "{scenario} in {python}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn under_a_trainer_rows_have_its_lines_and_a_mismatch_names_both_with_nothing_asked() {
+    let (sandbox, python) = (Sandbox::new(), &pythons("KNOWN_PYTHONS")[0]);
+    let mut list = sandbox.rangeshim_command(&format!("list --settle 1h -- {python}"));
+    let table = sandbox.finish(list.arg(fixture("trainer.py")).args([CUDA, NCCL])).succeeded().out;
+    let inside = |place: &str| format!("trainer.py:{}, inside loop.py:{place}", line_in("trainer.py", "train"));
+    let lines = ["3 in count_items", "5 in log_loss"].map(inside);
+    assert!(lines.iter().all(|line| table.contains(line)), "{table}");
+
+    let start = |rank: &str| {
+        let mut job = sandbox.preloaded(python, &format!("dir=run RANK={rank} WORLD_SIZE=2"));
+        sandbox.start(job.arg(fixture("trainer.py")).args([CUDA, NCCL]))
+    };
+    let _ranks = ["0", "1"].map(start);
+    let status = || sandbox.rangeshim("status run").out;
+    let sides =
+        [format!("(the first such call was at {})", lines[0]), format!("comm=0 at {}", inside("7 in evaluate"))];
+    eventually(|| sides.iter().all(|side| status().contains(side)), status);
 }
 
 fn sites_of(sandbox: &Sandbox, variables: &[(&str, &str)]) -> Value {
