@@ -13,7 +13,7 @@
 
 use std::collections::BTreeMap;
 
-use rangeshim_protocol::metrics::{self, Wanted};
+use rangeshim_protocol::metrics::{self, Need, Wanted};
 
 use crate::metric_names::{full_names, unit_as_in_ncu};
 use crate::{Chip, Configuration, Error};
@@ -37,7 +37,7 @@ pub struct Plan {
     pub configurations: Vec<Configuration>,
     /// The name and the unit of every metric that will be collected, in the order in which they were asked for.
     pub metrics: Vec<(String, String)>,
-    /// The metrics that this GPU lacks, and that the user asked for only through a preset (a named set of metrics).
+    /// The metrics of presets that this GPU lacks, and that the user is warned of. Optional ones are not listed.
     pub dropped: Vec<String>,
     /// The metrics that [`Chip::plan_single_passes`] had to leave out, because each needs several passes of counter
     /// collection.
@@ -56,20 +56,20 @@ impl Chip {
     /// Expands the `wanted` metrics into their full names on this chip, such as `dram__bytes` into `dram__bytes.sum`
     /// and its like. Also returns the names that the chip does not know and that came from a preset (a named set of
     /// metrics). An unknown name that the user has typed is an error.
-    pub fn spell_out(&self, wanted: &[Wanted]) -> Result<(Vec<Wanted>, Vec<String>), Error> {
+    pub fn spell_out(&self, wanted: &[Wanted]) -> Result<(Vec<Wanted>, Vec<Wanted>), Error> {
         let host = self.host()?;
         let bases = host.base_metrics()?;
         let is_on_chip = |name: &String| bases.iter().any(|known| known.name == metrics::base(name));
         let mut spelled_out = Vec::new();
         let mut unknown = Vec::new();
-        for Wanted { name, from_preset } in wanted {
+        for metric in wanted {
+            let Wanted { name, need } = metric;
+            let from_preset = *need != Need::Named;
             // A metric from a preset may have another name on this chip, so its known alternative names are tried too.
-            let chips_spelling = if *from_preset { metrics::spellings(name).find(is_on_chip) } else { None };
+            let chips_spelling = if from_preset { metrics::spellings(name).find(is_on_chip) } else { None };
             match full_names(&host, &bases, chips_spelling.as_ref().unwrap_or(name)) {
-                // `metrics::add` skips duplicates. A metric that the user has named loses `from_preset`, even if a
-                // preset (a named set of metrics) has it too.
-                Ok(names) => names.iter().for_each(|name| metrics::add(&mut spelled_out, name, *from_preset)),
-                Err(_) if *from_preset => unknown.push(name.clone()),
+                Ok(names) => names.iter().for_each(|name| metrics::add(&mut spelled_out, name, *need)),
+                Err(_) if from_preset => unknown.push(metric.clone()),
                 Err(error) => return Err(error),
             }
         }
@@ -77,25 +77,28 @@ impl Chip {
     }
 
     /// Plans how to collect the `wanted` metrics on this chip, by dividing them into configurations: sets that CUPTI
-    /// agrees to collect together. A metric that the chip does not know, or that CUPTI refuses, is listed in `dropped`
+    /// agrees to collect together. A metric that the chip does not know, or that CUPTI refuses, is dropped
     /// if it came from a preset (a named set of metrics), and is an error if the user has named it. It is also an error
     /// if CUPTI refuses every metric.
     pub fn plan(&self, wanted: &[Wanted]) -> Result<Plan, Error> {
-        let (spelled_out, mut dropped) = self.spell_out(wanted)?;
+        let (spelled_out, unknown) = self.spell_out(wanted)?;
         let host = self.host()?;
         let mut configurations = Vec::new();
         let names: Vec<_> = spelled_out.iter().map(|metric| metric.name.clone()).collect();
         // This divides the metrics into `configurations`, sets that CUPTI agrees to collect together. It returns the
         // metrics that CUPTI refuses even alone.
-        dropped.extend(self.place_in_parts(names, &SPLITS, &mut configurations)?);
+        let refused_names = self.place_in_parts(names, &SPLITS, &mut configurations)?;
 
         let (refused, placed): (Vec<_>, Vec<_>) =
-            spelled_out.into_iter().partition(|metric| dropped.contains(&metric.name));
+            spelled_out.into_iter().partition(|metric| refused_names.contains(&metric.name));
         // A metric that CUPTI refuses to collect is only dropped if it came from a preset (a named set of metrics). It
         // is an error if the user has named it, or if CUPTI has refused every metric.
-        if let Some(Wanted { name, .. }) = refused.iter().find(|metric| !metric.from_preset || placed.is_empty()) {
+        if let Some(Wanted { name, .. }) = refused.iter().find(|metric| metric.need == Need::Named || placed.is_empty())
+        {
             return Err(Error::Metric(format!("this GPU does not give `{name}` here; leave it out, or use a preset")));
         }
+        let worth_a_warning = unknown.into_iter().chain(refused).filter(|metric| metric.need != Need::Optional);
+        let dropped = worth_a_warning.map(|metric| metric.name).collect();
         let mut metrics = Vec::new();
         for Wanted { name, .. } in placed {
             let unit = unit_as_in_ncu(&host.unit(&name)?);

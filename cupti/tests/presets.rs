@@ -17,13 +17,30 @@ fn plan(chip: &str, preset: &str) -> (Chip, Plan) {
 #[ignore = "needs CUPTI from PyPI"]
 fn every_preset_is_whole_on_every_chip_but_for_what_that_does_not_have() {
     let gone_in_blackwell = ["lts__t_sectors_aperture_device.sum", "smsp__warps_issue_stalled_imc_miss.sum"];
-    for chip in ["GA100", "GH100", "GB100", "GB202"] {
+    for chip in ["GA100", "GH100", "GB100", "GB110", "GB202"] {
         for preset in PRESETS.iter().map(|preset| preset.name).chain(["full"]) {
-            let mut dropped = plan(chip, preset).1.dropped;
-            dropped.retain(|name| !(chip == "GB202" && name.starts_with("nvl")));
-            let lacks = chip.starts_with("GB") && preset == "full";
-            assert_eq!(dropped, if lacks { &gone_in_blackwell[..] } else { &[] }, "{preset} on {chip}");
+            let plan = plan(chip, preset).1;
+            for metric in preset.parse::<Metrics>().unwrap().wanted() {
+                let lacks_it = (chip == "GB202" && metric.name.starts_with("nvl"))
+                    || (chip.starts_with("GB") && gone_in_blackwell.contains(&metric.name.as_str()));
+                let is_planned = metrics::spellings(&metric.name).any(|it| plan.metrics.iter().any(|own| own.0 == it));
+                assert_eq!(is_planned, !lacks_it, "{} of {preset} on {chip}", metric.name);
+            }
+            let is_warned_of = (chip, preset) == ("GB202", "nvlink");
+            assert_eq!(!plan.dropped.is_empty(), is_warned_of, "{preset} on {chip}: {:?}", plan.dropped);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs CUPTI from PyPI"]
+fn paths_takes_two_passes_and_one_of_them_has_all_of_nvlink() {
+    for chip_name in ["GA100", "GH100", "GB100"] {
+        let (chip, whole) = plan(chip_name, "paths");
+        let single = chip.plan_single_passes(&whole).unwrap();
+        let of_nvlink = |metrics: &[String]| metrics.iter().filter(|name| name.starts_with("nvl")).count();
+        assert_eq!([whole.passes(), single.passes()], [2, 2], "{chip_name}");
+        assert!(single.configurations.iter().any(|it| of_nvlink(&it.metrics) == 4), "{chip_name}");
     }
 }
 

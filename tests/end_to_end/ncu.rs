@@ -147,6 +147,23 @@ fn what_the_gpu_lacks_is_dropped_from_a_preset_but_not_from_named_metrics() {
 }
 
 #[test]
+fn paths_counts_nvlink_and_does_not_warn_where_there_is_none() {
+    let profile = |variables: &[(&str, &str)]| {
+        let sandbox = Sandbox::new();
+        let done = ncu(&sandbox, variables, "--format json --select reduce --metrics paths -- JOB reduce").succeeded();
+        let report = done.json();
+        assert!(!report["warnings"].to_string().contains("nvl") && !done.err.contains("nvlrx"), "{}", done.err);
+        let has_nvlink = report["ranges"][0]["metrics"].to_string().contains("nvltx__bytes_data_user.sum");
+        (has_nvlink, launches(&sandbox).len())
+    };
+    assert_eq!(profile(&[]), (true, 1));
+    // This chip has no NVLink, so ncu does not list its counters.
+    assert_eq!(profile(&[("FAKE_COUNTERS", "gpu__time_duration smsp__inst_executed")]), (false, 1));
+    // This one has no active link, which ncu tells only at the range.
+    assert_eq!(profile(&[("FAKE_REFUSES", "nvltx__bytes.sum")]), (false, 2));
+}
+
+#[test]
 fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
     let sandbox = Sandbox::new();
     for (arguments, reason) in [

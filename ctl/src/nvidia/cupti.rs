@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use rangeshim_cupti::{Chip, Cupti, Error, Plan};
 use rangeshim_protocol::Policy;
+use rangeshim_protocol::metrics::Need;
 use rangeshim_protocol::spelling::counted;
 
 use super::machine;
@@ -33,7 +34,7 @@ pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     let given_cupti = policy.mode.cupti();
     // Loading CUPTI is needed only to check a metric name or a CUPTI path that the user has typed, or to show how many
     // collection passes the metrics need. Names from our built-in sets of metrics (presets) need no check.
-    let has_user_input_to_check = given_cupti.is_some() || wanted.iter().any(|metric| !metric.from_preset);
+    let has_user_input_to_check = given_cupti.is_some() || wanted.iter().any(|metric| metric.need == Need::Named);
     if !show_passes && !has_user_input_to_check {
         return Ok(());
     }

@@ -59,6 +59,11 @@ pub const PRESETS: [Preset; 7] = [
             "lts__t_sectors_aperture_sysmem_op_write.sum",
             "pcie__read_bytes.sum",
             "pcie__write_bytes.sum",
+            // Stores over NVLink bypass the sender's L2, so only these show them. CUPTI counts them in PCIe's pass.
+            "nvltx__bytes.sum",
+            "nvltx__bytes_data_user.sum",
+            "nvlrx__bytes.sum",
+            "nvlrx__bytes_data_user.sum",
         ],
         passes_under_ncu: NcuPasses::DependsOnGpu,
     },
@@ -92,7 +97,7 @@ pub const PRESETS: [Preset; 7] = [
 /// In a list of metrics, the word `full` stands for those of every preset and of [`ALSO_IN_FULL`]. Under ncu, it means
 /// ncu's own set of that name.
 const FULL: &str = "full";
-const ALSO_IN_FULL: [&str; 23] = [
+const ALSO_IN_FULL: [&str; 24] = [
     "sm__throughput.avg.pct_of_peak_sustained_elapsed",
     "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed",
     "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
@@ -106,6 +111,7 @@ const ALSO_IN_FULL: [&str; 23] = [
     "pcie__read_bytes.sum.peak_sustained_elapsed.per_second",
     "pcie__write_bytes.sum.peak_sustained_elapsed.per_second",
     "nvltx__bytes.sum.peak_sustained_elapsed.per_second",
+    "nvlrx__bytes.sum.peak_sustained_elapsed.per_second",
     "sm__warps_launched.sum",
     "sm__warps_active.avg.pct_of_peak_sustained_active",
     "smsp__issue_active.avg.pct_of_peak_sustained_active",
@@ -117,6 +123,9 @@ const ALSO_IN_FULL: [&str; 23] = [
     "smsp__warps_issue_stalled_not_selected.sum",
     "smsp__warps_issue_stalled_sleeping.sum",
 ];
+
+/// The prefixes of metrics that many GPUs lack: NVLink's, and two that are gone from Blackwell on.
+const ONLY_ON_SOME_GPUS: [&str; 3] = ["nvl", "lts__t_sectors_aperture_device", "smsp__warps_issue_stalled_imc_miss"];
 
 /// Some chips spell some metrics differently. Each pair is a prefix as the presets have it, and the prefix on those
 /// chips.
@@ -171,17 +180,38 @@ pub fn words(list: &str) -> impl Iterator<Item = &str> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wanted {
     pub name: String,
-    /// Whether the metric comes only from a preset list, such as `dram`. Such a metric may be dropped if the GPU lacks
-    /// it, unlike one that the user named.
-    pub from_preset: bool,
+    pub need: Need,
 }
 
-/// Adds a metric to `list` unless it is there. If the user has asked for the metric by name, its `from_preset` ends up
-/// false, even if a preset list has it too.
-pub fn add(list: &mut Vec<Wanted>, name: &str, from_preset: bool) {
+/// How much a metric is needed, which decides what happens on a GPU that lacks it. The least need comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    /// A preset asks for the metric in case the GPU has it. It is dropped without a word.
+    Optional,
+    /// A preset asks for the metric, and is the poorer without it. It is dropped with a warning.
+    Expected,
+    /// The user has asked for the metric by name. Its lack is an error.
+    Named,
+}
+
+/// Adds a metric to `list` unless it is there. A metric that is asked for twice keeps the greater need.
+pub fn add(list: &mut Vec<Wanted>, name: &str, need: Need) {
     match list.iter_mut().find(|metric| metric.name == name) {
-        Some(metric) => metric.from_preset &= from_preset,
-        None => list.push(Wanted { name: name.into(), from_preset }),
+        Some(metric) => metric.need = metric.need.max(need),
+        None => list.push(Wanted { name: name.into(), need }),
+    }
+}
+
+/// Adds the metrics of a preset, `names`, and the [`COMMON`] ones to `list`.
+///
+/// A metric that only some GPUs have is optional, unless the preset has no others. So `paths` says nothing on a GPU
+/// without NVLink, and `nvlink` warns.
+pub fn add_preset(list: &mut Vec<Wanted>, names: &[&str]) {
+    let is_on_every_gpu = |name: &&str| !ONLY_ON_SOME_GPUS.iter().any(|prefix| name.starts_with(prefix));
+    let serves_every_gpu = names.iter().any(is_on_every_gpu);
+    for name in COMMON.iter().chain(names) {
+        let is_optional = serves_every_gpu && !is_on_every_gpu(name);
+        add(list, name, if is_optional { Need::Optional } else { Need::Expected });
     }
 }
 
@@ -205,20 +235,13 @@ impl Metrics {
     pub fn wanted(&self) -> Vec<Wanted> {
         let mut list = Vec::new();
         for word in &self.0 {
-            // A preset is a named list of metrics, such as `dram`. The word `full` stands for all presets and some
-            // more.
-            let is_full = word == FULL;
-            for preset in PRESETS.iter().filter(|preset| is_full || preset.name == word) {
-                COMMON.iter().chain(preset.metrics).for_each(|name| add(&mut list, name, true));
-            }
-            if is_full {
-                ALSO_IN_FULL.iter().for_each(|name| add(&mut list, name, true));
-            }
-            // A word with `__` in it is the name of a single GPU metric, and not of a preset list such as `dram`. The
-            // argument `false` records that the user asked for this metric by name, so that it is not dropped on a GPU
-            // that lacks it.
-            if word.contains("__") {
-                add(&mut list, word, false);
+            match PRESETS.iter().find(|preset| preset.name == word) {
+                Some(preset) => add_preset(&mut list, preset.metrics),
+                None if word == FULL => {
+                    let of_all_presets = PRESETS.iter().flat_map(|preset| preset.metrics);
+                    add_preset(&mut list, &Vec::from_iter(of_all_presets.chain(&ALSO_IN_FULL).copied()));
+                }
+                None => add(&mut list, word, Need::Named),
             }
         }
         list
@@ -277,7 +300,17 @@ mod tests {
     fn a_named_metric_stays_named_when_a_preset_has_it_too() {
         let metrics: Metrics = "DRAM, dram__bytes_read.sum\r".parse().unwrap();
         assert_eq!(metrics.to_string(), "dram,dram__bytes_read.sum");
-        assert!(metrics.wanted().iter().map(|metric| metric.from_preset).eq([true, true, false, true]));
+        assert!(metrics.wanted().iter().map(|metric| metric.need == Need::Named).eq([false, false, true, false]));
+    }
+
+    #[test]
+    fn nvlink_is_optional_unless_it_is_asked_for_by_itself() {
+        let need = |list: &str| {
+            let wanted = list.parse::<Metrics>().unwrap().wanted();
+            wanted.iter().find(|metric| metric.name == "nvlrx__bytes_data_user.sum").unwrap().need
+        };
+        assert_eq!(["paths", "full"].map(need), [Need::Optional; 2]);
+        assert_eq!(["nvlink", "paths,nvlink", "nvlink,full"].map(need), [Need::Expected; 3]);
     }
 
     #[test]

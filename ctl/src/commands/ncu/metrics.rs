@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use anyhow::{Result, bail, ensure};
 use rangeshim_protocol::metrics::{
-    self, COMMON, EXPRESSIONS, NcuPasses, PRESETS, UNLISTED, Wanted, base, dropped_message,
+    self, COMMON, EXPRESSIONS, NcuPasses, Need, PRESETS, UNLISTED, Wanted, base, dropped_message,
 };
 use rangeshim_protocol::spelling;
 
@@ -25,7 +25,7 @@ pub struct MetricRequest {
     /// ncu's own groups of metrics, each as a flag and its value: `["--set", "full"]` or `["--section", "Occupancy"]`.
     groups: Vec<[String; 2]>,
     /// Metrics that one of our presets (named lists of metrics) has asked for, and that are left out because this GPU
-    /// lacks them.
+    /// lacks them. Optional ones are not listed.
     pub dropped: Vec<String>,
 }
 
@@ -45,7 +45,7 @@ impl MetricRequest {
         let mut request = MetricRequest::default();
         for word in words {
             if let Some(preset) = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(word)) {
-                request.add_preset(preset.metrics);
+                metrics::add_preset(&mut request.metrics, preset.metrics);
             } else if word.contains("__") || EXPRESSIONS.iter().any(|prefix| word.starts_with(prefix)) {
                 // This word names a metric of ncu, which has the form `unit__counter`, or is an expression such as
                 // `regex:…` that ncu expands into metrics.
@@ -65,25 +65,16 @@ impl MetricRequest {
         Ok(request)
     }
 
-    /// Adds the metrics of a preset, and the ones that all presets share. Any of them is dropped if the GPU lacks it.
-    fn add_preset(&mut self, preset_metrics: &[&str]) {
-        let from_preset = true;
-        for name in COMMON.iter().chain(preset_metrics) {
-            metrics::add(&mut self.metrics, name, from_preset);
-        }
-    }
-
     /// Adds a metric that the user has named. It is never dropped, so it is an error if the GPU lacks it.
     fn add_named_metric(&mut self, name: &str) {
-        let from_preset = false;
-        metrics::add(&mut self.metrics, name, from_preset);
+        metrics::add(&mut self.metrics, name, Need::Named);
     }
 
     /// Fails if ncu does not know a metric that the user has named, and drops the metrics of presets that this GPU
     /// lacks. Without this check, one unknown metric would fail the whole run, and only once the job has reached the
     /// call to profile.
     fn check_against_ncu(&mut self, ncu: &Ncu) -> Result<()> {
-        let named_by_user = self.metrics.iter().filter(|metric| !metric.from_preset).map(|metric| &*metric.name);
+        let named_by_user = self.metrics.iter().filter(|metric| metric.need == Need::Named).map(|metric| &*metric.name);
         // Leave out the names that ncu accepts but `ncu --query-metrics` does not list, such as `regex:…` expressions
         // and `launch__…` attributes, because there is nothing to check them against.
         let to_check: Vec<_> = named_by_user.filter(|name| is_listed_by_ncu(name)).collect();
@@ -99,7 +90,7 @@ impl MetricRequest {
         if catalogue.is_of_this_gpu {
             // Some metrics in our presets (named lists for `--metrics`) have different names on different GPU
             // architectures. Give each the name that ncu lists for this GPU.
-            for metric in self.metrics.iter_mut().filter(|metric| metric.from_preset) {
+            for metric in self.metrics.iter_mut().filter(|metric| metric.need != Need::Named) {
                 let name_on_this_gpu = metrics::spellings(&metric.name).find(|name| catalogue.has(name));
                 metric.name = name_on_this_gpu.unwrap_or_else(|| metric.name.clone());
             }
@@ -120,24 +111,29 @@ impl MetricRequest {
         // links hides the other too.
         let family = |name: &str| if name.starts_with("nvl") { "nvl".to_owned() } else { base(name).to_owned() };
         let is_refused = |name: &str| refused.iter().any(|other| family(other) == family(name));
-        if self.metrics.iter().any(|metric| !metric.from_preset && is_refused(&metric.name)) {
+        if self.metrics.iter().any(|metric| metric.need == Need::Named && is_refused(&metric.name)) {
             return false;
         }
         let has_dropped_any = self.drop_preset_metrics(is_refused);
-        has_dropped_any && !self.ncu_flags().is_empty()
+        let should_retry = has_dropped_any && !self.ncu_flags().is_empty();
+        if should_retry {
+            output::say("launching the job again, without the metrics that ncu has refused");
+        }
+        should_retry
     }
 
-    /// Drops, with a warning, each metric that comes from a preset and `is_lacking`. Returns whether it has dropped
-    /// any.
+    /// Drops each metric that comes from a preset and `is_lacking`, with a warning unless it is optional. Returns
+    /// whether it has dropped any.
     fn drop_preset_metrics(&mut self, is_lacking: impl Fn(&str) -> bool) -> bool {
-        let lacking = self.metrics.extract_if(.., |metric| metric.from_preset && is_lacking(&metric.name));
-        let lacking_names: Vec<_> = lacking.map(|metric| metric.name).collect();
-        if lacking_names.is_empty() {
-            return false;
+        let can_go = |metric: &mut Wanted| metric.need != Need::Named && is_lacking(&metric.name);
+        let lacking: Vec<_> = self.metrics.extract_if(.., can_go).collect();
+        let worth_a_warning = lacking.iter().filter(|metric| metric.need != Need::Optional);
+        let names: Vec<_> = worth_a_warning.map(|metric| metric.name.clone()).collect();
+        if !names.is_empty() {
+            output::warn(dropped_message(&names));
+            self.dropped.extend(names);
         }
-        output::warn(dropped_message(&lacking_names));
-        self.dropped.extend(lacking_names);
-        true
+        !lacking.is_empty()
     }
 
     /// Whether ncu is known to collect this request in one replay pass: it has no ncu set or section (`groups`), and
@@ -163,7 +159,7 @@ impl MetricRequest {
 
     /// Whether ncu's source view could have anything to show. It has nothing for the metrics of our presets.
     pub fn wants_source(&self) -> bool {
-        !self.groups.is_empty() || self.metrics.iter().any(|metric| !metric.from_preset)
+        !self.groups.is_empty() || self.metrics.iter().any(|metric| metric.need == Need::Named)
     }
 
     /// The flags that ask ncu for these metrics, sets and sections, as `--set full --metrics a,b`.
