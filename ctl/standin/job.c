@@ -105,6 +105,7 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
     BOTH("broadcast", ncclBroadcast, peer);
     BOTH("gather", ncclGather, peer);
     BOTH("scatter", ncclScatter, peer);
+    if IS("allreducebytes") return ncclAllReduce(in, out, count, ncclUint8, 4, comm, stream);
     if IS("bcast") return ncclBcast(in, count, ncclFloat32, peer, comm, stream);
     if IS("send") return ncclSend(in, count, ncclFloat32, peer, comm, stream);
     if IS("recv") return ncclRecv(out, count, ncclFloat32, peer, comm, stream);

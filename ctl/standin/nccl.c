@@ -57,6 +57,7 @@ struct operation {
     int peer;
     const char *function;
     size_t count;
+    int type; /* The type of a collective's elements, and 0 for any other operation. */
 };
 struct batch {
     int count;
@@ -116,7 +117,8 @@ static void start_plugin(ncclComm_t comm) {
     if (plugin && plugin_version == 5) plugin->init(&comm->plugin_context, 1ul, &plugin_events, NULL, 1, comm->nranks, comm->rank, NULL);
 }
 
-/* A small collective is TREE LL on one channel, and a large one RING SIMPLE on four. An all-gather is told in bytes. */
+/* A small collective is TREE LL on one channel, and a large one RING SIMPLE on four. An all-gather is told in bytes.
+ * With $STANDIN_SYMMETRIC, each is told as NCCL 2.31 tells a symmetric kernel of that name. */
 static void tell_plugin(const struct operation *each) {
     enum { GROUP = 1, COLLECTIVES = 2 };
     struct {
@@ -141,6 +143,8 @@ static void tell_plugin(const struct operation *each) {
     event.kind = COLLECTIVES | (plugin_version == 4 ? ~0xfful : 0), event.function = each->function;
     event.count = each->count * (in_bytes ? 4 : 1), event.type = in_bytes ? "ncclInt8" : "ncclFloat32";
     event.channels = is_small ? 1 : 4, event.algorithm = is_small ? "TREE" : "RING", event.protocol = is_small ? "LL" : "SIMPLE";
+    if (!in_bytes && each->type == ncclUint8) event.type = "Unknown"; /* NCCL's list of names lacks this type. */
+    if (getenv("STANDIN_SYMMETRIC")) event.algorithm = getenv("STANDIN_SYMMETRIC"), event.protocol = "", event.channels = 0;
     plugin->start(each->comm->plugin_context, &handle, &event);
 }
 
@@ -402,27 +406,27 @@ int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
 }
 
 /* With one rank, or no elements, a collective launches no kernel. */
-static int enqueue(enum kind kind, const char *function, CUfunction kernel, size_t count, int peer, TAIL) {
+static int enqueue(enum kind kind, const char *function, CUfunction kernel, size_t count, int type, int peer, TAIL) {
     if (check(comm) || peer < 0 || peer >= comm->nranks) return ncclInvalidArgument;
     if (comm->has_stream && comm->stream != stream) comm->shared->unordered = 1;
     comm->has_stream = 1, comm->stream = stream;
     if (kind == ONE_SIDED || (kind == COLLECTIVE && (!count || comm->nranks == 1))) kernel = NULL;
-    return submit((struct operation){kind, kernel, comm, NULL, stream, peer, function, count});
+    return submit((struct operation){kind, kernel, comm, NULL, stream, peer, function, count, type});
 }
 
 #define TRACE(format, ...) if (driver.trace) driver.trace("call %s " format, __func__, __VA_ARGS__)
-#define ENQUEUE(kind, name, count, peer)                                                                               \
+#define ENQUEUE(kind, name, count, type, peer)                                                                         \
     static const struct kernel kernel = {"ncclDevKernel_" #name "_" COPY, run, 0};                                     \
-    return enqueue(kind, #name, &kernel, count, peer, comm, stream)
+    return enqueue(kind, #name, &kernel, count, type, peer, comm, stream)
 #define UNPACK(...) __VA_ARGS__
 #define COLLECTIVE(name, middle, op, root)                                                                             \
     int nccl##name(BUFFERS, UNPACK middle TAIL) {                                                                      \
         TRACE("%p %p %zu %d %d %d", send, recv, count, type, op, root);                                                \
-        ENQUEUE(COLLECTIVE, name, count, root);                                                                        \
+        ENQUEUE(COLLECTIVE, name, count, type, root);                                                                  \
     }                                                                                                                  \
     int nccl##name##Config(BUFFERS, UNPACK middle TAIL, const void *config) {                                          \
         TRACE("%p %p %zu %d %d %d %p", send, recv, count, type, op, root, config);                                     \
-        ENQUEUE(COLLECTIVE, name, count, root);                                                                        \
+        ENQUEUE(COLLECTIVE, name, count, type, root);                                                                  \
     }
 
 COLLECTIVE(AllReduce, (int op, ), op, 0)
@@ -442,7 +446,7 @@ int ncclBcast(void *buffer, size_t count, int type, int root, TAIL) {
 static int transfer(enum kind kind, size_t count, int peer, TAIL) {
     static const struct kernel kernel = {"ncclDevKernel_SendRecv_" COPY, run, 0};
     ncclGroupStart();
-    int result = enqueue(kind, NULL, &kernel, count, peer, comm, stream), ended = ncclGroupEnd();
+    int result = enqueue(kind, NULL, &kernel, count, 0, peer, comm, stream), ended = ncclGroupEnd();
     return result ?: ended;
 }
 
@@ -459,15 +463,15 @@ int ncclRecv(void *buffer, size_t count, int type, int peer, TAIL) {
 int ncclPutSignal(const void *buffer, size_t count, int type, int peer, void *window, size_t offset, int signal,
                   int context, unsigned flags, TAIL) {
     TRACE("%p %zu %d %d %p %zu %d %d %u", buffer, count, type, peer, window, offset, signal, context, flags);
-    return enqueue(ONE_SIDED, NULL, NULL, count, peer, comm, stream);
+    return enqueue(ONE_SIDED, NULL, NULL, count, 0, peer, comm, stream);
 }
 
 int ncclSignal(int peer, int signal, int context, unsigned flags, TAIL) {
     TRACE("%d %d %d %u", peer, signal, context, flags);
-    return enqueue(ONE_SIDED, NULL, NULL, 0, peer, comm, stream);
+    return enqueue(ONE_SIDED, NULL, NULL, 0, 0, peer, comm, stream);
 }
 
 int ncclWaitSignal(int count, void *descriptors, TAIL) {
     TRACE("%d %p", count, descriptors);
-    return enqueue(ONE_SIDED, NULL, NULL, 0, 0, comm, stream);
+    return enqueue(ONE_SIDED, NULL, NULL, 0, 0, 0, comm, stream);
 }

@@ -127,7 +127,7 @@ typedef struct comm *ncclComm_t;
 typedef struct { char bytes[128]; } ncclUniqueId;
 typedef struct { size_t size; unsigned magic, version; int blocking, others[7]; const char *name; } ncclConfig_t;
 enum { ncclSuccess = 0, ncclInvalidArgument = 4, ncclInvalidUsage = 5, ncclInProgress = 7 };
-enum { ncclFloat32 = 7 };
+enum { ncclUint8 = 1, ncclFloat32 = 7 };
 
 int ncclGetUniqueId(ncclUniqueId *id);
 int ncclCommInitRank(ncclComm_t *out, int nranks, ncclUniqueId id, int rank);

@@ -43,6 +43,30 @@ fn the_calls_of_a_group_and_a_reading_of_counters_get_theirs() {
 }
 
 #[test]
+fn a_reduction_of_bytes_gets_its_choice_although_nccl_has_no_name_for_the_type() {
+    let script = "allreducebytes:4 allgather:100000 ".repeat(3);
+    let listing = Sandbox::new().rangeshim(&format!("list --format json -- JOB {script}")).succeeded().json();
+    assert_eq!(choices(&listing["collectives"])[1], json!(["allreduce", "TREE", "LL", 1]));
+}
+
+#[test]
+fn a_symmetric_kernels_protocol_and_channels_are_unknown_in_every_view() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.rangeshim_command("ncu --ncu FAKE --select allreduce -- JOB allreduce:4096");
+    let text = sandbox.finish(command.env("STANDIN_SYMMETRIC", "AGxLL_R")).succeeded().out;
+    assert!(text.contains("  protocol AGxLL_R\n") && !text.contains("SMs held"), "{text}");
+    assert!(text.contains("flags double the bytes sent") && text.contains("NCCL chose AGxLL_R."), "{text}");
+
+    let range = sandbox.rangeshim("report --format json").json()["ranges"][0].take();
+    assert_eq!(choices(&json!([range])), json!([["allreduce", "AGxLL_R", null, null]]));
+    assert_eq!(range["choices"], json!([{"algorithm": "AGxLL_R", "protocol": null, "channels": null}]));
+    let csv = sandbox.rangeshim("report --format csv").out;
+    assert!(csv.lines().skip(1).all(|row| row.ends_with(",AGxLL_R,,")), "{csv}");
+    let page = sandbox.rangeshim("report --format html").out;
+    assert!(page.contains("protocol: AGxLL_R") && !page.contains("0 channels"));
+}
+
+#[test]
 fn another_plugin_keeps_the_slot_by_whichever_way_nccl_finds_it() {
     for way in [
         "NCCL_PROFILER_PLUGIN=./other.so",

@@ -1,8 +1,8 @@
 //! Gathers what must be known of a profiled range, besides its raw counters, to derive numbers and conclusions from
 //! them.
 
-use rangeshim_protocol::Op;
 use rangeshim_protocol::reading::Pass;
+use rangeshim_protocol::{Choice, Op};
 use rangeshim_timeline::median;
 
 use super::figures::findings::{Evidence, MedianPass};
@@ -19,6 +19,12 @@ fn passes(range: &MeasuredRange) -> &[Pass] {
     range.reading().map_or(&[], |reading| &reading.passes)
 }
 
+/// All that NCCL chose for the call in `range`, in any pass. It is empty if that is not known, or if the range holds
+/// several calls, since only the choice for the first is recorded.
+fn choices(range: &MeasuredRange) -> Vec<&Choice> {
+    if range.recorded.calls == 1 { range.facts.choices.iter().collect() } else { Vec::new() }
+}
+
 /// What is needed to derive numbers from the counters of `range`: the GPU's limits, and the ranks and thread blocks
 /// that ran in the range.
 pub fn setting_of(range: &MeasuredRange) -> Setting {
@@ -30,7 +36,7 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
         }
         // Without a recorded grid size, NCCL's channels give the count, since it runs one thread block for each. But
         // the channels are known only for the range's first call.
-        let channels = range.facts.usual_choice.as_ref()?.channels;
+        let channels = range.facts.usual_choice.as_ref()?.channels()?;
         (range.recorded.calls == 1).then_some(Blocks { count: channels.into(), source: FigureSource::NcclChannels })
     });
     // The metrics for the peak rates of links such as PCIe are used only if the job collected the counters itself
@@ -69,9 +75,6 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     // pass has a time.
     let is_twice_too_long =
         median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
-    // NCCL's protocol is evidence only if the range holds one call, and NCCL chose the same in every pass.
-    let protocol = range.facts.usual_choice.as_ref().map(|choice| choice.protocol.as_str());
-    let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
     let ranks = ranks_with_one_kernel(range);
     Evidence {
         // The lower bound is the smallest payload whose counters were collected. The upper bound is the largest that
@@ -79,7 +82,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
         payloads: measured_sizes.least.zip(range.sizes.greatest),
         sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
         received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),
-        protocol: if range.recorded.calls == 1 { protocol.filter(is_always_chosen) } else { None },
+        choices: choices(range),
         holds_all_ranks: ranks.is_some() && ranks == range.call().map(|call| call.nranks.into()),
         waiting_pass: if has_waited { median_pass } else { None },
         // On a time-sliced GPU, a call that has waited, and took over twice as long as its size explains, is taken to

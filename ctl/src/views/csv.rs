@@ -42,9 +42,9 @@ fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     let mut cells = vec![
         cell(facts.group.as_ref().and_then(|group| group.name.as_ref())),
         Vec::from_iter(sites).join("; "),
-        cell(usual.map(|choice| &choice.algorithm)),
-        cell(usual.map(|choice| &choice.protocol)),
-        cell(usual.map(|choice| choice.channels)),
+        cell(usual.map(|choice| choice.algorithm())),
+        cell(usual.and_then(|choice| choice.protocol())),
+        cell(usual.and_then(|choice| choice.channels())),
     ];
     if names.has_several_worlds() {
         cells.push(cell(rank.map(|rank| rank.world)));

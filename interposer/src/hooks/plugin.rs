@@ -130,22 +130,21 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
     let describe = || {
         let op = Op::parse(text(event.function)?)?;
         let shape = Shape::new(nranks as c_int, event.rank)?;
-        let dtype = Dtype::parse(text(event.dtype)?);
+        let dtype = element_type(text(event.dtype)?);
         let size = op.size(event.count as u64, dtype, shape.nranks);
-        let algorithm = text(event.algorithm)?.into();
-        let protocol = text(event.protocol)?.into();
-        Some(LaunchedCollective {
-            op,
-            size,
-            dtype,
-            shape,
-            choice: Choice { algorithm, protocol, channels: event.channels.into() },
-        })
+        let choice = Choice::new(text(event.algorithm)?, text(event.protocol)?, event.channels.into());
+        Some(LaunchedCollective { op, size, dtype, shape, choice })
     };
     // Record the algorithm, protocol and channels for the NCCL call that enqueued this collective. The event is parsed,
     // by `describe`, only if some call is waiting for such a report.
     guard::contain(|| choices::report(describe));
     SUCCESS
+}
+
+/// The element type that NCCL calls `name`. Its `ncclDatatypeToString` knows every type but `ncclUint8`, which it calls
+/// `Unknown`.
+fn element_type(name: &str) -> Option<Dtype> {
+    Dtype::parse(if name == "Unknown" { "ncclUint8" } else { name })
 }
 
 extern "C" fn ignore(_: Ptr) -> c_int {

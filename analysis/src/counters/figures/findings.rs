@@ -1,5 +1,7 @@
 //! Findings: the few conclusions that the numbers derived from a collective's counters are enough to support.
 
+use rangeshim_protocol::Choice;
+
 use super::figure::{DataPath, Figure, FigureSubject, Unit, value};
 use crate::counters::range::LatePeer;
 use crate::thresholds::*;
@@ -50,8 +52,8 @@ pub enum Seen {
     LeftTheGpu {
         per_sent_byte: f64,
     },
-    /// NCCL chose the protocol of this name.
-    Protocol(&'static str),
+    /// NCCL chose the protocol, or the variant of a symmetric kernel, of this name.
+    Protocol(String),
     Overhead {
         percent: f64,
     },
@@ -83,8 +85,8 @@ pub struct Evidence<'a> {
     /// The most bytes that the rank may have received, if the operation is an all-to-all made of grouped sends and
     /// receives. A rank can receive far more than it sends.
     pub received: Option<u64>,
-    /// NCCL's name for the collective's protocol, if that was the same in every pass of counter collection.
-    pub protocol: Option<&'a str>,
+    /// All that NCCL chose for the collective in the passes of counter collection, as far as that is known.
+    pub choices: Vec<&'a Choice>,
     /// Whether the kernels of all the collective's ranks ran inside this one profiled range.
     pub holds_all_ranks: bool,
     /// Set if the collective is flagged as having waited for a peer.
@@ -100,14 +102,13 @@ pub fn of(figures: &[Figure], evidence: &Evidence) -> Vec<Finding> {
     let is_gpu_to_gpu = route.as_ref().is_some_and(|route| route.rule == Rule::GpuToGpu);
     let overhead =
         if is_gpu_to_gpu { value(figures, &FigureSubject::NvlinkOverhead, Unit::PercentOfData) } else { None };
-    let protocol =
-        |rule, name| (evidence.protocol == Some(name)).then_some(Finding { rule, seen: Seen::Protocol(name) });
+    let is_ll128 = |choice: &Choice| choice.protocol() == Some("LL128");
     let all = [
         mostly_waited(evidence).map(|seen| Finding { rule: Rule::MostlyWaited, seen }),
         evidence.late_peer.map(|peer| Finding { rule: Rule::LatePeer, seen: Seen::LatePeer(peer) }),
         route,
-        protocol(Rule::LlFlags, "LL"),
-        protocol(Rule::Ll128Flags, "LL128"),
+        always_chosen(evidence, Choice::has_ll_flags).map(|seen| Finding { rule: Rule::LlFlags, seen }),
+        always_chosen(evidence, is_ll128).map(|seen| Finding { rule: Rule::Ll128Flags, seen }),
         overhead.map(|percent| Finding { rule: Rule::NvlinkOverhead, seen: Seen::Overhead { percent } }),
         too_small(evidence).map(|seen| Finding { rule: Rule::TooSmall, seen }),
         near_peak(figures).map(|seen| Finding { rule: Rule::NearPeak, seen }),
@@ -118,6 +119,13 @@ pub fn of(figures: &[Figure], evidence: &Evidence) -> Vec<Finding> {
 fn mostly_waited(evidence: &Evidence) -> Option<Seen> {
     let waiting = evidence.waiting_pass.filter(|pass| pass.wait_ns > pass.time_ns / 2).map(Seen::Waiting);
     waiting.or(evidence.waited_for_turns.then_some(Seen::Turns))
+}
+
+/// `Some` if NCCL's choice is known, and `fits` in every pass of counter collection.
+fn always_chosen(evidence: &Evidence, fits: fn(&Choice) -> bool) -> Option<Seen> {
+    let first = evidence.choices.first()?;
+    let name = first.protocol().unwrap_or(first.algorithm());
+    evidence.choices.iter().copied().all(fits).then(|| Seen::Protocol(name.into()))
 }
 
 /// `Some` if even the largest instance of this recurring call moves too little to be bound by bandwidth. It holds the

@@ -1,3 +1,5 @@
+use rangeshim_protocol::Choice;
+
 use super::findings::{self, Evidence, MedianPass, Rule};
 use super::*;
 use crate::counters::LatePeer;
@@ -116,7 +118,7 @@ fn nothing_is_said_that_the_numbers_do_not_carry() {
             8.0,
             &[],
             Evidence {
-                protocol: Some("SIMPLE"),
+                choices: vec![&Choice::new("RING", "SIMPLE", 2), &Choice::new("RING", "LL", 2)],
                 waiting_pass: Some(MedianPass { time_ns: 100, wait_ns: 50 }),
                 ..Evidence::default()
             }
@@ -127,8 +129,9 @@ fn nothing_is_said_that_the_numbers_do_not_carry() {
 
 #[test]
 fn waiting_comes_first_and_a_rule_that_never_met_hardware_says_so() {
+    let choice = Choice::new("RING", "LL", 2);
     let evidence = Evidence {
-        protocol: Some("LL"),
+        choices: vec![&choice],
         waiting_pass: Some(MedianPass { time_ns: 100, wait_ns: 51 }),
         late_peer: Some(LatePeer { rank: 1, late_ns: 200_000 }),
         ..Evidence::default()

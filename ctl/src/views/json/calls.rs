@@ -34,7 +34,20 @@ pub struct FactsJson<'a> {
     algorithm: Option<&'a str>,
     protocol: Option<&'a str>,
     channels: Option<u32>,
-    choices: &'a BTreeSet<Choice>,
+    choices: Vec<ChoiceJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct ChoiceJson<'a> {
+    algorithm: &'a str,
+    protocol: Option<&'a str>,
+    channels: Option<u32>,
+}
+
+impl ChoiceJson<'_> {
+    fn of(choice: &Choice) -> ChoiceJson<'_> {
+        ChoiceJson { algorithm: choice.algorithm(), protocol: choice.protocol(), channels: choice.channels() }
+    }
 }
 
 impl FactsJson<'_> {
@@ -49,10 +62,10 @@ impl FactsJson<'_> {
             members_are_known: facts.group.as_ref().is_none_or(|group| group.membership == Membership::Known),
             world: names.world(rank),
             sites: &facts.sites,
-            algorithm: usual.map(|choice| choice.algorithm.as_str()),
-            protocol: usual.map(|choice| choice.protocol.as_str()),
-            channels: usual.map(|choice| choice.channels),
-            choices: &facts.choices,
+            algorithm: usual.map(Choice::algorithm),
+            protocol: usual.and_then(Choice::protocol),
+            channels: usual.and_then(Choice::channels),
+            choices: facts.choices.iter().map(ChoiceJson::of).collect(),
         }
     }
 }

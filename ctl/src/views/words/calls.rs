@@ -77,7 +77,7 @@ pub fn selector_of_kernel(name: &str) -> String {
 /// NCCL's algorithms and protocols for the calls, as `RING LL`, or `RING LL or RING SIMPLE` if its choice has varied,
 /// as it does with the size.
 pub fn protocols(facts: &CallFacts) -> Option<String> {
-    let ways: BTreeSet<_> = facts.choices.iter().map(|it| format!("{} {}", it.algorithm, it.protocol)).collect();
+    let ways: BTreeSet<_> = facts.choices.iter().map(Choice::way).collect();
     (!ways.is_empty()).then(|| Vec::from_iter(ways).join(" or "))
 }
 
@@ -93,9 +93,11 @@ fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Ite
         return could_mislead.then(|| NAME_DOES_NOT_TELL.into());
     };
     // `choices` are the combinations of algorithm, protocol and number of channels that NCCL has chosen for the calls.
-    // If they differ in their channels, the text gives the least and the greatest number.
-    let channels = || facts.choices.iter().map(|choice| choice.channels);
-    match (channels().min()?, channels().max()?) {
+    // If they differ in their channels, the text gives the least and the greatest number, provided that all are known.
+    let Some(channels) = facts.choices.iter().map(Choice::channels).collect::<Option<BTreeSet<_>>>() else {
+        return Some(ways);
+    };
+    match (channels.first()?, channels.last()?) {
         _ if facts.choices.len() == 1 => facts.choices.first().map(Choice::to_string),
         (least, most) if least == most => Some(format!("{ways}, channels: {most}")),
         (least, most) => Some(format!("{ways}, {least} to {most} channels")),

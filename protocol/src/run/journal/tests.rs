@@ -74,7 +74,7 @@ fn overflow_is_counted_and_never_lost_in_silence() {
 fn a_call_reads_back_with_how_it_was_made_and_how_nccl_ran_it() {
     let mut journal = started();
     let site = Site { file: "a\0\"b.py".into(), line: Some(7), function: "f".into(), via: None };
-    let choice = Choice { algorithm: "RING".into(), protocol: "LL".into(), channels: 2 };
+    let choice = Choice::new("RING", "LL", 2);
     let comm = journal.add_comm(3, 1, "tp");
     let id = journal.add_text(&site);
     let details =
