@@ -281,6 +281,15 @@ pub const DISAGREEING_PASSES_RATIO: u64 = 2;
 
 /// A link or kind of memory counts as having carried the data if it moved this share of what the rank had to send.
 pub const CARRIED_SHARE: f64 = 0.5;
+/// A link or kind of memory counts as having carried a part of the data from this share on, given
+/// [`FEWEST_BYTES_OF_A_PART`]. An all-reduce in a tree over two nodes of 8 GPUs gives each GPU's network card 1/15.
+pub const PARTLY_CARRIED_SHARE: f64 = 0.02;
+/// A small share of what a rank sends is taken for data only from this many bytes on. Fewer could be NCCL's flags, the
+/// launch, or the profiler's own traffic.
+pub const FEWEST_BYTES_OF_A_PART: f64 = 1024.0 * 1024.0;
+/// Data on PCIe has bypassed host memory if the GPU's reads and writes there are under this share of it. A request to
+/// read is no longer than the sector that it asks for, so such traffic cannot explain what was counted on PCIe.
+pub const MOST_HOST_SHARE_OF_PCIE: f64 = 0.25;
 /// A link or kind of memory counts as unused if it moved under this share of what the rank had to send.
 pub const UNUSED_SHARE: f64 = 0.1;
 /// With less than this to send, an NCCL kernel's synchronisation flags could pass for data in the counters of memory

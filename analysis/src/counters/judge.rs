@@ -52,11 +52,14 @@ pub struct Rate {
 #[derive(Debug, PartialEq)]
 pub struct NvlinkBytes {
     pub sent_user_data: u64,
+    /// The headers of what was sent, and the answers to what was received.
     pub sent_overhead: u64,
     /// What the rank would send if NCCL used a ring, and every neighbour were on NVLink.
     pub sent_by_a_ring: Option<u64>,
-    /// The bytes received. A peer that reached the call first may have delivered more before counting began.
+    /// All bytes received, with their headers and the answers to what was sent.
     pub received: Option<u64>,
+    /// A peer that reached the call first may have delivered more than this before counting began.
+    pub received_user_data: Option<u64>,
 }
 
 impl JudgedRange {
@@ -249,6 +252,7 @@ fn nvlink_bytes(range: &MeasuredRange) -> Option<NvlinkBytes> {
         sent_by_a_ring: evenly_shared
             .and_then(|call| Some((call.size? as f64 * call.op.bus_factor(call.nranks)) as u64)),
         received: range.metric("nvlrx__bytes.sum").map(|bytes| bytes as u64),
+        received_user_data: range.metric("nvlrx__bytes_data_user.sum").map(|bytes| bytes as u64),
     })
 }
 
@@ -289,6 +293,7 @@ mod tests {
             ("nvltx__bytes.sum", 7 << 20, "byte"),
             ("nvltx__bytes_data_user.sum", 6 << 20, "byte"),
             ("nvlrx__bytes.sum", 5 << 20, "byte"),
+            ("nvlrx__bytes_data_user.sum", 4 << 20, "byte"),
         ];
         MeasuredRange {
             metrics: metrics
@@ -306,6 +311,7 @@ mod tests {
             sent_overhead: 1 << 20,
             sent_by_a_ring: Some(6 << 20),
             received: Some(5 << 20),
+            received_user_data: Some(4 << 20),
         };
         assert_eq!(judge(measured("ncclDevKernel", 9, ncu())).nvlink, Some(expected));
     }

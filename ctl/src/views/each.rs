@@ -31,13 +31,14 @@ const fn rate_on(path: DataPath, heading: &'static str) -> Column {
     Column { heading, subject: FigureSubject::Path(path), unit: Unit::GigabytesPerSecond }
 }
 
-static COLUMNS: [Column; 10] = [
+static COLUMNS: [Column; 11] = [
     Column { heading: "SMs", subject: FigureSubject::Sms, unit: Unit::Sms },
     bytes_on(DataPath::Dram, "DRAM"),
     bytes_on(DataPath::L2, "L2"),
     bytes_on(DataPath::PcieIn, "PCIe in"),
     bytes_on(DataPath::PcieOut, "PCIe out"),
-    bytes_on(DataPath::NvlinkOut, "NVLink"),
+    bytes_on(DataPath::NvlinkIn, "NVLink in"),
+    bytes_on(DataPath::NvlinkOut, "NVLink out"),
     bytes_on(DataPath::PeerMemory, "peer"),
     bytes_on(DataPath::HostMemory, "host"),
     rate_on(DataPath::Dram, "DRAM GB/s"),

@@ -46,7 +46,7 @@ pub fn find<'a>(counted: &'a [CountedWork], name: &str) -> Option<Count<'a>> {
     counted.iter().find_map(|work| work.get(name))
 }
 
-/// Counts of two metrics for the same work, so that one may be divided by the other.
-pub fn pair<'a>(counted: &'a [CountedWork], one: &str, other: &str) -> Option<(Count<'a>, Count<'a>)> {
-    counted.iter().find_map(|work| work.get(one).zip(work.get(other)))
+/// Counts of all the metrics `names` for the same work, so that one may be divided by another.
+pub fn together<'a, const N: usize>(counted: &'a [CountedWork], names: [&str; N]) -> Option<[Count<'a>; N]> {
+    counted.iter().find_map(|work| Vec::from_iter(names.iter().filter_map(|name| work.get(name))).try_into().ok())
 }

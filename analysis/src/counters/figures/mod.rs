@@ -3,7 +3,9 @@
 
 pub mod counts;
 mod figure;
+mod finding;
 pub mod findings;
+mod routes;
 mod stalls;
 #[cfg(test)]
 mod tests;
@@ -25,8 +27,9 @@ const PATHS: [(DataPath, &[&[&str]]); 10] = [
     (DataPath::L1, &[&["l1tex__t_bytes.sum"]]),
     (DataPath::PcieIn, &[&["pcie__read_bytes.sum"]]),
     (DataPath::PcieOut, &[&["pcie__write_bytes.sum"]]),
-    (DataPath::NvlinkIn, &[&["nvlrx__bytes.sum"]]),
-    (DataPath::NvlinkOut, &[&["nvltx__bytes.sum"]]),
+    // NVLink's totals would not do: a GPU that only receives data also sends, to answer each packet.
+    (DataPath::NvlinkIn, &[&["nvlrx__bytes_data_user.sum"]]),
+    (DataPath::NvlinkOut, &[&["nvltx__bytes_data_user.sum"]]),
     (DataPath::PeerMemory, &[&["lts__t_sectors_aperture_peer.sum"]]),
     (DataPath::HostMemory, &[&["lts__t_sectors_aperture_sysmem.sum"]]),
     (DataPath::HostWrites, &[&["lts__t_sectors_aperture_sysmem_op_write.sum"]]),
@@ -91,7 +94,8 @@ fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting
         // low. So they are not used.
         DataPath::L2 | DataPath::L1 => None,
         _ if !setting.has_link_peaks => None,
-        _ => counts::find(counted, &[parts[0].name, PEAK_SUFFIX].concat())
+        // The peak of NVLink's user data is that of all its bytes in the same direction.
+        _ => counts::find(counted, &[&parts[0].name.replace("_data_user", ""), PEAK_SUFFIX].concat())
             .map(|it| (bytes_per_count * it.value, it.into())),
     };
 
@@ -111,15 +115,20 @@ fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting
     figures
 }
 
-/// The bytes that NVLink's protocol adds to the data sent, as a percentage of that data.
+/// The bytes that NVLink's protocol adds, as a percentage of the user data.
+///
+/// The answers to a packet travel the other way, so both directions are added up. Otherwise a GPU that mostly receives
+/// would seem to add several times as much as it sends.
 fn nvlink_overhead(counted: &[CountedWork]) -> Option<Figure> {
-    let (data, all) = counts::pair(counted, "nvltx__bytes_data_user.sum", "nvltx__bytes.sum")?;
-    let value = 100.0 * (all.value - data.value) / data.value;
+    let names = ["nvltx__bytes.sum", "nvlrx__bytes.sum", "nvltx__bytes_data_user.sum", "nvlrx__bytes_data_user.sum"];
+    let inputs = counts::together(counted, names)?;
+    let [all_out, all_in, data_out, data_in] = inputs.map(|count| count.value);
+    let value = 100.0 * ((all_out + all_in) / (data_out + data_in) - 1.0);
     Some(Figure {
         subject: FigureSubject::NvlinkOverhead,
         unit: Unit::PercentOfData,
         value,
-        from: vec![all.into(), data.into()],
+        from: inputs.map(FigureSource::from).into(),
     })
 }
 

@@ -39,7 +39,7 @@ fn share(counted: &[CountedWork], name: &str) -> Option<Figure> {
     let as_total = || Some((name.strip_prefix(STALL_PREFIX)?.strip_suffix(".sum")?, ACTIVE_WARPS));
     let as_ratio = || Some((name.strip_prefix(RATIO_PREFIX)?.strip_suffix(RATIO_SUFFIX)?, RATIO_OF_ALL));
     let (reason, name_of_all) = as_total().or_else(as_ratio)?;
-    let (stalled, all) = counts::pair(counted, name, name_of_all)?;
+    let [stalled, all] = counts::together(counted, [name, name_of_all])?;
     Some(Figure {
         subject: FigureSubject::Stall(reason.into()),
         unit: Unit::PercentOfWarps,

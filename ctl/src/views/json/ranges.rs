@@ -95,6 +95,7 @@ struct LinkJson {
     sent_overhead_bytes: u64,
     ring_bytes: Option<u64>,
     received_bytes: Option<u64>,
+    received_user_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -236,6 +237,7 @@ fn link(bytes: &NvlinkBytes) -> LinkJson {
         sent_overhead_bytes: bytes.sent_overhead,
         ring_bytes: bytes.sent_by_a_ring,
         received_bytes: bytes.received,
+        received_user_bytes: bytes.received_user_data,
     }
 }
 

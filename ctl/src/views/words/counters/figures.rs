@@ -97,6 +97,7 @@ pub fn rule_name(rule: Rule) -> &'static str {
         Rule::ThroughHostMemory => "through_host_memory",
         Rule::OverPcie => "over_pcie",
         Rule::GpuToGpu => "gpu_to_gpu",
+        Rule::DirectOverPcie => "direct_over_pcie",
         Rule::StayedOnGpu => "stayed_on_gpu",
         Rule::LlFlags => "ll_flags",
         Rule::Ll128Flags => "ll128_flags",
@@ -112,16 +113,23 @@ pub fn rule_sentence(rule: Rule) -> String {
         Rule::MostlyWaited => "It mostly waited for its peers, so its counts are largely of spinning.",
         Rule::LatePeer => "A peer arrives late; `rangeshim explain` tells why, and what that costs.",
         Rule::ThroughHostMemory => {
-            "Data went through host memory, and not from GPU to GPU; NCCL_DEBUG=INFO names the transport."
+            "Some or all of its data went through host memory. NCCL does that between GPUs without P2P, and on the way \
+             to the network without GPUDirect RDMA or under LL; NCCL_DEBUG=INFO names the transport."
         }
         Rule::OverPcie => "Data left the GPU over PCIe; --metrics paths tells whether through host memory.",
-        Rule::GpuToGpu => "Data went straight from GPU to GPU.",
+        Rule::GpuToGpu => "Some or all of its data went straight from GPU to GPU.",
+        Rule::DirectOverPcie => {
+            "Some or all of its data left over PCIe and bypassed host memory: to a network card with GPUDirect RDMA, \
+             or to another GPU."
+        }
         Rule::StayedOnGpu => "Data stayed on the GPU that its ranks share, so this says nothing of any link.",
         Rule::LlFlags => {
             "The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones."
         }
         Rule::Ll128Flags => "The LL128 protocol's flags add 8 bytes to each 120 sent.",
-        Rule::NvlinkOverhead => "NVLink's own packets add to the bytes sent, on top of any flags of NCCL's protocol.",
+        Rule::NvlinkOverhead => {
+            "NVLink's own headers and answers add to the data, on top of any flags of NCCL's protocol."
+        }
         Rule::TooSmall => {
             "It is too small to be bound by bandwidth: fewer, larger calls would help, and a faster link would not."
         }
@@ -143,6 +151,7 @@ pub fn evidence(seen: &Seen) -> String {
         Seen::Moved { path, per_sent_byte } => match path {
             DataPath::HostWrites => per_sent(per_sent_byte, "of writes to it in L2's counts"),
             DataPath::PeerMemory => per_sent(per_sent_byte, "of peer memory in L2's counts"),
+            DataPath::NvlinkIn => per_sent(per_sent_byte, "in over NVLink"),
             DataPath::NvlinkOut => per_sent(per_sent_byte, "out over NVLink"),
             _ => per_sent(per_sent_byte, "out over PCIe"),
         },

@@ -171,12 +171,12 @@ pub fn flag_meanings(JudgedRange { range, flags, .. }: &JudgedRange) -> impl Ite
 /// The line on how many bytes a profiled range sent and received over NVLink.
 pub fn nvlink(bytes: &NvlinkBytes) -> String {
     let [user_data, overhead] = [bytes.sent_user_data, bytes.sent_overhead].map(size::format);
-    let mut text = format!("sent {user_data} of user data and {overhead} of protocol overhead");
+    let mut text = format!("sent {user_data} of user data and {overhead} of headers and answers");
     if let Some(ring) = bytes.sent_by_a_ring {
         text += &format!("; assuming a ring, it should send {}", size::format(ring));
     }
-    if let Some(received) = bytes.received {
-        text += &format!("; received {}, which may be incomplete", size::format(received));
+    if let Some(received) = bytes.received_user_data {
+        text += &format!("; received {} of user data, which may be incomplete", size::format(received));
     }
     text
 }
