@@ -167,8 +167,9 @@ fn add_watches(watches: &Watches, figures: &mut [RunFigures; 2]) {
 /// differ most.
 fn largest_changes(rows: &[ComparedFigure]) -> Vec<String> {
     let (step, others): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.subject == "step" && row.figure == "time");
-    // A call that was timed once, or with its waiting, differs from run to run by chance.
-    let is_steady = |row: &&ComparedFigure| !row.flags.contains("first_use") && !row.flags.contains("includes_waiting");
+    // A call that was timed once, or was timed or counted with its waiting, differs from run to run by chance.
+    let of_chance = ["first_use", "includes_waiting", "waited", "passes_disagree"];
+    let is_steady = |row: &&ComparedFigure| !of_chance.iter().any(|flag| row.flags.contains(flag));
     let mut changes = Vec::from_iter(others.into_iter().filter(is_steady).filter_map(|row| Some((row.change()?, row))));
     let has_steady_figures = !changes.is_empty();
     changes.retain(|(change, _)| *change >= LEAST_CHANGE);
@@ -210,6 +211,14 @@ mod tests {
         let comparison = Comparison { run: String::new(), other_run: String::new(), summary: Vec::new(), rows };
         assert_eq!(comparison.readable_cells()[0][2..6], ["2.5ms", "12.5µs", "200", ""]);
         assert_eq!(comparison.exact_cells().next().unwrap()[2..6], ["2500000", "12500", "200", "ns"]);
+    }
+
+    #[test]
+    fn the_raw_counts_of_a_call_that_spun_are_not_told_as_a_change() {
+        for flag in ["waited", "passes_disagree"] {
+            let spun = ComparedFigure { flags: BTreeSet::from([flag]), ..row("smsp__inst_executed.sum", "", 1e8, 5e4) };
+            assert!(largest_changes(&[spun])[0].ends_with("so may differ by chance."), "{flag}");
+        }
     }
 
     #[test]
