@@ -297,6 +297,9 @@ pub const UNUSED_SHARE: f64 = 0.1;
 pub const FEWEST_BYTES_IN_MEMORY: f64 = 64.0 * 1024.0;
 /// With less than this to send, the traffic of the kernel launch and of the profiler could pass for data on PCIe.
 pub const FEWEST_BYTES_ON_PCIE: f64 = 1024.0 * 1024.0;
+/// A smaller payload than this gets no figures for each of its bytes. They would show only what any kernel costs: under
+/// ncu, a small all-gather on an H100 read 91 KB of DRAM.
+pub const FEWEST_PAYLOAD_BYTES: u64 = 1024;
 /// A call that moves no more than this is bound by latency. This many bytes cross a link of 25 GB/s in under half of
 /// the least latency that NCCL's own model gives a ring.
 pub const LATENCY_BOUND_BYTES: f64 = 64.0 * 1024.0;

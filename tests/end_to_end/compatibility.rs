@@ -49,7 +49,7 @@ impl Frozen {
     }
 }
 
-/// The frozen output `then` of `file`, with the two values that `CHANGELOG.md` says are now others.
+/// The frozen output `then` of `file`, with the values that `CHANGELOG.md` says are now others.
 fn as_upgraded(mut then: Value, now: &Value, file: &str) -> Value {
     match file {
         // `next` is that of the largest cause. The command that profiles the all-reduce is that of the transfers.
@@ -60,9 +60,27 @@ fn as_upgraded(mut then: Value, now: &Value, file: &str) -> Value {
         }
         // A step ends with its last launch and not its first, so the cost is a median of other steps.
         "time.report.json" if then["stragglers"].is_array() => then["stragglers"][0]["cost_ns"] = 20_352_612.into(),
+        // Instructions that ncu has counted may be of spinning.
+        "ncu.report.json" => {
+            ranges_of(&mut then)
+                .for_each(|range| range["flags"].as_array_mut().unwrap().push("waiting_unknown".into()));
+        }
         _ => {}
     }
+    // A call that may have spun, or is of under 1 KiB, has no figures for each byte.
+    for range in ranges_of(&mut then) {
+        let is_tiny = range["size_max"].as_u64().is_some_and(|bytes| bytes < 1024);
+        let is_withheld = is_tiny || range["flags"].to_string().contains("passes_disagree");
+        let figures = range.get_mut("figures").and_then(Value::as_array_mut).into_iter().flatten();
+        figures
+            .filter(|figure| is_withheld && figure["unit"] == "B/B")
+            .for_each(|figure| figure["value"] = Value::Null);
+    }
     then
+}
+
+fn ranges_of(printed: &mut Value) -> impl Iterator<Item = &mut Value> {
+    printed.get_mut("ranges").and_then(Value::as_array_mut).into_iter().flatten()
 }
 
 /// Keys may be added and sentences reworded. Nothing else may change.

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{CUDA, Done, JOB, Sandbox};
+use crate::timing::on_virtual_clock;
 
 pub const TWO: &str = "--metrics dram__bytes_read.sum,lts__t_bytes.sum";
 
@@ -18,6 +19,13 @@ pub fn with_cupti() -> Sandbox {
 pub fn counters(sandbox: &Sandbox, variables: &[(&str, &str)], arguments: &str) -> Done {
     let mut command = sandbox.rangeshim_command(&format!("counters --format json {arguments}"));
     sandbox.finish(command.env("CUDA_HOME", sandbox.path("")).envs(variables.iter().copied()))
+}
+
+/// The report of `counters` with the job on the virtual clock. On the real one, a busy machine can make a pass look as
+/// if it had waited, and its figures are then withheld.
+pub fn counted_exactly(sandbox: &Sandbox, arguments: &str) -> Value {
+    let command = sandbox.rangeshim_command(&format!("counters --format json {arguments}"));
+    sandbox.finish(on_virtual_clock(sandbox, command).env("CUDA_HOME", sandbox.path(""))).succeeded().json()
 }
 
 pub fn occurrences(report: &Value) -> Value {
@@ -130,6 +138,21 @@ fn a_pass_that_waited_is_taken_again_and_after_three_such_is_kept_and_flagged() 
         (json!([[0, 4]]), &json!(["passes_disagree", "waited"]))
     );
     assert!(always["ranges"][0]["metrics"].as_array().unwrap().iter().all(|metric| metric["value"] == 100));
+}
+
+#[test]
+fn the_figures_of_a_call_that_spun_are_null_in_json_and_in_no_other_view() {
+    let sandbox = with_cupti();
+    let script = "1/sleep:2500 allreduce:4096 sync ".repeat(4);
+    let line = format!("--out run --select allreduce {TWO} -- JOB allreduce:4096 sync {script}");
+    let range = counters(&sandbox, &[], &line).succeeded().json()["ranges"][0].take();
+    let figures = range["figures"].as_array().unwrap().iter().map(|it| json!([it["name"], it["value"]]));
+    assert_eq!(Value::from_iter(figures), json!([["l2_bytes_per_byte", null], ["sms", 4.0]]));
+    for view in ["--format table", "--format csv", "--format html", "--compare run"] {
+        let shown = sandbox.rangeshim(&format!("report run {view}")).succeeded().out;
+        assert!(shown.contains("lts__t_bytes.sum") && !shown.contains("B/B"), "{shown}");
+    }
+    assert!(range["notes"].to_string().contains("left out"), "{range}");
 }
 
 #[test]
@@ -290,6 +313,17 @@ fn bad_metrics_are_refused_before_the_launch_and_a_preset_loses_what_the_gpu_lac
         ["avg", "max", "min", "sum"].map(|end| format!("lts__t_bytes.{end}"))
     );
     done.said_once("this GPU does not give nvltx__bytes_data_user.sum");
+}
+
+#[test]
+fn paths_and_full_do_not_warn_of_what_only_some_gpus_have() {
+    for preset in ["paths", "full"] {
+        let line = format!("--select reduce --metrics {preset} -- JOB reduce*20");
+        let warnings = counters(&with_cupti(), &[], &line).succeeded().json()["warnings"].to_string();
+        // Every real GPU has this metric, and the stand-in lacks it.
+        assert!(warnings.contains("sm__ctas_launched.sum"), "{warnings}");
+        assert!(!["nvl", "aperture_device", "imc_miss"].iter().any(|name| warnings.contains(name)), "{warnings}");
+    }
 }
 
 #[test]

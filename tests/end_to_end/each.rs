@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::counters::{TWO, counters, names, with_cupti};
+use crate::counters::{TWO, counted_exactly, counters, names, with_cupti};
 use crate::support::JOB;
 
 /// A size that differs in each step.
@@ -160,9 +160,8 @@ fn a_series_whose_sizes_vary_has_each_total_over_the_payload_of_its_own_pass() {
         ("allreduce", |count| format!("( allreduce:5 allreduce:{count} )")),
     ];
     for (op, call) in calls {
-        let script = steps(14, |at| format!("allgather:64 {} reducescatter:32", call(length(at))));
-        let report =
-            counters(&with_cupti(), &[], &format!("--select {op} {metrics} -- JOB {script}")).succeeded().json();
+        let script = steps(14, |at| format!("allgather:64 {} reducescatter:32", call(4 * length(at))));
+        let report = counted_exactly(&with_cupti(), &format!("--select {op} {metrics} -- JOB {script}"));
         let ([range], counters) = (&report["ranges"].as_array().unwrap()[..], &report["ranges"][0]["counters"]) else {
             panic!("{report}")
         };

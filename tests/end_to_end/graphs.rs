@@ -4,7 +4,7 @@ use rangeshim_protocol::journal::{Flags, Range};
 
 use serde_json::{Value, json};
 
-use crate::counters::{TWO, counters, occurrences, with_cupti};
+use crate::counters::{TWO, counted_exactly, counters, occurrences, with_cupti};
 use crate::support::{CUDA, JOB, Sandbox, eventually, timeline};
 
 const LAYERS: &str = "capture kernel:a reduce kernel:b reduce kernel:c reduce kernel:d endcapture";
@@ -200,8 +200,8 @@ fn a_replay_in_pieces_keeps_its_place_among_launches_on_other_streams() {
 fn counters_take_their_passes_at_the_nodes_of_one_replay_and_judge_them_as_calls() {
     let read = |script: &str| {
         let sandbox = with_cupti();
-        let report =
-            counters(&sandbox, &[], &format!("--select reduce,skip=1 {TWO} -- JOB {script}")).succeeded().json();
+        let script = script.replace("reduce", "reduce:256");
+        let report = counted_exactly(&sandbox, &format!("--select reduce,skip=1 {TWO} -- JOB {script}"));
         assert_eq!(occurrences(&report), json!([[1, 2]]));
         assert_eq!(sandbox.timeline(0), "a Reduce b [ Reduce ] c [ Reduce ] d");
         report["ranges"][0].clone()
@@ -213,6 +213,7 @@ fn counters_take_their_passes_at_the_nodes_of_one_replay_and_judge_them_as_calls
     }
     assert_eq!([&range["in_graph"], &eager["in_graph"]], [true, false]);
     assert_eq!(range["figures"][0], eager["figures"][0]);
+    assert!(range["figures"][0]["value"].is_f64(), "{range}");
     assert!(range["figures"][0]["unit"] == "B/B" && range["counters"]["pass_times_ns"][1].is_u64(), "{range}");
 }
 

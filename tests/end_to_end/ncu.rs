@@ -21,12 +21,12 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
     let done = ncu(
         &sandbox,
         &[("FAKE_PASSES", "2")],
-        "--out run --select reduce,skip=1 -- JOB 0/say:hello reduce*2 await:never",
+        "--out run --select reduce,skip=1 -- JOB 0/say:hello reduce:256*2 await:never",
     );
     let done = done.succeeded().said_once("rank 0: pass 2");
     assert_eq!((done.err.matches("hello").count(), done.err.contains("==PROF==")), (2, false));
     insta::assert_snapshot!(done.out.replace(sandbox.path("").to_str().unwrap(), ""), @r"
-    reduce 4B float32 peer=0 comm=0 #1 rank=0
+    reduce 1KiB float32 peer=0 comm=0 #1 rank=0
       calls    1 on 2 ranks
       kernel   1 x ncclDevKernel_Reduce_standin
       protocol TREE LL, 1 channel
@@ -35,12 +35,13 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
       passes   2
       time     100ns for the range; the kernel's own time is not known
       note     only one of its 2 passes was judged for waiting; the others' counts may include spinning
+      note     its instructions may include spinning: ncu cannot see a short wait for a peer, as `rangeshim counters` can
       finding  The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones. Seen: NCCL chose LL.
 
-      PCIe in       25 B/B                from pcie__read_bytes.sum
-      PCIe out      25 B/B                from pcie__write_bytes.sum
-      instructions  25600 inst/KiB        from smsp__inst_executed.sum
-      SMs held      1 SM                  from NCCL's channels
+      PCIe in       0.0977 B/B          from pcie__read_bytes.sum
+      PCIe out      0.0977 B/B          from pcie__write_bytes.sum
+      instructions  100 inst/KiB        from smsp__inst_executed.sum
+      SMs held      1 SM                from NCCL's channels
 
       gpu__time_duration.sum   100  unit
       sm__cycles_active.max    100  unit

@@ -2,6 +2,7 @@
 
 use rangeshim_protocol::{Call, Op};
 
+use super::figures::misleading::Distortion;
 use crate::series::SizeRange;
 
 /// A doubt about a range's numbers that scripts can test for. `docs/reports.md` lists them.
@@ -79,6 +80,10 @@ pub enum RangeNote {
         passes: u32,
     },
     NotJudgedForWaiting,
+    /// ncu has counted the instructions of a call, and cannot see a wait that is short but would multiply them.
+    InstructionsMaySpin,
+    /// Some of the range's figures have no value, for this reason.
+    FiguresWithheld(Distortion),
 }
 
 impl RangeNote {
@@ -87,13 +92,14 @@ impl RangeNote {
         self.flag().is_some_and(RangeFlag::tells_of_spinning)
     }
 
-    /// The machine-readable flag that goes with this caveat. Only caveats on the passes of in-job counter collection
-    /// have one.
+    /// The machine-readable flag that goes with this caveat, if it has one.
     pub fn flag(&self) -> Option<RangeFlag> {
         match self {
             RangeNote::PassesDisagree { .. } => Some(RangeFlag::PassesDisagree),
             RangeNote::PeerCameLate { .. } | RangeNote::TooLongForItsSize { .. } => Some(RangeFlag::Waited),
-            RangeNote::SeveralLaunches | RangeNote::WaitingUnseen => Some(RangeFlag::WaitingUnknown),
+            RangeNote::SeveralLaunches | RangeNote::WaitingUnseen | RangeNote::InstructionsMaySpin => {
+                Some(RangeFlag::WaitingUnknown)
+            }
             RangeNote::MixedKernels => Some(RangeFlag::MixedKernels),
             RangeNote::MetricsPending(_) => Some(RangeFlag::Incomplete),
             _ => None,

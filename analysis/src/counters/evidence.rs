@@ -5,7 +5,9 @@ use rangeshim_protocol::reading::Pass;
 use rangeshim_protocol::{Choice, Op};
 use rangeshim_timeline::median;
 
+use super::doubts::RangeNote;
 use super::figures::findings::{Evidence, MedianPass};
+use super::figures::misleading::Circumstances;
 use super::figures::{Blocks, FigureSource, Setting};
 use super::range::MeasuredRange;
 use crate::series::SizeRange;
@@ -42,6 +44,23 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
     // The metrics for the peak rates of links such as PCIe are used only if the job collected the counters itself
     // (`reading`). Under ncu they can be far too low.
     Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
+}
+
+/// What has gone into the counts of `range` besides the moving of its payload. `has_spun` says whether its flags tell
+/// of spinning for a peer.
+pub fn circumstances_of(range: &MeasuredRange, has_spun: bool) -> Circumstances {
+    // These algorithms poll flags in their own GPU's memory or in the host's. NVLS polls its peers' flags through the
+    // switch (`NCCL_NVLS_MIN_POLL` in NCCL's `prims_simple.h`), and any other kernel may do the like.
+    let polls_no_peer = |choice: &&Choice| matches!(choice.algorithm(), "RING" | "TREE" | "PAT");
+    let choices = choices(range);
+    Circumstances {
+        has_spun,
+        waits_off_nvlink: !choices.is_empty() && choices.iter().all(polls_no_peer),
+        // Under `counters`, an all-gather on a GPU with three other processes had 78 bytes on PCIe for each of its own.
+        // Under ncu, such counts fit the payload.
+        shares_links: range.gpu.other_processes != 0 && range.reading().is_some(),
+        has_received_more: range.notes.iter().any(|note| matches!(note, RangeNote::ReceivedMore { .. })),
+    }
 }
 
 /// Gathers the facts about the profiled `range` from which conclusions such as "too small to be bound by bandwidth" are

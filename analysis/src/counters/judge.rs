@@ -20,7 +20,7 @@ use super::doubts::{RangeFlag, RangeNote};
 use super::evidence;
 use super::figures::counts::{self, CountedWork};
 use super::figures::findings::{self, Finding};
-use super::figures::{self, Figure};
+use super::figures::{self, Figure, misleading};
 use super::range::MeasuredRange;
 use crate::thresholds::{FASTEST_CYCLES_A_NS, MOST_TIME_ERROR_SHARE, STREAM_SKEW_NS};
 
@@ -67,6 +67,11 @@ impl JudgedRange {
     pub fn has_spun(&self) -> bool {
         tell_of_spinning(&self.flags)
     }
+
+    /// The raw metric `name` for each byte of payload, unless that could mislead.
+    pub fn per_payload_byte(&self, name: &str) -> Option<f64> {
+        evidence::circumstances_of(&self.range, self.has_spun()).per_payload_byte(counts::find(&self.counted, name)?)
+    }
 }
 
 fn tell_of_spinning(flags: &[RangeFlag]) -> bool {
@@ -76,8 +81,9 @@ fn tell_of_spinning(flags: &[RangeFlag]) -> bool {
 /// Works out what the metrics of `range` mean: the doubts about them, the kernel's own time, the rates and other
 /// derived numbers, and the conclusions that those support.
 pub fn judge(mut range: MeasuredRange) -> JudgedRange {
-    let flags = flags_of(&range);
     range.notes.extend(how_far_waiting_was_judged(&range));
+    range.notes.extend(doubt_of_instructions(&range));
+    let flags = flags_of(&range);
     // This metric times the whole profiler range, which can last far longer than the kernel in it. The two are equal
     // only under ncu's kernel replay.
     let range_ns = range.metric("gpu__time_duration.sum").map(|time| time as u64);
@@ -99,6 +105,9 @@ pub fn judge(mut range: MeasuredRange) -> JudgedRange {
     let mut findings = Vec::new();
     if !range.metrics.is_empty() {
         figures = figures::of(&counted, &evidence::setting_of(&range));
+        let circumstances = evidence::circumstances_of(&range, tell_of_spinning(&flags));
+        let reasons = misleading::withhold(&mut figures, &counted, circumstances);
+        range.notes.extend(reasons.into_iter().map(RangeNote::FiguresWithheld));
         findings = findings::of(&figures, &evidence::evidence_of(&range, flags.contains(&RangeFlag::Waited)));
     }
     let rates = rates(&range, &counted);
@@ -156,6 +165,15 @@ fn how_far_waiting_was_judged(range: &MeasuredRange) -> Option<RangeNote> {
         return Some(RangeNote::NotJudgedForWaiting);
     }
     range.passes().filter(|passes| *passes > 1).map(|passes| RangeNote::OnePassJudged { passes })
+}
+
+/// A caveat if ncu has counted the instructions of a call with peers, and that call is not known to have waited. ncu
+/// does not see when peers arrive. Waits too short to show in the cycles have added 75% to the instructions.
+fn doubt_of_instructions(range: &MeasuredRange) -> Option<RangeNote> {
+    let has_instructions = range.metrics.iter().any(|metric| metric.name.contains("inst_executed"));
+    let has_peers = range.recorded.calls != 0 && range.call().is_none_or(|call| call.nranks != 1);
+    let is_in_doubt = range.ncu().is_some() && has_peers && has_too_many_cycles(range) != Some(true);
+    (has_instructions && is_in_doubt).then_some(RangeNote::InstructionsMaySpin)
 }
 
 /// Returns how long the GPU's busiest SM worked during `range`: its active cycles, divided by the measured clock rate.

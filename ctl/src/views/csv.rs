@@ -139,8 +139,8 @@ fn range_rows(judged: &JudgedRange, further_note: Option<&str>, names: Names) ->
         rows.push(subject.row(&metric.name, numbers::bare(&metric.value), &metric.unit, names));
     }
     subject.size = range.sizes.median;
-    for figure in &judged.figures {
-        rows.push(subject.row(&figure.name(), figure.value.to_string(), figures::unit(figure.unit), names));
+    for figure in judged.figures.iter().filter(|figure| figure.value.is_some()) {
+        rows.push(subject.row(&figure.name(), cell(figure.value), figures::unit(figure.unit), names));
     }
     rows
 }

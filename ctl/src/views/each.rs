@@ -47,10 +47,6 @@ static COLUMNS: [Column; 11] = [
 
 /// A column is shown only if one of its values is at least this large. Anything less would be printed as 0.00.
 const LEAST_SHOWN: f64 = 0.005;
-/// In a collective with a smaller payload than this, the kernel's own traffic is many times the payload. Such a row's
-/// huge ratios of traffic to payload would dwarf all other bars on the HTML page, so the row is left out when the bars
-/// are scaled.
-const SMALL_BYTES: u64 = 1024;
 
 /// The footnote for a table row whose kernel has busy-waited for another rank.
 const SPINNING_NOTE: &str = "its counts include spinning for a peer, which can be most of them";
@@ -137,23 +133,14 @@ fn needs_rates(call: Option<Call>) -> bool {
 /// Chooses the columns of the `counters --each` table, whose `rows` are profiled calls or kernels. A column is shown if
 /// its greatest value reaches [`LEAST_SHOWN`].
 ///
-/// Each cell has a bar, which is full at the column's greatest value. Rows of tiny collectives do not count towards
-/// that value, unless there are no other rows.
+/// Each cell has a bar, which is full at the column's greatest value.
 fn shown_columns(rows: &[&JudgedRange]) -> Vec<ShownColumn> {
     // The GB/s columns are shown only if some row needs them.
     let has_rates = rows.iter().any(|row| needs_rates(row.range.call()));
     let is_shown = |column: &&Column| {
         column.greatest(rows) >= LEAST_SHOWN && (has_rates || column.unit != Unit::GigabytesPerSecond)
     };
-    // A tiny collective has a huge ratio of traffic to payload, which would dwarf all other bars if it set the scale.
-    let is_large = |row: &&JudgedRange| row.range.sizes.median.is_none_or(|bytes| bytes >= SMALL_BYTES);
-    let large_rows = Vec::from_iter(rows.iter().copied().filter(is_large));
-    let rows_for_scale = if large_rows.is_empty() { rows } else { &large_rows };
-    COLUMNS
-        .iter()
-        .filter(is_shown)
-        .map(|column| ShownColumn { column, full_bar: column.greatest(rows_for_scale) })
-        .collect()
+    COLUMNS.iter().filter(is_shown).map(|column| ShownColumn { column, full_bar: column.greatest(rows) }).collect()
 }
 
 impl EachTable {
@@ -188,7 +175,9 @@ impl EachRow {
             per_step: cell(per_step(judged)),
             time: cell(judged.range.median_pass_ns().map(time)) + spinning_mark,
             cells: columns.iter().map(|shown| shown.column.cell(judged, shown.full_bar)).collect(),
-            stall: cell(top_stall.map(|stall| format!("{:.0}% {}", stall.value, figure_words::label(&stall.subject)))),
+            stall: cell(
+                top_stall.and_then(|it| Some(format!("{:.0}% {}", it.value?, figure_words::label(&it.subject)))),
+            ),
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use rangeshim_protocol::metrics;
 
+use crate::thresholds::FEWEST_PAYLOAD_BYTES;
+
 /// Counter values that were all taken over the same amount of work. A profiled range has one such set, or one for each
 /// pass of counter collection if its calls' sizes vary.
 #[derive(Clone, Default)]
@@ -32,6 +34,11 @@ impl CountedWork {
 }
 
 impl Count<'_> {
+    /// Whether the payload is so small that the kernel's own code and flags make up most of any count.
+    pub fn has_tiny_payload(&self) -> bool {
+        self.work.payload.is_some_and(|bytes| bytes < FEWEST_PAYLOAD_BYTES)
+    }
+
     pub fn per_payload_byte(&self) -> Option<f64> {
         self.work.payload.filter(|bytes| *bytes != 0).map(|bytes| self.value / bytes as f64)
     }

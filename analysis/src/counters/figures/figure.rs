@@ -6,7 +6,8 @@ use super::counts::Count;
 pub struct Figure {
     pub subject: FigureSubject,
     pub unit: Unit,
-    pub value: f64,
+    /// `None` if the figure is withheld, because it could only mislead.
+    pub value: Option<f64>,
     pub from: Vec<FigureSource>,
 }
 
@@ -99,7 +100,7 @@ impl DataPath {
     }
 }
 
-/// The value of the derived number for `subject` in `unit`, if it is among `figures`.
+/// The value of the derived number for `subject` in `unit`, if it is among `figures` and is not withheld.
 pub fn value(figures: &[Figure], subject: &FigureSubject, unit: Unit) -> Option<f64> {
-    figures.iter().find(|figure| figure.subject == *subject && figure.unit == unit).map(|figure| figure.value)
+    figures.iter().find(|figure| figure.subject == *subject && figure.unit == unit)?.value
 }

@@ -54,7 +54,7 @@ fn too_small(evidence: &Evidence) -> Option<Seen> {
 /// `Some` if the data path that comes closest to its peak bandwidth reaches [`NEAR_PEAK_PERCENT`] of that peak.
 fn near_peak(figures: &[Figure]) -> Option<Seen> {
     let shares_of_peaks = figures.iter().filter(|figure| figure.unit == Unit::PercentOfPeak);
-    let fullest = shares_of_peaks.max_by(|one, other| one.value.total_cmp(&other.value))?;
-    let seen = Seen::Fullest { subject: fullest.subject.clone(), percent_of_peak: fullest.value };
-    (fullest.value >= NEAR_PEAK_PERCENT).then_some(seen)
+    let known = shares_of_peaks.filter_map(|figure| Some((&figure.subject, figure.value?)));
+    let (subject, percent_of_peak) = known.max_by(|(_, one), (_, other)| one.total_cmp(other))?;
+    (percent_of_peak >= NEAR_PEAK_PERCENT).then(|| Seen::Fullest { subject: subject.clone(), percent_of_peak })
 }

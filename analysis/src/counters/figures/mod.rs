@@ -5,6 +5,7 @@ pub mod counts;
 mod figure;
 mod finding;
 pub mod findings;
+pub mod misleading;
 mod routes;
 mod stalls;
 #[cfg(test)]
@@ -61,9 +62,9 @@ pub fn of(counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
     figures.extend(instructions(counted));
     figures.extend(sms(counted, setting));
     figures.extend(stalls::shares(counted));
-    figures.retain(|figure| figure.value.is_finite());
+    figures.retain(|figure| figure.value.is_some_and(f64::is_finite));
     for figure in &mut figures {
-        figure.value = to_four_digits(figure.value);
+        figure.value = figure.value.map(to_four_digits);
     }
     figures
 }
@@ -102,7 +103,7 @@ fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting
     let figure = |unit, value| Figure {
         subject: FigureSubject::Path(path),
         unit,
-        value,
+        value: Some(value),
         from: parts.iter().map(|part| (*part).into()).collect(),
     };
     let mut figures = Vec::from_iter(per_byte.map(|value| figure(Unit::BytesPerPayloadByte, value)));
@@ -127,7 +128,7 @@ fn nvlink_overhead(counted: &[CountedWork]) -> Option<Figure> {
     Some(Figure {
         subject: FigureSubject::NvlinkOverhead,
         unit: Unit::PercentOfData,
-        value,
+        value: Some(value),
         from: inputs.map(FigureSource::from).into(),
     })
 }
@@ -139,7 +140,7 @@ fn instructions(counted: &[CountedWork]) -> Option<Figure> {
     Some(Figure {
         subject: FigureSubject::Instructions,
         unit: Unit::InstructionsPerKib,
-        value,
+        value: Some(value),
         from: vec![count.into()],
     })
 }
@@ -155,7 +156,8 @@ fn sms(counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
         (None, None) => return Vec::new(),
     };
     let held = setting.gpu.sms.map_or(blocks, |sms| blocks.min(sms as f64));
-    let figure = |unit, value| Figure { subject: FigureSubject::Sms, unit, value, from: vec![source.clone()] };
+    let figure =
+        |unit, value| Figure { subject: FigureSubject::Sms, unit, value: Some(value), from: vec![source.clone()] };
     let share = setting.gpu.sms.map(|sms| figure(Unit::PercentOfGpu, 100.0 * held / sms as f64));
     [figure(Unit::Sms, held)].into_iter().chain(share).collect()
 }

@@ -24,10 +24,11 @@ pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
     // `dedup_by` keep one percentage for each reason.
     shares.sort_by_key(Figure::name);
     shares.dedup_by(|one, other| one.subject == other.subject);
-    shares.sort_by(|one, other| other.value.total_cmp(&one.value));
+    let percent = |share: &Figure| share.value.unwrap_or(0.0);
+    shares.sort_by(|one, other| percent(other).total_cmp(&percent(one)));
     // The percentages of all stall reasons should add up to about 100, so a far greater sum means that they are wrong.
     // The check is skipped if `counted` has several entries, since those were measured on calls of different sizes.
-    let is_sound = counted.len() > 1 || shares.iter().map(|share| share.value).sum::<f64>() <= MOST_STALL_PERCENT;
+    let is_sound = counted.len() > 1 || shares.iter().map(percent).sum::<f64>() <= MOST_STALL_PERCENT;
     if is_sound { shares } else { Vec::new() }
 }
 
@@ -43,7 +44,7 @@ fn share(counted: &[CountedWork], name: &str) -> Option<Figure> {
     Some(Figure {
         subject: FigureSubject::Stall(reason.into()),
         unit: Unit::PercentOfWarps,
-        value: 100.0 * stalled.value / all.value,
+        value: Some(100.0 * stalled.value / all.value),
         from: vec![stalled.into(), all.into()],
     })
 }

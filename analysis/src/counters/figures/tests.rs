@@ -12,7 +12,7 @@ fn sample(payload_mib: f64, time_ns: Option<u64>, values: &[(&str, f64)]) -> Cou
 }
 
 fn values(samples: &[CountedWork], setting: Setting) -> Vec<(String, f64)> {
-    of(samples, &setting).into_iter().map(|figure| (figure.name(), figure.value)).collect()
+    of(samples, &setting).into_iter().map(|figure| (figure.name(), figure.value.unwrap())).collect()
 }
 
 fn named(expected: &[(&str, f64)]) -> Vec<(String, f64)> {
@@ -38,7 +38,7 @@ fn bytes_are_given_for_each_byte_of_payload_and_over_the_kernels_time_in_any_chi
         ("sms", 16.0),
         ("sms_share", 16.0),
     ];
-    assert_eq!(Vec::from_iter(figures.iter().map(|it| (it.name(), it.value))), named(&expected));
+    assert_eq!(Vec::from_iter(figures.iter().map(|it| (it.name(), it.value.unwrap()))), named(&expected));
     assert_eq!(
         figures[0].from,
         ["dram__bytes_op_read.sum", "dram__bytes_op_write.sum"].map(|it| FigureSource::Metric(it.into()))

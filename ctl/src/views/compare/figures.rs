@@ -107,7 +107,7 @@ impl RunFigures {
         }
         let flags = flags::range_flag_names(judged.flags.iter().copied());
         for figure in &judged.figures {
-            self.add(&subject, &figure.name(), figures::unit(figure.unit), Some(figure.value), &flags);
+            self.add(&subject, &figure.name(), figures::unit(figure.unit), figure.value, &flags);
         }
         // If the call's size varied between the passes of counter collection, the raw counters belong to different
         // sizes, and cannot be compared with another run's.

@@ -70,7 +70,7 @@ struct FindingJson {
 struct FigureJson<'a> {
     name: String,
     label: String,
-    value: f64,
+    value: Option<f64>,
     unit: &'static str,
     from: Vec<&'a str>,
 }

@@ -74,7 +74,7 @@ fn times(judged: &JudgedRange) -> Option<String> {
 /// Two tables for a profiled range: the values derived from its counters, and then its raw metrics.
 pub fn numbers(judged: &JudgedRange) -> String {
     let mut text = String::new();
-    if !judged.figures.is_empty() {
+    if judged.figures.iter().any(|figure| figure.value.is_some()) {
         let mut table = output::table();
         for mut row in ranges::figure_rows(judged) {
             // The space indents the table.

@@ -78,15 +78,16 @@ pub fn sources(figure: &Figure) -> Vec<&str> {
     }))
 }
 
-/// The text of a value derived from counters, with its unit, as `1.50 B/B` or `62.9% of peak`.
-pub fn with_unit(figure: &Figure) -> String {
-    let number = match figure.value {
+/// The text of a value derived from counters, with its unit, as `1.50 B/B` or `62.9% of peak`. A figure
+/// that is withheld has none.
+pub fn with_unit(figure: &Figure) -> Option<String> {
+    let number = match figure.value? {
         whole if whole.fract() == 0.0 => whole.to_string(),
         ..0.001 => "<0.001".into(),
         other => significant(other),
     };
     let unit = unit(figure.unit);
-    if unit.starts_with('%') { format!("{number}{unit}") } else { format!("{number} {unit}") }
+    Some(if unit.starts_with('%') { format!("{number}{unit}") } else { format!("{number} {unit}") })
 }
 
 /// The name of a diagnostic `rule` in JSON. These names are a public interface.

@@ -1,6 +1,7 @@
 //! Words for a profiled range: its label, its caveats, and the table rows of its raw metrics and derived values.
 
-use rangeshim_analysis::counters::figures::{Figure, Unit, counts};
+use rangeshim_analysis::counters::figures::misleading::Distortion;
+use rangeshim_analysis::counters::figures::{Figure, Unit};
 use rangeshim_analysis::counters::{
     JudgedRange, MeasuredRange, Metric, NoGpuWork, NoResult, NvlinkBytes, RangeNote, Summary,
 };
@@ -17,7 +18,7 @@ const LEAST_STALL_SHOWN: f64 = 1.0;
 
 const SPINNING: &str = "its counts include the spinning";
 
-pub const EACH_FOOTNOTE: &str = "Paths show the bytes moved for each byte of payload, which are many where the payload is tiny. Times are \
+pub const EACH_FOOTNOTE: &str = "Paths show the bytes moved for each byte of payload. Times are \
 medians over the passes.\nCaches are not flushed. All figures and raw metrics are in `rangeshim report --format html`, json and csv.";
 
 const FIGURES_FOOTNOTE: &str =
@@ -37,11 +38,9 @@ are over\nCUPTI's whole range, which can be 100 times longer than the kernel tim
 /// - `COUNTERS_FOOTNOTE` if our library has measured it through CUPTI (it has a `reading`).
 pub fn footnotes(report: &Report) -> Vec<&'static str> {
     let measured = || report.ranges.iter().filter(|it| !it.range.metrics.is_empty() && !it.range.is_one_of_each());
+    let mut shown_figures = measured().flat_map(|it| &it.figures).filter(|figure| figure.value.is_some());
     let all = [
-        (
-            measured().flat_map(|it| &it.figures).any(|figure| figure.unit == Unit::BytesPerPayloadByte),
-            FIGURES_FOOTNOTE,
-        ),
+        (shown_figures.any(|figure| figure.unit == Unit::BytesPerPayloadByte), FIGURES_FOOTNOTE),
         (!report.is_kernel_replay && measured().any(|it| it.range.reading().is_none()), NCU_FOOTNOTE),
         (measured().any(|it| it.range.reading().is_some()), COUNTERS_FOOTNOTE),
     ];
@@ -117,6 +116,23 @@ pub fn note(note: &RangeNote) -> String {
         RangeNote::NotJudgedForWaiting => {
             "it was not judged for waiting, so its counts may include spinning for a peer".into()
         }
+        RangeNote::InstructionsMaySpin => {
+            "its instructions may include spinning: ncu cannot see a short wait for a peer, as `rangeshim counters` can"
+                .into()
+        }
+        RangeNote::FiguresWithheld(why) => figures_withheld(*why).into(),
+    }
+}
+
+/// Which of a profiled range's figures are left out and `why`, as a clause in which "it" is the range.
+fn figures_withheld(why: Distortion) -> &'static str {
+    match why {
+        Distortion::Spinning => "the figures that spinning adds to are left out",
+        Distortion::OtherProcesses => "its links' figures are left out, since they count other processes' traffic too",
+        Distortion::TinyPayload => {
+            "its figures for each byte are left out, since the payload is too small to show in them"
+        }
+        Distortion::ReceivedMore => "its figures for each byte are left out, except those of sending",
     }
 }
 
@@ -188,11 +204,13 @@ pub fn nvlink(bytes: &NvlinkBytes) -> String {
 /// ```
 pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
     // Warp stall reasons, the only values in `PercentOfWarps`, are left out of the table if their share of warps is
-    // tiny.
-    let is_shown = |figure: &&Figure| figure.unit != Unit::PercentOfWarps || figure.value >= LEAST_STALL_SHOWN;
+    // tiny. So is any figure that is withheld.
+    let is_shown = |figure: &&Figure| {
+        figure.value.is_some_and(|value| figure.unit != Unit::PercentOfWarps || value >= LEAST_STALL_SHOWN)
+    };
     let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
     let row = |of_one_subject: &[&Figure]| {
-        let value = |at: usize| cell(of_one_subject.get(at).map(|figure| figures::with_unit(figure)));
+        let value = |at: usize| cell(of_one_subject.get(at).and_then(|figure| figures::with_unit(figure)));
         // A row has several values for one subject, such as DRAM's bytes, GB/s and share of its peak. It lists the raw
         // metrics behind only the last value, because those include the ones behind the others.
         let sources = figures::sources(of_one_subject[of_one_subject.len() - 1]).join(", ");
@@ -212,9 +230,7 @@ pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
         if let Some(payload) = judged.range.payload_of_the_pass_of(name) {
             unit_and_pass += &format!(", in a pass of {}", size::format(payload));
             let is_a_count = name.ends_with(".sum") && unit != "ns";
-            if is_a_count
-                && let Some(per_byte) = counts::find(&judged.counted, name).and_then(|it| it.per_payload_byte())
-            {
+            if is_a_count && let Some(per_byte) = judged.per_payload_byte(name) {
                 unit_and_pass += &format!(": {} for each byte", significant(per_byte));
             }
         }
