@@ -11,6 +11,8 @@ mod metric;
 mod passes;
 mod range;
 mod summaries;
+#[cfg(test)]
+mod tests;
 
 pub use self::doubts::{NoGpuWork, NoResult, RangeFlag, RangeNote};
 pub use self::judge::{JudgedRange, NvlinkBytes, Rate, judge};
