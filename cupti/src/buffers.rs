@@ -1,5 +1,5 @@
 //! The memory that CUPTI writes its activity records in. From 13.0 on, CUPTI holds a buffer for each thread that
-//! launches GPU work.
+//! launches GPU work. In 12.6 to 12.9, the threads share one by default.
 //!
 //! We never decline CUPTI's request for a buffer, because that can crash a CUPTI older than 12.9. To limit memory, a
 //! process with many threads gets small buffers instead.

@@ -3,8 +3,8 @@
 use rangeshim_protocol::Choice;
 
 use super::figure::{Figure, FigureSubject, Unit, value};
-pub use super::finding::{Evidence, Finding, MedianPass, Rule, Seen};
 use super::routes;
+pub use super::rule::{Evidence, Finding, MedianPass, Rule, Seen};
 use crate::thresholds::*;
 
 /// The conclusions that the derived numbers in `figures` and the `evidence` support, the most important first.

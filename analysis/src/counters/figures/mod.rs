@@ -3,10 +3,10 @@
 
 pub mod counts;
 mod figure;
-mod finding;
 pub mod findings;
 pub mod misleading;
 mod routes;
+mod rule;
 mod stalls;
 #[cfg(test)]
 mod tests;

@@ -10,7 +10,7 @@
 //! ```
 
 use super::figure::{DataPath, Figure, FigureSubject, Unit, value};
-use super::finding::{Evidence, Finding, Rule, Seen};
+use super::rule::{Evidence, Finding, Rule, Seen};
 use crate::thresholds::*;
 
 /// A collective's figures, set against what its rank would send in a ring.

@@ -38,7 +38,7 @@ impl Traffic {
         let (sent, received) = match hop {
             Hop::Nvlink => (&mut self.nvlink_out, &mut self.nvlink_in),
             Hop::Host => (&mut self.host_writes, &mut self.host_reads),
-            // LL's buffer for sending is in host memory even with GPUDirect RDMA (`sendProxyConnect`, `transport/net.cc`).
+            // LL sends from host memory even with GPUDirect RDMA (`sendProxyConnect` in `transport/net.cc`).
             Hop::Rdma if protocol == "LL" => (&mut self.host_writes, &mut self.device_in),
             Hop::Rdma | Hop::PciePeer => (&mut self.device_out, &mut self.device_in),
         };

@@ -1,4 +1,4 @@
-//! A finding: the rule that holds, and what was seen. Also the evidence that the rules need besides figures.
+//! The rules, what a finding holds, and the evidence that the rules need besides figures.
 
 use rangeshim_protocol::Choice;
 
