@@ -61,7 +61,7 @@ fn a_symmetric_kernels_protocol_and_channels_are_unknown_in_every_view() {
     assert_eq!(choices(&json!([range])), json!([["allreduce", "AGxLL_R", null, null]]));
     assert_eq!(range["choices"], json!([{"algorithm": "AGxLL_R", "protocol": null, "channels": null}]));
     let csv = sandbox.rangeshim("report --format csv").out;
-    assert!(csv.lines().skip(1).all(|row| row.ends_with(",AGxLL_R,,")), "{csv}");
+    assert!(csv.lines().skip(1).all(|row| row.contains(",AGxLL_R,,,")), "{csv}");
     let page = sandbox.rangeshim("report --format html").out;
     assert!(page.contains("protocol: AGxLL_R") && !page.contains("0 channels"));
 }
