@@ -21,12 +21,12 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
     let done = ncu(
         &sandbox,
         &[("FAKE_PASSES", "2")],
-        "--out run --select reduce,skip=1 -- JOB 0/say:hello reduce*2 await:never",
+        "--out run --select reduce,skip=1 -- JOB 0/say:hello reduce:256*2 await:never",
     );
     let done = done.succeeded().said_once("rank 0: pass 2");
     assert_eq!((done.err.matches("hello").count(), done.err.contains("==PROF==")), (2, false));
     insta::assert_snapshot!(done.out.replace(sandbox.path("").to_str().unwrap(), ""), @r"
-    reduce 4B float32 peer=0 comm=0 #1 rank=0
+    reduce 1KiB float32 peer=0 comm=0 #1 rank=0
       calls    1 on 2 ranks
       kernel   1 x ncclDevKernel_Reduce_standin
       protocol TREE LL, 1 channel
@@ -35,12 +35,13 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
       passes   2
       time     100ns for the range; the kernel's own time is not known
       note     only one of its 2 passes was judged for waiting; the others' counts may include spinning
+      note     its instructions may include spinning: ncu cannot see a short wait for a peer, as `rangeshim counters` can
       finding  The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones. Seen: NCCL chose LL.
 
-      PCIe in       25 B/B                from pcie__read_bytes.sum
-      PCIe out      25 B/B                from pcie__write_bytes.sum
-      instructions  25600 inst/KiB        from smsp__inst_executed.sum
-      SMs held      1 SM                  from NCCL's channels
+      PCIe in       0.0977 B/B          from pcie__read_bytes.sum
+      PCIe out      0.0977 B/B          from pcie__write_bytes.sum
+      instructions  100 inst/KiB        from smsp__inst_executed.sum
+      SMs held      1 SM                from NCCL's channels
 
       gpu__time_duration.sum   100  unit
       sm__cycles_active.max    100  unit
@@ -144,6 +145,23 @@ fn what_the_gpu_lacks_is_dropped_from_a_preset_but_not_from_named_metrics() {
     ncu(&sandbox, &refuses, "--select reduce --metrics nvltx__bytes.sum -- JOB reduce")
         .failed_with("error: ncu: Unable to access");
     assert_eq!(launches(&sandbox).len(), 3);
+}
+
+#[test]
+fn paths_counts_nvlink_and_does_not_warn_where_there_is_none() {
+    let profile = |variables: &[(&str, &str)]| {
+        let sandbox = Sandbox::new();
+        let done = ncu(&sandbox, variables, "--format json --select reduce --metrics paths -- JOB reduce").succeeded();
+        let report = done.json();
+        assert!(!report["warnings"].to_string().contains("nvl") && !done.err.contains("nvlrx"), "{}", done.err);
+        let has_nvlink = report["ranges"][0]["metrics"].to_string().contains("nvltx__bytes_data_user.sum");
+        (has_nvlink, launches(&sandbox).len())
+    };
+    assert_eq!(profile(&[]), (true, 1));
+    // This chip has no NVLink, so ncu does not list its counters.
+    assert_eq!(profile(&[("FAKE_COUNTERS", "gpu__time_duration smsp__inst_executed")]), (false, 1));
+    // This one has no active link, which ncu tells only at the range.
+    assert_eq!(profile(&[("FAKE_REFUSES", "nvltx__bytes.sum")]), (false, 2));
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! Gathers what must be known of a profiled range, besides its raw counters, to derive numbers and conclusions from
 //! them.
 
-use rangeshim_protocol::Op;
 use rangeshim_protocol::reading::Pass;
+use rangeshim_protocol::{Choice, Op};
 use rangeshim_timeline::median;
 
+use super::doubts::RangeNote;
 use super::figures::findings::{Evidence, MedianPass};
+use super::figures::misleading::Circumstances;
 use super::figures::{Blocks, FigureSource, Setting};
 use super::range::MeasuredRange;
 use crate::series::SizeRange;
@@ -19,6 +21,12 @@ fn passes(range: &MeasuredRange) -> &[Pass] {
     range.reading().map_or(&[], |reading| &reading.passes)
 }
 
+/// All that NCCL chose for the call in `range`, in any pass. It is empty if that is not known, or if the range holds
+/// several calls, since only the choice for the first is recorded.
+fn choices(range: &MeasuredRange) -> Vec<&Choice> {
+    if range.recorded.calls == 1 { range.facts.choices.iter().collect() } else { Vec::new() }
+}
+
 /// What is needed to derive numbers from the counters of `range`: the GPU's limits, and the ranks and thread blocks
 /// that ran in the range.
 pub fn setting_of(range: &MeasuredRange) -> Setting {
@@ -30,12 +38,29 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
         }
         // Without a recorded grid size, NCCL's channels give the count, since it runs one thread block for each. But
         // the channels are known only for the range's first call.
-        let channels = range.facts.usual_choice.as_ref()?.channels;
+        let channels = range.facts.usual_choice.as_ref()?.channels()?;
         (range.recorded.calls == 1).then_some(Blocks { count: channels.into(), source: FigureSource::NcclChannels })
     });
     // The metrics for the peak rates of links such as PCIe are used only if the job collected the counters itself
     // (`reading`). Under ncu they can be far too low.
     Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
+}
+
+/// What has gone into the counts of `range` besides the moving of its payload. `has_spun` says whether its flags tell
+/// of spinning for a peer.
+pub fn circumstances_of(range: &MeasuredRange, has_spun: bool) -> Circumstances {
+    // These algorithms poll flags in their own GPU's memory or in the host's. NVLS polls its peers' flags through the
+    // switch (`NCCL_NVLS_MIN_POLL` in NCCL's `prims_simple.h`), and any other kernel may do the like.
+    let polls_no_peer = |choice: &&Choice| matches!(choice.algorithm(), "RING" | "TREE" | "PAT");
+    let choices = choices(range);
+    Circumstances {
+        has_spun,
+        waits_off_nvlink: !choices.is_empty() && choices.iter().all(polls_no_peer),
+        // Under `counters`, an all-gather on a GPU with three other processes had 78 bytes on PCIe for each of its own.
+        // Under ncu, such counts fit the payload.
+        shares_links: range.gpu.other_processes != 0 && range.reading().is_some(),
+        has_received_more: range.notes.iter().any(|note| matches!(note, RangeNote::ReceivedMore { .. })),
+    }
 }
 
 /// Gathers the facts about the profiled `range` from which conclusions such as "too small to be bound by bandwidth" are
@@ -69,9 +94,6 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     // pass has a time.
     let is_twice_too_long =
         median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
-    // NCCL's protocol is evidence only if the range holds one call, and NCCL chose the same in every pass.
-    let protocol = range.facts.usual_choice.as_ref().map(|choice| choice.protocol.as_str());
-    let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
     let ranks = ranks_with_one_kernel(range);
     Evidence {
         // The lower bound is the smallest payload whose counters were collected. The upper bound is the largest that
@@ -79,7 +101,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
         payloads: measured_sizes.least.zip(range.sizes.greatest),
         sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
         received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),
-        protocol: if range.recorded.calls == 1 { protocol.filter(is_always_chosen) } else { None },
+        choices: choices(range),
         holds_all_ranks: ranks.is_some() && ranks == range.call().map(|call| call.nranks.into()),
         waiting_pass: if has_waited { median_pass } else { None },
         // On a time-sliced GPU, a call that has waited, and took over twice as long as its size explains, is taken to

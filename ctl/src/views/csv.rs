@@ -42,9 +42,9 @@ fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     let mut cells = vec![
         cell(facts.group.as_ref().and_then(|group| group.name.as_ref())),
         Vec::from_iter(sites).join("; "),
-        cell(usual.map(|choice| &choice.algorithm)),
-        cell(usual.map(|choice| &choice.protocol)),
-        cell(usual.map(|choice| choice.channels)),
+        cell(usual.map(|choice| choice.algorithm())),
+        cell(usual.and_then(|choice| choice.protocol())),
+        cell(usual.and_then(|choice| choice.channels())),
         Vec::from_iter(facts.layers.each()).join("; "),
         Vec::from_iter(inside).join("; "),
     ];
@@ -141,8 +141,8 @@ fn range_rows(judged: &JudgedRange, further_note: Option<&str>, names: Names) ->
         rows.push(subject.row(&metric.name, numbers::bare(&metric.value), &metric.unit, names));
     }
     subject.size = range.sizes.median;
-    for figure in &judged.figures {
-        rows.push(subject.row(&figure.name(), figure.value.to_string(), figures::unit(figure.unit), names));
+    for figure in judged.figures.iter().filter(|figure| figure.value.is_some()) {
+        rows.push(subject.row(&figure.name(), cell(figure.value), figures::unit(figure.unit), names));
     }
     rows
 }

@@ -2,6 +2,8 @@
 
 use rangeshim_protocol::metrics;
 
+use crate::thresholds::FEWEST_PAYLOAD_BYTES;
+
 /// Counter values that were all taken over the same amount of work. A profiled range has one such set, or one for each
 /// pass of counter collection if its calls' sizes vary.
 #[derive(Clone, Default)]
@@ -32,6 +34,11 @@ impl CountedWork {
 }
 
 impl Count<'_> {
+    /// Whether the payload is so small that the kernel's own code and flags make up most of any count.
+    pub fn has_tiny_payload(&self) -> bool {
+        self.work.payload.is_some_and(|bytes| bytes < FEWEST_PAYLOAD_BYTES)
+    }
+
     pub fn per_payload_byte(&self) -> Option<f64> {
         self.work.payload.filter(|bytes| *bytes != 0).map(|bytes| self.value / bytes as f64)
     }
@@ -46,7 +53,7 @@ pub fn find<'a>(counted: &'a [CountedWork], name: &str) -> Option<Count<'a>> {
     counted.iter().find_map(|work| work.get(name))
 }
 
-/// Counts of two metrics for the same work, so that one may be divided by the other.
-pub fn pair<'a>(counted: &'a [CountedWork], one: &str, other: &str) -> Option<(Count<'a>, Count<'a>)> {
-    counted.iter().find_map(|work| work.get(one).zip(work.get(other)))
+/// Counts of all the metrics `names` for the same work, so that one may be divided by another.
+pub fn together<'a, const N: usize>(counted: &'a [CountedWork], names: [&str; N]) -> Option<[Count<'a>; N]> {
+    counted.iter().find_map(|work| Vec::from_iter(names.iter().filter_map(|name| work.get(name))).try_into().ok())
 }

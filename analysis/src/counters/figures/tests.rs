@@ -1,3 +1,5 @@
+use rangeshim_protocol::Choice;
+
 use super::findings::{self, Evidence, MedianPass, Rule};
 use super::*;
 use crate::counters::LatePeer;
@@ -10,7 +12,7 @@ fn sample(payload_mib: f64, time_ns: Option<u64>, values: &[(&str, f64)]) -> Cou
 }
 
 fn values(samples: &[CountedWork], setting: Setting) -> Vec<(String, f64)> {
-    of(samples, &setting).into_iter().map(|figure| (figure.name(), figure.value)).collect()
+    of(samples, &setting).into_iter().map(|figure| (figure.name(), figure.value.unwrap())).collect()
 }
 
 fn named(expected: &[(&str, f64)]) -> Vec<(String, f64)> {
@@ -36,7 +38,7 @@ fn bytes_are_given_for_each_byte_of_payload_and_over_the_kernels_time_in_any_chi
         ("sms", 16.0),
         ("sms_share", 16.0),
     ];
-    assert_eq!(Vec::from_iter(figures.iter().map(|it| (it.name(), it.value))), named(&expected));
+    assert_eq!(Vec::from_iter(figures.iter().map(|it| (it.name(), it.value.unwrap()))), named(&expected));
     assert_eq!(
         figures[0].from,
         ["dram__bytes_op_read.sum", "dram__bytes_op_write.sum"].map(|it| FigureSource::Metric(it.into()))
@@ -96,7 +98,13 @@ fn the_route_is_told_from_what_was_written() {
         [Rule::ThroughHostMemory]
     );
     assert_eq!(route(&[("pcie__write_bytes.sum", 5.0 * MIB)], false), [Rule::OverPcie]);
-    let nvlink = [(HOST_WRITES, 9.0), ("nvltx__bytes.sum", 5.0 * MIB), ("nvltx__bytes_data_user.sum", 4.0 * MIB)];
+    let nvlink = [
+        (HOST_WRITES, 9.0),
+        ("nvltx__bytes.sum", 5.0 * MIB),
+        ("nvltx__bytes_data_user.sum", 4.0 * MIB),
+        ("nvlrx__bytes.sum", 5.0 * MIB),
+        ("nvlrx__bytes_data_user.sum", 4.0 * MIB),
+    ];
     assert_eq!(route(&nvlink, false), [Rule::GpuToGpu, Rule::NvlinkOverhead]);
     assert_eq!(route(&[(HOST_WRITES, 9.0)], true), [Rule::StayedOnGpu]);
 }
@@ -116,7 +124,7 @@ fn nothing_is_said_that_the_numbers_do_not_carry() {
             8.0,
             &[],
             Evidence {
-                protocol: Some("SIMPLE"),
+                choices: vec![&Choice::new("RING", "SIMPLE", 2), &Choice::new("RING", "LL", 2)],
                 waiting_pass: Some(MedianPass { time_ns: 100, wait_ns: 50 }),
                 ..Evidence::default()
             }
@@ -127,8 +135,9 @@ fn nothing_is_said_that_the_numbers_do_not_carry() {
 
 #[test]
 fn waiting_comes_first_and_a_rule_that_never_met_hardware_says_so() {
+    let choice = Choice::new("RING", "LL", 2);
     let evidence = Evidence {
-        protocol: Some("LL"),
+        choices: vec![&choice],
         waiting_pass: Some(MedianPass { time_ns: 100, wait_ns: 51 }),
         late_peer: Some(LatePeer { rank: 1, late_ns: 200_000 }),
         ..Evidence::default()
