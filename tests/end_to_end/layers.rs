@@ -1,5 +1,6 @@
 //! Calls by their layers, which the stand-in job labels with NVTX. `pytorch.rs` has the tests with a real PyTorch.
 
+use rangeshim_protocol::LayerNames;
 use serde_json::{Value, json};
 
 use crate::explain::{BRIEFLY, command, short_script, with_cupti};
@@ -82,7 +83,7 @@ fn a_range_has_its_layer_in_the_report_and_as_a_label_and_our_labels_are_no_laye
         layers_of(&sandbox.rangeshim("report run --format json").json()["ranges"]),
         json!([["layers.3"], [], []])
     );
-    assert_eq!(sandbox.journals("run")[0].layers.len(), 1);
+    assert_eq!(LayerNames::from_iter(sandbox.journals("run")[0].layers.values()).to_string(), "layers.0-3");
 }
 
 #[test]
