@@ -56,7 +56,7 @@ fn report_prints_the_latest_run_in_each_format() {
         "launches": 1, "kernels": [{"name": "ncclDevKernel_SendRecv_standin", "launches": 1}], "metrics": [],
         "passes": null, "ncu_report": null, "notes": [], "flags": ["first_use"], "range_ns": null,
         "kernel_ns": null, "size_min": 8, "size_max": 8, "figures": [], "findings": [], "rates": [], "link": null, "members": "0-1", "group": null, "world": null, "algorithm": null, "protocol": null,
-        "provider": "nccl", "provider_kernel": null, "members_are_known": true,
+        "provider": "nccl", "provider_kernel": null, "group_purpose": null, "layers": [], "members_are_known": true,
         "channels": null, "choices": [], "sites": [{"file": JOB, "line": null, "function": "operation", "via": null}],
     });
     assert_eq!(report["ranges"][1], expected);
@@ -66,7 +66,7 @@ fn report_prints_the_latest_run_in_each_format() {
     );
     let csv = sandbox.rangeshim("report --format csv").out;
     assert!(csv.ends_with(
-        "1,recv 8B float32 peer=0 comm=0 #0 rank=1,recv,8,float32,2,0,0,1 x ncclDevKernel_SendRecv_standin,,,,,,operation,,,\n"
+        "1,recv 8B float32 peer=0 comm=0 #0 rank=1,recv,8,float32,2,0,0,1 x ncclDevKernel_SendRecv_standin,,,,,,operation,,,,,\n"
     ));
 }
 

@@ -113,11 +113,13 @@ fn nothing_is_exported_but_the_hooks_and_the_header() {
     let sandbox = Sandbox::new();
     let symbols = sandbox.finish(sandbox.command("nm").args(["-D", "--defined-only", LIBRARY])).succeeded().out;
     let names: Vec<_> = symbols.lines().filter_map(|line| line.rsplit(' ').next()).collect();
-    let strays: Vec<_> = names
+    let (of_pytorch, strays): (Vec<&str>, Vec<&str>) = names
         .iter()
         .filter(|name| !["nccl", "cu", "rangeshim_v1_"].iter().any(|prefix| name.starts_with(prefix)))
-        .collect();
-    assert_eq!(BTreeSet::from_iter(strays), [&"__sysv_signal", &"dlsym", &"sigaction", &"signal"].into());
+        .partition(|name| name.starts_with("_ZN"));
+    assert_eq!(BTreeSet::from_iter(strays), ["__sysv_signal", "dlsym", "sigaction", "signal"].into());
+    let count = |function: &str| of_pytorch.iter().filter(|name| name.contains(function)).count();
+    assert_eq!(["record_function_enter_new", "RecordFunction3end", "run_comm_hook", ""].map(count), [2, 1, 1, 4]);
 }
 
 #[test]

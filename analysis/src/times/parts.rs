@@ -17,11 +17,10 @@
 //! without communication is then counted as idle, until the samples of the host divide it.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
 use std::ops::{AddAssign, Range};
 
 use rangeshim_protocol::Op;
-use rangeshim_protocol::times::{self, Sample};
+use rangeshim_protocol::times::{self, LayerNumber, Sample};
 
 use super::beyond_nccl;
 use super::cover::Cover;
@@ -192,7 +191,7 @@ struct Segment {
     /// Which of the rank's recurring calls the kernel is of, as an index.
     series: Option<usize>,
     /// The number of the call's layer in the rank's file.
-    layer: Option<NonZeroU32>,
+    layer: Option<LayerNumber>,
     state: KernelState,
 }
 
@@ -318,7 +317,7 @@ struct TimeAccount<'a> {
     /// The totals for each recurring call. Times are added up over the typical steps only, and launches over all studied ones.
     of_series: Vec<Parts>,
     /// The exposed time in the typical steps, by recurring call and by the number of the layer.
-    exposed_of_layers: BTreeMap<(usize, Option<NonZeroU32>), u64>,
+    exposed_of_layers: BTreeMap<(usize, Option<LayerNumber>), u64>,
 }
 
 impl<'a> TimeAccount<'a> {

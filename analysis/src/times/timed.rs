@@ -1,12 +1,11 @@
 //! One rank's timed launches, and how they group into series (recurring calls).
 
 use std::collections::HashSet;
-use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rangeshim_protocol::hosts::HostRecord;
-use rangeshim_protocol::times::{Extra, Header, LaunchKind, Sample};
+use rangeshim_protocol::times::{Extra, Header, LaunchKind, LayerNumber, Sample};
 use rangeshim_protocol::{Call, KernelName, Layer, Op};
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::operations::Operation;
@@ -103,7 +102,7 @@ impl Timed {
     }
 
     /// The layer that a sample names by this `number`, if the file has it.
-    pub fn layer(&self, number: Option<NonZeroU32>) -> Option<&Layer> {
+    pub fn layer(&self, number: Option<LayerNumber>) -> Option<&Layer> {
         self.layers.get(number?.get() as usize - 1)
     }
 

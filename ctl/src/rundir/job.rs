@@ -1,7 +1,7 @@
 //! Reads the ranks' journals in a folder into a [`Job`]. `report`, `status` and the watchdog for stalled jobs all start
 //! here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -100,8 +100,8 @@ pub(super) fn original_of<'a>(copy: &Path, journal: &'a Snapshot) -> Option<&'a 
 ///
 /// - `recent`, its log of NCCL calls, keeps at most `most_calls` of the latest, with none missing between them and no
 ///   partial `ncclGroupStart`/`ncclGroupEnd` group. Of the calls 3 4 8 9 10, it keeps 8 9 10 at most.
-/// - `tallies`, its count of each distinct call, keeps only point-to-point calls, summed over all sizes for each op,
-///   communicator and peer rank.
+/// - `tallies`, its count of each distinct call, keeps those that tell the first site of a call in `recent`. Of the rest it
+///   keeps only point-to-point calls, summed over all sizes for each op, communicator and peer rank.
 fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     let recent = &journal.recent;
     // A rank numbers its calls from 1, so a jump in the numbers means that the calls between are missing.
@@ -118,13 +118,16 @@ fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     }
     journal.recent = recent[oldest_kept..].to_vec();
 
+    let recent_calls = HashSet::<_>::from_iter(journal.recent.iter().map(|recent| recent.call));
+    let tells_a_site = |tally: &&Tally| tally.first_site.is_some() && recent_calls.contains(&tally.call);
+    let (with_sites, others): (Vec<Tally>, Vec<Tally>) = journal.tallies.iter().partition(tells_a_site);
     // A journal counts sends and receives separately for each size. This map sums those counts over all sizes.
     let mut transfers = BTreeMap::new();
-    for tally in journal.tallies.iter().filter(|tally| tally.call.op.is_point_to_point()) {
+    for tally in others.iter().filter(|tally| tally.call.op.is_point_to_point()) {
         let key = (tally.call.op, tally.call.comm, tally.call.peer);
-        let of_all_sizes = transfers.entry(key).or_insert(Tally { calls: 0, ..*tally });
+        let of_all_sizes = transfers.entry(key).or_insert(Tally { calls: 0, first_site: None, ..*tally });
         of_all_sizes.calls = of_all_sizes.calls.saturating_add(tally.calls);
     }
-    journal.tallies = transfers.into_values().collect();
+    journal.tallies = with_sites.into_iter().chain(transfers.into_values()).collect();
     journal
 }

@@ -5,7 +5,6 @@
 //! [`Sample`] that has its number. Under `rangeshim explain` there are also lines with [samples of the host](super::hosts).
 
 use std::io::{self, BufRead, BufReader, Read};
-use std::num::NonZeroU32;
 use std::path::Path;
 use std::time::Duration;
 
@@ -91,6 +90,9 @@ pub struct LaunchKind {
     pub thread: u32,
 }
 
+/// The place of a [`Layer`] among those that a file names, from 1.
+pub type LayerNumber = std::num::NonZeroU32;
+
 /// A line that holds samples of the host.
 #[derive(Serialize, Deserialize)]
 pub struct HostLine {
@@ -115,9 +117,8 @@ pub struct Sample {
     pub size: Option<u64>,
     #[serde(default)]
     pub extra: Option<Box<Extra>>,
-    /// The number of the call's [`Layer`] among those in the file, from 1.
     #[serde(default)]
-    pub layer: Option<NonZeroU32>,
+    pub layer: Option<LayerNumber>,
 }
 
 impl Serialize for Sample {

@@ -59,6 +59,8 @@ fn check_what_is_installed(doctor: &cli::Doctor, inventory: &Result<Inventory>, 
     let gpu_fix =
         "check that `nvidia-smi` works here and CUDA_VISIBLE_DEVICES hides nothing; a container needs --gpus all";
     let ncu_fix = "install the CUDA toolkit's Nsight Compute, or conda-forge's `nsight-compute`";
+    // This comes before we try nsys, which leaves a process behind for a moment that would look like another user's.
+    let other_users = counters::check_other_users();
     vec![
         Check::from_outcome("library", try_preloading_the_library(), library_fix),
         Check::from_outcome("gpus", gpus, gpu_fix),
@@ -66,7 +68,7 @@ fn check_what_is_installed(doctor: &cli::Doctor, inventory: &Result<Inventory>, 
         check_nsys(doctor.nsys.as_deref()),
         counters::check_cupti(doctor.cupti.as_deref()),
         counters::check_permission(),
-        counters::check_other_users(),
+        other_users,
         nccl::check_nccl(doctor),
     ]
 }

@@ -1,12 +1,11 @@
 //! Formats a file of measured times. Each timed launch of NCCL calls becomes one line, a "sample".
 
 use std::collections::HashMap;
-use std::num::NonZeroU32;
 
 use rangeshim_protocol::Layer;
 use rangeshim_protocol::hosts::HostWriter;
 use rangeshim_protocol::request::{Request, RequestKind};
-use rangeshim_protocol::times::{self, Extra, HostLine, LaunchKind, Sample, WindowLaunch};
+use rangeshim_protocol::times::{self, Extra, HostLine, LaunchKind, LayerNumber, Sample, WindowLaunch};
 
 use super::batch::{BatchCalls, BatchLaunch, PendingBatch};
 use crate::state::backend::{NcclWork, SeenHost};
@@ -28,7 +27,7 @@ pub struct RequestLines {
     kinds: HashMap<LaunchKind, u32>,
     kinds_described: u32,
     /// Each layer that a line of the file already names, and its number.
-    layers: HashMap<&'static Layer, NonZeroU32>,
+    layers: HashMap<&'static Layer, LayerNumber>,
     /// The [number](Extra::graph) of each executable CUDA graph that has been replayed, by its handle.
     graphs: HashMap<usize, u32>,
     host: HostWriter,
@@ -141,8 +140,8 @@ impl RequestLines {
 
     /// Returns the number by which the file's measured times refer to `layer`. For a new layer, a line that names it is
     /// written first.
-    fn number_of_layer(&mut self, layer: &'static Layer) -> NonZeroU32 {
-        let next = NonZeroU32::MIN.saturating_add(self.layers.len() as u32);
+    fn number_of_layer(&mut self, layer: &'static Layer) -> LayerNumber {
+        let next = LayerNumber::MIN.saturating_add(self.layers.len() as u32);
         *self.layers.entry(layer).or_insert_with(|| {
             times::append(layer, &mut self.unwritten);
             next

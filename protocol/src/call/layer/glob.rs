@@ -4,8 +4,8 @@ use std::fmt;
 
 use wildmatch::WildMatch;
 
-use super::names::numbers_in;
-use super::{Layer, without_wrappers};
+use super::naming::{Layer, without_wrappers};
+use super::sets::numbers_in;
 
 /// A glob on a call's layer, or on a label that is open around the call. Case is ignored, and `0-31` stands for any
 /// number from 0 to 31.

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Serialize, Serializer};
 
-use super::Layer;
+use super::naming::Layer;
 use crate::call::site::one_line;
 
 /// The names of some layers. It prints with runs of equal layers joined, as in `layers.0-31.mlp, output`, and is a list
