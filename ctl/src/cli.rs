@@ -114,7 +114,7 @@ pub struct Nodes {
 pub struct Choice {
     /// Which calls get a range, as in op=allreduce,size=1MiB..,skip=10. May be repeated
     ///
-    /// Terms: op, size, dtype, nranks, peer, comm, group and at match NCCL calls; provider matches
+    /// Terms: op, size, dtype, nranks, peer, comm, group, layer and at match NCCL calls; provider matches
     /// other libraries' communication too; kernel and except match kernels by name; app matches the
     /// job's own cudaProfilerStart. skip, count, every and span say which matches get a range, and
     /// whole_graph makes it hold a CUDA graph's whole replay.

@@ -83,20 +83,22 @@ fn a_range_has_its_layer_in_the_report_and_as_a_label_and_our_labels_are_no_laye
         layers_of(&sandbox.rangeshim("report run --format json").json()["ranges"]),
         json!([["layers.3"], [], []])
     );
-    assert_eq!(LayerNames::from_iter(sandbox.journals("run")[0].layers.values()).to_string(), "layers.0-3");
+    assert_eq!(LayerNames::from_iter(sandbox.journals("run")[0].layers.values()).to_string(), "forward, layers.0-3");
 }
 
 #[test]
 fn a_mistyped_layer_gets_the_names_that_were_seen() {
     let sandbox = Sandbox::new();
     for journal in ["", "dir=run"] {
-        let said = "the calls that its other terms match are in the layers layers.0-11";
+        let said = "the calls that its other terms match are in the layers forward, layers.0-11";
         sandbox.job(&format!("{journal} select=layer=layer.3,op=allgather"), &step()).said_once(said);
     }
     sandbox
         .job("select=layer=layers.3,op=reduce", &step())
         .said_once("the calls that its other terms match have no layer");
     sandbox.job("select=layer=layers.3,op=gather", &step()).said_once("it ran allgather");
+    sandbox.job("select=layer=forward,at=nope.py", &step()).said_once("its other terms match came from operation");
+    sandbox.rangeshim("run --select layer=norm,output -- JOB reduce").failed_with("join them with `+`");
     sandbox.rangeshim("run --select layer=layers.3,kernel=gemm -- JOB reduce").failed_with("cannot go with `layer`");
 }
 
@@ -136,6 +138,18 @@ fn a_mismatch_names_the_layers_where_they_are_known() {
 }
 
 #[test]
+fn labels_that_count_steps_take_no_room_from_the_models_layers() {
+    let counted = String::from_iter((0..5000).map(|step| format!("push:step{step} reduce pop ")));
+    let sandbox = Sandbox::new();
+    sandbox.job(
+        "dir=run select=layer=bucket.1;layer=last",
+        &format!("-n 1 {counted} push:DDP::bucket.1 gather pop push:last scatter"),
+    );
+    let journal = &sandbox.journals("run")[0];
+    assert_eq!((journal.ranges.len(), journal.ranges[0].layer.as_ref().unwrap().to_string()), (2, "bucket.1".into()));
+}
+
+#[test]
 fn labels_stay_text_in_every_format() {
     let sandbox = Sandbox::new();
     let script = "push:=<b>\"ü\u{1b}[2J reduce pop ".repeat(4);
@@ -167,9 +181,9 @@ fn a_pytorch_that_is_not_as_we_know_it_gives_no_wrong_layer_and_no_crash() {
         let sandbox = Sandbox::new();
         sandbox.compile("odd_torch.c", "libtorch_cpu.so", &["-DLIBRARY", flag]);
         let job = sandbox.compile("odd_torch.c", "job", &["libtorch_cpu.so", NCCL, CUDA]);
-        for settings in ["", "dir=run sites=1"] {
-            sandbox.finish(sandbox.preloaded(&job, settings).env("ODD_TORCH", oddity)).succeeded().said_nothing();
-        }
+        let run = |settings| sandbox.finish(sandbox.preloaded(&job, settings).env("ODD_TORCH", oddity)).succeeded();
+        run("").said_nothing();
+        assert_eq!(run("dir=run sites=1").err.matches("is not as expected").count(), usize::from(expected != all));
         let journal = &sandbox.journals("run")[0];
         let layers = journal.recent.iter().filter_map(|call| Some(journal.layers[&call.details.layer?].to_string()));
         assert_eq!(Vec::from_iter(layers), expected, "{flag} {oddity}");

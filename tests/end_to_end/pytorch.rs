@@ -35,6 +35,13 @@ fn each_kind_of_label_is_followed_from_its_start_to_its_end() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
+fn nvtxs_package_sees_a_profiler_only_if_layers_are_asked_for_and_its_domains_then_stay_apart() {
+    with_pytorch(&Sandbox::new(), "run --time", "asks_for_a_profiler");
+    assert_eq!(listed(&Sandbox::new(), "domains", "layers"), json!({"1": ["still open"]}));
+}
+
+#[test]
 #[ignore = "needs a PyTorch whose FSDP2 runs without a GPU"]
 fn fsdp2_has_the_layers_under_which_pytorchs_profiler_has_its_calls() {
     let sandbox = Sandbox::new();

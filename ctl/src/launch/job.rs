@@ -93,7 +93,7 @@ impl Job {
     /// names a profiler for that, it stays, and the library listens in. So it does under ncu and nsys, which replace the
     /// variable's value with their own.
     pub fn following_nvtx(mut self) -> Job {
-        if let Some(library) = self.library.clone().filter(|_| vars::path(vars::NVTX_INJECTION).is_none()) {
+        if let Some(library) = self.library.clone().filter(|_| std::env::var_os(vars::NVTX_INJECTION).is_none()) {
             self.set(vars::NVTX_INJECTION, library);
         }
         self

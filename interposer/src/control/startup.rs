@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use once_cell::race::OnceBox;
+use once_cell::race::{OnceBool, OnceBox};
 use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::journal::Journal;
 use rangeshim_protocol::{CommKernels, InputError, Mode, Overrides, Policy, Switch, duration, policy_file, vars};
@@ -80,9 +80,22 @@ pub fn process_for_launch(function: Function) -> Option<&'static Process> {
 pub fn decide_on_labels() {
     switches::decide_on_labels(|| {
         forks::in_each_child(reset_after_fork);
-        let wants_sites = vars::get(vars::SITES).is_some_and(|text| matches!(text.parse(), Ok(Switch(true))));
-        wants_sites || Policy::from_environment().is_ok_and(|policy| policy.asks_anything())
+        environment_wants_sites() || Policy::from_environment().is_ok_and(|policy| policy.asks_anything())
     });
+}
+
+/// Whether the user has asked for layers as such, with `list` or a `layer=` term, and not only for something that shows
+/// them. The first answer is kept.
+pub fn wants_every_label() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER.get_or_init(|| match Process::existing() {
+        Some(process) => process.settings.sites || process.policy().select.has_layers(),
+        None => environment_wants_sites() || Policy::from_environment().is_ok_and(|policy| policy.select.has_layers()),
+    })
+}
+
+fn environment_wants_sites() -> bool {
+    vars::get(vars::SITES).is_some_and(|text| matches!(text.parse(), Ok(Switch(true))))
 }
 
 /// Reads the environment and the policy, and makes the `Process`. If two threads race to do so, both get the winner's.
@@ -206,7 +219,7 @@ fn close_ranges_after_fault() {
 /// Makes a forked child forget its parent's state. It only stores to atomics, as is safe in the child of a threaded
 /// process.
 fn reset_after_fork() {
-    sites::abandon_labels();
+    sites::reset_labels_after_fork();
     // Drop the pointer to the parent's `Process` (this library's state), since the parent's other threads may have held
     // its locks at the fork. `abandon` returns false if the parent had none, and nothing else then needs a reset.
     if Process::abandon() {

@@ -28,12 +28,12 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usi
         dlsym::clear_error();
         return Route::answer(plugin);
     }
-    // NVTX has opened this library in place of a profiler's. That symbol is not exported either, since an export would
+    // NVTX has opened this library in place of a profiler's. Its symbols are not exported either, since an export would
     // look like a profiler to anything that searches the process for one.
     // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
-    if name == nvtx::HOOK.name
+    if name.to_bytes().starts_with(b"InitializeInjectionNvtx")
         && unsafe { scope::is_our_handle(handle) }
-        && let Some(initializer) = nvtx::initializer_without_profiler()
+        && let Some(initializer) = nvtx::initializer_without_profiler(name)
     {
         return Route::answer(initializer);
     }

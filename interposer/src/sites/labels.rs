@@ -13,8 +13,10 @@ use parking_lot::Mutex;
 
 /// A label is cut to this many bytes.
 pub const LONGEST_LABEL: usize = 256;
-/// If a job opens more labels than this without closing them, the oldest are forgotten.
+/// If a job has more labels open than this, the oldest of the thread that has most are forgotten.
 const MOST_OPEN: usize = 256;
+/// A text that is registered with NVTX is forgotten once between this many and twice as many others have been registered or
+/// used since its own last use.
 const MOST_REGISTERED: usize = 1 << 14;
 /// PyTorch ends a label through a member of the object that it has returned for it. That member follows the object's
 /// reference counts, within this many bytes, and is itself much larger.
@@ -56,6 +58,8 @@ pub struct Labels {
     open: Vec<OpenLabel>,
     /// The texts that the job has registered with NVTX, by the handles that it got for them.
     registered: HashMap<usize, Label>,
+    /// What `registered` held when it was last full.
+    registered_earlier: HashMap<usize, Label>,
 }
 
 static TABLE: AtomicPtr<Mutex<Labels>> = AtomicPtr::new(std::ptr::null_mut());
@@ -71,9 +75,12 @@ pub fn with_labels<T>(work: impl FnOnce(&mut Labels) -> T) -> T {
     work(&mut unsafe { &*table }.lock())
 }
 
-/// Makes a forked child start with no labels. Its parent's table is left alone, since another thread may have held its lock.
-pub fn abandon_labels() {
-    TABLE.store(std::ptr::null_mut(), Release);
+/// Lets a forked child keep its parent's labels, unless another thread held their lock. The child then starts with none.
+pub fn reset_labels_after_fork() {
+    // SAFETY: the pointer is null or that of a box, which is never freed.
+    if unsafe { TABLE.load(Acquire).as_ref() }.is_some_and(Mutex::is_locked) {
+        TABLE.store(std::ptr::null_mut(), Release);
+    }
 }
 
 impl LabelThread {
@@ -99,9 +106,19 @@ impl LabelThread {
 impl Labels {
     pub fn open(&mut self, thread: LabelThread, key: LabelKey, text: Label) {
         if self.open.len() == MOST_OPEN {
-            self.open.remove(0);
+            self.forget_one();
         }
         self.open.push(OpenLabel { key, thread, text });
+    }
+
+    /// Forgets the oldest label of the thread that has most open, and so is likely to be leaking them.
+    fn forget_one(&mut self) {
+        let mut counts = HashMap::<u64, usize>::new();
+        self.open.iter().for_each(|label| *counts.entry(label.thread.number).or_default() += 1);
+        let likelihood = |at: &usize| (counts[&self.open[*at].thread.number], !self.open[*at].thread.is_main);
+        if let Some(oldest) = (0..self.open.len()).rev().max_by_key(likelihood) {
+            self.open.remove(oldest);
+        }
     }
 
     pub fn is_open(&self, key: LabelKey) -> bool {
@@ -125,6 +142,10 @@ impl Labels {
         self.open.clear();
     }
 
+    pub fn close_all_recorded(&mut self) {
+        self.open.retain(|label| !matches!(label.key, LabelKey::Recorded(_)));
+    }
+
     /// The labels that are open around what `thread` does now, innermost first.
     pub fn around(&self, thread: LabelThread) -> Vec<Label> {
         let own = self.open.iter().rev().filter(|label| label.thread == thread);
@@ -133,12 +154,16 @@ impl Labels {
     }
 
     pub fn register(&mut self, handle: usize, text: Label) {
-        if self.registered.len() < MOST_REGISTERED {
-            self.registered.insert(handle, text);
+        if self.registered.len() == MOST_REGISTERED {
+            self.registered_earlier = std::mem::take(&mut self.registered);
         }
+        self.registered.insert(handle, text);
     }
 
-    pub fn registered(&self, handle: usize) -> Option<Label> {
+    pub fn registered(&mut self, handle: usize) -> Option<Label> {
+        if let Some(text) = self.registered_earlier.remove(&handle) {
+            self.register(handle, text);
+        }
         self.registered.get(&handle).cloned()
     }
 }
@@ -184,9 +209,22 @@ mod tests {
     }
 
     #[test]
-    fn labels_that_are_never_closed_take_bounded_room() {
+    fn a_thread_that_never_closes_its_labels_takes_bounded_room_and_none_of_anothers() {
         let mut labels = Labels::default();
-        (0..1000).for_each(|step| labels.open(MAIN, PUSHED, step.to_string().into()));
-        assert_eq!((labels.around(MAIN).len(), &*labels.around(MAIN)[0]), (MOST_OPEN, "999"));
+        labels.open(MAIN, PUSHED, "train".into());
+        (0..1000).for_each(|step| labels.open(OTHER, PUSHED, step.to_string().into()));
+        assert_eq!((labels.around(OTHER).len(), &*labels.around(OTHER)[0]), (MOST_OPEN - 1, "999"));
+        assert_eq!(around(&labels, MAIN), "train");
+    }
+
+    #[test]
+    fn a_registered_text_that_is_in_use_outlasts_any_number_of_others() {
+        let mut labels = Labels::default();
+        labels.register(0, "forward".into());
+        for step in 1..4 * MOST_REGISTERED {
+            labels.register(step, "a step's number".into());
+            assert!(labels.registered(0).is_some() && labels.registered(step).is_some());
+        }
+        assert!(labels.registered.len() + labels.registered_earlier.len() <= 2 * MOST_REGISTERED);
     }
 }

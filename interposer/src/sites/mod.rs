@@ -13,7 +13,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use rangeshim_protocol::{Frame, Site};
 
-pub use self::labels::{LONGEST_LABEL, Label, LabelKey, LabelThread, abandon_labels, with_labels};
+pub use self::labels::{LONGEST_LABEL, Label, LabelKey, LabelThread, reset_labels_after_fork, with_labels};
 pub use self::layers::{Layers, open_labels};
 use self::modules::RunningModules;
 pub use self::other_threads::StackSampler;

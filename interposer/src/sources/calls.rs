@@ -219,7 +219,7 @@ pub fn count_or_capture(comm: &'static Comm, call: Call, stream: Stream, origin:
         let mut origin = CallOrigin { is_replayed: true, ..origin };
         if may_need_place {
             let labels = sites::open_labels();
-            origin.place = CallPlace { stack: process.stacks.current(), layer: process.layer_among(&labels) };
+            origin.place = CallPlace { stack: process.stacks.current(), layer: process.layer_of(&call, &labels) };
             origin.captured_labels = process.layers.keep_labels(labels);
         }
         graphs::add_call(stream, comm, call, origin);

@@ -71,9 +71,9 @@ pub fn enter_record(record: EnteredRecord) {
             }
             None => {
                 RECORD_FUNCTION.store(UNKNOWN, Relaxed);
-                with_labels(|labels| labels.close_all());
-                log::info(format_args!(
-                    "this PyTorch's record_function is not as expected, so its labels are not followed"
+                with_labels(|labels| labels.close_all_recorded());
+                log::warn(format_args!(
+                    "this PyTorch's record_function is not as expected, so FSDP2 and other labels of PyTorch's give no layers"
                 ));
             }
         }

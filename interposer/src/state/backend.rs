@@ -233,7 +233,7 @@ impl SeenCall<'_> {
     /// The call's layer, as far as that can be told without reading the thread's frames now.
     pub fn layer_by_labels(&self) -> Option<&'static Layer> {
         let is_settled = self.origin.place.layer.is_some() || self.origin.is_replayed;
-        if is_settled { self.origin.place.layer } else { self.comm.rank.process.layers.by_labels_alone() }
+        if is_settled { self.origin.place.layer } else { self.comm.rank.process.layers.by_labels_alone(&self.call) }
     }
 }
 

@@ -97,14 +97,21 @@ impl Plan {
         let needs_layer = is_needed || candidates.cursors().any(asks_for_layer);
         let labels = if needs_layer { sites::open_labels() } else { Vec::new() };
         let layer = match origin.place.layer {
-            None if needs_layer && !origin.is_replayed => process.layer_among(&labels),
+            None if needs_layer && !origin.is_replayed => process.layer_of(call, &labels),
             known => known,
         };
         let all_labels = origin.captured_labels.iter().chain(&labels).map(|label| &**label);
         let is_at_the_place = |Cursor { selector, .. }: &Cursor| {
             selector.matches_stack(frames) && selector.matches_layer(layer, all_labels.clone())
         };
-        (candidates.filter(is_at_the_place), CallPlace { stack, layer })
+        let matches = candidates.filter(is_at_the_place);
+        if matches.is_empty() && candidates.cursors().any(asks_for_layer) {
+            // If the selector never matches, the user is told what it could have named. The call's own layer is in the
+            // journal anyway, and here the labels around it are added.
+            let others = origin.captured_labels.chunks(1).chain(labels.chunks(1));
+            others.filter_map(|label| process.layers.of_any_label(label)).for_each(|it| _ = comm.rank.layer_id(it));
+        }
+        (matches, CallPlace { stack, layer })
     }
 
     /// Whether `rank` may stop counting matches of one selector, because no later match can matter. `cursor` holds the

@@ -11,7 +11,7 @@ use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::request::{Request, RequestKind};
-use rangeshim_protocol::{CommKernels, KernelName, Layer, Overrides, Policy};
+use rangeshim_protocol::{Call, CommKernels, KernelName, Layer, Overrides, Policy};
 
 use crate::base::thread::{BatchRanks, MAX_RANKS, Thread};
 use crate::files::store::Store;
@@ -202,10 +202,10 @@ impl Process {
         self.registry.lock().request
     }
 
-    /// Returns the layer of the call that this thread is making, given the `labels` that are open around it. That may take
+    /// Returns the layer of the `call` that this thread is making, given the `labels` that are open around it. That may take
     /// as long as reading the thread's stack.
-    pub fn layer_among(&self, labels: &[Label]) -> Option<&'static Layer> {
-        self.layers.of(labels, || Layer::of_module(&self.stacks.running_module()?))
+    pub fn layer_of(&self, call: &Call, labels: &[Label]) -> Option<&'static Layer> {
+        self.layers.of(call, labels, || Layer::of_module(&self.stacks.running_module()?))
     }
 
     /// Returns how much a rank records of each NCCL call under the policy in `registry`. `store` holds that rank's

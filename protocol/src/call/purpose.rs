@@ -17,8 +17,6 @@ struct Dimension {
     words: &'static [&'static str],
 }
 
-/// Where a name tells of two dimensions, the earlier one here is its purpose: `EXPERT_DATA_PARALLEL_GROUP` and
-/// `mesh_dp_shard_cp` both reduce gradients. That does not hold for two of the first [`EXCLUSIVE`].
 const DIMENSIONS: [Dimension; 5] = [
     Dimension { purpose: "tp", abbreviations: &["tp", "etp"], words: &["tensor"] },
     Dimension {
@@ -30,7 +28,6 @@ const DIMENSIONS: [Dimension; 5] = [
     Dimension { purpose: "cp", abbreviations: &["cp"], words: &["context"] },
     Dimension { purpose: "ep", abbreviations: &["ep"], words: &["expert"] },
 ];
-const EXCLUSIVE: usize = 3;
 
 /// Returns `tp`, `dp`, `pp`, `cp` or `ep` if the process group's `name` says that it serves just that.
 pub fn purpose_of_group(name: &str) -> Option<&'static str> {
@@ -39,10 +36,17 @@ pub fn purpose_of_group(name: &str) -> Option<&'static str> {
     let has_one_of = |wanted: &[&str]| wanted.iter().any(|word| words.contains(word));
     let is_named =
         |it: &&Dimension| has_one_of(it.abbreviations) || (has_one_of(it.words) && has_one_of(&["parallel", "mesh"]));
-    if has_one_of(&["and"]) || DIMENSIONS[..EXCLUSIVE].iter().filter(is_named).count() > 1 {
-        return None;
+    let mut purposes = Vec::from_iter(DIMENSIONS.iter().filter(is_named).map(|dimension| dimension.purpose));
+    // The experts have groups of their own for each purpose, such as `EXPERT_DATA_PARALLEL_GROUP`.
+    if purposes.len() > 1 && has_one_of(&["expert"]) {
+        purposes.retain(|purpose| *purpose != "ep");
     }
-    DIMENSIONS.iter().find(is_named).map(|dimension| dimension.purpose)
+    match purposes[..] {
+        _ if has_one_of(&["and"]) => None,
+        // Gradients are reduced over the ranks of context parallelism too, as in `mesh_dp_shard_cp`.
+        [purpose] | [purpose @ "dp", "cp"] => Some(purpose),
+        _ => None,
+    }
 }
 
 /// Returns a process group's `name` with its purpose in front, as in `tp (mesh_tp)`.
@@ -53,11 +57,12 @@ pub fn group_with_purpose(name: &str) -> String {
     }
 }
 
-/// Returns each text by which `group=` knows the process group `name`: the name itself, its purpose, and the dimension
-/// of its mesh. Newer versions of PyTorch end a name with the group's number, as in `mesh_fsdp:3`.
-pub(crate) fn spellings_of_group(name: &str) -> impl Iterator<Item = &str> {
+/// Returns each text by which `group=` knows the process group `name`: the name itself, the dimension of its mesh, its
+/// purpose, and both as reports show them. Newer versions of PyTorch end a name with the group's number, as in `mesh_fsdp:3`.
+pub(crate) fn spellings_of_group(name: &str) -> impl Iterator<Item = String> {
     let description = name.split(':').next().unwrap_or(name);
-    [name, description].into_iter().chain(description.strip_prefix("mesh_")).chain(purpose_of_group(name))
+    let parts = [name, description].into_iter().chain(description.strip_prefix("mesh_")).chain(purpose_of_group(name));
+    parts.map(String::from).chain([group_with_purpose(name)])
 }
 
 #[cfg(test)]
@@ -75,7 +80,10 @@ mod tests {
             (Some("pp"), "mesh_pp PIPELINE_MODEL_PARALLEL_GROUP"),
             (Some("cp"), "mesh_cp CONTEXT_PARALLEL_GROUP"),
             (Some("ep"), "mesh_ep ep:device EXPERT_MODEL_PARALLEL_GROUP"),
-            (None, "default_pg mesh_dp_tp http data_loader MODEL_PARALLEL_GROUP TENSOR_AND_CONTEXT_PARALLEL_GROUP"),
+            (
+                None,
+                "default_pg mesh_dp_tp mesh_cp_tp mesh_ep_tp mesh_pp_cp http data_loader MODEL_PARALLEL_GROUP TENSOR_AND_CONTEXT_PARALLEL_GROUP",
+            ),
         ] {
             names.split(' ').for_each(|name| assert_eq!(purpose_of_group(name), purpose, "{name}"));
         }
@@ -84,6 +92,9 @@ mod tests {
     #[test]
     fn a_group_is_shown_and_selected_by_its_purpose_and_its_name() {
         assert_eq!(["mesh_fsdp", "tp", "default_pg"].map(group_with_purpose), ["dp (mesh_fsdp)", "tp", "default_pg"]);
-        assert_eq!(Vec::from_iter(spellings_of_group("mesh_fsdp:3")), ["mesh_fsdp:3", "mesh_fsdp", "fsdp", "dp"]);
+        assert_eq!(
+            Vec::from_iter(spellings_of_group("mesh_fsdp:3")),
+            ["mesh_fsdp:3", "mesh_fsdp", "fsdp", "dp", "dp (mesh_fsdp:3)"]
+        );
     }
 }

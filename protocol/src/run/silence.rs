@@ -1,11 +1,11 @@
 //! Explains why a rank made fewer profiler ranges than it was asked for, so that an empty result never comes without a
 //! reason. The library prints the explanation as the job ends, and commands work it out from the rank's journal.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::call::{Call, KernelName, LayerNames, Op, group_with_purpose};
 use crate::policy::{CommKernels, Selection, Selector, Target};
-use crate::run::journal::{Communicator, Recent, Snapshot};
+use crate::run::journal::{Communicator, Recent, Snapshot, Tally, TextId};
 use crate::text::spelling::{self, counted};
 
 /// The message that explains why a selector matched nothing lists at most this many of the rank's distinct calls.
@@ -115,22 +115,9 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
             names => format!("its groups are named {}", some_of(names)),
         };
     }
-    if let Some(layers) = layers_seen(journal, selector) {
-        return layers;
-    }
-    // Find the rank's latest calls that pass all the selector's filters except `group=` and `at=`. For `op=alltoallv`
-    // every call is kept, since the journal records only the sends and receives that make up such an all-to-all.
-    let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
-    let matching_site_ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
-    // Find the places in the job's code that made the NCCL calls which the selector matches if `group=` and `at=` are
-    // ignored. A journal that is kept only in memory logs no calls, so `recent` is empty. It stores call sites only for
-    // calls that some selector asked about, so all of those are used.
-    let sites = journal.sites.iter().filter(|(id, _)| matching_site_ids.contains(id) || journal.recent.is_empty());
-    let sites: BTreeSet<_> = sites.map(|(_, site)| site.short_text()).collect();
-    // `places` holds the globs of the selector's `at=` term, which filters calls by where in the job's code they are
-    // made.
-    if !selector.places.is_empty() && !sites.is_empty() {
-        return format!("the calls that its other terms match came from {}", some_of(sites));
+    let places = Vec::from_iter([layers_seen(journal, selector), sites_seen(journal, selector)].into_iter().flatten());
+    if !places.is_empty() {
+        return format!("the calls that its other terms match {}", places.join(", and "));
     }
     // `tallies` has an entry for each distinct call that the rank has made.
     let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
@@ -154,29 +141,58 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     calls_seen(journal) + advice
 }
 
-/// If the `layer=` term of `selector` may be why it has matched nothing, says which layers its other terms would match.
+/// Whether `call` passes all terms of `selector` but `at=` and `layer=`. For `op=alltoallv` any op does, since the journal
+/// records only the sends and receives that make up such an all-to-all.
+fn passes_but_for_its_place(journal: &Snapshot, selector: &Selector, call: &Call) -> bool {
+    let has_the_group = journal.comm(call.comm).is_none_or(|it| selector.matches_comm(it.index, it.name.as_deref()));
+    (selector.matches(call) || selector.names(Op::AllToAllV)) && has_the_group
+}
+
+/// Returns the sites or the layers among `texts` that `selector` has been tried on. `id_of` gives a call's.
+///
+/// A journal stores such a text only because a call had it. So those of logged calls are left out if the selector cannot
+/// match any of those calls, and the rest are kept: a journal that is only in memory logs no calls at all.
+fn tried_by<'a, T>(
+    journal: &Snapshot,
+    selector: &Selector,
+    texts: &'a BTreeMap<TextId, T>,
+    id_of: fn(&Recent) -> Option<TextId>,
+) -> Vec<&'a T> {
+    let (tried, others): (Vec<_>, Vec<_>) =
+        journal.recent.iter().partition(|recent| passes_but_for_its_place(journal, selector, &recent.call));
+    let [tried, others] = [tried, others].map(|calls| BTreeSet::from_iter(calls.into_iter().filter_map(id_of)));
+    let of_other_calls = |id: &TextId| {
+        let is_first_site_of_another =
+            |it: &Tally| it.first_site == Some(*id) && !passes_but_for_its_place(journal, selector, &it.call);
+        others.contains(id) || journal.tallies.iter().any(is_first_site_of_another)
+    };
+    texts.iter().filter(|(id, _)| tried.contains(id) || !of_other_calls(id)).map(|(_, text)| text).collect()
+}
+
+/// If `selector` has an `at=` term, says where the calls came from that it has been tried on.
+fn sites_seen(journal: &Snapshot, selector: &Selector) -> Option<String> {
+    let sites = tried_by(journal, selector, &journal.sites, |recent| recent.details.site);
+    let sites = BTreeSet::from_iter(sites.iter().map(|site| site.short_text()));
+    (!selector.places.is_empty() && !sites.is_empty()).then(|| format!("came from {}", some_of(sites)))
+}
+
+/// If the `layer=` term of `selector` may be why it has matched nothing, says which layers and labels it has been tried on.
 fn layers_seen(journal: &Snapshot, selector: &Selector) -> Option<String> {
-    let has_the_group =
-        |call: &Call| journal.comm(call.comm).is_none_or(|it| selector.matches_comm(it.index, it.name.as_deref()));
-    let passes = |call: &Call| (selector.matches(call) || selector.names(Op::AllToAllV)) && has_the_group(call);
-    if selector.layers.is_empty() || !journal.tallies.iter().any(|tally| passes(&tally.call)) {
-        return None;
-    }
-    // A journal that is kept only in memory logs no calls, and stores only the layers that a selector has asked about.
-    let matching = journal.recent.iter().filter(|recent| passes(&recent.call));
-    let ids = BTreeSet::from_iter(matching.filter_map(|recent| recent.details.layer));
-    let layers = journal.layers.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
-    let layers = Vec::from_iter(layers.map(|(_, layer)| layer));
-    if layers.iter().any(|layer| selector.matches_layer(Some(layer), std::iter::empty())) {
+    let layers = tried_by(journal, selector, &journal.layers, |recent| recent.details.layer);
+    let was_tried = journal.tallies.iter().any(|tally| passes_but_for_its_place(journal, selector, &tally.call));
+    if selector.layers.is_empty()
+        || !was_tried
+        || layers.iter().any(|it| selector.matches_layer(Some(it), std::iter::empty()))
+    {
         return None;
     }
     Some(match LayerNames::from_iter(layers).runs() {
         runs if runs.is_empty() => format!(
-            "the calls that its other terms match have no layer. Layers come from PyTorch's labels and modules, and from \
-             NVTX ranges if {} names a profiler or rangeshim's library",
+            "have no layer. Layers come from PyTorch's labels and modules, and from NVTX ranges if {} names a profiler or \
+             rangeshim's library",
             crate::vars::NVTX_INJECTION
         ),
-        runs => format!("the calls that its other terms match are in the layers {}", some_of(runs)),
+        runs => format!("are in the layers {}", some_of(runs)),
     })
 }
 

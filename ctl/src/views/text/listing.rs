@@ -15,6 +15,8 @@ const STEP_ROWS: usize = 60;
 const OTHER_ROWS: usize = 6;
 const SITES_SHOWN: usize = 2;
 
+const PER_STEP: &str = "per_step";
+
 /// The text of `rangeshim list`: tables of the job's distinct NCCL calls (`series`) in and outside its training step, a
 /// selector for one whole step, and any listed kernels.
 pub fn listing(listing: &Listing, names: Names) -> String {
@@ -26,7 +28,7 @@ pub fn listing(listing: &Listing, names: Names) -> String {
     if !regular.is_empty() {
         text += &match listing.steps.is_empty() {
             true => format!("Calls\n{}\n\n", table(&regular, STEP_ROWS, "calls", names)),
-            false => format!("In each step\n{}\n\n", table(&regular, STEP_ROWS, "per_step", names)),
+            false => format!("In each step\n{}\n\n", table(&regular, STEP_ROWS, PER_STEP, names)),
         };
     }
     if !outside_the_step.is_empty() {
@@ -75,8 +77,7 @@ fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Name
             series.call.op.name().into(),
             cell(numbers::sizes(series.sizes)),
             cell(series.call.dtype.map(|dtype| dtype.name())),
-            // A call of the training step shows its count in one step, and any other call shows its total.
-            series.per_step.filter(|calls| *calls != 0).unwrap_or(series.calls).to_string(),
+            count_cell(series, count_heading),
             format!("{:.1}%", 100.0 * series.share),
             names.list(series.ranks.iter().copied()),
             group_cell(series, names),
@@ -89,6 +90,16 @@ fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Name
     match series.len().saturating_sub(most) {
         0 => table.trim_fmt(),
         more => format!("{}\n {more} more, which move fewer bytes, are in --format json and csv.", table.trim_fmt()),
+    }
+}
+
+/// A call of the training step shows its count in one step, and any other call shows its total.
+fn count_cell(series: &ListedSeries, heading: &str) -> String {
+    match series.per_step {
+        Some(calls @ 1..) => calls.to_string(),
+        // No step was found on this row's ranks, but one was on others, such as another stage of a pipeline.
+        None if heading == PER_STEP => format!("{} in all", series.calls),
+        _ => series.calls.to_string(),
     }
 }
 
@@ -112,5 +123,6 @@ fn sites_cell(series: &ListedSeries, all_sites: &[&Site]) -> String {
         if all_sites.iter().any(shares_its_line) { site.text_with_inside() } else { site.short_text() }
     };
     let texts = BTreeSet::from_iter(series.facts.sites.iter().map(text));
-    calls::first_few(&Vec::from_iter(texts), SITES_SHOWN)
+    let separator = if texts.iter().any(|text| text.contains(", ")) { "; " } else { ", " };
+    calls::first_few(&Vec::from_iter(texts), SITES_SHOWN, separator)
 }

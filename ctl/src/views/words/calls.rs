@@ -109,12 +109,12 @@ fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Ite
 /// The names of some `layers`, as `layers.0-31, output`, or `None` if none is known. A long list is cut short.
 pub fn layers(layers: &LayerNames) -> Option<String> {
     let runs = Vec::from_iter(layers.runs().iter().map(|run| numbers::shortened(run)));
-    (!runs.is_empty()).then(|| first_few(&runs, LAYER_RUNS_SHOWN))
+    (!runs.is_empty()).then(|| first_few(&runs, LAYER_RUNS_SHOWN, ", "))
 }
 
 /// The first `most` of `texts`, and how many more there are.
-pub fn first_few(texts: &[String], most: usize) -> String {
-    let shown = texts[..texts.len().min(most)].join(", ");
+pub fn first_few(texts: &[String], most: usize, separator: &str) -> String {
+    let shown = texts[..texts.len().min(most)].join(separator);
     match texts.len().saturating_sub(most) {
         0 => shown,
         more => format!("{shown} and {more} more"),

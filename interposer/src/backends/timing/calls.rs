@@ -50,7 +50,7 @@ impl CallObserver for Timing {
         let member = comm.known_shape().map(|shape| shape.rank);
         // A call whose stack has just been read can afford to have its module looked up too.
         let layer = match stack {
-            Some(_) if origin.place.stack.is_none() => rank.process.layer_among(&sites::open_labels()),
+            Some(_) if origin.place.stack.is_none() => rank.process.layer_of(&call, &sites::open_labels()),
             _ if is_resting || !(is_chosen || plan.follows_exchanges) => origin.place.layer,
             _ => seen.layer_by_labels(),
         };

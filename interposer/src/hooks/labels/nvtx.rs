@@ -7,14 +7,20 @@
 //! | The variable names | Our hook |
 //! |---|---|
 //! | A profiler's library | Lets the profiler fill the table, and then wraps its functions for ranges |
-//! | This library | Fills in those functions alone. All others still do nothing, and NVTX's domains are still null |
+//! | This library | Fills in those functions alone. All others still do nothing |
+//!
+//! Some code asks NVTX whether a profiler is attached, and only then does its work. Python's `nvtx` package then keeps every
+//! label's text for good, and raises errors for bad arguments. So unless the user has asked for layers as such, NVTX's
+//! domains stay null and disabled, as they are without us.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::base::guard;
+use crate::base::hash::fingerprint;
 use crate::base::switches::FOLLOWING_LABELS;
+use crate::control::startup;
 use crate::loader::{Hook, hook, scope};
 use crate::sites::{LONGEST_LABEL, Label, LabelKey, with_labels};
 use crate::sources::labels::{close_nvtx, open_nvtx, register_nvtx_text};
@@ -103,20 +109,35 @@ extern "C" fn new_id() -> isize {
     LAST.fetch_add(1, Relaxed) as isize + 1
 }
 
+/// Returns a handle for the domain with this `name`. Equal names get equal handles, as they do from a profiler.
+fn domain_handle(name: Option<Label>) -> usize {
+    guard::contain(|| name.filter(|_| startup::wants_every_label()).map(|name| fingerprint(&name) as usize | 1))
+        .flatten()
+        .unwrap_or(0)
+}
+
+extern "C" fn create_narrow_domain(name: NarrowText) -> usize {
+    domain_handle(name.text())
+}
+
+extern "C" fn create_wide_domain(name: WideText) -> usize {
+    domain_handle(name.text())
+}
+
 /// One of NVTX's functions: its place in a library's tables, our hook for it, and what that forwards to if there is no
 /// profiler. A C function may be given more arguments than it reads.
 struct Function {
     module: c_uint,
     index: usize,
     hook: &'static Hook,
-    without_profiler: extern "C" fn() -> isize,
+    without_profiler: fn() -> *const (),
 }
 
 macro_rules! define_hooks {
     ($($module:ident[$index:literal] or $without_profiler:ident: $name:ident $arguments:tt -> $result:ty;
         $(busy($busy:expr))? |$forward:ident| $body:expr;)*) => {
         static FUNCTIONS: &[Function] =
-            &[$(Function { module: $module, index: $index, hook: &$name::HOOK, without_profiler: $without_profiler }),*];
+            &[$(Function { module: $module, index: $index, hook: &$name::HOOK, without_profiler: || $without_profiler as _ }),*];
 
         $(
             #[allow(non_snake_case, reason = "this is NVTX's name")]
@@ -180,6 +201,8 @@ define_hooks! {
         |forward| register(|| label.text(), forward);
     DOMAINS[11] or new_id: nvtxDomainRegisterStringW(domain: usize, label: WideText) -> usize;
         |forward| register(|| label.text(), forward);
+    DOMAINS[12] or create_narrow_domain: nvtxDomainCreateA(name: NarrowText) -> usize; |forward| forward();
+    DOMAINS[13] or create_wide_domain: nvtxDomainCreateW(name: WideText) -> usize; |forward| forward();
 }
 
 hook!(InitializeInjectionNvtx2(get_export_table: GetExportTable) -> c_int; |_, forward| {
@@ -196,12 +219,20 @@ hook!(InitializeInjectionNvtx2(get_export_table: GetExportTable) -> c_int; |_, f
     has_succeeded
 });
 
-/// Returns what our `dlsym` gives NVTX when that has opened this library in place of a profiler's.
-pub fn initializer_without_profiler() -> Option<usize> {
+/// Returns what our `dlsym` gives NVTX for the function `name`, when NVTX has opened this library in place of a profiler's.
+pub fn initializer_without_profiler(name: &CStr) -> Option<usize> {
     extern "C" fn fill_in_nothing() -> c_int {
         1
     }
-    HOOK.thunk_for(fill_in_nothing as *const () as usize)
+    /// NVTX calls this for each of its extensions. If it succeeds, `nvtxDomainIsEnabled` says yes from then on.
+    extern "C" fn initialize_extension() -> c_int {
+        guard::contain(startup::wants_every_label).unwrap_or(false).into()
+    }
+    match name.to_bytes() {
+        b"InitializeInjectionNvtx2" => HOOK.thunk_for(fill_in_nothing as *const () as usize),
+        b"InitializeInjectionNvtxExtension" => Some(initialize_extension as *const () as usize),
+        _ => None,
+    }
 }
 
 /// One function pointer in the NVTX table of one of the job's libraries.
@@ -239,7 +270,7 @@ impl Slot {
         // SAFETY: the pointer is an aligned word in a static table of the library that is calling us.
         let slot = unsafe { AtomicUsize::from_ptr(self.pointer) };
         let real = match slot.load(Relaxed) {
-            found if found == 0 || found == self.unfilled => self.function.without_profiler as usize,
+            found if found == 0 || found == self.unfilled => (self.function.without_profiler)() as usize,
             of_the_profiler => of_the_profiler,
         };
         if let Some(thunk) = self.function.hook.thunk_for(real) {

@@ -31,8 +31,10 @@ const BUCKET_PREFIX: &str = "DDP::";
 /// PyTorch puts these parts into a module's name when it compiles, checkpoints or shards the module.
 const WRAPPER_PARTS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
 
-/// Labels that begin with one of these are PyTorch's own, and say nothing of the place in the model.
-const UNTELLING_PREFIXES: [&str; 7] = [
+/// Labels that begin with one of these are PyTorch's own, and are no layer as they stand.
+const UNTELLING_PREFIXES: [&str; 9] = [
+    FSDP_PREFIX,
+    BUCKET_PREFIX,
     "DistributedDataParallel.",
     "FullyShardedDataParallel.",
     "Optimizer.",

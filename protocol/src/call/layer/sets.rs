@@ -14,13 +14,12 @@ use crate::call::site::one_line;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LayerNames(BTreeSet<NumberedName>);
 
-/// A name that is split at its number: `layers.12.mlp` into `layers.`, `.mlp` and 12. The fields are in the order that
-/// puts equal layers side by side.
+/// A name that is split at its numbers: `layers.12.fc1` into the words `layers.`, `.fc` and nothing, and the numbers 12
+/// and 1. Names with equal words sort side by side, by their numbers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct NumberedName {
-    before: String,
-    after: String,
-    number: Option<u64>,
+    words: Vec<String>,
+    numbers: Vec<u64>,
 }
 
 /// Returns where each run of digits lies in `name`, and its value. A run with a leading zero is left out, since its
@@ -38,33 +37,48 @@ pub(super) fn numbers_in(name: &str) -> impl Iterator<Item = (Range<usize>, u64)
 }
 
 impl NumberedName {
-    /// Splits `name` at the first number that stands alone, as the 4 of `gpt2.h.4.fc1` does, or else at its first.
     fn of(name: &str) -> NumberedName {
-        let stands_alone = |(place, _): &(Range<usize>, u64)| !name[..place.start].ends_with(char::is_alphabetic);
-        match numbers_in(name).find(stands_alone).or_else(|| numbers_in(name).next()) {
-            Some((place, number)) => NumberedName {
-                before: name[..place.start].into(),
-                after: name[place.end..].into(),
-                number: Some(number),
-            },
-            None => NumberedName { before: name.into(), after: String::new(), number: None },
+        let mut split = NumberedName { words: Vec::new(), numbers: Vec::new() };
+        let mut word_start = 0;
+        for (place, number) in numbers_in(name) {
+            split.words.push(name[word_start..place.start].into());
+            split.numbers.push(number);
+            word_start = place.end;
         }
+        split.words.push(name[word_start..].into());
+        split
     }
 
-    fn is_followed_by(&self, next: &NumberedName) -> bool {
-        let is_next_number = self.number.zip(next.number).is_some_and(|(own, next)| own.checked_add(1) == Some(next));
-        self.before == next.before && self.after == next.after && is_next_number
-    }
-
-    /// The text of this name, or of the run of names from this one to `last`.
+    /// The text of this name, or of the run of names from this one to `last`, which has the same words.
     fn text_through(&self, last: &NumberedName) -> String {
-        let numbers = match self.number.zip(last.number) {
-            None => String::new(),
-            Some((first, last)) if first == last => first.to_string(),
-            Some((first, last)) => format!("{first}-{last}"),
-        };
-        format!("{}{numbers}{}", self.before, self.after)
+        let numbers = self.numbers.iter().zip(&last.numbers);
+        let numbers =
+            numbers.map(|(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") });
+        self.words.iter().zip(numbers.chain([String::new()])).map(|(word, number)| word.clone() + &number).collect()
     }
+
+    /// The name's numbers, without the one at `place`.
+    fn numbers_but(&self, place: usize) -> Vec<u64> {
+        self.numbers.iter().enumerate().filter(|(at, _)| *at != place).map(|(_, number)| *number).collect()
+    }
+}
+
+/// Joins `names`, which have equal words, into runs along one of their numbers. That is the number with the most values
+/// among those that stand alone, as the 4 of `h.4.fc1` does and the 1 does not.
+fn runs_of(names: &[&NumberedName]) -> Vec<String> {
+    let values = |place: usize| BTreeSet::from_iter(names.iter().map(|name| name.numbers[place])).len();
+    let stands_alone = |place: usize| !names[0].words[place].ends_with(char::is_alphabetic);
+    let places = (0..names[0].numbers.len()).rev();
+    let Some(place) = places.max_by_key(|place| (values(*place) > 1 && stands_alone(*place), values(*place))) else {
+        return vec![names[0].text_through(names[0])];
+    };
+    let mut names = names.to_vec();
+    names.sort_by_key(|name| name.numbers_but(place));
+    let follow = |one: &&NumberedName, next: &&NumberedName| {
+        one.numbers_but(place) == next.numbers_but(place)
+            && one.numbers[place].checked_add(1) == Some(next.numbers[place])
+    };
+    names.chunk_by(follow).map(|run| run[0].text_through(run[run.len() - 1])).collect()
 }
 
 impl LayerNames {
@@ -84,8 +98,7 @@ impl LayerNames {
     /// One text for each run of equal layers, such as `layers.0-31`. Each is one line, and `layer=` selects by it.
     pub fn runs(&self) -> Vec<String> {
         let names = Vec::from_iter(&self.0);
-        let runs = names.chunk_by(|one, next| one.is_followed_by(next));
-        runs.map(|run| one_line(&run[0].text_through(run[run.len() - 1]))).collect()
+        names.chunk_by(|one, next| one.words == next.words).flat_map(runs_of).map(|run| one_line(&run)).collect()
     }
 }
 
@@ -125,6 +138,8 @@ mod tests {
         let parts = ["gpt2.h.0.fc1", "gpt2.h.0.fc2", "gpt2.h.1.fc1", "gpt2.h.1.fc2", "gpt2.h.3.fc1"];
         assert_eq!(names(parts).to_string(), "gpt2.h.0-1.fc1, gpt2.h.3.fc1, gpt2.h.0-1.fc2");
         assert_eq!(names(["Forward 1", "Forward 0", "block2", "block1"]).to_string(), "Forward 0-1, block1-2");
+        let steps = (8..12).map(|step| format!("epoch 0 step {step}"));
+        assert_eq!(names(steps).to_string(), "epoch 0 step 8-11");
         assert_eq!(names(["step 007", "step 008", "é\n5"]).to_string(), "step 007, step 008, é?5");
     }
 

@@ -175,7 +175,7 @@ impl Selector {
         };
         let base = kernel.and_then(|kernel| kernel.rsplit("::").next());
         let mut spellings = group.into_iter().flat_map(spellings_of_group);
-        let has_the_group = self.groups.is_empty() || spellings.any(|name| passes(&self.groups, Some(name)));
+        let has_the_group = self.groups.is_empty() || spellings.any(|name| passes(&self.groups, Some(&name)));
         has_the_group && [kernel, base].into_iter().any(|name| passes(&self.provider_kernels, name))
     }
 
@@ -300,6 +300,10 @@ impl Selection {
 
     pub fn has_kernels(&self) -> bool {
         self.0.iter().any(|selector| matches!(selector.target, Target::Kernels { .. }))
+    }
+
+    pub fn has_layers(&self) -> bool {
+        self.0.iter().any(|selector| !selector.layers.is_empty())
     }
 
     /// Whether a selector can match the launches of kernels that communicate and are not NCCL's, as calls.

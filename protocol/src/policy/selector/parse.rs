@@ -81,7 +81,10 @@ struct Draft {
 impl Draft {
     /// Parses one `term`, such as `skip=2`, into the selector. The error tells the user what to write instead.
     fn add(&mut self, term: &str) -> Result<(), String> {
-        let (key, relation, value) = split(term)?;
+        // Reports list layers with commas between them, and users paste that.
+        let may_be_a_layer = self.given.last() == Some(&"layer") && !term.contains(['=', '<', '>']);
+        let hint = if may_be_a_layer { ". To name several layers, join them with `+`" } else { "" };
+        let (key, relation, value) = split(term).map_err(|why| why + hint)?;
         if value.is_empty() {
             return Err(format!("`{key}` needs a value"));
         }
