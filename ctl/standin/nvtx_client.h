@@ -5,21 +5,27 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-enum { NVTX_CALLBACKS = 1, NVTX_CORE = 1, NVTX_PUSH = 9, NVTX_POP = 11, NVTX_CORE_SIZE = 16, NVTX_NO_TRACKING = -2 };
+enum { NVTX_CALLBACKS = 1, NVTX_VERSION_INFO = 3 };
+enum { NVTX_CORE = 1, NVTX_MODULES = 7, NVTX_SLOTS = 16 };
+enum { NVTX_PUSH = 9, NVTX_POP = 11, NVTX_NO_TRACKING = -2 };
 
-static void *nvtx_functions[NVTX_CORE_SIZE];
+static void *nvtx_functions[NVTX_MODULES][NVTX_SLOTS];
 
 static int nvtx_module(int module, void ****table, unsigned *size) {
-    static void **slots[NVTX_CORE_SIZE];
-    for (int at = 1; at < NVTX_CORE_SIZE; at++) slots[at] = &nvtx_functions[at];
-    *table = slots;
-    *size = NVTX_CORE_SIZE;
-    return module == NVTX_CORE;
+    static void **slots[NVTX_MODULES][NVTX_SLOTS];
+    if (module < 1 || module >= NVTX_MODULES) return 0;
+    for (int at = 1; at < NVTX_SLOTS; at++) slots[module][at] = &nvtx_functions[module][at];
+    *table = slots[module];
+    *size = NVTX_SLOTS;
+    return 1;
 }
+
+static void nvtx_set_injection_version(uint32_t version) { (void)version; }
 
 static const void *nvtx_export_table(uint32_t id) {
     static const struct { size_t size; void *module; } callbacks = {sizeof callbacks, nvtx_module};
-    return id == NVTX_CALLBACKS ? &callbacks : NULL;
+    static const struct { size_t size; uint32_t version[2]; void *set; } info = {sizeof info, {3, 0}, nvtx_set_injection_version};
+    return id == NVTX_CALLBACKS ? (const void *)&callbacks : id == NVTX_VERSION_INFO ? &info : NULL;
 }
 
 static void nvtx_initialize(void) {
@@ -33,6 +39,6 @@ static void nvtx_initialize(void) {
 static int nvtx_call(int function, const char *label) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, nvtx_initialize);
-    int (*filled)(const char *) = nvtx_functions[function];
+    int (*filled)(const char *) = nvtx_functions[NVTX_CORE][function];
     return filled ? filled(label) : NVTX_NO_TRACKING;
 }

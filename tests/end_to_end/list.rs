@@ -17,6 +17,13 @@ fn rows(listing: &Value) -> &Vec<Value> {
 }
 
 #[test]
+fn a_rank_without_a_step_has_its_total_marked_as_such_beside_one_with_a_step() {
+    let steps = "0/allgather:256 0/reducescatter:512 ".repeat(5);
+    let table = Sandbox::new().rangeshim(&format!("list -- JOB split:2 use:1 {steps} 1/broadcast:7*2")).succeeded().out;
+    assert!(table.lines().any(|row| row.contains("broadcast") && row.contains(" 2 in all ")), "{table}");
+}
+
+#[test]
 fn the_step_and_the_start_up_are_shown_apart() {
     let table = Sandbox::new().rangeshim(&format!("list --kernels -- {}", training())).succeeded().said_nothing().out;
     let time = table.split_once("calls in ").unwrap().1.split_once(',').unwrap().0;

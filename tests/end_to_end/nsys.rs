@@ -175,6 +175,20 @@ fn the_real_window_holds_both_ranks_labels_and_is_saved_while_the_job_runs_on() 
 
 #[test]
 #[ignore = "needs Nsight Systems"]
+fn the_real_one_still_gets_the_jobs_own_ranges_while_a_layer_selects_by_them() {
+    let sandbox = Sandbox::new();
+    let script = "push:a reduce pop sync push:b reduce sync sleep:300 push:inner gather pop sync sleep:300 reduce pop push:c reduce";
+    let mut nsys = real(&sandbox, "--select layer=b,reduce,span=2", script);
+    let result = sandbox.finish(nsys.env_remove("NVTX_INJECTION64_PATH")).succeeded().json();
+    assert_eq!(result["ranges"][0]["layers"], serde_json::json!(["b"]));
+    let export = format!("{} export --type json --output events.json", std::env::var("REAL_NSYS").unwrap());
+    sandbox.finish(sandbox.line(&export).arg(result["nsys_reports"][0].as_str().unwrap())).succeeded();
+    let events = std::fs::read_to_string(sandbox.path("events.json")).unwrap();
+    assert_eq!(["\"inner\"", "seq=2, layer inner"].map(|label| events.matches(label).count()), [2, 2]);
+}
+
+#[test]
+#[ignore = "needs Nsight Systems"]
 fn the_real_cost_of_each_feature_is_measured() {
     let sandbox = Sandbox::new();
     let done =

@@ -7,14 +7,15 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::journal::{Details, Flags};
+use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, Dtype, Op, Reduction};
 
 use crate::base::thread::Thread;
-use crate::base::{clock, guard, switches};
+use crate::base::{guard, switches};
 use crate::control::{plugin_slot, policy};
 use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
+use crate::sources::journaling::{Journaled, journal_call, log_call, tally_op};
 use crate::sources::{choices, communicators, exchanges, graphs, streams};
 use crate::state::backend::{BatchStage, SeenCall};
 use crate::state::choices::AwaitedChoice;
@@ -118,8 +119,12 @@ pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> Ncc
             // Count this thread as launching, so that no profiler starts or stops meanwhile. This step fails if a start
             // or stop is already under way.
             let _inside = gate::try_enter_fast(comm)?;
+            // The first of some equal calls is left to the slow path, which records more of it.
+            if !comm.rank.journal().tally_unless_first(&call) {
+                return None;
+            }
             // The group number 0 stands for a call outside any group.
-            journal_call(comm, &call, arguments.stream, &arguments.origin(0));
+            log_call(comm, &call, arguments.stream, &arguments.origin(0));
             Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
         },
     )
@@ -148,7 +153,11 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
                 return None;
             }
             if plan.needs_full_record(call.op) {
-                journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group_number()));
+                // The first of some equal calls is left to the slow path, which records more of it.
+                if !comm.rank.journal().tally_unless_first(&call) {
+                    return None;
+                }
+                log_call(comm, &call, arguments.stream, &arguments.origin(thread.group_number()));
             } else {
                 // No full record of this call is needed, so only add it to the journal's count of its op on this
                 // communicator.
@@ -226,81 +235,6 @@ pub fn count_or_capture(comm: &'static Comm, call: Call, stream: Stream, origin:
     } else {
         count(comm, call, stream, origin, thread);
     }
-}
-
-/// What was learnt about an NCCL call while recording it in the rank's journal.
-#[derive(Default)]
-struct Journaled {
-    sequence: u64,
-    /// Whether this is the rank's first call with this op, size, type and communicator.
-    first_use: bool,
-    /// The call's number among all calls of its rank, or 0 if the rank's journal is only in memory and so lists no
-    /// single calls.
-    number: u64,
-    /// When the call was made, or 0 if the rank's journal is only in memory and so keeps no times.
-    time: u64,
-}
-
-/// Records an NCCL call in full in its rank's journal: adds it to the count of equal calls and, if the journal is a
-/// file (`store.shared`), appends it to the ring buffer of the latest calls.
-///
-/// In the result, `sequence` is the call's sequence number, which is the same on all ranks that take part. `number` is
-/// its position among all this rank's logged calls, and `time` is in nanoseconds since the Unix epoch; those two are 0
-/// if the journal is not a file.
-#[inline(always)]
-fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
-    let rank = comm.rank;
-    let &CallOrigin { reduction, group, is_replayed, place, .. } = origin;
-    // The call's site and its layer are each stored once in the journal, and then named by an id.
-    let site = place.stack.and_then(|stack| rank.text_id(&stack.site));
-    let layer = place.layer.and_then(|layer| rank.layer_id(layer));
-    let time = if rank.store.shared { clock::now() } else { 0 };
-    let journal = rank.journal();
-    let sequence = comm.next_sequence(call);
-    // Add the call to the journal's count of equal calls, which also tells whether it is the rank's first such call.
-    let mut journaled = Journaled { sequence, first_use: journal.tally(call), number: 0, time };
-    if rank.store.shared {
-        // `lane` is a small, reused number that tells the rank's live communicators apart. A communicator that the job
-        // makes anew in each training step gets the same one each time.
-        let details =
-            Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site, layer };
-        journaled.number = journal.log_call(comm.slot, call, sequence, &details);
-        if journaled.first_use && !is_replayed {
-            note_first_use(comm, *call);
-        }
-    }
-    journaled
-}
-
-/// Records what is too slow to look up for every call, at a rank's first call equal to `call`: the name of its process
-/// group, and its line of Python. A hang's verdict can then name both, even if nothing else was asked of the job.
-#[cold]
-#[inline(never)]
-fn note_first_use(comm: &Comm, call: Call) {
-    guard::contain(|| {
-        comm.learn_description();
-        let site = comm.rank.process.stacks.current_in_python().and_then(|stack| comm.rank.text_id(&stack.site));
-        site.inspect(|site| comm.rank.journal().set_first_site(&call, *site));
-    });
-}
-
-/// Gives an NCCL call its sequence number, and counts it in the journal by its op alone. That is cheaper than a full
-/// record, and if the selectors match nothing, it is enough to tell the user which ops the job ran instead.
-fn tally_op(comm: &Comm, call: &Call) -> Journaled {
-    if let Some(tally) = comm.by_op[call.op as usize].get() {
-        tally.fetch_add(1, Relaxed);
-    } else {
-        // This is the first call of its op on this communicator, or the journal had no room to count the earlier ones.
-        // Count it in the rank's journal without its size, type and peer, so that all such calls share one counter. The
-        // communicator caches that counter in `by_op` for later calls.
-        let journal = comm.rank.journal();
-        let without_details = Call { size: None, dtype: None, peer: None, ..*call };
-        journal.tally(&without_details);
-        if let Some(tally) = journal.tally_of(&without_details) {
-            _ = comm.by_op[call.op as usize].set(tally);
-        }
-    }
-    Journaled { sequence: comm.next_sequence(call), ..Journaled::default() }
 }
 
 /// Accounts for an NCCL call that is about to run, in four steps:

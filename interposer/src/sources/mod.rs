@@ -10,6 +10,7 @@ pub mod contexts;
 pub mod exchanges;
 pub mod executables;
 pub mod graphs;
+mod journaling;
 pub mod kernels;
 pub mod labels;
 mod probes;

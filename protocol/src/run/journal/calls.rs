@@ -84,13 +84,35 @@ impl Journal {
         if let Some(calls) = self.tally_of(call) {
             return calls.fetch_add(1, Release) == 0;
         }
+        self.tally_without_size(call);
+        false
+    }
+
+    /// Counts `call` as [`Journal::tally`] does, unless it is known to be the first such call. Returns whether it has.
+    #[inline(always)]
+    pub fn tally_unless_first(&self, call: &Call) -> bool {
+        // Only an equal call can have put this call's hash into its first slot.
+        if let Some(calls) = in_first_slot(&self.tallies, layout::hash(call)) {
+            calls.fetch_add(1, Release);
+            return true;
+        }
+        rarely();
+        match self.tally_of(call) {
+            Some(calls) if calls.load(Relaxed) == 0 => return false,
+            Some(calls) => _ = calls.fetch_add(1, Release),
+            None => self.tally_without_size(call),
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn tally_without_size(&self, call: &Call) {
         // The hash table that counts NCCL calls seldom lacks room for one. Tell the compiler so, to keep the code below
         // off the fast path.
         rarely();
         let calls = find_or_add(&self.tallies_of_other_sizes, &call.without_size());
         // If both tables of distinct calls are full, the call only adds to `untallied`, the total of such calls.
         calls.unwrap_or(&self.header.untallied).fetch_add(1, Release);
-        false
     }
 
     /// Returns the counter of calls equal to `call`, if the journal's hash table of distinct calls has room for it.
@@ -168,18 +190,25 @@ impl Journal {
     }
 }
 
+/// A call's slot in a hash table is chosen by its hash's highest bits, which are the best mixed. Ten bits are enough for the
+/// largest table.
+const INDEX_SHIFT: u32 = u64::BITS - 10;
+
+/// Returns the counter of the call with this `hash`, if that lies in the first slot of `table` in which it may lie.
+#[inline(always)]
+fn in_first_slot<const N: usize>(table: &[TallyRecord; N], hash: u64) -> Option<&AtomicU64> {
+    let first = &table[(hash >> INDEX_SHIFT) as usize % N];
+    (first.hash.load(Relaxed) == hash).then_some(&first.calls)
+}
+
 /// Returns the counter for `call` in the hash `table`, and claims a free slot for it if it is new. It takes no lock.
 #[inline(always)]
 fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> Option<&'a AtomicU64> {
-    /// A call's slot in the hash table is chosen by its hash's highest bits, which are the best mixed. Ten bits are
-    /// enough for the largest table.
-    const INDEX_SHIFT: u32 = u64::BITS - 10;
     // This table treats NCCL calls with equal 64-bit hashes as equal, and never compares their arguments. No call's
     // hash is 0, so 0 marks a free slot.
     let hash = layout::hash(call);
-    let first = &table[(hash >> INDEX_SHIFT) as usize % N];
-    if first.hash.load(Relaxed) == hash {
-        return Some(&first.calls);
+    if let Some(calls) = in_first_slot(table, hash) {
+        return Some(calls);
     }
     // An NCCL call is usually found in the first slot that its hash points to. Tell the compiler so, to keep the search
     // of further slots off the fast path.
