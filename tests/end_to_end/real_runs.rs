@@ -181,3 +181,23 @@ fn a_step_that_ends_with_a_barrier_or_a_graph_says_so() {
         assert!(text.contains(end), "{text}");
     }
 }
+
+#[test]
+fn each_series_of_torchtitan_has_its_layers_and_their_exposed_times_add_up_to_its_own() {
+    let report = report("stock-titan_layers");
+    let series = report["step"]["series"].as_array().unwrap();
+    let blocks = Vec::from_iter((0..6).map(|number| format!("layers.{number}")));
+    let most_exposed = series[..3].iter().map(|it| json!([it["op"], it["group"], it["layers"]]));
+    let expected = json!([
+        ["allgather", "default_pg", blocks],
+        ["reducescatter", "default_pg", blocks],
+        ["allgather", "default_pg", ["tok_embeddings"]]
+    ]);
+    assert_eq!(json!(Vec::from_iter(most_exposed)), expected);
+    for series in &series[..3] {
+        let of_layers =
+            series["exposed_by_layer"].as_array().unwrap().iter().map(|it| it["exposed_ns"].as_u64().unwrap());
+        // Each layer's mean is rounded down to a nanosecond.
+        assert!(of_layers.sum::<u64>().abs_diff(series["exposed_ns"].as_u64().unwrap()) < 20, "{series}");
+    }
+}

@@ -105,7 +105,7 @@ pub enum Absence {
 #[derive(Clone, Debug, PartialEq)]
 pub enum WaitedIn {
     Operation {
-        made: CallMade,
+        made: Box<CallMade>,
         sequence: u64,
         group: Option<Arc<Group>>,
     },

@@ -56,7 +56,7 @@ impl Obstacle {
         match self {
             Obstacle::Operation(Blocked { key, waiting, .. }) => {
                 let own = waiting.iter().find(|place| place.member == member).unwrap_or(&waiting[0]);
-                let made = component.call_made(*own);
+                let made = Box::new(component.call_made(*own));
                 WaitedIn::Operation { made, sequence: key.sequence, group: group(key.numbering.comm()) }
             }
             // During `ncclCommSplit`, `joining.id` is the id of the parent communicator.

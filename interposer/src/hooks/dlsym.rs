@@ -30,8 +30,8 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usi
     }
     // NVTX has opened this library in place of a profiler's. Its symbols are not exported either, since an export would
     // look like a profiler to anything that searches the process for one.
-    // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
     if name.to_bytes().starts_with(b"InitializeInjectionNvtx")
+        // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
         && unsafe { scope::is_our_handle(handle) }
         && let Some(initializer) = nvtx::initializer_without_profiler(name)
     {
