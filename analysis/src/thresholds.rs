@@ -290,6 +290,22 @@ pub const FEWEST_BYTES_OF_A_PART: f64 = 1024.0 * 1024.0;
 /// Data on PCIe has bypassed host memory if the GPU's reads and writes there are under this share of it. A request to
 /// read is no longer than the sector that it asks for, so such traffic cannot explain what was counted on PCIe.
 pub const MOST_HOST_SHARE_OF_PCIE: f64 = 0.25;
+/// A byte that L2 has written to host memory puts at most this many on PCIe: a packet's header is no longer than a sector.
+pub const MOST_PCIE_BYTES_PER_HOST_WRITE: f64 = 2.0;
+/// The requests for a byte of data that L2 has read from host memory put at most this many on PCIe, since each asks for
+/// two sectors or more.
+pub const MOST_PCIE_BYTES_PER_HOST_READ: f64 = 0.5;
+/// A channel that polls flags in host memory under the protocol Simple reads at most this many bytes a nanosecond, by
+/// L2's count. Real kernels that spun for milliseconds read 0.06 and 0.10, and one under LL read 4.
+pub const MOST_POLLED_BYTES_A_NS: f64 = 0.25;
+/// L2 counts a sector of host memory at most this many times, once in each of its partitions.
+pub const MOST_COUNTS_OF_A_SECTOR: f64 = 2.0;
+/// A call may be counted to receive this many times what its algorithm delivers, which covers the flags of LL128 and
+/// NCCL's signals. Anything beyond is another call's.
+pub const MOST_RECEIVED_RATIO: f64 = 1.25;
+/// NVLink's overhead is worth a finding from this percentage on. A header and an answer of 16 bytes each would add 25%
+/// to packets of a whole cache line, so this much means that they hold half a line or less.
+pub const HIGH_NVLINK_OVERHEAD_PERCENT: f64 = 50.0;
 /// A link or kind of memory counts as unused if it moved under this share of what the rank had to send.
 pub const UNUSED_SHARE: f64 = 0.1;
 /// With less than this to send, an NCCL kernel's synchronisation flags could pass for data in the counters of memory
@@ -303,8 +319,8 @@ pub const FEWEST_PAYLOAD_BYTES: u64 = 1024;
 /// A call that moves no more than this is bound by latency. This many bytes cross a link of 25 GB/s in under half of
 /// the least latency that NCCL's own model gives a ring.
 pub const LATENCY_BOUND_BYTES: f64 = 64.0 * 1024.0;
-/// A link or DRAM is near its peak bandwidth from this percentage on. Protocol overhead keeps real links well under
-/// 100%.
+/// A link or DRAM is near its peak bandwidth from this percentage on. A kernel's time includes its start and its end,
+/// so none reaches 100%.
 pub const NEAR_PEAK_PERCENT: f64 = 70.0;
 /// If the shares of the warp stall reasons add up to more than this percentage, they come from passes of counter
 /// collection that did not do the same work.

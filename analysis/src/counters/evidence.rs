@@ -6,11 +6,13 @@ use rangeshim_protocol::{Choice, Op};
 use rangeshim_timeline::median;
 
 use super::doubts::RangeNote;
+use super::figures::counts::{self, CountedWork};
 use super::figures::findings::{Evidence, MedianPass};
 use super::figures::misleading::Circumstances;
 use super::figures::{Blocks, FigureSource, Setting};
 use super::range::MeasuredRange;
 use crate::series::SizeRange;
+use crate::thresholds::{MOST_POLLED_BYTES_A_NS, MOST_RECEIVED_RATIO};
 
 /// How many ranks have a kernel in `range`, if it holds one communicating kernel for each and nothing else.
 fn ranks_with_one_kernel(range: &MeasuredRange) -> Option<u64> {
@@ -23,7 +25,7 @@ fn passes(range: &MeasuredRange) -> &[Pass] {
 
 /// All that NCCL chose for the call in `range`, in any pass. It is empty if that is not known, or if the range holds
 /// several calls, since only the choice for the first is recorded.
-fn choices(range: &MeasuredRange) -> Vec<&Choice> {
+pub fn choices(range: &MeasuredRange) -> Vec<&Choice> {
     if range.recorded.calls == 1 { range.facts.choices.iter().collect() } else { Vec::new() }
 }
 
@@ -46,13 +48,47 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
     Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
 }
 
-/// What has gone into the counts of `range` besides the moving of its payload. `has_spun` says whether its flags tell
-/// of spinning for a peer.
-pub fn circumstances_of(range: &MeasuredRange, has_spun: bool) -> Circumstances {
+/// The most bytes that the call in `range` can receive for each byte of payload. What is not known of NCCL's choice is
+/// taken to be what receives most.
+fn most_received_per_byte(range: &MeasuredRange) -> Option<f64> {
+    let call = range.lone_operation().filter(|call| range.is_all_nccl() && call.op != Op::AllToAllV)?;
+    let under = |choice: Option<&Choice>| {
+        let copies = match (call.op, choice.map(Choice::algorithm)) {
+            (Op::AllReduce, Some("RING")) => call.op.bus_factor(call.nranks),
+            // A rank in a tree hears from two children and a parent.
+            (Op::AllReduce, Some("TREE" | "NVLS" | "NVLS_TREE")) => 3.0,
+            // A symmetric kernel may fetch every peer's whole input.
+            (Op::AllReduce, _) => f64::from(call.nranks.max(3)),
+            _ => 1.0,
+        };
+        if choice.is_none_or(Choice::has_ll_flags) { 2.0 * copies } else { copies }
+    };
+    let most_of_choices = choices(range).into_iter().map(|choice| under(Some(choice))).reduce(f64::max);
+    Some(MOST_RECEIVED_RATIO * most_of_choices.unwrap_or(under(None)))
+}
+
+/// The most bytes that the kernel in `range` can have read by polling host memory, in its longest pass. There is no such
+/// bound under ncu, which gives a time for only one of its passes. Nor is there one under LL and LL128, in
+/// which every thread polls.
+fn most_polled_bytes(range: &MeasuredRange) -> Option<f64> {
+    let choices = choices(range);
+    if choices.iter().any(|choice| choice.protocol() != Some("SIMPLE")) {
+        return None;
+    }
+    let times = passes(range).iter().map(|pass| pass.time_ns).collect::<Option<Vec<_>>>()?;
+    let longest_ns = times.into_iter().max()?;
+    let channels = choices.iter().filter_map(|choice| choice.channels()).max()?;
+    Some(MOST_POLLED_BYTES_A_NS * longest_ns as f64 * f64::from(channels))
+}
+
+/// What has gone into the counts of `range`, which are `counted`, besides the moving of its payload. `has_spun` says
+/// whether its flags tell of spinning for a peer.
+pub fn circumstances_of(range: &MeasuredRange, counted: &[CountedWork], has_spun: bool) -> Circumstances {
     // These algorithms poll flags in their own GPU's memory or in the host's. NVLS polls its peers' flags through the
     // switch (`NCCL_NVLS_MIN_POLL` in NCCL's `prims_simple.h`), and any other kernel may do the like.
     let polls_no_peer = |choice: &&Choice| matches!(choice.algorithm(), "RING" | "TREE" | "PAT");
     let choices = choices(range);
+    let received = counts::find(counted, "nvlrx__bytes_data_user.sum").zip(most_received_per_byte(range));
     Circumstances {
         has_spun,
         waits_off_nvlink: !choices.is_empty() && choices.iter().all(polls_no_peer),
@@ -60,6 +96,7 @@ pub fn circumstances_of(range: &MeasuredRange, has_spun: bool) -> Circumstances 
         // Under ncu, such counts fit the payload.
         shares_links: range.gpu.other_processes != 0 && range.reading().is_some(),
         has_received_more: range.notes.iter().any(|note| matches!(note, RangeNote::ReceivedMore { .. })),
+        holds_other_calls_data: received.is_some_and(|(count, most)| count.exceeds(most)),
     }
 }
 
@@ -101,6 +138,8 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
         payloads: measured_sizes.least.zip(range.sizes.greatest),
         sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
         received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),
+        most_received_per_byte: most_received_per_byte(range),
+        most_polled_bytes: most_polled_bytes(range),
         choices: choices(range),
         holds_all_ranks: ranks.is_some() && ranks == range.call().map(|call| call.nranks.into()),
         waiting_pass: if has_waited { median_pass } else { None },

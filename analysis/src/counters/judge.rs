@@ -21,6 +21,7 @@ use super::evidence;
 use super::figures::counts::{self, CountedWork};
 use super::figures::findings::{self, Finding};
 use super::figures::{self, Figure, misleading};
+use super::nvlink::NvlinkBytes;
 use super::range::MeasuredRange;
 use crate::thresholds::{FASTEST_CYCLES_A_NS, MOST_TIME_ERROR_SHARE, STREAM_SKEW_NS};
 
@@ -48,20 +49,6 @@ pub struct Rate {
     pub gb_s: f64,
 }
 
-/// A rank's bytes on NVLink.
-#[derive(Debug, PartialEq)]
-pub struct NvlinkBytes {
-    pub sent_user_data: u64,
-    /// The headers of what was sent, and the answers to what was received.
-    pub sent_overhead: u64,
-    /// What the rank would send if NCCL used a ring, and every neighbour were on NVLink.
-    pub sent_by_a_ring: Option<u64>,
-    /// All bytes received, with their headers and the answers to what was sent.
-    pub received: Option<u64>,
-    /// A peer that reached the call first may have delivered more than this before counting began.
-    pub received_user_data: Option<u64>,
-}
-
 impl JudgedRange {
     /// Whether the range's counters are likely to include spinning for a peer.
     pub fn has_spun(&self) -> bool {
@@ -70,7 +57,8 @@ impl JudgedRange {
 
     /// The raw metric `name` for each byte of payload, unless that could mislead.
     pub fn per_payload_byte(&self, name: &str) -> Option<f64> {
-        evidence::circumstances_of(&self.range, self.has_spun()).per_payload_byte(counts::find(&self.counted, name)?)
+        evidence::circumstances_of(&self.range, &self.counted, self.has_spun())
+            .per_payload_byte(counts::find(&self.counted, name)?)
     }
 }
 
@@ -101,17 +89,17 @@ pub fn judge(mut range: MeasuredRange) -> JudgedRange {
     let is_time_its_own = range.gpu.other_processes == 0 || busy_ns(&range).is_some();
     let counted = counted_work(&range, if is_time_its_own { kernel_ns } else { None });
 
+    let circumstances = evidence::circumstances_of(&range, &counted, tell_of_spinning(&flags));
     let mut figures = Vec::new();
     let mut findings = Vec::new();
     if !range.metrics.is_empty() {
         figures = figures::of(&counted, &evidence::setting_of(&range));
-        let circumstances = evidence::circumstances_of(&range, tell_of_spinning(&flags));
         let reasons = misleading::withhold(&mut figures, &counted, circumstances);
         range.notes.extend(reasons.into_iter().map(RangeNote::FiguresWithheld));
         findings = findings::of(&figures, &evidence::evidence_of(&range, flags.contains(&RangeFlag::Waited)));
     }
     let rates = rates(&range, &counted);
-    let nvlink = nvlink_bytes(&range);
+    let nvlink = NvlinkBytes::of(&range, circumstances, &findings);
     JudgedRange { range, flags, range_ns, kernel_ns, counted, rates, nvlink, figures, findings }
 }
 
@@ -139,7 +127,7 @@ fn flags_of(range: &MeasuredRange) -> Vec<RangeFlag> {
 }
 
 /// The call in `range`, if it is the only one and each rank has launched one kernel for it.
-fn lone_call(range: &MeasuredRange) -> Option<Call> {
+pub(super) fn lone_call(range: &MeasuredRange) -> Option<Call> {
     let is_alone = range.recorded.calls == 1 && range.ranks_with_one_launch().is_some() && !range.is_graph();
     if is_alone { range.call() } else { None }
 }
@@ -253,27 +241,6 @@ fn rates(range: &MeasuredRange, counted: &[CountedWork]) -> Vec<Rate> {
     totals.filter_map(|metric| rate(&metric.name)).collect()
 }
 
-/// The bytes on NVLink, if they were counted. `None` if the calls' sizes vary, since the metrics may then be of
-/// different calls.
-fn nvlink_bytes(range: &MeasuredRange) -> Option<NvlinkBytes> {
-    if range.varies() {
-        return None;
-    }
-    let sent = range.metric("nvltx__bytes.sum")?;
-    let user_data = range.metric("nvltx__bytes_data_user.sum")?;
-    // In a rooted collective, what a rank sends depends on its place in the ring, so no expected amount is given.
-    // Nor is one for a kernel that is not NCCL's, which seldom uses a ring.
-    let evenly_shared = lone_call(range).filter(|call| call.op.waits_for_all() && call.is_nccl());
-    Some(NvlinkBytes {
-        sent_user_data: user_data as u64,
-        sent_overhead: (sent - user_data) as u64,
-        sent_by_a_ring: evenly_shared
-            .and_then(|call| Some((call.size? as f64 * call.op.bus_factor(call.nranks)) as u64)),
-        received: range.metric("nvlrx__bytes.sum").map(|bytes| bytes as u64),
-        received_user_data: range.metric("nvlrx__bytes_data_user.sum").map(|bytes| bytes as u64),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use rangeshim_protocol::journal::{self, Liveness, RangeKernel, RangeState, Subject};
@@ -328,6 +295,7 @@ mod tests {
             sent_user_data: 6 << 20,
             sent_overhead: 1 << 20,
             sent_by_a_ring: Some(6 << 20),
+            is_plain_ring: false,
             received: Some(5 << 20),
             received_user_data: Some(4 << 20),
         };

@@ -8,6 +8,7 @@ mod evidence;
 pub mod figures;
 mod judge;
 mod metric;
+mod nvlink;
 mod passes;
 mod range;
 mod summaries;
@@ -15,8 +16,9 @@ mod summaries;
 mod tests;
 
 pub use self::doubts::{NoGpuWork, NoResult, RangeFlag, RangeNote};
-pub use self::judge::{JudgedRange, NvlinkBytes, Rate, judge};
+pub use self::judge::{JudgedRange, Rate, judge};
 pub use self::metric::{ClockRange, Metric};
+pub use self::nvlink::NvlinkBytes;
 pub use self::passes::range_of_reading;
 pub use self::range::{CounterPasses, LatePeer, LaunchedKernel, MeasuredRange, MetricSource, NcuPasses};
 pub use self::summaries::{Spread, Summary, summaries};

@@ -2,7 +2,7 @@
 
 use rangeshim_protocol::metrics;
 
-use crate::thresholds::FEWEST_PAYLOAD_BYTES;
+use crate::thresholds::{FEWEST_BYTES_IN_MEMORY, FEWEST_PAYLOAD_BYTES};
 
 /// Counter values that were all taken over the same amount of work. A profiled range has one such set, or one for each
 /// pass of counter collection if its calls' sizes vary.
@@ -37,6 +37,11 @@ impl Count<'_> {
     /// Whether the payload is so small that the kernel's own code and flags make up most of any count.
     pub fn has_tiny_payload(&self) -> bool {
         self.work.payload.is_some_and(|bytes| bytes < FEWEST_PAYLOAD_BYTES)
+    }
+
+    /// Whether this count of bytes is over `per_byte` for each byte of payload, by more than a kernel's flags can add.
+    pub fn exceeds(&self, per_byte: f64) -> bool {
+        self.work.payload.is_some_and(|bytes| self.value > per_byte * bytes as f64 + FEWEST_BYTES_IN_MEMORY)
     }
 
     pub fn per_payload_byte(&self) -> Option<f64> {

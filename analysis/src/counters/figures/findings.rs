@@ -11,8 +11,8 @@ use crate::thresholds::*;
 pub fn of(figures: &[Figure], evidence: &Evidence) -> Vec<Finding> {
     let routes = routes::of(figures, evidence);
     let is_gpu_to_gpu = routes.iter().any(|route| route.rule == Rule::GpuToGpu);
-    let overhead =
-        if is_gpu_to_gpu { value(figures, &FigureSubject::NvlinkOverhead, Unit::PercentOfData) } else { None };
+    let overhead = value(figures, &FigureSubject::NvlinkOverhead, Unit::PercentOfData)
+        .filter(|percent| is_gpu_to_gpu && *percent >= HIGH_NVLINK_OVERHEAD_PERCENT);
     let is_ll128 = |choice: &Choice| choice.protocol() == Some("LL128");
     let of_waiting = [
         mostly_waited(evidence).map(|seen| Finding { rule: Rule::MostlyWaited, seen }),
@@ -23,7 +23,7 @@ pub fn of(figures: &[Figure], evidence: &Evidence) -> Vec<Finding> {
         always_chosen(evidence, is_ll128).map(|seen| Finding { rule: Rule::Ll128Flags, seen }),
         overhead.map(|percent| Finding { rule: Rule::NvlinkOverhead, seen: Seen::Overhead { percent } }),
         too_small(evidence).map(|seen| Finding { rule: Rule::TooSmall, seen }),
-        near_peak(figures).map(|seen| Finding { rule: Rule::NearPeak, seen }),
+        near_peak(figures, evidence).map(|seen| Finding { rule: Rule::NearPeak, seen }),
     ];
     of_waiting.into_iter().flatten().chain(routes).chain(others.into_iter().flatten()).collect()
 }
@@ -52,8 +52,9 @@ fn too_small(evidence: &Evidence) -> Option<Seen> {
 }
 
 /// `Some` if the data path that comes closest to its peak bandwidth reaches [`NEAR_PEAK_PERCENT`] of that peak.
-fn near_peak(figures: &[Figure]) -> Option<Seen> {
-    let shares_of_peaks = figures.iter().filter(|figure| figure.unit == Unit::PercentOfPeak);
+fn near_peak(figures: &[Figure], evidence: &Evidence) -> Option<Seen> {
+    let is_its_own = |figure: &Figure| matches!(figure.subject, FigureSubject::Path(path) if evidence.may_go_by(path));
+    let shares_of_peaks = figures.iter().filter(|figure| figure.unit == Unit::PercentOfPeak && is_its_own(figure));
     let known = shares_of_peaks.filter_map(|figure| Some((&figure.subject, figure.value?)));
     let (subject, percent_of_peak) = known.max_by(|(_, one), (_, other)| one.total_cmp(other))?;
     (percent_of_peak >= NEAR_PEAK_PERCENT).then(|| Seen::Fullest { subject: subject.clone(), percent_of_peak })

@@ -89,16 +89,6 @@ fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting
     let bytes_per_count = if parts[0].name.contains("_sectors") { SECTOR_BYTES } else { 1.0 };
     let per_byte = parts.iter().map(Count::per_payload_byte).sum::<Option<f64>>().map(|sum| bytes_per_count * sum);
     let bytes_per_ns = parts.iter().map(Count::per_ns).sum::<Option<f64>>().map(|sum| bytes_per_count * sum);
-    let peak = match path {
-        DataPath::Dram => setting.gpu.dram_bytes_a_second.map(|peak| (peak as f64, FigureSource::DriversDramPeak)),
-        // The caches' peak metrics are based on the cycles of the profiler's whole range, and can be twenty times too
-        // low. So they are not used.
-        DataPath::L2 | DataPath::L1 => None,
-        _ if !setting.has_link_peaks => None,
-        // The peak of NVLink's user data is that of all its bytes in the same direction.
-        _ => counts::find(counted, &[&parts[0].name.replace("_data_user", ""), PEAK_SUFFIX].concat())
-            .map(|it| (bytes_per_count * it.value, it.into())),
-    };
 
     let figure = |unit, value| Figure {
         subject: FigureSubject::Path(path),
@@ -108,12 +98,34 @@ fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting
     };
     let mut figures = Vec::from_iter(per_byte.map(|value| figure(Unit::BytesPerPayloadByte, value)));
     figures.extend(bytes_per_ns.map(|value| figure(Unit::GigabytesPerSecond, value)));
-    if let Some((rate, (peak_per_second, source))) = bytes_per_ns.zip(peak) {
-        let mut share = figure(Unit::PercentOfPeak, 100.0 * rate * 1e9 / peak_per_second);
-        share.from.push(source);
-        figures.push(share);
-    }
+    let share = match path {
+        DataPath::Dram => bytes_per_ns.zip(setting.gpu.dram_bytes_a_second).map(|(rate, peak)| {
+            let mut share = figure(Unit::PercentOfPeak, 100.0 * rate * 1e9 / peak as f64);
+            share.from.push(FigureSource::DriversDramPeak);
+            share
+        }),
+        // The caches' peak metrics are based on the cycles of the profiler's whole range, and can be twenty times too
+        // low. So they are not used.
+        DataPath::L2 | DataPath::L1 => None,
+        _ if setting.has_link_peaks => share_of_a_links_peak(path, parts[0].name, counted),
+        _ => None,
+    };
+    figures.extend(share);
     figures
+}
+
+/// How full the link `path` is, whose data the `metric` counts. Headers and answers take up NVLink as its user data
+/// does, so its share is of all its bytes in that direction.
+fn share_of_a_links_peak(path: DataPath, metric: &str, counted: &[CountedWork]) -> Option<Figure> {
+    let total_name = metric.replace("_data_user", "");
+    let total = counts::find(counted, &total_name)?;
+    let peak = counts::find(counted, &(total_name + PEAK_SUFFIX))?;
+    Some(Figure {
+        subject: FigureSubject::Path(path),
+        unit: Unit::PercentOfPeak,
+        value: Some(100.0 * total.per_ns()? * 1e9 / peak.value),
+        from: vec![total.into(), peak.into()],
+    })
 }
 
 /// The bytes that NVLink's protocol adds, as a percentage of the user data.

@@ -51,6 +51,11 @@ pub enum Seen {
         path: DataPath,
         per_sent_byte: f64,
     },
+    /// The GPU read this many bytes of host memory, beyond what polling explains, for each byte that the rank would send
+    /// under the ring algorithm.
+    ReadFromHost {
+        per_sent_byte: f64,
+    },
     /// Only this many bytes left the GPU for each byte that the rank would send under the ring algorithm.
     LeftTheGpu {
         per_sent_byte: f64,
@@ -88,6 +93,10 @@ pub struct Evidence<'a> {
     /// The most bytes that the rank may have received, if the operation is an all-to-all made of grouped sends and
     /// receives. A rank can receive far more than it sends.
     pub received: Option<u64>,
+    /// The most bytes that the call can receive for each byte of payload, with its protocol's flags.
+    pub most_received_per_byte: Option<f64>,
+    /// The most bytes that the kernel can have read by polling host memory, in any pass.
+    pub most_polled_bytes: Option<f64>,
     /// All that NCCL chose for the collective in the passes of counter collection, as far as that is known.
     pub choices: Vec<&'a Choice>,
     /// Whether the kernels of all the collective's ranks ran inside this one profiled range.
@@ -97,4 +106,18 @@ pub struct Evidence<'a> {
     /// Whether the collective took far too long for its size, on a GPU that is time-sliced between ranks.
     pub waited_for_turns: bool,
     pub late_peer: Option<LatePeer>,
+}
+
+impl Evidence<'_> {
+    /// Whether a finding may rest on the bytes of `path`. Peers that are not profiled run ahead, and deliver data before
+    /// counting starts and for their next call, so what comes in over a link need not be this call's. NVLS is the
+    /// exception: it is known to use NVLink, and an all-gather there sends too little to show how busy the link is.
+    pub(super) fn may_go_by(&self, path: DataPath) -> bool {
+        let is_nvls = |choice: &&Choice| choice.algorithm().starts_with("NVLS");
+        match path {
+            DataPath::NvlinkIn => !self.choices.is_empty() && self.choices.iter().all(is_nvls),
+            DataPath::PcieIn => false,
+            _ => true,
+        }
+    }
 }

@@ -98,14 +98,17 @@ fn the_route_is_told_from_what_was_written() {
         [Rule::ThroughHostMemory]
     );
     assert_eq!(route(&[("pcie__write_bytes.sum", 5.0 * MIB)], false), [Rule::OverPcie]);
-    let nvlink = [
-        (HOST_WRITES, 9.0),
-        ("nvltx__bytes.sum", 5.0 * MIB),
-        ("nvltx__bytes_data_user.sum", 4.0 * MIB),
-        ("nvlrx__bytes.sum", 5.0 * MIB),
-        ("nvlrx__bytes_data_user.sum", 4.0 * MIB),
-    ];
-    assert_eq!(route(&nvlink, false), [Rule::GpuToGpu, Rule::NvlinkOverhead]);
+    let nvlink = |total_mib: f64| {
+        [
+            (HOST_WRITES, 9.0),
+            ("nvltx__bytes.sum", total_mib * MIB),
+            ("nvltx__bytes_data_user.sum", 4.0 * MIB),
+            ("nvlrx__bytes.sum", total_mib * MIB),
+            ("nvlrx__bytes_data_user.sum", 4.0 * MIB),
+        ]
+    };
+    assert_eq!(route(&nvlink(5.0), false), [Rule::GpuToGpu]);
+    assert_eq!(route(&nvlink(7.0), false), [Rule::GpuToGpu, Rule::NvlinkOverhead]);
     assert_eq!(route(&[(HOST_WRITES, 9.0)], true), [Rule::StayedOnGpu]);
 }
 

@@ -2,6 +2,7 @@
 
 use super::traffic::Hop;
 use super::*;
+use crate::counters::figures::misleading::Distortion;
 use crate::job::GpuUse;
 
 /// The names of the figures that have a value, without the rates.
@@ -34,6 +35,31 @@ fn a_ring_that_spun_keeps_only_what_polling_cannot_add_to_and_still_has_its_rout
 fn nvls_polls_over_nvlink_so_its_spinning_is_in_that_link_too() {
     let judged = with_note(Collective::nvls(Op::AllGather, 64 * MIB).under_counters("full"), LATE_PEER);
     assert_eq!(shown(&judged), ["host_writes_bytes_per_byte", "sms"]);
+    assert_eq!(judged.nvlink, None);
+}
+
+#[test]
+fn a_small_call_before_a_large_one_loses_the_figures_that_hold_the_large_ones_data() {
+    let ring = Collective::ring(Op::AllReduce, MIB, 8, "SIMPLE", &[(Hop::Nvlink, 1.0)]);
+    let traffic = Traffic { nvlink_in: ring.traffic.nvlink_in + 32.0, ..ring.traffic };
+    let judged = judge(Collective { traffic, time_ns: 100_000, ..ring }.under_counters("full"));
+    for name in ["nvlink_in_bytes_per_byte", "nvlink_in_share_of_peak", "nvlink_out_share_of_peak", "dram_rate"] {
+        assert_eq!(figure(&judged, name), None, "{name}");
+    }
+    assert_near(figure(&judged, "nvlink_out_bytes_per_byte"), 1.75);
+    assert_eq!(rules(&judged), [Rule::GpuToGpu]);
+    assert_eq!(judged.range.notes, [RangeNote::FiguresWithheld(Distortion::OtherCalls)]);
+    assert_eq!(judged.nvlink.unwrap().received_user_data, None);
+}
+
+#[test]
+fn no_path_is_shown_to_run_above_its_peak() {
+    let ring = Collective::ring(Op::AllGather, 64 * MIB, 8, "SIMPLE", &[(Hop::Nvlink, 1.0)]);
+    let judged = judge(Collective { time_ns: 100_000, ..ring }.under_counters("full"));
+    assert_eq!([figure(&judged, "nvlink_out_share_of_peak"), figure(&judged, "nvlink_out_rate")], [None, None]);
+    assert_near(figure(&judged, "nvlink_out_bytes_per_byte"), 0.875);
+    assert!(!rules(&judged).contains(&Rule::NearPeak));
+    assert_eq!(judged.range.notes, [RangeNote::FiguresWithheld(Distortion::OverPeak)]);
 }
 
 #[test]

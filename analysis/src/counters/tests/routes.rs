@@ -6,15 +6,18 @@ use super::*;
 const PAYLOAD: u64 = 64 * MIB;
 const PROTOCOLS: [&str; 3] = ["SIMPLE", "LL128", "LL"];
 
+fn routes_of(range: MeasuredRange) -> Vec<Rule> {
+    use Rule::*;
+    let is_a_route =
+        |rule: &Rule| matches!(rule, ThroughHostMemory | OverPcie | GpuToGpu | DirectOverPcie | StayedOnGpu);
+    rules(&judge(range)).into_iter().filter(is_a_route).collect()
+}
+
 /// The findings about routes. `paths` and `full` must give the same ones, under `counters` and under ncu.
 #[track_caller]
 fn routes(collective: Collective) -> Vec<Rule> {
-    let is_a_route = |rule: &Rule| {
-        use Rule::*;
-        matches!(rule, ThroughHostMemory | OverPcie | GpuToGpu | DirectOverPcie | StayedOnGpu)
-    };
     let ranges = [collective.under_counters("full"), collective.under_counters("paths"), collective.under_ncu("paths")];
-    let [full, others @ ..] = ranges.map(|range| Vec::from_iter(rules(&judge(range)).into_iter().filter(is_a_route)));
+    let [full, others @ ..] = ranges.map(routes_of);
     assert!(others.iter().all(|other| *other == full), "{full:?}, but {others:?} for {collective:?}");
     full
 }
@@ -62,10 +65,48 @@ fn an_nvls_all_gather_is_near_the_peak_of_receiving() {
         let gather = Collective { time_ns: PAYLOAD / bytes_a_ns, ..Collective::nvls(Op::AllGather, PAYLOAD) };
         judge(gather.under_counters("full"))
     };
-    let fast = at_rate(360);
+    // For each byte of payload, 1.24 come in and 0.94 go out, with headers and answers.
+    let fast = at_rate(290);
     assert_near(figure(&fast, "nvlink_in_share_of_peak"), 80.0);
-    assert_near(figure(&fast, "nvlink_out_share_of_peak"), 10.0);
-    assert!(rules(&fast).contains(&Rule::NearPeak) && !rules(&at_rate(280)).contains(&Rule::NearPeak));
+    assert_near(figure(&fast, "nvlink_out_share_of_peak"), 60.7);
+    assert!(rules(&fast).contains(&Rule::NearPeak) && !rules(&at_rate(230)).contains(&Rule::NearPeak));
+}
+
+#[test]
+fn a_ring_that_fills_nvlink_with_data_headers_and_answers_is_near_its_peak() {
+    let ring = Collective::ring(Op::AllGather, PAYLOAD, 8, "SIMPLE", &[(Hop::Nvlink, 1.0)]);
+    let time_ns = (0.875 * 1.94 * PAYLOAD as f64 / (0.95 * 450.0)) as u64;
+    let judged = judge(Collective { time_ns, ..ring }.under_counters("full"));
+    assert_near(figure(&judged, "nvlink_out_share_of_peak"), 95.0);
+    assert!(rules(&judged).contains(&Rule::NearPeak));
+}
+
+#[test]
+fn what_peers_deliver_for_another_call_is_no_route_and_no_peak() {
+    let over_the_network = Collective::ring(Op::AllReduce, 4 * MIB, 2, "SIMPLE", &[(Hop::Rdma, 1.0)]);
+    for nvlink_in in [1.0, 8.0] {
+        let traffic = Traffic { nvlink_in, ..over_the_network.traffic };
+        assert_eq!(routes(Collective { traffic, ..over_the_network }), [Rule::DirectOverPcie]);
+    }
+    let traffic = Traffic { nvlink_in: 1.0, ..over_the_network.traffic };
+    let judged = judge(Collective { traffic, time_ns: 4 * MIB / 330, ..over_the_network }.under_counters("full"));
+    assert_near(figure(&judged, "nvlink_in_share_of_peak"), 83.6);
+    assert!(!rules(&judged).contains(&Rule::NearPeak));
+}
+
+#[test]
+fn a_small_nvls_all_gather_is_seen_by_what_it_receives() {
+    assert_eq!(routes(Collective::nvls(Op::AllGather, MIB)), [Rule::GpuToGpu]);
+}
+
+#[test]
+fn only_a_ring_without_flags_that_keeps_to_nvlink_is_compared_with_a_ring() {
+    let is_compared = |it: Collective| judge(it.under_counters("paths")).nvlink.unwrap().is_plain_ring;
+    let ring = |protocol, hop| Collective::ring(Op::AllGather, PAYLOAD, 8, protocol, &[(hop, 1.0)]);
+    assert!(is_compared(ring("SIMPLE", Hop::Nvlink)));
+    let on_two_nodes = Collective::ring_on_two_nodes(Op::AllGather, PAYLOAD, "SIMPLE", Hop::Host);
+    let others = [ring("LL", Hop::Nvlink), ring("SIMPLE", Hop::Rdma), Collective::nvls(OPS[1], PAYLOAD), on_two_nodes];
+    assert_eq!(others.map(is_compared), [false; 4]);
 }
 
 #[test]
@@ -126,12 +167,37 @@ fn requests_to_read_host_memory_do_not_pass_for_gpudirect_rdma() {
     // In a node with one network card and no GPUDirect RDMA, this is the GPU by which every ring enters.
     let traffic = Traffic { host_reads: 0.9375, nvlink_out: 0.9375, polls_the_host: true, ..Traffic::default() };
     let entrance = Collective { traffic, ..Collective::ring_on_two_nodes(OPS[1], PAYLOAD, "SIMPLE", Hop::Host) };
-    assert_eq!(routes(entrance), [Rule::GpuToGpu]);
+    assert_eq!(routes_of(entrance.under_counters("paths")), [Rule::ThroughHostMemory, Rule::GpuToGpu]);
+    assert_eq!(routes_of(entrance.under_ncu("paths")), [Rule::GpuToGpu]);
 
     // ncu counts PCIe in another launch of the job than L2, and in that launch the kernel may poll for far longer.
     let mut range = entrance.under_ncu("paths");
     range.metrics.iter_mut().find(|it| it.name == "pcie__write_bytes.sum").unwrap().value = (20 * PAYLOAD).into();
     assert!(!rules(&judge(range)).contains(&Rule::DirectOverPcie));
+}
+
+#[test]
+fn a_gpu_that_receives_through_host_memory_and_sends_to_a_peer_on_pcie_has_both_routes() {
+    let traffic = Traffic { host_reads: 0.75, device_out: 0.75, polls_the_host: true, ..Traffic::default() };
+    let mixed = Collective { traffic, ..Collective::ring(Op::AllGather, PAYLOAD, 4, "SIMPLE", &[]) };
+    assert_eq!(routes_of(mixed.under_counters("paths")), [Rule::ThroughHostMemory, Rule::DirectOverPcie]);
+}
+
+#[test]
+fn a_small_part_through_host_memory_does_not_hide_the_rest() {
+    let ring = Collective::ring(Op::AllGather, PAYLOAD, 4, "SIMPLE", &[(Hop::Host, 0.05), (Hop::Rdma, 0.95)]);
+    assert_eq!(routes(ring), [Rule::ThroughHostMemory, Rule::DirectOverPcie]);
+}
+
+#[test]
+fn polling_for_a_slow_network_or_a_large_copy_does_not_pass_for_host_memory() {
+    let ring = Collective::ring(Op::AllGather, PAYLOAD, 2, "SIMPLE", &[(Hop::Rdma, 1.0)]);
+    let slow = (20..30).map(|power| Collective { time_ns: 1 << power, ..ring });
+    let beside_a_copy = Collective { traffic: Traffic { host_reads: 10.0, ..ring.traffic }, ..ring };
+    let under_ll128 = Collective { protocol: "LL128", traffic: Traffic { host_reads: 0.5, ..ring.traffic }, ..ring };
+    for collective in slow.chain([beside_a_copy, under_ll128]) {
+        assert!(!routes_of(collective.under_counters("paths")).contains(&Rule::ThroughHostMemory), "{collective:?}");
+    }
 }
 
 #[test]

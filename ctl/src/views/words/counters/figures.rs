@@ -118,10 +118,10 @@ pub fn rule_sentence(rule: Rule) -> String {
              to the network without GPUDirect RDMA or under LL; NCCL_DEBUG=INFO names the transport."
         }
         Rule::OverPcie => "Data left the GPU over PCIe; --metrics paths tells whether through host memory.",
-        Rule::GpuToGpu => "Some or all of its data went straight from GPU to GPU.",
+        Rule::GpuToGpu => "Some or all of what it sent went straight from GPU to GPU.",
         Rule::DirectOverPcie => {
-            "Some or all of its data left over PCIe and bypassed host memory: to a network card with GPUDirect RDMA, \
-             or to another GPU."
+            "Some or all of what it sent left over PCIe and bypassed host memory: to a network card with GPUDirect \
+             RDMA, or to another GPU."
         }
         Rule::StayedOnGpu => "Data stayed on the GPU that its ranks share, so this says nothing of any link.",
         Rule::LlFlags => {
@@ -129,7 +129,7 @@ pub fn rule_sentence(rule: Rule) -> String {
         }
         Rule::Ll128Flags => "The LL128 protocol's flags add 8 bytes to each 120 sent.",
         Rule::NvlinkOverhead => {
-            "NVLink's own headers and answers add to the data, on top of any flags of NCCL's protocol."
+            "NVLink's own headers and answers add much to the data, on top of any flags of NCCL's protocol."
         }
         Rule::TooSmall => {
             "It is too small to be bound by bandwidth: fewer, larger calls would help, and a faster link would not."
@@ -156,6 +156,9 @@ pub fn evidence(seen: &Seen) -> String {
             DataPath::NvlinkOut => per_sent(per_sent_byte, "out over NVLink"),
             _ => per_sent(per_sent_byte, "out over PCIe"),
         },
+        Seen::ReadFromHost { per_sent_byte } => {
+            per_sent(per_sent_byte, "of reads from it in L2's counts, beyond polling")
+        }
         Seen::LeftTheGpu { per_sent_byte } => per_sent(per_sent_byte, "out of the GPU"),
         Seen::Protocol(name) => format!("NCCL chose {name}"),
         Seen::Overhead { percent } => format!("{}% more", significant(*percent)),

@@ -133,6 +133,12 @@ fn figures_withheld(why: Distortion) -> &'static str {
             "its figures for each byte are left out, since the payload is too small to show in them"
         }
         Distortion::ReceivedMore => "its figures for each byte are left out, except those of sending",
+        Distortion::OtherCalls => {
+            "more came in over NVLink than it can receive, as when peers run ahead, so the figures that this adds to are left out"
+        }
+        Distortion::OverPeak => {
+            "a rate above its path's peak is left out, since some of those bytes moved outside the kernel's time"
+        }
     }
 }
 
@@ -188,8 +194,10 @@ pub fn flag_meanings(JudgedRange { range, flags, .. }: &JudgedRange) -> impl Ite
 pub fn nvlink(bytes: &NvlinkBytes) -> String {
     let [user_data, overhead] = [bytes.sent_user_data, bytes.sent_overhead].map(size::format);
     let mut text = format!("sent {user_data} of user data and {overhead} of headers and answers");
-    if let Some(ring) = bytes.sent_by_a_ring {
-        text += &format!("; assuming a ring, it should send {}", size::format(ring));
+    if let Some(ring) = bytes.sent_by_a_ring
+        && bytes.is_plain_ring
+    {
+        text += &format!("; its ring sends {} over all routes together", size::format(ring));
     }
     if let Some(received) = bytes.received_user_data {
         text += &format!("; received {} of user data, which may be incomplete", size::format(received));
