@@ -1,5 +1,7 @@
 //! Words for a profiled range: its label, its caveats, and the table rows of its raw metrics and derived values.
 
+use std::collections::HashSet;
+
 use rangeshim_analysis::counters::figures::misleading::Distortion;
 use rangeshim_analysis::counters::figures::{Figure, Unit};
 use rangeshim_analysis::counters::{
@@ -219,9 +221,11 @@ pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
     let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
     let row = |of_one_subject: &[&Figure]| {
         let value = |at: usize| cell(of_one_subject.get(at).and_then(|figure| figures::with_unit(figure)));
-        // A row has several values for one subject, such as DRAM's bytes, GB/s and share of its peak. It lists the raw
-        // metrics behind only the last value, because those include the ones behind the others.
-        let sources = figures::sources(of_one_subject[of_one_subject.len() - 1]).join(", ");
+        // A row has several values for one subject, such as DRAM's bytes, GB/s and share of its peak. It lists each raw
+        // metric behind them once.
+        let mut listed = HashSet::new();
+        let all_sources = of_one_subject.iter().flat_map(|figure| figures::sources(figure));
+        let sources = Vec::from_iter(all_sources.filter(|source| listed.insert(*source))).join(", ");
         [figures::label(&of_one_subject[0].subject), value(0), value(1), value(2), format!("from {sources}")]
     };
     shown.chunk_by(|one, next| one.subject == next.subject).map(row).collect()
