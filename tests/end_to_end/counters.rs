@@ -297,6 +297,16 @@ fn each_fault_gives_its_cause_and_the_job_runs_to_its_end() {
 }
 
 #[test]
+fn a_result_whose_counters_were_refused_is_not_called_complete() {
+    let sandbox = with_cupti();
+    let mut command = sandbox.rangeshim_command("counters --cupti lib64 --select reduce -- JOB reduce*6 await:go");
+    let running = sandbox.start(command.env("CUPTI_FAILS", "RangeProfilerEnable:35"));
+    running.wait_for("--stop-after would end it here");
+    std::fs::write(sandbox.path("go"), "").unwrap();
+    running.wait().failed_with("may not read the GPU's counters").said_once("nothing more will be measured");
+}
+
+#[test]
 fn bad_metrics_are_refused_before_the_launch_and_a_preset_loses_what_the_gpu_lacks() {
     let sandbox = with_cupti();
     for (flags, cause) in [

@@ -215,7 +215,10 @@ fn watch_and_report_early(
             report_code = Some(print_report(&run.dir.path, format));
         }
         if !stop_after {
-            let state = left_to_finish.unwrap_or("the result is complete");
+            // A report that fails, as when the counters were refused, is final but not complete.
+            let has_failed = report_code.is_some_and(|code| code != ExitCode::SUCCESS);
+            let outcome = if has_failed { "nothing more will be measured" } else { "the result is complete" };
+            let state = left_to_finish.unwrap_or(outcome);
             output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
         }
     };
