@@ -494,4 +494,7 @@ pub struct DemoJob {
     /// Run both ranks as threads on one GPU, so that their kernels overlap. It needs NCCL 2.30 or later
     #[arg(long)]
     pub overlap: bool,
+    /// Run a plain ring, whatever NCCL_ALGO, NCCL_PROTO and NCCL_TUNER_PLUGIN say
+    #[arg(long)]
+    pub plain: bool,
 }

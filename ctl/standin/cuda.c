@@ -332,7 +332,10 @@ int cuMemAlloc_v2(uintptr_t *address, size_t bytes) { return *address = 0x1000, 
 int cuMemFree_v2(uintptr_t address) { return address ? 0 : INVALID_VALUE; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    enum { USES_HOST_PAGE_TABLES = 100, HAS_MEMORY_POOLS = 115 };
+    enum { COMPUTE_MODE = 20, USES_HOST_PAGE_TABLES = 100, HAS_MEMORY_POOLS = 115 };
+    /* STANDIN_COMPUTE_MODES has a digit for each GPU. */
+    const char *modes = getenv("STANDIN_COMPUTE_MODES") ?: "";
+    if (attribute == COMPUTE_MODE) return *value = (size_t)device < strlen(modes) ? modes[device] - '0' : 0, 0;
     if (device >= MAX_DEVICES || (attribute != USES_HOST_PAGE_TABLES && attribute != HAS_MEMORY_POOLS)) return INVALID_VALUE;
     return *value = attribute == USES_HOST_PAGE_TABLES && getenv("STANDIN_COHERENT"), 0;
 }

@@ -373,6 +373,12 @@ int ncclGroupSimulateEnd(void *info) { return (void)info, !depth ? ncclInvalidUs
 int ncclGetVersion(int *version) { return *version = 29900, ncclSuccess; }
 
 int ncclGetUniqueId(ncclUniqueId *id) {
+    extern char **environ;
+    if (getenv("STANDIN_ONLY_SHOW_VARIABLES")) {
+        for (char **each = environ; *each; each++)
+            if (!strncmp(*each, "NCCL_", 5)) dprintf(STDERR_FILENO, "NCCL sees %s\n", *each);
+        return ncclInvalidArgument;
+    }
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     memset(id, 0, sizeof *id);

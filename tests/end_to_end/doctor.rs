@@ -174,14 +174,65 @@ fn gpus_of_other_jobs_are_left_alone() {
     assert!(touched_gpus(&sandbox).is_empty() && done.code == 0, "{}", done.out);
 }
 
-#[test]
-fn ncu_is_shown_only_the_free_gpus() {
-    let sandbox = machine();
-    // This ncu does not start the job, which needs more of CUDA than the stand-in driver has.
-    let in_place_of_the_job = "case $* in *demo-job) echo $CUDA_VISIBLE_DEVICES >visible; exit 1;; esac";
+/// Makes `./ncu`, which runs the shell's `script` in place of the job, since that needs more of CUDA than the stand-in
+/// driver has.
+fn ncu_that_runs(sandbox: &Sandbox, script: &str) {
+    let in_place_of_the_job = format!("case $* in *'demo-job --plain') {script}; exit 1;; esac");
     let ncu = format!("#!/bin/sh\n{in_place_of_the_job}\nexec {} \"$@\"", fixture("ncu").display());
     fs::write(sandbox.path("ncu"), ncu).unwrap();
     fs::set_permissions(sandbox.path("ncu"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+#[test]
+fn gpus_that_admit_one_process_are_left_for_other_jobs_unless_the_user_allows_them() {
+    let sandbox = machine();
+    let done = sandbox.finish(&mut doctor(&sandbox, "--ncu FAKE", "STANDIN_COMPUTE_MODES=332"));
+    for name in ["range", "nvlink", "pcie", "time"] {
+        assert_check(&done, name, "skipped", "compute mode");
+    }
+    assert!(touched_gpus(&sandbox).is_empty() && done.code == 0, "{}", done.out);
+    assert_eq!(done.json()["machine"]["gpus"][0]["compute_mode"], "exclusive_process");
+
+    let run = |flags, settings| sandbox.finish(&mut doctor(&sandbox, flags, settings));
+    assert_eq!(assert_check(&run("", "STANDIN_COMPUTE_MODES=030"), "pcie", "ok", "2 GPUs")["gpus"], json!([0, 2]));
+    let done = run("--use-busy-gpus", "STANDIN_COMPUTE_MODES=332");
+    assert_eq!(assert_check(&done, "pcie", "ok", "2 GPUs")["gpus"], json!([0, 1]));
+    assert_check(&run("--use-busy-gpus", "STANDIN_COMPUTE_MODES=332 NVML_BUSY=0"), "pcie", "skipped", "to share a GPU");
+}
+
+#[test]
+fn the_built_in_jobs_take_neither_the_network_nor_the_address_and_files_of_a_real_job() {
+    let sandbox = machine();
+    let of_a_real_job = "NCCL_NET=IB NCCL_NET_PLUGIN=theirs NCCL_COMM_ID=theirs NCCL_GRAPH_FILE=theirs \
+                         NCCL_GRAPH_DUMP_FILE=theirs NCCL_TOPO_DUMP_FILE=theirs NCCL_ALGO=NVLS NCCL_PROTO=LL128 \
+                         NCCL_P2P_DISABLE=1 STANDIN_GPUS=2 STANDIN_ONLY_SHOW_VARIABLES=1";
+    for (job, algorithm, protocol) in [
+        ("demo-job", "NVLS", "LL128"),
+        ("demo-job --plain", "Ring", "LL,Simple"),
+        ("gather-job --gpus=0,1 --bytes=8 --calls=1", "NVLS", "LL128"),
+    ] {
+        let mut command = sandbox.rangeshim_command(job);
+        command.envs(of_a_real_job.split_whitespace().map(|setting| setting.split_once('=').unwrap()));
+        let seen = sandbox.finish(command.env("LD_LIBRARY_PATH", sandbox.path("lib64"))).err;
+        let expected = [("NET", "Socket"), ("P2P_DISABLE", "1"), ("ALGO", algorithm), ("PROTO", protocol)];
+        let has = |(name, value): &(&str, &str)| seen.contains(&format!("NCCL sees NCCL_{name}={value}\n"));
+        assert!(expected.iter().all(has) && !seen.contains("theirs"), "{job}: {seen}");
+    }
+}
+
+#[test]
+fn the_range_gives_way_too_and_to_a_newcomer_that_only_its_memory_shows() {
+    let sandbox = machine();
+    ncu_that_runs(&sandbox, "touch hidden-newcomer; sleep 1000");
+    let done = sandbox.finish(&mut doctor(&sandbox, "--ncu ./ncu --limit 20s", ""));
+    assert_check(&done, "range", "skipped", "another process began to use a GPU");
+    assert_nothing_is_left(&sandbox);
+}
+
+#[test]
+fn ncu_is_shown_only_the_free_gpus() {
+    let sandbox = machine();
+    ncu_that_runs(&sandbox, "echo $CUDA_VISIBLE_DEVICES >visible");
     sandbox.finish(&mut doctor(&sandbox, "--ncu ./ncu", "STANDIN_GPUS=2 NVML_BUSY=0 STANDIN_MIG=1"));
     assert_eq!(fs::read_to_string(sandbox.path("visible")).unwrap().trim(), "MIG-02020202-0202-0202-0202-020202020202");
 }
@@ -248,7 +299,7 @@ fn the_job_gives_way_to_a_newcomer_and_to_a_signal() {
     assert_nothing_is_left(&sandbox);
 
     let running = start();
-    fs::write(sandbox.path("newcomers"), "").unwrap();
+    fs::write(sandbox.path("newcomer"), "").unwrap();
     let done = running.wait();
     assert_check(&done, "nvlink", "skipped", "another process began to use a GPU");
     assert_check(&done, "time", "skipped", "other processes use every GPU");

@@ -55,22 +55,32 @@ impl CudaDriver {
         type GetName = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
         type GetAttribute = unsafe extern "C" fn(&mut c_int, c_int, c_int) -> c_int;
         const LONGEST_NAME: usize = 255;
+        const COMPUTE_MODE: c_int = 20;
         const USES_HOST_PAGE_TABLES: c_int = 100;
         let mut name = [0; LONGEST_NAME + 1];
         let mut uses_host_page_tables = 0;
+        let mut compute_mode = 0;
         // SAFETY: `GetName` and `GetAttribute` are the signatures in `cuda.h`. `name` is one byte longer than the driver
         // is told, so it always keeps a final zero.
         unsafe {
             self.library.get::<GetName>("cuDeviceGetName")?(name.as_mut_ptr(), LONGEST_NAME as c_int, index);
             let get_attribute = self.library.get::<GetAttribute>("cuDeviceGetAttribute")?;
             get_attribute(&mut uses_host_page_tables, USES_HOST_PAGE_TABLES, index);
+            get_attribute(&mut compute_mode, COMPUTE_MODE, index);
         }
         let model = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
         // For a MIG instance, the first version of the function gives the UUID of the whole GPU.
         let whole_uuid = self.uuid("cuDeviceGetUuid", index);
         let uuid = self.uuid("cuDeviceGetUuid_v2", index).or(whole_uuid);
         let is_mig = uuid != whole_uuid || model.contains(" MIG ");
-        Ok(Gpu { index: index as usize, model, uuid, is_mig, is_coherent_with_host: uses_host_page_tables != 0 })
+        Ok(Gpu {
+            index: index as usize,
+            model,
+            uuid,
+            is_mig,
+            is_coherent_with_host: uses_host_page_tables != 0,
+            compute_mode: ComputeMode::of(compute_mode),
+        })
     }
 
     /// Calls `function`, which must be a version of `cuDeviceGetUuid`.
@@ -93,6 +103,28 @@ pub struct Gpu {
     pub is_mig: bool,
     /// Whether it reaches the host's memory over a coherent link and not over PCIe, as beside a Grace CPU.
     pub is_coherent_with_host: bool,
+    pub compute_mode: ComputeMode,
+}
+
+/// How many processes a GPU admits at once: any number, one or none.
+#[derive(Clone, Copy, Default, PartialEq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ComputeMode {
+    #[default]
+    Default,
+    ExclusiveProcess,
+    Prohibited,
+}
+
+impl ComputeMode {
+    /// Reads a `CUcomputemode` of `cuda.h`.
+    fn of(number: c_int) -> ComputeMode {
+        match number {
+            0 => ComputeMode::Default,
+            2 => ComputeMode::Prohibited,
+            _ => ComputeMode::ExclusiveProcess,
+        }
+    }
 }
 
 /// The CUDA driver and its GPUs.

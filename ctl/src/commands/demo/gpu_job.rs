@@ -8,6 +8,7 @@ use cudarc::driver::CudaContext;
 use cudarc::nccl::{Comm, Id, ReduceOp, group_end, group_start};
 use rustix::process::{self, Signal};
 
+use super::environment;
 use super::ranks::{self, Placement, Rank, nccl_error};
 use crate::base::output;
 use crate::cli;
@@ -32,14 +33,19 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
 /// Starts the process of rank 0, or with `--overlap` that of both ranks, and waits for that process to end.
 fn launch_ranks(arguments: &cli::DemoJob) -> Result<ExitCode> {
     let has_one_gpu = machine::gpus()? == 1;
-    if arguments.overlap {
+    let mut worker = if arguments.overlap {
         let mut worker = Placement { gpus: vec![0, 0], as_separate_hosts: false }.worker_command()?;
         // Without this variable, NCCL refuses two ranks on one GPU.
         worker.env("NCCL_MULTI_RANK_GPU_ENABLE", "1");
-        return ranks::launch(worker);
+        worker
+    } else {
+        let gpus = if has_one_gpu { vec![0, 0] } else { vec![0, 1] };
+        Placement { gpus, as_separate_hosts: has_one_gpu }.rank_command(0)?
+    };
+    if arguments.plain {
+        worker.envs(environment::plain_ring("LL,Simple"));
     }
-    let gpus = if has_one_gpu { vec![0, 0] } else { vec![0, 1] };
-    ranks::launch(Placement { gpus, as_separate_hosts: has_one_gpu }.rank_command(0)?)
+    ranks::launch(worker)
 }
 
 /// Runs both ranks as threads of this process on one GPU, so that their kernels overlap. That needs NCCL 2.30 or later.

@@ -1,6 +1,7 @@
 //! `rangeshim demo`: profiles a collective of a built-in two-rank job. Without a GPU it shows the library at work on
 //! *stand-ins*, which are CPU imitations of the CUDA driver, NCCL and a job.
 
+pub mod environment;
 pub mod gather_job;
 pub mod gpu_job;
 mod ranks;
@@ -25,6 +26,8 @@ use crate::views;
 
 /// The collective of the built-in job that is profiled by default: the reduce-scatter of its third step.
 pub const SELECTOR: &str = "op=reduce_scatter,skip=2";
+/// The arguments of `rangeshim` for the built-in job, as `demo` and `doctor` run it.
+pub const JOB: [&str; 2] = ["demo-job", "--plain"];
 
 /// Runs `rangeshim demo`: profiles the built-in job under ncu if this machine has a GPU, NCCL and ncu. Otherwise it
 /// runs our library over CPU imitations of CUDA and NCCL.
@@ -67,9 +70,11 @@ fn start_arguments(demo: &cli::Demo, job: Vec<OsString>) -> cli::Start {
 
 /// Does what `rangeshim ncu --select … -- rangeshim demo-job` does, with the selectors, ranks and marker of `policy`.
 fn run_on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
-    output::say(format_args!("the demo is: rangeshim ncu --select {} -- rangeshim demo-job", policy.select));
+    output::say(format_args!("the demo is: rangeshim ncu --select {} -- rangeshim {}", policy.select, JOB.join(" ")));
     let choice = cli::Choice { select: vec![policy.select], ranks: Some(policy.ranks), marker: Some(policy.marker) };
-    let start = start_arguments(demo, vec![std::env::current_exe()?.into(), "demo-job".into()]);
+    let mut job = vec![std::env::current_exe()?.into()];
+    job.extend(JOB.map(OsString::from));
+    let start = start_arguments(demo, job);
     let launch = cli::PolicyAndJob { choice, policy: None, start };
     ncu::command(&cli::Ncu { launch, nodes: cli::Nodes { count: Some(1) }, profiler: demo.profiler.clone() })
 }

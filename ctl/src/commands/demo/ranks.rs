@@ -21,6 +21,7 @@ use cudarc::nccl::result::NcclError;
 use rangeshim_protocol::vars;
 use rustix::process::{self, Signal};
 
+use super::environment;
 use crate::base::{embedded, output};
 use crate::launch::signals;
 use crate::nvidia::machine;
@@ -52,7 +53,7 @@ impl Placement {
     pub fn worker_command(&self) -> Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(std::env::args_os().skip(1)).env(PLACEMENT_VARIABLE, serde_json::to_string(self)?);
-        command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
+        environment::keep_apart(&mut command);
         signals::signal_when_we_end(&mut command, Signal::KILL);
         Ok(command)
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 /// A count of bytes may be off by this share. NCCL's own signals between ranks are far less.
 const BYTES_TOLERANCE: f64 = 0.02;
 /// PCIe's counters include the headers of packets, the requests for what is read, and the reads of a kernel that polls
-/// the host's memory. Those are taken to add at most as much again.
+/// the host's memory. Those are taken to add at most as much again. That is a guess, so more is never a failure.
 const MOST_PCIE_BYTES_PER_BYTE: u64 = 2;
 /// The sum of our times may differ from the job's own by this share, and by [`TIME_AT_THE_ENDS_NS`].
 const TIME_TOLERANCE: f64 = 0.05;

@@ -6,7 +6,7 @@ use super::comparison::{Agreement, Comparison};
 use super::trial::{Ending, TrialResult};
 
 const REPORT_IT: &str = "please report this, with the output of `rangeshim doctor --format json`";
-const TRY_THE_JOB: &str = "`NCCL_DEBUG=WARN rangeshim demo-job` runs a built-in job with no profiler";
+const TRY_THE_JOB: &str = "`NCCL_DEBUG=WARN rangeshim demo-job --plain` runs a built-in job with no profiler";
 
 /// The words of one check. Its sentence is `SUBJECT is 99.9% of REFERENCE`.
 pub struct Wording {
@@ -17,19 +17,18 @@ pub struct Wording {
     pub excuse: &'static str,
 }
 
+/// The check `name`, if its trial was ended for another process's sake.
+pub fn gave_way(name: &'static str) -> Check {
+    Check::new(name, Verdict::Skipped, "another process began to use a GPU, so the built-in job was ended")
+}
+
 /// Concludes a check. A `doubt` is a reason why the expected values may not hold for this trial.
 pub fn conclude(wording: Wording, result: &TrialResult, comparisons: &[Comparison], doubt: Option<String>) -> Check {
     let Wording { name, subject, reference, excuse } = wording;
     let cannot_tell = |why: &str| Check::new(name, Verdict::Warning, format!("cannot tell: {why}"));
     let with_messages = |why: &str| cannot_tell(&[vec![why], result.messages()].concat().join("\n"));
     match result.ending {
-        Ending::GaveWay => {
-            return Check::new(
-                name,
-                Verdict::Skipped,
-                "another process began to use a GPU, so the built-in job was ended",
-            );
-        }
+        Ending::GaveWay => return gave_way(name),
         Ending::TimedOut => {
             return with_messages("the built-in job did not end in time, which --limit sets").with_fix(TRY_THE_JOB);
         }

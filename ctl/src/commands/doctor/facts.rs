@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::gpus::{Gpus, Occupancy};
 use super::nccl::nccl_version_in;
-use crate::nvidia::machine::{self, Inventory};
+use crate::nvidia::machine::{self, ComputeMode, Inventory};
 
 /// The environment variables that are reported are those whose names begin like this.
 const VARIABLES: [&str; 9] = [
@@ -44,6 +44,7 @@ struct GpuFacts {
     model: String,
     mig: bool,
     coherent_with_host: bool,
+    compute_mode: ComputeMode,
     occupancy: Occupancy,
     processes: Option<usize>,
     used_bytes: Option<u64>,
@@ -58,6 +59,7 @@ impl Facts {
             model: gpu.model.clone(),
             mig: gpu.is_mig,
             coherent_with_host: gpu.is_coherent_with_host,
+            compute_mode: gpu.compute_mode,
             occupancy: gpus.occupancy(gpu),
             processes: gpus.process_count(gpu),
             used_bytes: gpus.used_memory(gpu),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::nvidia::machine::Gpu;
+use crate::nvidia::machine::{ComputeMode, Gpu};
 use crate::nvidia::nvml::Nvml;
 
 /// A GPU with more memory than this in use has a user, even if a container hides the process. An idle GPU uses a few
@@ -89,19 +89,42 @@ impl<'a> Gpus<'a> {
         if whole.is_empty() {
             return Err("the GPUs are MIG instances, whose links count for the whole GPU and so for other jobs too");
         }
-        let is_allowed = |gpu: &&Gpu| self.may_use_busy || self.occupancy(gpu) == Occupancy::Free;
-        let allowed = Vec::from_iter(whole.iter().copied().filter(is_allowed));
-        if !allowed.is_empty() {
-            Ok(allowed)
-        } else if whole.iter().all(|gpu| self.occupancy(gpu) == Occupancy::Busy) {
-            Err(ALL_ARE_BUSY)
-        } else {
-            Err("NVML does not tell whether other processes use the GPUs; --use-busy-gpus runs the built-in job anyway")
+        self.choose(whole, |occupancy| occupancy == Occupancy::Free)
+    }
+
+    /// As [`Gpus::for_measuring`], for a job that is small and brief. That may also run where NVML does not tell.
+    pub fn for_profiling(&self) -> Result<Vec<&'a Gpu>, &'static str> {
+        self.choose(self.all.iter().collect(), |occupancy| occupancy != Occupancy::Busy)
+    }
+
+    /// Those of `gpus` whose occupancy `is_acceptable`, and whose compute mode lets our job run without keeping another
+    /// out. The user's `--use-busy-gpus` leaves only the question whether ours can run.
+    fn choose(&self, gpus: Vec<&'a Gpu>, is_acceptable: fn(Occupancy) -> bool) -> Result<Vec<&'a Gpu>, &'static str> {
+        let mut chosen = gpus.clone();
+        chosen.retain(|gpu| self.may_use_busy || is_acceptable(self.occupancy(gpu)));
+        if chosen.is_empty() {
+            let all_are_busy = gpus.iter().all(|gpu| self.occupancy(gpu) == Occupancy::Busy);
+            return Err(if all_are_busy { ALL_ARE_BUSY } else { USERS_ARE_UNKNOWN });
+        }
+        chosen.retain(|gpu| match gpu.compute_mode {
+            ComputeMode::Default => true,
+            ComputeMode::ExclusiveProcess => self.may_use_busy && self.occupancy(gpu) != Occupancy::Busy,
+            ComputeMode::Prohibited => false,
+        });
+        match chosen[..] {
+            [] => Err(NONE_IS_SHARABLE),
+            [only] if only.compute_mode != ComputeMode::Default => Err(TWO_RANKS_CANNOT_SHARE),
+            _ => Ok(chosen),
         }
     }
 }
 
-pub const ALL_ARE_BUSY: &str = "other processes use every GPU; --use-busy-gpus runs the built-in job beside them";
+const ALL_ARE_BUSY: &str = "other processes use every GPU; --use-busy-gpus runs the built-in job beside them";
+const USERS_ARE_UNKNOWN: &str =
+    "NVML does not tell whether other processes use the GPUs; --use-busy-gpus runs the built-in job anyway";
+const NONE_IS_SHARABLE: &str = "the GPUs' compute mode admits one process or none, so the built-in job could keep another \
+                                from starting; --use-busy-gpus runs it on those in EXCLUSIVE_PROCESS that are free";
+const TWO_RANKS_CANNOT_SHARE: &str = "two ranks would have to share a GPU whose compute mode is EXCLUSIVE_PROCESS";
 
 /// A large set of `gpus` of which each pair `is_linked`, so that any ring through them keeps to those links. That is all
 /// GPUs on a board with NVSwitches, and two where they are bridged in pairs.

@@ -6,6 +6,7 @@ mod comparison;
 mod conclusion;
 mod counters;
 mod facts;
+mod gather;
 mod gpus;
 mod nccl;
 mod range;

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::check::{Check, Verdict};
-use super::gpus::{ALL_ARE_BUSY, Occupancy};
+use super::conclusion::gave_way;
 use super::trial::{Bench, Ending, Trial};
 use crate::base::output;
 use crate::commands::demo;
@@ -16,13 +16,11 @@ use crate::nvidia::nvml::uuid_text;
 /// a count of the instructions that were executed.
 pub fn check_profiling(bench: &Bench, ncu: &Path) -> Result<Check> {
     let gpus = bench.gpus;
-    let is_allowed = |gpu: &&Gpu| gpus.may_use_busy || gpus.occupancy(gpu) != Occupancy::Busy;
-    let allowed = Vec::from_iter(gpus.all.iter().filter(is_allowed));
-    let rank_gpus = match allowed[..] {
-        [] => return Ok(Check::new("range", Verdict::Skipped, ALL_ARE_BUSY)),
-        [only] => [only, only],
-        [first, second, ..] => [first, second],
+    let allowed = match gpus.for_profiling() {
+        Ok(allowed) => allowed,
+        Err(why) => return Ok(Check::new("range", Verdict::Skipped, why)),
     };
+    let rank_gpus = [allowed[0], *allowed.get(1).unwrap_or(&allowed[0])];
     let mut variables = Vec::new();
     if allowed.len() < gpus.all.len() {
         // The job takes the first two GPUs that it sees.
@@ -33,9 +31,13 @@ pub fn check_profiling(bench: &Bench, ncu: &Path) -> Result<Check> {
     let flags = flags.into_iter().chain(["--stall-timeout", "60", "--nodes", "1", "--ncu"]);
     let command = flags.map(Into::into).chain([ncu.into()]).collect();
     output::say("profiling a collective of the built-in job");
-    // The trial does not give way, since ncu may have a process of its own on the GPU.
-    let trial = Trial { command, job: vec!["demo-job".into()], variables, rank_gpus: &rank_gpus, gives_way: false };
-    let result = bench.run(&trial)?;
+    // ncu may have a process of its own on the GPU.
+    let own_processes = rank_gpus.len() + 1;
+    let job = demo::JOB.map(String::from).into();
+    let result = bench.run(&Trial { command, job, variables, rank_gpus: &rank_gpus, own_processes })?;
+    if result.ending == Ending::GaveWay {
+        return Ok(gave_way("range"));
+    }
 
     let range = &result.report["ranges"][0];
     let mut metrics = range["metrics"].as_array().into_iter().flatten();
@@ -51,5 +53,5 @@ pub fn check_profiling(bench: &Bench, ncu: &Path) -> Result<Check> {
         lines.push(format!("it was ended after {:?}, which --limit sets", bench.limit));
     }
     Ok(Check::new("range", Verdict::Failed, lines.join("\n").trim())
-        .with_fix("see the lines above; `NCCL_DEBUG=WARN rangeshim demo-job` runs the job with no profiler"))
+        .with_fix("see the lines above; `NCCL_DEBUG=WARN rangeshim demo-job --plain` runs the job with no profiler"))
 }

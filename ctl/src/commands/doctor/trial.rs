@@ -26,6 +26,9 @@ use crate::views::json::ReportJson;
 const WITHHELD_VARIABLES: [&str; 6] = ["RANGESHIM_", "SLURM_", "OMPI_", "PMI_", "PMIX_", "PET_"];
 /// How often a trial asks NVML whether another job has come to its GPUs.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+/// A GPU with more memory than this in use for each of our ranks has another user, even if a container hides the process.
+/// A rank's buffers take up to 600 MiB, and the rest is room for CUDA, NCCL and the profiler.
+const MOST_MEMORY_OF_A_RANK: u64 = 4 << 30;
 /// How many of a trial's last messages are kept.
 const KEPT_MESSAGES: usize = 12;
 
@@ -44,8 +47,8 @@ pub struct Trial<'a> {
     pub variables: Vec<(&'static str, String)>,
     /// The GPU of each of the job's ranks.
     pub rank_gpus: &'a [&'a Gpu],
-    /// Whether to end the trial as soon as its GPUs have more processes than it has ranks.
-    pub gives_way: bool,
+    /// How many processes of its own the trial may have on those GPUs.
+    pub own_processes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -139,11 +142,17 @@ struct TrialWatcher<'a> {
 }
 
 impl TrialWatcher<'_> {
-    /// Whether the trial's GPUs have more processes than it has ranks. Processes are only counted, because in a container
-    /// NVML's pids are not ours. A rank that is listed on a peer's GPU too counts once.
+    /// Whether the trial's GPUs have more processes, or more memory in use, than the trial explains. Processes are only
+    /// counted, because in a container NVML's pids are not ours. A rank that is listed on a peer's GPU too counts once.
     fn has_company(&self) -> bool {
-        let pids = self.trial.rank_gpus.iter().filter_map(|gpu| self.bench.gpus.processes(gpu)).flatten();
-        BTreeSet::from_iter(pids).len() > self.trial.rank_gpus.len()
+        let Trial { rank_gpus, own_processes, .. } = *self.trial;
+        let gpus = self.bench.gpus;
+        let pids = BTreeSet::from_iter(rank_gpus.iter().filter_map(|gpu| gpus.processes(gpu)).flatten());
+        let is_too_full = |gpu: &&Gpu| {
+            let ranks_on_it = rank_gpus.iter().filter(|other| other.index == gpu.index).count() as u64;
+            gpus.used_memory(gpu).is_some_and(|bytes| bytes > ranks_on_it * MOST_MEMORY_OF_A_RANK)
+        };
+        pids.len() > own_processes || rank_gpus.iter().any(is_too_full)
     }
 }
 
@@ -152,7 +161,7 @@ impl Watcher for TrialWatcher<'_> {
         if !self.bench.limit.is_zero() && self.start.elapsed() > self.bench.limit {
             return Ok(Some(StopReason::TimeLimit));
         }
-        if self.trial.gives_way && self.last_look.elapsed() > LOOK_INTERVAL {
+        if !self.bench.gpus.may_use_busy && self.last_look.elapsed() > LOOK_INTERVAL {
             self.last_look = AwakeInstant::now();
             return Ok(self.has_company().then_some(StopReason::Peer));
         }
