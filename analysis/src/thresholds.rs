@@ -290,7 +290,8 @@ pub const FEWEST_BYTES_OF_A_PART: f64 = 1024.0 * 1024.0;
 /// Data on PCIe has bypassed host memory if the GPU's reads and writes there are under this share of it. A request to
 /// read is no longer than the sector that it asks for, so such traffic cannot explain what was counted on PCIe.
 pub const MOST_HOST_SHARE_OF_PCIE: f64 = 0.25;
-/// A byte that L2 has written to host memory puts at most this many on PCIe: a packet's header is no longer than a sector.
+/// A byte that L2 has written to host memory puts at most this many on PCIe: a packet's header is no longer than a
+/// sector.
 pub const MOST_PCIE_BYTES_PER_HOST_WRITE: f64 = 2.0;
 /// The requests for a byte of data that L2 has read from host memory put at most this many on PCIe, since each asks for
 /// two sectors or more.

@@ -11,7 +11,6 @@
 //!
 //! A kernel that has spun for a peer gets no time, since the spinning would be in it.
 
-use rangeshim_protocol::Call;
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::reading::{Pass, Reading};
 use rangeshim_timeline::median;
@@ -126,16 +125,10 @@ fn flags_of(range: &MeasuredRange) -> Vec<RangeFlag> {
     holding.chain(range.notes.iter().filter_map(RangeNote::flag)).collect()
 }
 
-/// The call in `range`, if it is the only one and each rank has launched one kernel for it.
-pub(super) fn lone_call(range: &MeasuredRange) -> Option<Call> {
-    let is_alone = range.recorded.calls == 1 && range.ranks_with_one_launch().is_some() && !range.is_graph();
-    if is_alone { range.call() } else { None }
-}
-
 /// Whether the kernel of a lone call was busy for longer than its size explains. `None` if that cannot be told.
 fn has_too_many_cycles(range: &MeasuredRange) -> Option<bool> {
     let least_time_ns = range.metric(CYCLES)? / FASTEST_CYCLES_A_NS;
-    Some(least_time_ns > range.longest_without_waiting_ns(lone_call(range)?.size?))
+    Some(least_time_ns > range.longest_without_waiting_ns(range.lone_call()?.size?))
 }
 
 /// A caveat if ncu's metrics of an NCCL call cannot rule out that it waited for a peer. Waiting shows as more SM cycles
@@ -244,7 +237,7 @@ fn rates(range: &MeasuredRange, counted: &[CountedWork]) -> Vec<Rate> {
 #[cfg(test)]
 mod tests {
     use rangeshim_protocol::journal::{self, Liveness, RangeKernel, RangeState, Subject};
-    use rangeshim_protocol::{KernelName, Op, Provider};
+    use rangeshim_protocol::{Call, KernelName, Op, Provider};
     use serde_json::json;
 
     use super::*;

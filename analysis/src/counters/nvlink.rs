@@ -6,7 +6,6 @@ use rangeshim_protocol::Choice;
 use super::evidence;
 use super::figures::findings::{Finding, Rule};
 use super::figures::misleading::Circumstances;
-use super::judge::lone_call;
 use super::range::MeasuredRange;
 
 #[derive(Debug, PartialEq)]
@@ -25,8 +24,8 @@ pub struct NvlinkBytes {
 }
 
 impl NvlinkBytes {
-    /// `None` if NVLink was not counted, if its counts could only mislead, or if the calls' sizes vary, since the metrics
-    /// may then be of different calls.
+    /// `None` if NVLink was not counted, if its counts could only mislead, or if the calls' sizes vary, since the
+    /// metrics may then be of different calls.
     pub(super) fn of(range: &MeasuredRange, circumstances: Circumstances, findings: &[Finding]) -> Option<NvlinkBytes> {
         if range.varies() || circumstances.distorts_nvlink() {
             return None;
@@ -37,7 +36,7 @@ impl NvlinkBytes {
             |name| if circumstances.holds_other_calls_data { None } else { range.metric(name).map(|it| it as u64) };
         // In a rooted collective, what a rank sends depends on its place in the ring, so no expected amount is given.
         // Nor is one for a kernel that is not NCCL's, which seldom uses a ring.
-        let evenly_shared = lone_call(range).filter(|call| call.op.waits_for_all() && call.is_nccl());
+        let evenly_shared = range.lone_call().filter(|call| call.op.waits_for_all() && call.is_nccl());
         Some(NvlinkBytes {
             sent_user_data: user_data as u64,
             sent_overhead: (sent - user_data) as u64,
@@ -53,6 +52,7 @@ impl NvlinkBytes {
 fn is_plain_ring(choices: &[&Choice], findings: &[Finding]) -> bool {
     let was_found = |rule| findings.iter().any(|finding| finding.rule == rule);
     let has_other_route = [Rule::ThroughHostMemory, Rule::OverPcie, Rule::DirectOverPcie].into_iter().any(was_found);
-    let is_chosen = !choices.is_empty() && choices.iter().all(|choice| choice.way() == "RING SIMPLE");
+    let is_simple_ring = |choice: &&Choice| choice.algorithm() == "RING" && choice.protocol() == Some("SIMPLE");
+    let is_chosen = !choices.is_empty() && choices.iter().all(is_simple_ring);
     is_chosen && was_found(Rule::GpuToGpu) && !has_other_route
 }

@@ -197,6 +197,12 @@ impl MeasuredRange {
         (self.recorded.launches == 1 || is_one_call_of_siblings).then_some(self.recorded.launches)
     }
 
+    /// The call in the range, if it is the only one and each rank has launched one kernel for it.
+    pub(super) fn lone_call(&self) -> Option<Call> {
+        let is_alone = self.recorded.calls == 1 && self.ranks_with_one_launch().is_some() && !self.is_graph();
+        if is_alone { self.call() } else { None }
+    }
+
     /// The range's only operation, if it has just one: a single call, or one all-to-all made of grouped sends and
     /// receives.
     pub fn lone_operation(&self) -> Option<Call> {

@@ -81,8 +81,8 @@ pub fn check_pcie(bench: &Bench, cupti: &Path) -> Result<Check> {
     if usable.iter().any(|gpu| gpu.is_coherent_with_host) {
         return skipped("these GPUs do not reach the host's memory over PCIe");
     }
-    // The kernel waits for the sockets by polling over PCIe, which is counted too. Large buffers keep it from also waiting
-    // for room to send.
+    // The kernel waits for the sockets by polling over PCIe, which is counted too. Large buffers keep it from also
+    // waiting for room to send.
     let gather = Gather { bytes_per_rank: 8 * MIB, is_through_host: true, ..Gather::across(usable, 0, 16 * MIB) };
     output::say(format_args!("counting PCIe's bytes of an all-gather on {}", gather.place()));
     let result = gather.count(bench, cupti, &[PCIE_SENT, PCIE_RECEIVED])?;

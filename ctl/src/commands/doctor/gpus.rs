@@ -122,8 +122,8 @@ impl<'a> Gpus<'a> {
 const ALL_ARE_BUSY: &str = "other processes use every GPU; --use-busy-gpus runs the built-in job beside them";
 const USERS_ARE_UNKNOWN: &str =
     "NVML does not tell whether other processes use the GPUs; --use-busy-gpus runs the built-in job anyway";
-const NONE_IS_SHARABLE: &str = "the GPUs' compute mode admits one process or none, so the built-in job could keep another \
-                                from starting; --use-busy-gpus runs it on those in EXCLUSIVE_PROCESS that are free";
+const NONE_IS_SHARABLE: &str = "the GPUs' compute mode admits one process or none, so the built-in job could keep \
+                                another from starting; --use-busy-gpus runs it on free ones in EXCLUSIVE_PROCESS";
 const TWO_RANKS_CANNOT_SHARE: &str = "two ranks would have to share a GPU whose compute mode is EXCLUSIVE_PROCESS";
 
 /// A large set of `gpus` of which each pair `is_linked`, so that any ring through them keeps to those links. That is all

@@ -26,8 +26,8 @@ use crate::views::json::ReportJson;
 const WITHHELD_VARIABLES: [&str; 6] = ["RANGESHIM_", "SLURM_", "OMPI_", "PMI_", "PMIX_", "PET_"];
 /// How often a trial asks NVML whether another job has come to its GPUs.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
-/// A GPU with more memory than this in use for each of our ranks has another user, even if a container hides the process.
-/// A rank's buffers take up to 600 MiB, and the rest is room for CUDA, NCCL and the profiler.
+/// A GPU with more memory than this in use for each of our ranks has another user, even if a container hides the
+/// process. A rank's buffers take up to 600 MiB, and the rest is room for CUDA, NCCL and the profiler.
 const MOST_MEMORY_OF_A_RANK: u64 = 4 << 30;
 /// How many of a trial's last messages are kept.
 const KEPT_MESSAGES: usize = 12;

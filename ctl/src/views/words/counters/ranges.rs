@@ -136,7 +136,8 @@ fn figures_withheld(why: Distortion) -> &'static str {
         }
         Distortion::ReceivedMore => "its figures for each byte are left out, except those of sending",
         Distortion::OtherCalls => {
-            "more came in over NVLink than it can receive, as when peers run ahead, so the figures that this adds to are left out"
+            "more came in over NVLink than it can receive, as when peers run ahead, so the figures that this adds \
+             to are left out"
         }
         Distortion::OverPeak => {
             "a rate above its path's peak is left out, since some of those bytes moved outside the kernel's time"
