@@ -1,5 +1,7 @@
 //! Words for a profiled range: its label, its caveats, and the table rows of its raw metrics and derived values.
 
+use std::collections::HashSet;
+
 use rangeshim_analysis::counters::figures::misleading::Distortion;
 use rangeshim_analysis::counters::figures::{Figure, Unit};
 use rangeshim_analysis::counters::{
@@ -133,6 +135,13 @@ fn figures_withheld(why: Distortion) -> &'static str {
             "its figures for each byte are left out, since the payload is too small to show in them"
         }
         Distortion::ReceivedMore => "its figures for each byte are left out, except those of sending",
+        Distortion::OtherCalls => {
+            "more came in over NVLink than it can receive, as when peers run ahead, so the figures that this adds \
+             to are left out"
+        }
+        Distortion::OverPeak => {
+            "a rate above its path's peak is left out, since some of those bytes moved outside the kernel's time"
+        }
     }
 }
 
@@ -188,8 +197,10 @@ pub fn flag_meanings(JudgedRange { range, flags, .. }: &JudgedRange) -> impl Ite
 pub fn nvlink(bytes: &NvlinkBytes) -> String {
     let [user_data, overhead] = [bytes.sent_user_data, bytes.sent_overhead].map(size::format);
     let mut text = format!("sent {user_data} of user data and {overhead} of headers and answers");
-    if let Some(ring) = bytes.sent_by_a_ring {
-        text += &format!("; assuming a ring, it should send {}", size::format(ring));
+    if let Some(ring) = bytes.sent_by_a_ring
+        && bytes.is_plain_ring
+    {
+        text += &format!("; its ring sends {} over all routes together", size::format(ring));
     }
     if let Some(received) = bytes.received_user_data {
         text += &format!("; received {} of user data, which may be incomplete", size::format(received));
@@ -211,9 +222,11 @@ pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
     let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
     let row = |of_one_subject: &[&Figure]| {
         let value = |at: usize| cell(of_one_subject.get(at).and_then(|figure| figures::with_unit(figure)));
-        // A row has several values for one subject, such as DRAM's bytes, GB/s and share of its peak. It lists the raw
-        // metrics behind only the last value, because those include the ones behind the others.
-        let sources = figures::sources(of_one_subject[of_one_subject.len() - 1]).join(", ");
+        // A row has several values for one subject, such as DRAM's bytes, GB/s and share of its peak. It lists each raw
+        // metric behind them once.
+        let mut listed = HashSet::new();
+        let all_sources = of_one_subject.iter().flat_map(|figure| figures::sources(figure));
+        let sources = Vec::from_iter(all_sources.filter(|source| listed.insert(*source))).join(", ");
         [figures::label(&of_one_subject[0].subject), value(0), value(1), value(2), format!("from {sources}")]
     };
     shown.chunk_by(|one, next| one.subject == next.subject).map(row).collect()
