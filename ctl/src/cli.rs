@@ -75,8 +75,9 @@ pub enum Command {
     GatherJob(GatherJob),
 }
 
-// The arguments of a hidden command, the job that `rangeshim doctor` measures. It has a rank on each of the `gpus`, which
-// contributes `bytes` to each all-gather. With `one_by_one`, no rank makes a call before all have finished the last.
+// The arguments of a hidden command, the job that `rangeshim doctor` measures. It has a rank on each of the `gpus`,
+// which contributes `bytes` to each all-gather. With `one_by_one`, no rank makes a call before all have finished the
+// last.
 #[derive(Args)]
 pub struct GatherJob {
     #[arg(long, required = true, value_delimiter = ',')]

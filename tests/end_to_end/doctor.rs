@@ -65,8 +65,8 @@ fn machine() -> Sandbox {
     sandbox
 }
 
-/// `doctor` on three free GPUs with NVLink, whose counters and clocks are right, unless `settings` say otherwise. It has
-/// no ncu, so the check `range` is skipped.
+/// `doctor` on three free GPUs with NVLink, whose counters and clocks are right, unless `settings` say otherwise. It
+/// has no ncu, so the check `range` is skipped.
 fn doctor(sandbox: &Sandbox, flags: &str, settings: &str) -> Command {
     let mut command = sandbox.rangeshim_command(&format!("doctor --format json --cupti lib64 --binary JOB {flags}"));
     if !flags.contains("--ncu") {

@@ -130,7 +130,7 @@ fn passes_are_planned_with_the_real_cupti() {
         Sandbox::new()
             .rangeshim(&format!("counters --dry-run --select send --cupti {cupti} --metrics {metrics} -- true"))
     };
-    plan(&newest, "full").succeeded().said_once("51 metrics, in 15 passes of 2 configurations");
+    plan(&newest, "full").succeeded().said_once("52 metrics, in 15 passes of 2 configurations");
     plan(&newest, "dram,pcie").succeeded().said_once("6 metrics, in 2 passes of 2 configurations");
     plan(&too_old, "dram").failed_with("older than the CUPTI of CUDA 12.6");
     for cupti in [&newest, &oldest] {

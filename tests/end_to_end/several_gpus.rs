@@ -1,4 +1,5 @@
-//! A process that drives several GPUs has a rank for each. Also what ranks and communicators share, and what they do not.
+//! A process that drives several GPUs has a rank for each. Also what ranks and communicators share, and what they do
+//! not.
 
 use serde_json::{Value, json};
 

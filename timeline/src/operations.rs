@@ -75,8 +75,8 @@ impl Operation {
         }
     }
 
-    /// Makes an operation of `call`, with the communicator, number, time, call site, layer and NCCL algorithm of the journal's
-    /// `entry`.
+    /// Makes an operation of `call`, with the communicator, number, time, call site, layer and NCCL algorithm of the
+    /// journal's `entry`.
     fn from_entry(entry: &Recent, call: Call) -> Operation {
         let plain = Operation::new(call, entry.details.lane.into(), entry.number, entry.details.time);
         Operation { site: entry.details.site, layer: entry.details.layer, choice: entry.choice, ..plain }

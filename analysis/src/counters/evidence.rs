@@ -67,9 +67,9 @@ fn most_received_per_byte(range: &MeasuredRange) -> Option<f64> {
     Some(MOST_RECEIVED_RATIO * most_of_choices.unwrap_or(under(None)))
 }
 
-/// The most bytes that the kernel in `range` can have read by polling host memory, in its longest pass. There is no such
-/// bound under ncu, which gives a time for only one of its passes. Nor is there one under LL and LL128, in
-/// which every thread polls.
+/// The most bytes that the kernel in `range` can have read by polling host memory, in its longest pass. There is no
+/// such bound under ncu, which gives a time for only one of its passes. Nor is there one under LL and LL128, in which
+/// every thread polls.
 fn most_polled_bytes(range: &MeasuredRange) -> Option<f64> {
     let choices = choices(range);
     if choices.iter().any(|choice| choice.protocol() != Some("SIMPLE")) {

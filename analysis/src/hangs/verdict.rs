@@ -123,7 +123,8 @@ pub struct CallMade {
     pub call: Call,
     pub reduction: Option<Reduction>,
     pub site: Option<Site>,
-    /// Set if `site` is unknown. Holds the site of the rank's first call with equal arguments, which may be another one.
+    /// Set if `site` is unknown. Holds the site of the rank's first call with equal arguments, which may be another
+    /// one.
     pub site_of_first: Option<Site>,
     pub layer: Option<Layer>,
 }

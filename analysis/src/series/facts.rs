@@ -28,7 +28,8 @@ impl CallFacts {
         self.choices = distinct.into_iter().cloned().collect();
     }
 
-    /// Adds the call sites, the layers, and NCCL's choices of algorithm, that the same recurring call has on another rank.
+    /// Adds the call sites, the layers, and NCCL's choices of algorithm, that the same recurring call has on another
+    /// rank.
     pub fn merge(&mut self, other: CallFacts) {
         self.sites.extend(other.sites);
         self.layers.merge(other.layers);

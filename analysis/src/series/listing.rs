@@ -223,7 +223,8 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     let typical = if series.in_step.is_empty() { &series.members } else { &series.in_step };
     let sites: BTreeSet<_> = typical.iter().filter_map(|at| operations[*at].site).collect();
     listed.facts.sites = sites.iter().filter_map(|site| journal.sites.get(site)).cloned().collect();
-    // Where all layers make equal calls, the step may be just one layer's. So layers are taken from all steps after warm-up.
+    // Where all layers make equal calls, the step may be just one layer's. So layers are taken from all steps after
+    // warm-up.
     let warm = stretch.timeline.step.as_ref().filter(|_| !series.in_step.is_empty()).map_or(0, |step| step.warm());
     let layers: BTreeSet<_> =
         series.members.iter().filter(|at| **at >= warm).filter_map(|at| operations[*at].layer).collect();

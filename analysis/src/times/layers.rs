@@ -15,8 +15,8 @@ use rangeshim_protocol::{Layer, LayerNames};
 
 use crate::thresholds::{LEAST_SHARE_IN_FEW_LAYERS, MOST_PART_OF_LAYERS};
 
-/// The exposed time of a series in a typical step, by the layers of its calls. The key `None` has that of calls whose layer
-/// is unknown.
+/// The exposed time of a series in a typical step, by the layers of its calls. The key `None` has that of calls whose
+/// layer is unknown.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExposedByLayer(BTreeMap<Option<Layer>, u64>);
 

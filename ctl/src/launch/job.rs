@@ -89,9 +89,9 @@ impl Job {
         if policy.asks_anything() { job.following_nvtx() } else { job }
     }
 
-    /// Has NVTX pass the job's ranges to our library, from which that learns the layers of calls. If the user's environment
-    /// names a profiler for that, it stays, and the library listens in. So it does under ncu and nsys, which replace the
-    /// variable's value with their own.
+    /// Has NVTX pass the job's ranges to our library, from which that learns the layers of calls. If the user's
+    /// environment names a profiler for that, it stays, and the library listens in. So it does under ncu and nsys,
+    /// which replace the variable's value with their own.
     pub fn following_nvtx(mut self) -> Job {
         if let Some(library) = self.library.clone().filter(|_| std::env::var_os(vars::NVTX_INJECTION).is_none()) {
             self.set(vars::NVTX_INJECTION, library);

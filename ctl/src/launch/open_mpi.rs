@@ -1,7 +1,7 @@
 //! Reads the command line of Open MPI's `mpirun`, to tell whether it starts ranks that lack our environment variables.
 //!
-//! Ranks on this host inherit the whole environment. Those that it starts over ssh get only the variables that `-x` or the
-//! parameter `mca_base_env_list` names. The `mpirun` of MPICH and of Intel MPI passes on everything.
+//! Ranks on this host inherit the whole environment. Those that it starts over ssh get only the variables that `-x` or
+//! the parameter `mca_base_env_list` names. The `mpirun` of MPICH and of Intel MPI passes on everything.
 
 use std::net::IpAddr;
 

@@ -60,8 +60,8 @@ impl CudaDriver {
         let mut name = [0; LONGEST_NAME + 1];
         let mut uses_host_page_tables = 0;
         let mut compute_mode = 0;
-        // SAFETY: `GetName` and `GetAttribute` are the signatures in `cuda.h`. `name` is one byte longer than the driver
-        // is told, so it always keeps a final zero.
+        // SAFETY: `GetName` and `GetAttribute` are the signatures in `cuda.h`. `name` is one byte longer than the
+        // driver is told, so it always keeps a final zero.
         unsafe {
             self.library.get::<GetName>("cuDeviceGetName")?(name.as_mut_ptr(), LONGEST_NAME as c_int, index);
             let get_attribute = self.library.get::<GetAttribute>("cuDeviceGetAttribute")?;

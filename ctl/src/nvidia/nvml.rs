@@ -64,8 +64,8 @@ impl Nvml {
         (result == NVML_SUCCESS).then_some(mhz)
     }
 
-    /// Returns the pids of the processes that compute on a GPU. Inside a container they may be the host's pids, and those
-    /// of other containers may be left out.
+    /// Returns the pids of the processes that compute on a GPU. Inside a container they may be the host's pids, and
+    /// those of other containers may be left out.
     pub fn processes(&self, gpu_uuid: u128) -> Option<Vec<u32>> {
         /// `nvmlProcessInfo_t`.
         #[derive(Clone, Copy, Default)]

@@ -31,8 +31,8 @@ fn header(own_columns: &str, names: Names) -> Row {
 }
 
 /// The cells with which a row about NCCL calls ends: the calls' process group, their places in the source code, the
-/// algorithm, protocol and channels that NCCL usually chose, their layers, and the framework's lines. If the run has several worlds (separately numbered sets of
-/// ranks), the world of `rank` follows.
+/// algorithm, protocol and channels that NCCL usually chose, their layers, and the framework's lines. If the run has
+/// several worlds (separately numbered sets of ranks), the world of `rank` follows.
 fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     // A call site in native code has no line number, and is named by its function.
     let place = |site: &Site| site.line.map_or_else(|| site.function.clone(), |line| format!("{}:{line}", site.file));

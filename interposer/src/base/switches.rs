@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 /// call of any kind reaches our start-up code, which reads the settings from the environment.
 pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 
-/// While this is 0, the hooks of the job's labels only forward to PyTorch and NVTX. It starts at `LABELS_UNDECIDED`, so that
-/// the first label reaches our code, which looks at the environment.
+/// While this is 0, the hooks of the job's labels only forward to PyTorch and NVTX. It starts at `LABELS_UNDECIDED`, so
+/// that the first label reaches our code, which looks at the environment.
 pub static FOLLOWING_LABELS: AtomicUsize = AtomicUsize::new(LABELS_UNDECIDED);
 const LABELS_UNDECIDED: usize = 2;
 

@@ -71,8 +71,8 @@ impl Hook {
         self.thunk_for(real).unwrap_or(real)
     }
 
-    /// Returns the thunk that runs this hook and forwards to the function at `real`, which may be one of our own. Returns
-    /// `None` if all thunks are bound to other functions.
+    /// Returns the thunk that runs this hook and forwards to the function at `real`, which may be one of our own.
+    /// Returns `None` if all thunks are bound to other functions.
     pub fn thunk_for(&self, real: usize) -> Option<usize> {
         // Find an entry point (thunk) that already forwards to `real`, or else bind the first unused one to it,
         // permanently. `reals` has each thunk's target, or 0 if the thunk is unused. A hook has several thunks because

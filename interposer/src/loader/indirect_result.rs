@@ -1,8 +1,8 @@
 //! Hooks for C++ functions that take two pointers and return an object.
 //!
 //! Such a function writes its result to an address that its caller gives it. On x86_64 that address is a hidden first
-//! argument. On aarch64 it travels in the register x8, which Rust cannot name. So there, a few instructions move it to the
-//! front on the way in, and back on the way out.
+//! argument. On aarch64 it travels in the register x8, which Rust cannot name. So there, a few instructions move it to
+//! the front on the way in, and back on the way out.
 
 /// The arguments of a C++ function that returns an object.
 #[derive(Clone, Copy)]
@@ -44,8 +44,8 @@ impl Arguments {
     }
 }
 
-/// Defines the static `HOOK` for the C++ function with the mangled `$name`, as `hook!` does for a C function. The body gets
-/// the function's [`Arguments`] and a closure that forwards the call, and must return what that closure returns.
+/// Defines the static `HOOK` for the C++ function with the mangled `$name`, as `hook!` does for a C function. The body
+/// gets the function's [`Arguments`] and a closure that forwards the call, and must return what that closure returns.
 macro_rules! hook_with_indirect_result {
     ($name:ident; busy($busy:expr) |$arguments:ident, $forward:ident| $body:expr) => {
         pub static HOOK: $crate::loader::hooked::Hook = $crate::loader::hooked::Hook::new(

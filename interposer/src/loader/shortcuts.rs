@@ -72,8 +72,8 @@ impl Shortcuts {
         }
     }
 
-    /// Makes the exported function send calls from the addresses `callers` straight to `target`, permanently. The library
-    /// to which `target` forwards must never be unloaded.
+    /// Makes the exported function send calls from the addresses `callers` straight to `target`, permanently. The
+    /// library to which `target` forwards must never be unloaded.
     pub fn open_for_callers_for_good(&self, callers: Range<usize>, target: usize) {
         self.set_caller(callers, target);
     }

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 pub const LONGEST_LABEL: usize = 256;
 /// If a job has more labels open than this, the oldest of the thread that has most are forgotten.
 const MOST_OPEN: usize = 256;
-/// A text that is registered with NVTX is forgotten once between this many and twice as many others have been registered or
-/// used since its own last use.
+/// A text that is registered with NVTX is forgotten once between this many and twice as many others have been
+/// registered or used since its own last use.
 const MOST_REGISTERED: usize = 1 << 14;
 /// PyTorch ends a label through a member of the object that it has returned for it. That member follows the object's
 /// reference counts, within this many bytes, and is itself much larger.
@@ -75,7 +75,8 @@ pub fn with_labels<T>(work: impl FnOnce(&mut Labels) -> T) -> T {
     work(&mut unsafe { &*table }.lock())
 }
 
-/// Lets a forked child keep its parent's labels, unless another thread held their lock. The child then starts with none.
+/// Lets a forked child keep its parent's labels, unless another thread held their lock. The child then starts with
+/// none.
 pub fn reset_labels_after_fork() {
     // SAFETY: the pointer is null or that of a box, which is never freed.
     if unsafe { TABLE.load(Acquire).as_ref() }.is_some_and(Mutex::is_locked) {

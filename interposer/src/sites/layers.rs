@@ -35,8 +35,8 @@ pub fn open_labels() -> Vec<Label> {
 }
 
 impl Layers {
-    /// Returns the layer of `call`, which has these `labels` around it. `running_module` reads the thread's frames, which is
-    /// slow, so it is called only if no label of PyTorch's tells the layer.
+    /// Returns the layer of `call`, which has these `labels` around it. `running_module` reads the thread's frames,
+    /// which is slow, so it is called only if no label of PyTorch's tells the layer.
     pub fn of(
         &self,
         call: &Call,

@@ -1,5 +1,5 @@
-//! Tells where in the job's code and in its model an NCCL call comes from, by the calling thread's stack and labels. This
-//! never takes Python's GIL or any other of its locks.
+//! Tells where in the job's code and in its model an NCCL call comes from, by the calling thread's stack and labels.
+//! This never takes Python's GIL or any other of its locks.
 
 mod labels;
 mod layers;
@@ -67,8 +67,8 @@ impl Stacks {
         self.python_stack_or(|| self.native_stack())
     }
 
-    /// Returns the calling thread's Python stack, or `None` if it has no Python frame. Unlike a native stack, that is read
-    /// without the dynamic loader's lock.
+    /// Returns the calling thread's Python stack, or `None` if it has no Python frame. Unlike a native stack, that is
+    /// read without the dynamic loader's lock.
     pub fn current_in_python(&self) -> Option<&'static Stack> {
         self.python_stack_or(|| None)
     }
@@ -84,8 +84,8 @@ impl Stacks {
         if running.is_empty() {
             return without_python();
         }
-        // Python stacks are cached by a hash of their frames' raw addresses, so that file and function names are resolved
-        // only the first time that a stack is seen.
+        // Python stacks are cached by a hash of their frames' raw addresses, so that file and function names are
+        // resolved only the first time that a stack is seen.
         let resolve = || {
             let frames: Option<Vec<_>> = running.iter().map(|frame| python.resolve(frame)).collect();
             Some(frames?.into_iter().flatten().collect())

@@ -221,8 +221,8 @@ pub fn count_or_capture(comm: &'static Comm, call: Call, stream: Stream, origin:
         let rank = comm.rank;
         let process = comm.rank.process;
         rank.journal().count_captured();
-        // When the graph is replayed, the call has no stack and no labels of its own. So those are read now, at capture, if
-        // the journal or a selector may want them later, also that of a policy which has yet to be set.
+        // When the graph is replayed, the call has no stack and no labels of its own. So those are read now, at
+        // capture, if the journal or a selector may want them later, also that of a policy which has yet to be set.
         let may_need_place =
             process.settings.sites || process.settings.policy_file.is_some() || rank.plan().policy.asks_anything();
         let mut origin = CallOrigin { is_replayed: true, ..origin };

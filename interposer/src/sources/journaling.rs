@@ -32,8 +32,8 @@ pub struct Journaled {
 pub fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
     let rank = comm.rank;
     let first_use = rank.journal().tally(call);
-    // Reading a stack is too slow for every call. With the line of the first among equal calls, a hang's verdict can name
-    // lines even if nothing was asked of the job.
+    // Reading a stack is too slow for every call. With the line of the first among equal calls, a hang's verdict can
+    // name lines even if nothing was asked of the job.
     if first_use && rank.store.shared {
         let stack = if origin.is_replayed { origin.place.stack } else { rank.process.stacks.current_in_python() };
         if let Some(site) = stack.and_then(|stack| rank.text_id(&stack.site)) {

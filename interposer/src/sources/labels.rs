@@ -11,8 +11,8 @@ use crate::control::startup;
 use crate::sites::{Label, LabelKey, LabelThread, with_labels};
 use crate::torch::strings::StringLayout;
 
-/// How far PyTorch's `record_function_enter_new` has been seen to work as we expect. Its mangled name vouches for the types
-/// of its arguments, but not for its result, nor for how a label ends.
+/// How far PyTorch's `record_function_enter_new` has been seen to work as we expect. Its mangled name vouches for the
+/// types of its arguments, but not for its result, nor for how a label ends.
 static RECORD_FUNCTION: AtomicU8 = AtomicU8::new(UNCHECKED);
 const UNCHECKED: u8 = 0;
 const AS_EXPECTED: u8 = 1;
@@ -59,8 +59,8 @@ pub fn enter_record(record: EnteredRecord) {
         let label = match RECORD_FUNCTION.load(Relaxed) {
             UNKNOWN => return,
             UNCHECKED => record.read_checked(),
-            // SAFETY: the function's first call has shown that it takes a string and returns a pointer where we look for
-            // them. The mangled name says that the string is a reference, which lasts until our hook returns.
+            // SAFETY: the function's first call has shown that it takes a string and returns a pointer where we look
+            // for them. The mangled name says that the string is a reference, which lasts until our hook returns.
             _ => record.result.map(|result| unsafe { (*(result as *const usize), record.layout.read(record.name)) }),
         };
         // An object's address comes back only after its label has ended. If we did not see that, we see no ends at all.
@@ -119,8 +119,8 @@ fn is_nccls_own() -> bool {
     Thread::with(|thread| thread.in_nccl.is_set())
 }
 
-/// Remembers the `text` that the job has registered with NVTX, and will name by `handle`. That is done even while labels
-/// are not followed, since a later request may need it.
+/// Remembers the `text` that the job has registered with NVTX, and will name by `handle`. That is done even while
+/// labels are not followed, since a later request may need it.
 pub fn register_nvtx_text(handle: usize, text: impl FnOnce() -> Option<Label>) {
     guard::contain(|| {
         startup::decide_on_labels();

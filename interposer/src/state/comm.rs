@@ -131,8 +131,8 @@ impl Comm {
         self.given_name.as_deref().or_else(|| self.description.get()?.as_deref())
     }
 
-    /// Names the communicator by its process group, if it has no name yet and PyTorch is making a collective on this thread.
-    /// That collective must be on this communicator.
+    /// Names the communicator by its process group, if it has no name yet and PyTorch is making a collective on this
+    /// thread. That collective must be on this communicator.
     pub fn learn_description(&self) {
         if self.given_name.is_some() || self.description.get().is_some() {
             return;

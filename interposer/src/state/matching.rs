@@ -58,9 +58,9 @@ impl Plan {
         Matches { plan: self, bits: u16::MAX }.filter(|cursor| is_match(cursor.selector))
     }
 
-    /// Returns the selectors that match `call`, and what was looked up of the call's place. A selector must first match the
-    /// communicator's name and the call's arguments. One with an `at=` or a `layer=` term must then match the place too.
-    /// Reading a stack is slow, so it is read only if something needs it.
+    /// Returns the selectors that match `call`, and what was looked up of the call's place. A selector must first match
+    /// the communicator's name and the call's arguments. One with an `at=` or a `layer=` term must then match the place
+    /// too. Reading a stack is slow, so it is read only if something needs it.
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, CallPlace) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
         let asks_for_layer = |cursor: &Cursor| !cursor.selector.layers.is_empty();

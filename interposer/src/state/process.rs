@@ -202,8 +202,8 @@ impl Process {
         self.registry.lock().request
     }
 
-    /// Returns the layer of the `call` that this thread is making, given the `labels` that are open around it. That may take
-    /// as long as reading the thread's stack.
+    /// Returns the layer of the `call` that this thread is making, given the `labels` that are open around it. That may
+    /// take as long as reading the thread's stack.
     pub fn layer_of(&self, call: &Call, labels: &[Label]) -> Option<&'static Layer> {
         self.layers.of(call, labels, || Layer::of_module(&self.stacks.running_module()?))
     }

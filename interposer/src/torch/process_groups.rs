@@ -1,9 +1,9 @@
 //! Asks PyTorch for the description of the process group whose collective the calling thread is in, such as `mesh_tp`.
 //! Most versions of PyTorch give NCCL no name for a communicator, so this is the only way to learn it.
 //!
-//! For the length of each collective, PyTorch's NCCL back end keeps a `ParamCommsDebugInfo` in a thread-local list, whether
-//! or not a profiler is on. That object begins with the group's description. Outside PyTorch's collectives the list has
-//! none, so a communicator that another library has made never gets a description.
+//! For the length of each collective, PyTorch's NCCL back end keeps a `ParamCommsDebugInfo` in a thread-local list,
+//! whether or not a profiler is on. That object begins with the group's description. Outside PyTorch's collectives the
+//! list has none, so a communicator that another library has made never gets a description.
 
 use std::ffi::CStr;
 use std::mem::transmute;

@@ -58,7 +58,8 @@ pub fn group_with_purpose(name: &str) -> String {
 }
 
 /// Returns each text by which `group=` knows the process group `name`: the name itself, the dimension of its mesh, its
-/// purpose, and both as reports show them. Newer versions of PyTorch end a name with the group's number, as in `mesh_fsdp:3`.
+/// purpose, and both as reports show them. Newer versions of PyTorch end a name with the group's number, as in
+/// `mesh_fsdp:3`.
 pub(crate) fn spellings_of_group(name: &str) -> impl Iterator<Item = String> {
     let description = name.split(':').next().unwrap_or(name);
     let parts = [name, description].into_iter().chain(description.strip_prefix("mesh_")).chain(purpose_of_group(name));

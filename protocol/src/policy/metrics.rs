@@ -162,8 +162,8 @@ pub fn spellings(name: &str) -> impl Iterator<Item = String> {
 /// NCCL call's size varies between passes of counter collection, the two must be counted in the same pass.
 pub fn companion(name: &str) -> Option<&'static str> {
     match name {
-        // NVLink's overhead is all its bytes over its user data. That figure needs both directions in one pass, so it is
-        // left out on a GPU that cannot count these two pairs together.
+        // NVLink's overhead is all its bytes over its user data. That figure needs both directions in one pass, so it
+        // is left out on a GPU that cannot count these two pairs together.
         "nvltx__bytes_data_user.sum" => Some("nvltx__bytes.sum"),
         "nvlrx__bytes_data_user.sum" => Some("nvlrx__bytes.sum"),
         // Reports divide each count of warps stalled for one reason by the count of all active warps, so they need both

@@ -141,8 +141,8 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     calls_seen(journal) + advice
 }
 
-/// Whether `call` passes all terms of `selector` but `at=` and `layer=`. For `op=alltoallv` any op does, since the journal
-/// records only the sends and receives that make up such an all-to-all.
+/// Whether `call` passes all terms of `selector` but `at=` and `layer=`. For `op=alltoallv` any op does, since the
+/// journal records only the sends and receives that make up such an all-to-all.
 fn passes_but_for_its_place(journal: &Snapshot, selector: &Selector, call: &Call) -> bool {
     let has_the_group = journal.comm(call.comm).is_none_or(|it| selector.matches_comm(it.index, it.name.as_deref()));
     (selector.matches(call) || selector.names(Op::AllToAllV)) && has_the_group
@@ -150,8 +150,8 @@ fn passes_but_for_its_place(journal: &Snapshot, selector: &Selector, call: &Call
 
 /// Returns the sites or the layers among `texts` that `selector` has been tried on. `id_of` gives a call's.
 ///
-/// A journal stores such a text only because a call had it. So those of logged calls are left out if the selector cannot
-/// match any of those calls, and the rest are kept: a journal that is only in memory logs no calls at all.
+/// A journal stores such a text only because a call had it. So those of logged calls are left out if the selector
+/// cannot match any of those calls, and the rest are kept: a journal that is only in memory logs no calls at all.
 fn tried_by<'a, T>(
     journal: &Snapshot,
     selector: &Selector,
@@ -176,7 +176,8 @@ fn sites_seen(journal: &Snapshot, selector: &Selector) -> Option<String> {
     (!selector.places.is_empty() && !sites.is_empty()).then(|| format!("came from {}", some_of(sites)))
 }
 
-/// If the `layer=` term of `selector` may be why it has matched nothing, says which layers and labels it has been tried on.
+/// If the `layer=` term of `selector` may be why it has matched nothing, says which layers and labels it has been tried
+/// on.
 fn layers_seen(journal: &Snapshot, selector: &Selector) -> Option<String> {
     let layers = tried_by(journal, selector, &journal.layers, |recent| recent.details.layer);
     let was_tried = journal.tallies.iter().any(|tally| passes_but_for_its_place(journal, selector, &tally.call));

@@ -2,7 +2,8 @@
 //! JSON value, and is appended once the GPU has finished the launch.
 //!
 //! The first line is a [`Header`], which names the rank. A [`LaunchKind`] or a [`Layer`] comes before the first
-//! [`Sample`] that has its number. Under `rangeshim explain` there are also lines with [samples of the host](super::hosts).
+//! [`Sample`] that has its number. Under `rangeshim explain` there are also lines with [samples of the
+//! host](super::hosts).
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -232,7 +233,8 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
 }
 
 /// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. Samples
-/// of the host are added to `host`, and the layers that samples name by number to `layers`. A last line that was cut off is left out.
+/// of the host are added to `host`, and the layers that samples name by number to `layers`. A last line that was cut
+/// off is left out.
 pub fn read(
     path: &Path,
     host: &mut HostRecord,

@@ -9,8 +9,8 @@
 //! with GPUDirect RDMA        0.875        0                     0.125 and headers
 //! ```
 //!
-//! Routes are judged by what the GPU sends, because peers also deliver the data of other calls. The one way of receiving
-//! that can be told is through host memory, which the call's own kernel reads.
+//! Routes are judged by what the GPU sends, because peers also deliver the data of other calls. The one way of
+//! receiving that can be told is through host memory, which the call's own kernel reads.
 
 use super::figure::{DataPath, Figure, FigureSubject, Unit, value};
 use super::rule::{Evidence, Finding, Rule, Seen};

@@ -51,8 +51,8 @@ pub enum Seen {
         path: DataPath,
         per_sent_byte: f64,
     },
-    /// The GPU read this many bytes of host memory, beyond what polling explains, for each byte that the rank would send
-    /// under the ring algorithm.
+    /// The GPU read this many bytes of host memory, beyond what polling explains, for each byte that the rank would
+    /// send under the ring algorithm.
     ReadFromHost {
         per_sent_byte: f64,
     },
@@ -109,9 +109,9 @@ pub struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
-    /// Whether a finding may rest on the bytes of `path`. Peers that are not profiled run ahead, and deliver data before
-    /// counting starts and for their next call, so what comes in over a link need not be this call's. NVLS is the
-    /// exception: it is known to use NVLink, and an all-gather there sends too little to show how busy the link is.
+    /// Whether a finding may rest on the bytes of `path`. Peers that are not profiled run ahead, and deliver data
+    /// before counting starts and for their next call, so what comes in over a link need not be this call's. NVLS is
+    /// the exception: it is known to use NVLink, and an all-gather there sends too little to show how busy the link is.
     pub(super) fn may_go_by(&self, path: DataPath) -> bool {
         let is_nvls = |choice: &&Choice| choice.algorithm().starts_with("NVLS");
         match path {

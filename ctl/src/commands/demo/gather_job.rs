@@ -1,5 +1,6 @@
-//! The hidden command `rangeshim gather-job`: the built-in job that `doctor` measures. It has any number of ranks, which
-//! repeat one all-gather, so that it is known what they move. Each rank also says how long that took by its own clock.
+//! The hidden command `rangeshim gather-job`: the built-in job that `doctor` measures. It has any number of ranks,
+//! which repeat one all-gather, so that it is known what they move. Each rank also says how long that took by its own
+//! clock.
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -45,8 +46,8 @@ fn run_calls(rank: Rank, job: &cli::GatherJob) -> Result<()> {
         unsafe { (stream.alloc::<u8>(job.bytes)?, stream.alloc::<u8>(rank.count * job.bytes)?) };
     let comm = Comm::from_rank(stream.clone(), rank.number, rank.count, rank.nccl_id).map_err(nccl_error)?;
     let mut own_time = OwnTime { rank: rank.number, elapsed_ns: 0, calling_ns: 0 };
-    // Our library takes milliseconds to name a stack that it has not seen, in which the GPU would idle. So the first call
-    // is made from the same place as the others, and `black_box` keeps the compiler from making two places of it.
+    // Our library takes milliseconds to name a stack that it has not seen, in which the GPU would idle. So the first
+    // call is made from the same place as the others, and `black_box` keeps the compiler from making two places of it.
     for &calls in std::hint::black_box([1, job.calls].as_slice()) {
         rank.meet()?;
         let start = Instant::now();

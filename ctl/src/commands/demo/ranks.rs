@@ -1,5 +1,5 @@
-//! Starts the ranks of a built-in job. The command starts itself again for each rank, and environment variables tell the
-//! new process which rank it is:
+//! Starts the ranks of a built-in job. The command starts itself again for each rank, and environment variables tell
+//! the new process which rank it is:
 //!
 //! ```text
 //! rangeshim demo-job       finds NCCL, and chooses the GPUs

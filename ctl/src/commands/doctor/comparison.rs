@@ -1,8 +1,9 @@
 //! Compares what was measured of the built-in job with what must be true of it. This is only arithmetic.
 //!
-//! The job is an all-gather that NCCL is made to run as a ring, in the protocol Simple. In a ring of `n` ranks, each rank
-//! sends its own part and forwards `n − 2` others, and it receives `n − 1`. With 4 ranks of 10 MiB, 30 MiB leave each GPU
-//! and 30 MiB enter it. NVLS would have the switch copy the data, and the protocols LL and LL128 would add flags to it.
+//! The job is an all-gather that NCCL is made to run as a ring, in the protocol Simple. In a ring of `n` ranks, each
+//! rank sends its own part and forwards `n − 2` others, and it receives `n − 1`. With 4 ranks of 10 MiB, 30 MiB leave
+//! each GPU and 30 MiB enter it. NVLS would have the switch copy the data, and the protocols LL and LL128 would add
+//! flags to it.
 
 use serde::Serialize;
 
@@ -46,8 +47,8 @@ pub struct Expectation {
 }
 
 impl Expectation {
-    /// For NVLink's count of the user data that a GPU has sent or received, which is exact. But a peer that starts first
-    /// writes into the GPU before its counters run, and up to `early_bytes` are missed in that way.
+    /// For NVLink's count of the user data that a GPU has sent or received, which is exact. But a peer that starts
+    /// first writes into the GPU before its counters run, and up to `early_bytes` are missed in that way.
     pub fn nvlink(bytes: u64, early_bytes: u64) -> Expectation {
         let tolerance = share_of(bytes, BYTES_TOLERANCE);
         let least = bytes.saturating_sub(tolerance + early_bytes);
@@ -55,8 +56,9 @@ impl Expectation {
         Expectation { expected: bytes, least, most, least_explicable: least, most_explicable: most }
     }
 
-    /// For PCIe's count of one direction, where all data goes through the host's memory. The rank's own kernel both writes
-    /// and reads it there, so no byte is missed. The count is of the whole GPU, which has `ranks_on_gpu` of our ranks.
+    /// For PCIe's count of one direction, where all data goes through the host's memory. The rank's own kernel both
+    /// writes and reads it there, so no byte is missed. The count is of the whole GPU, which has `ranks_on_gpu` of our
+    /// ranks.
     pub fn pcie(bytes: u64, ranks_on_gpu: usize) -> Expectation {
         let least = bytes - share_of(bytes, BYTES_TOLERANCE);
         let most = bytes * MOST_PCIE_BYTES_PER_BYTE * ranks_on_gpu as u64;

@@ -1,5 +1,5 @@
-//! The facts about this machine that a maintainer needs beside the checks. They hold no host name, no GPU's UUID, and of
-//! the environment only variables that steer how data moves, since users paste them into public bug reports.
+//! The facts about this machine that a maintainer needs beside the checks. They hold no host name, no GPU's UUID, and
+//! of the environment only variables that steer how data moves, since users paste them into public bug reports.
 
 use std::collections::BTreeMap;
 

@@ -83,7 +83,8 @@ impl<'a> Gpus<'a> {
         one.index != other.index && ask() == Some(true)
     }
 
-    /// The GPUs that a job may be measured on now, of which there is at least one, or else the reason why there is none.
+    /// The GPUs that a job may be measured on now, of which there is at least one, or else the reason why there is
+    /// none.
     pub fn for_measuring(&self) -> Result<Vec<&'a Gpu>, &'static str> {
         let whole = Vec::from_iter(self.all.iter().filter(|gpu| !gpu.is_mig));
         if whole.is_empty() {
@@ -126,8 +127,8 @@ const NONE_IS_SHARABLE: &str = "the GPUs' compute mode admits one process or non
                                 another from starting; --use-busy-gpus runs it on free ones in EXCLUSIVE_PROCESS";
 const TWO_RANKS_CANNOT_SHARE: &str = "two ranks would have to share a GPU whose compute mode is EXCLUSIVE_PROCESS";
 
-/// A large set of `gpus` of which each pair `is_linked`, so that any ring through them keeps to those links. That is all
-/// GPUs on a board with NVSwitches, and two where they are bridged in pairs.
+/// A large set of `gpus` of which each pair `is_linked`, so that any ring through them keeps to those links. That is
+/// all GPUs on a board with NVSwitches, and two where they are bridged in pairs.
 pub fn fully_linked<T: Copy>(gpus: &[T], is_linked: impl Fn(T, T) -> bool) -> Vec<T> {
     let mut largest = Vec::new();
     for first in 0..gpus.len() {

@@ -12,8 +12,8 @@ use crate::commands::demo;
 use crate::nvidia::machine::Gpu;
 use crate::nvidia::nvml::uuid_text;
 
-/// Runs `rangeshim ncu … -- rangeshim demo-job` on GPUs that are not known to be busy. The check passes if the report has
-/// a count of the instructions that were executed.
+/// Runs `rangeshim ncu … -- rangeshim demo-job` on GPUs that are not known to be busy. The check passes if the report
+/// has a count of the instructions that were executed.
 pub fn check_profiling(bench: &Bench, ncu: &Path) -> Result<Check> {
     let gpus = bench.gpus;
     let allowed = match gpus.for_profiling() {

@@ -1,5 +1,5 @@
-//! Runs a `rangeshim` command on a built-in job, as a user would, and reads its report. Such a *trial* has a time limit,
-//! gives way to another job that comes to its GPUs, and leaves no process or file behind.
+//! Runs a `rangeshim` command on a built-in job, as a user would, and reads its report. Such a *trial* has a time
+//! limit, gives way to another job that comes to its GPUs, and leaves no process or file behind.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;

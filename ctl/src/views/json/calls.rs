@@ -53,8 +53,8 @@ impl ChoiceJson<'_> {
 }
 
 impl FactsJson<'_> {
-    /// The JSON for the `facts` of some NCCL calls by `rank`: their process group, sites, layers, and NCCL's algorithm and
-    /// protocol. `call` is one of them, if they are calls at all.
+    /// The JSON for the `facts` of some NCCL calls by `rank`: their process group, sites, layers, and NCCL's algorithm
+    /// and protocol. `call` is one of them, if they are calls at all.
     pub fn of(call: Option<Call>, facts: &CallFacts, rank: RankId, names: Names) -> FactsJson<'_> {
         let usual = facts.usual_choice.as_ref();
         let group = facts.group.as_deref().and_then(|group| group.name.as_deref());

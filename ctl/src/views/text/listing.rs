@@ -114,8 +114,8 @@ fn group_cell(series: &ListedSeries, names: Names) -> String {
     names.group_with_world(group) + if has_other_groups { ", and others" } else { "" }
 }
 
-/// The first few places in the source code from which this call is made, and how many more there are. The framework's own
-/// line is added to a line of the user's that does not tell the table's sites, `all_sites`, apart.
+/// The first few places in the source code from which this call is made, and how many more there are. The framework's
+/// own line is added to a line of the user's that does not tell the table's sites, `all_sites`, apart.
 fn sites_cell(series: &ListedSeries, all_sites: &[&Site]) -> String {
     let text = |site: &Site| {
         let shares_its_line =

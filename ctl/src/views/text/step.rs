@@ -91,7 +91,7 @@ fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Vec<S
         text += &format!(", {protocols}");
     }
     if let Some(layers) = calls::layers(&series.facts.layers) {
-        text += &format!("\n  {layers}");
+        text += &format!("\n  layers: {layers}");
         text.extend(steps::exposed_layers(series).map(|few| format!("; {few}")));
     }
     // Only one of the places in the source that make the call is shown. The user's own code is preferred to a

@@ -124,8 +124,8 @@ pub fn first_few(texts: &[String], most: usize, separator: &str) -> String {
 /// A heading, such as `site`, and a text that tells one thing about some NCCL calls.
 pub type Fact = (&'static str, String);
 
-/// Lines of text, each with a heading, that give the protocol, the process group, the layers and the sites of some NCCL calls.
-/// `kernels` are the kernels that those calls have launched.
+/// Lines of text, each with a heading, that give the protocol, the process group, the layers and the sites of some NCCL
+/// calls. `kernels` are the kernels that those calls have launched.
 pub fn facts<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a KernelName>, names: Names) -> Vec<Fact> {
     let mut all = Vec::from_iter(protocols_with_channels(facts, kernels).map(|text| ("protocol", text)));
     all.extend(facts.group.as_ref().map(|group| ("group", names.group_with_world(group))));

@@ -116,7 +116,8 @@ impl Names {
         }
     }
 
-    /// Names a process group by its purpose and its name, if it has one, and by its ranks, as `tp (mesh_tp): ranks 0-7`.
+    /// Names a process group by its purpose and its name, if it has one, and by its ranks, as `tp (mesh_tp): ranks
+    /// 0-7`.
     pub fn group(self, group: &Group) -> String {
         // If we have not seen every member of the process group, only its size is given. Members of several worlds
         // (separately numbered sets of ranks) are listed world by world. Members of one world get a short form, such as

@@ -172,7 +172,8 @@ impl Speaker<'_> {
     }
 }
 
-/// Where in the model and in the source code the call was made, as ` in layers.3 at train.py:42`, as far as that is known.
+/// Where in the model and in the source code the call was made, as ` in layers.3 at train.py:42`, as far as that is
+/// known.
 fn at_site(made: &CallMade) -> String {
     let layer = made.layer.as_ref().map(|layer| format!(" in {layer}")).unwrap_or_default();
     match (&made.site, &made.site_of_first) {

@@ -1,17 +1,17 @@
 //! The hooks for the job's NVTX ranges.
 //!
-//! NVTX is compiled into each library that uses it, as a table of function pointers. At the library's first NVTX call, it
-//! opens the file that `NVTX_INJECTION64_PATH` names, looks up `InitializeInjectionNvtx2` there with `dlsym`, and lets that
-//! fill the table. Our `dlsym` answers with a hook:
+//! NVTX is compiled into each library that uses it, as a table of function pointers. At the library's first NVTX call,
+//! it opens the file that `NVTX_INJECTION64_PATH` names, looks up `InitializeInjectionNvtx2` there with `dlsym`, and
+//! lets that fill the table. Our `dlsym` answers with a hook:
 //!
 //! | The variable names | Our hook |
 //! |---|---|
 //! | A profiler's library | Lets the profiler fill the table, and then wraps its functions for ranges |
 //! | This library | Fills in those functions alone. All others still do nothing |
 //!
-//! Some code asks NVTX whether a profiler is attached, and only then does its work. Python's `nvtx` package then keeps every
-//! label's text for good, and raises errors for bad arguments. So unless the user has asked for layers as such, NVTX's
-//! domains stay null and disabled, as they are without us.
+//! Some code asks NVTX whether a profiler is attached, and only then does its work. Python's `nvtx` package then keeps
+//! every label's text for good, and raises errors for bad arguments. So unless the user has asked for layers as such,
+//! NVTX's domains stay null and disabled, as they are without us.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::atomic::AtomicUsize;
@@ -51,8 +51,8 @@ struct Attributes {
     message: usize,
 }
 
-/// Pointers that the job has passed to NVTX, each of which may be null. Only the hooks make these types, from the job's own
-/// arguments.
+/// Pointers that the job has passed to NVTX, each of which may be null. Only the hooks make these types, from the job's
+/// own arguments.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 struct NarrowText(*const c_char);
@@ -219,7 +219,8 @@ hook!(InitializeInjectionNvtx2(get_export_table: GetExportTable) -> c_int; |_, f
     has_succeeded
 });
 
-/// Returns what our `dlsym` gives NVTX for the function `name`, when NVTX has opened this library in place of a profiler's.
+/// Returns what our `dlsym` gives NVTX for the function `name`, when NVTX has opened this library in place of a
+/// profiler's.
 pub fn initializer_without_profiler(name: &CStr) -> Option<usize> {
     extern "C" fn fill_in_nothing() -> c_int {
         1

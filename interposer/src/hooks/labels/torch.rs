@@ -29,8 +29,8 @@ macro_rules! export {
     };
 }
 
-/// Defines a hook for `torch::autograd::profiler::record_function_enter_new(name, arguments)`, which returns a pointer to
-/// a new object that holds a `RecordFunction`.
+/// Defines a hook for `torch::autograd::profiler::record_function_enter_new(name, arguments)`, which returns a pointer
+/// to a new object that holds a `RecordFunction`.
 macro_rules! hook_enter {
     ($module:ident, $layout:expr, $name:ident) => {
         mod $module {
@@ -102,8 +102,8 @@ fn route(hook: &'static Hook, caller: usize) -> Route {
     }))
 }
 
-/// Looks up all of PyTorch's functions at once for the library of `caller`. A DataLoader's forked worker then finds them
-/// ready, and need not take the loader's lock, which another thread of its parent may have held.
+/// Looks up all of PyTorch's functions at once for the library of `caller`. A DataLoader's forked worker then finds
+/// them ready, and need not take the loader's lock, which another thread of its parent may have held.
 #[cold]
 fn find_routes(caller: usize) -> Vec<Option<usize>> {
     let callers = scope::object_extent(caller);

@@ -80,8 +80,8 @@ pub struct Rank {
     /// The sends and receives in the NCCL groups that the rank's threads have open. They are kept only if the policy
     /// needs to recognise all-to-alls among them.
     pub transfers: Mutex<Vec<GroupedTransfer>>,
-    /// The id under which the rank's journal stores each call site, each layer and each of NCCL's choices of algorithm, keyed by
-    /// the address of our permanent copy of that value.
+    /// The id under which the rank's journal stores each call site, each layer and each of NCCL's choices of algorithm,
+    /// keyed by the address of our permanent copy of that value.
     texts: Mutex<HashMap<usize, Option<TextId>>>,
     pub backends: Backends,
     /// Set once this rank has timed out waiting for another rank of its process to open or close a profiler range. It

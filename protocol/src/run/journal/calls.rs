@@ -190,8 +190,8 @@ impl Journal {
     }
 }
 
-/// A call's slot in a hash table is chosen by its hash's highest bits, which are the best mixed. Ten bits are enough for the
-/// largest table.
+/// A call's slot in a hash table is chosen by its hash's highest bits, which are the best mixed. Ten bits are enough
+/// for the largest table.
 const INDEX_SHIFT: u32 = u64::BITS - 10;
 
 /// Returns the counter of the call with this `hash`, if that lies in the first slot of `table` in which it may lie.

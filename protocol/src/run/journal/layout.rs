@@ -63,8 +63,8 @@ records! {
         pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
         /// Kernel names, each ended by a zero byte.
         pub(super) names: [AtomicU8; NAME_BYTES],
-        /// Call sites, layers and NCCL's choices of algorithm, as JSON, each after a zero byte. A [`TextId`] is an offset into
-        /// this array.
+        /// Call sites, layers and NCCL's choices of algorithm, as JSON, each after a zero byte. A [`TextId`] is an
+        /// offset into this array.
         pub(super) texts: [AtomicU8; TEXT_BYTES],
         /// A ring buffer of the latest NCCL calls. Each lies at its number modulo the length, which is a power of two.
         pub(super) ring: [RingRecord],

@@ -152,8 +152,8 @@ impl Journal {
             tallies: [&self.tallies[..], &self.tallies_of_other_sizes].map(read_tallies).concat(),
             recent,
             logged_calls: get(&header.calls),
-            // The journal stores call sites, layers, and the algorithms that NCCL chose, as JSON texts in one shared table.
-            // `read_texts` tells them apart by keeping the texts that parse as the type that it is to return.
+            // The journal stores call sites, layers, and the algorithms that NCCL chose, as JSON texts in one shared
+            // table. `read_texts` tells them apart by keeping the texts that parse as the type that it is to return.
             sites: self.read_texts(),
             layers: self.read_texts(),
             choices: self.read_texts(),
@@ -193,8 +193,8 @@ impl Journal {
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
     }
 
-    /// Returns each text that the journal stores, with its id. A text is the JSON of a call site, a layer, or an algorithm
-    /// that NCCL chose.
+    /// Returns each text that the journal stores, with its id. A text is the JSON of a call site, a layer, or an
+    /// algorithm that NCCL chose.
     pub(super) fn texts(&self) -> impl Iterator<Item = (TextId, String)> {
         let used = &self.texts[..self.texts.len().min(get(&self.header.text_bytes) as usize)];
         let starts = (1..used.len()).filter(|at| used[at - 1].load(Acquire) == 0 && used[*at].load(Acquire) != 0);

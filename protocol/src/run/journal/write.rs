@@ -277,8 +277,8 @@ impl Journal {
         })
     }
 
-    /// Stores a layer as [`Journal::add_text`] stores a site. A job that labels each step with its number has new layers
-    /// without end, so layers leave the last quarter of the table to other texts.
+    /// Stores a layer as [`Journal::add_text`] stores a site. A job that labels each step with its number has new
+    /// layers without end, so layers leave the last quarter of the table to other texts.
     pub fn add_layer(&self, layer: &Layer) -> Option<TextId> {
         self.add_text_within(layer, layout::TEXT_BYTES / 4 * 3)
     }
