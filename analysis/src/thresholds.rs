@@ -332,5 +332,6 @@ pub const MOST_STALL_PERCENT: f64 = 115.0;
 /// Some layers are said to hold a series' exposed time if they hold this share of it. A pair of equal layers that
 /// differ by noise stays well below that.
 pub const LEAST_SHARE_IN_FEW_LAYERS: f64 = 0.8;
-/// Those layers may be at most this part of the series' layers. If they are more, naming them narrows nothing down.
+/// The layers that are said to hold a series' exposed time may be at most this part of all its layers. If they are
+/// more, naming them narrows nothing down.
 pub const MOST_PART_OF_LAYERS: f64 = 0.5;

@@ -14,17 +14,7 @@ pub fn record(number: u32, world_size: Option<u32>, comms: &[Membership], uptime
     journal.origin.started = 1000 - uptime;
     journal.pulse = Pulse { clock: 1, first_ns: uptime, latest_ns: uptime + 10, ..Pulse::default() };
     for (index, &(id, nranks, rank)) in (0..).zip(comms) {
-        journal.comms.push(Communicator {
-            index,
-            name: None,
-            id,
-            nranks,
-            rank,
-            ended: false,
-            shares_queue: false,
-            collectives: 0,
-            latest: None,
-        });
+        journal.comms.push(Communicator { index, id, nranks, rank, ..Communicator::default() });
     }
     RankRecord { journal, life: Life::Alive, file: Default::default() }
 }

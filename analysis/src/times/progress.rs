@@ -25,7 +25,7 @@ pub struct WatchProgress {
     pub now: i64,
     /// The number of seconds since start-up in which the rank has made at least one launch.
     pub active_seconds: u64,
-    /// For how long the rank's host has been sampled since the end of its latest launch.
+    /// The time from the end of the rank's latest launch to the latest sample of its host.
     pub silent_ns: u64,
 }
 

@@ -22,7 +22,7 @@ pub struct RankReplays {
     pub is_a_stage: bool,
     /// Punctual ranks keep each other waiting for up to this long.
     pub brief_ns: f64,
-    /// For each span, how long its mean step spent in replays that were timed whole.
+    /// The time that each span's mean step spent in graph replays that were timed whole, by the span's index.
     pub whole_ns: Vec<f64>,
     /// The insides of the replays in each traced span, by the span's index.
     pub traced: BTreeMap<usize, Inside>,

@@ -16,8 +16,8 @@ use crate::job::{Job, RankId};
 /// What the second pass over all ranks' timed launches gives.
 pub struct SecondLook {
     pub partial_timings: BTreeMap<GroupSeries, PartialTiming>,
-    /// For each studied set of connected ranks, what each rank did in the steps. The ranks are in the order of their
-    /// ids.
+    /// What each rank did in the steps. There is one list for each studied set of ranks that communicators connect,
+    /// and its ranks are in the order of their ids.
     pub ranks_of_components: Vec<Vec<RankSteps>>,
     /// The traced launches of each rank in the first of those sets, in the same order.
     pub launches: Vec<TracedLaunches>,

@@ -21,7 +21,7 @@ pub enum CannotTell {
     GraphsTimedWhole,
     /// Ranks wait in a kernel that is not known to communicate.
     UnknownKernelWaits,
-    /// In long steps outside the trace, ranks may have waited in a kernel that is not known to communicate.
+    /// Ranks may have waited in a kernel that is not known to communicate, during long steps that were not traced.
     MayWaitOutsideTheTrace,
     /// Who is late depends on which ranks a kernel waits for, and that is only assumed.
     PeersAssumed,

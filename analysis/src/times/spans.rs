@@ -44,7 +44,7 @@ pub struct Span {
     pub steps: u64,
     /// The index of the steps' phase, or `None` for the time between two steps.
     pub phase: Option<usize>,
-    /// For a server's steps that are all of one kind, its index in [`Stretch::served`].
+    /// The index in [`Stretch::served`] of the steps' kind, if they are a server's steps and all of one kind.
     pub step_kind: Option<usize>,
     pub tracing: Tracing,
 }
@@ -81,7 +81,8 @@ pub struct Stretch {
     pub start_up_ns: u64,
     /// Whether the job made so many calls that they were timed only in bursts.
     pub is_in_bursts: bool,
-    /// For a server, its kinds of step. Its time between steps is that without requests, and is never watched.
+    /// The kinds of step of a job that is a server. Between its steps a server has no requests, and that time is never
+    /// watched.
     pub served: Vec<ServedSteps>,
     /// When all ranks were in the window that the report is of.
     pub window: Option<Range<i64>>,

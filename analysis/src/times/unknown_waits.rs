@@ -45,7 +45,7 @@ pub struct WaitingKernel {
     pub waiting: Vec<RankId>,
     /// The ranks that those waited for, and that hardly waited in it themselves. They may have been held up elsewhere.
     pub awaited: Vec<RankId>,
-    /// For each of the ranks that were compared, in order, its traced time in this kernel and in all that count as compute.
+    /// Each compared rank's traced time in this kernel, and in all kernels that count as compute, in order of rank.
     pub(super) times_ns: Vec<(f64, f64)>,
 }
 

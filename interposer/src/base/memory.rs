@@ -1,7 +1,8 @@
 //! Reads memory of this process that may not be mapped. Linux does the reading, so a bad address gives an error and no
 //! crash.
 
-const WORD: usize = size_of::<usize>();
+/// The size of a pointer, in bytes.
+pub const WORD: usize = size_of::<usize>();
 /// Linux takes at most this many pieces of memory in one system call.
 const MOST_PIECES: usize = libc::UIO_MAXIOV as usize;
 

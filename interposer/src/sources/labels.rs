@@ -92,7 +92,7 @@ impl EnteredRecord {
 pub fn reduce_bucket<T>(bucket: usize, forward: impl FnOnce() -> T) -> T {
     if_following(|| {
         // A `GradBucket` begins with its index, and the number of buckets.
-        let [index, count] = [bucket, bucket.wrapping_add(size_of::<usize>())].map(memory::read_word);
+        let [index, count] = [bucket, bucket.wrapping_add(memory::WORD)].map(memory::read_word);
         if let Some((index, _)) = index.zip(count).filter(|(index, count)| index < count && *count <= MOST_BUCKETS) {
             open(LabelKey::Bucket, Layer::label_of_bucket(index).into());
         }

@@ -12,7 +12,7 @@ use std::ops::RangeInclusive;
 use once_cell::race::OnceBox;
 
 use super::strings::StringLayout;
-use crate::base::memory;
+use crate::base::memory::{self, WORD};
 use crate::loader::scope;
 
 /// We call a function of PyTorch's here, so only the versions whose headers have been read are asked.
@@ -28,7 +28,6 @@ const KIND_AS_NUMBER: usize = 4;
 const SIGN_OF_CXX11_STRINGS: &CStr = c"_ZN3c1013get_backtraceB5cxx11Emmb";
 /// The name by which C++'s run-time type information knows `torch::ParamCommsDebugInfo`.
 const TYPE_NAME: &CStr = c"N5torch19ParamCommsDebugInfoE";
-const WORD: usize = size_of::<usize>();
 /// The description follows the pointer to the object's virtual functions.
 const DESCRIPTION_OFFSET: usize = WORD;
 /// PyTorch's description of a group for which the job has given none.

@@ -6,10 +6,9 @@
 //!                                                        └► the characters; the length lies three words before them
 //! ```
 
-use crate::base::memory;
+use crate::base::memory::{self, WORD};
 use crate::sites::LONGEST_LABEL;
 
-const WORD: usize = size_of::<usize>();
 /// A string that claims to be longer than this is taken for something else.
 const LONGEST_STRING: usize = 1 << 24;
 

@@ -1,7 +1,7 @@
 //! Withholds the figures that could only mislead, because their counts are mostly of something other than the payload.
 //!
-//! For example, a 1 MiB all-gather executed 52,000 instructions when its peer came first, and 128 million when it spun
-//! for that peer. The second count tells how late the peer was, and nothing about the all-gather.
+//! A kernel that waits is counted too: a 1 MiB all-gather executed 52,000 instructions when its peer came first, and
+//! 128 million when it spun for that peer. The second count tells how late the peer was, and nothing else.
 
 use std::collections::BTreeSet;
 

@@ -63,7 +63,7 @@ pub struct ServedStep {
 
 #[derive(Clone, Debug, Default)]
 pub struct Serving {
-    /// In order of time. There is at least one.
+    /// The server's steps, in order of time. There is at least one.
     pub steps: Vec<ServedStep>,
     pub kinds: Vec<StepKind>,
     /// The index of each kind, by how it is launched, and by the calls, kernels and size of its graph. A job may give an

@@ -22,7 +22,7 @@ const USUAL_LINE: u32 = 10;
 const FAULTY_LINE: u32 = 20;
 const IDLE_LINE: u32 = 30;
 const CAPTURE_LINE: u32 = 40;
-/// In place of a line of the job: it is inside a collective of `torch.distributed`.
+/// A line number that stands for the host being inside a collective of `torch.distributed`, and not in the job's code.
 const IN_GLOO: u32 = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

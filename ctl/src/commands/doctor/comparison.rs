@@ -47,8 +47,8 @@ pub struct Expectation {
 }
 
 impl Expectation {
-    /// For NVLink's count of the user data that a GPU has sent or received, which is exact. But a peer that starts
-    /// first writes into the GPU before its counters run, and up to `early_bytes` are missed in that way.
+    /// What NVLink should count when a GPU has sent or received `bytes` of user data. The count is exact, but a peer
+    /// that starts first writes into the GPU before its counters run, and up to `early_bytes` are missed in that way.
     pub fn nvlink(bytes: u64, early_bytes: u64) -> Expectation {
         let tolerance = share_of(bytes, BYTES_TOLERANCE);
         let least = bytes.saturating_sub(tolerance + early_bytes);
@@ -56,17 +56,17 @@ impl Expectation {
         Expectation { expected: bytes, least, most, least_explicable: least, most_explicable: most }
     }
 
-    /// For PCIe's count of one direction, where all data goes through the host's memory. The rank's own kernel both
-    /// writes and reads it there, so no byte is missed. The count is of the whole GPU, which has `ranks_on_gpu` of our
-    /// ranks.
+    /// What PCIe should count in one direction when `bytes` go through the host's memory. The rank's own kernel both
+    /// writes and reads them there, so no byte is missed. The count is of the whole GPU, which has `ranks_on_gpu` of
+    /// our ranks.
     pub fn pcie(bytes: u64, ranks_on_gpu: usize) -> Expectation {
         let least = bytes - share_of(bytes, BYTES_TOLERANCE);
         let most = bytes * MOST_PCIE_BYTES_PER_BYTE * ranks_on_gpu as u64;
         Expectation { expected: bytes, least, most, least_explicable: least, most_explicable: u64::MAX }
     }
 
-    /// For the sum of our times of a rank's `calls`, which ran back to back in `own_ns` by the job's clock. If the host
-    /// was held up, the GPU may have idled for up to the `calling_ns` that it took to make the calls.
+    /// What our times of a rank's `calls` should add up to, when those ran back to back in `own_ns` by the job's clock.
+    /// If the host was held up, the GPU may have idled for up to the `calling_ns` that it took to make the calls.
     pub fn time(own_ns: u64, calling_ns: u64, calls: u32, ranks_on_gpu: usize) -> Expectation {
         let tolerance = share_of(own_ns, TIME_TOLERANCE) + TIME_AT_THE_ENDS_NS;
         let turns_of_others = u64::from(calls) * (ranks_on_gpu as u64 - 1) * TURN_NS;

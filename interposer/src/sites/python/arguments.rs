@@ -2,7 +2,7 @@
 
 use super::layout::*;
 use super::objects;
-use crate::base::memory::{self, BlockReader};
+use crate::base::memory::{self, BlockReader, WORD};
 
 /// Where the frames of one function keep one of its arguments.
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@
 
 use super::layout::*;
 use super::objects;
-use crate::base::memory::{self, Trail};
+use crate::base::memory::{self, Trail, WORD};
 
 /// Only this many entries of a dict are looked at.
 const MOST_ENTRIES: usize = 1 << 16;

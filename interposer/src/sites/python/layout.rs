@@ -82,7 +82,6 @@ pub const FIRST_C_OWNER: u8 = 3;
 /// bits, and must be masked off.
 pub const POINTER_FLAGS: usize = 0b11;
 pub const BYTES_PER_INSTRUCTION: usize = 2;
-pub const WORD: usize = size_of::<usize>();
 
 /// Each version after the first lists only what differs from the one before it.
 pub const LAYOUTS: [Layout; 6] = [V3_10, V3_11, V3_12, V3_13, V3_14, V3_15];

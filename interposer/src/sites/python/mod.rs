@@ -23,7 +23,7 @@ pub use self::dicts::Table;
 pub use self::layout::Layout;
 use self::layout::*;
 pub use self::objects::{inherits_from, is_alive, locate_string};
-use crate::base::memory::{self, BlockReader};
+use crate::base::memory::{self, BlockReader, WORD};
 use crate::loader::scope;
 
 const MOST_FRAMES: usize = 256;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::layout::*;
+use crate::base::memory::WORD;
 
 const INCLUDES: &str = "
 #define Py_BUILD_CORE

@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::details::Details;
 use super::pulse::{Joining, Pause, Pulse};
+use super::range::{Flags, Range, RangeKernel, RangeState, Subject};
 use super::snapshot::*;
 use crate::call::{Call, Dtype, Op};
 use crate::run::format2;

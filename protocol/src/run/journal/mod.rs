@@ -13,6 +13,7 @@ mod layout;
 mod live;
 mod notes;
 mod pulse;
+mod range;
 mod read;
 mod snapshot;
 #[cfg(test)]
@@ -25,9 +26,9 @@ pub use details::{Details, TextId};
 pub use file::{Calls, EXTENSION, ReadError, copy, copy_with, count_calls, decode, files_in, read, read_with};
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
 pub use pulse::{Joining, Pause, Pulse, Streams};
+pub use range::{Flags, Range, RangeKernel, RangeState, Subject};
 pub use snapshot::{
-    Communicator, Flags, GpuLimits, Identity, Liveness, Origin, Progress, Range, RangeKernel, RangeState, Recent,
-    STALE_SECONDS, Snapshot, Subject, Tally,
+    Communicator, GpuLimits, Identity, Liveness, Origin, Progress, Recent, STALE_SECONDS, Snapshot, Tally,
 };
 
 /// Returns the nanoseconds since the Unix epoch, which are the journal's unit of time.

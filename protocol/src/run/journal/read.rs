@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::details::{Details, TextId};
 use super::layout::{self, CommRecord, Journal, RangeRecord, RingRecord, TallyRecord};
+use super::range::{Flags, Range, RangeKernel, RangeState, Subject};
 use super::snapshot::*;
 use crate::call::Provider;
 use crate::run::request::{Request, RequestKind};

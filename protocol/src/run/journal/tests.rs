@@ -197,17 +197,7 @@ proptest! {
 fn ranks_that_launch_one_kernel_are_peers_only_if_what_it_tells_puts_them_in_one_set() {
     // The peers of rank 0 among four, if each tells `nranks` and its entry of `members`, and has these communicators.
     let peers = |nranks: u32, members: [u32; 4], comms: &[[u32; 2]]| {
-        let comm = |id, nranks, rank| Communicator {
-            index: 0,
-            name: None,
-            id,
-            nranks,
-            rank,
-            ended: false,
-            shares_queue: false,
-            collectives: 1,
-            latest: None,
-        };
+        let comm = |id, nranks, rank| Communicator { id, nranks, rank, collectives: 1, ..Communicator::default() };
         let journal = |rank: u32| {
             let joined =
                 |(id, pair): (u64, &[u32; 2])| Some(comm(id, 2, pair.iter().position(|it| *it == rank)? as u32));

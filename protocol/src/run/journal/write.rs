@@ -12,7 +12,8 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::details::TextId;
 use super::layout::{self, Journal, RangeRecord, RingRecord};
-use super::snapshot::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject};
+use super::range::{Flags, Range, RangeState, Subject};
+use super::snapshot::{GpuLimits, Identity, Origin};
 use crate::call::Layer;
 use crate::policy::Selection;
 use crate::run::request::Request;
