@@ -248,6 +248,11 @@ pub const KERNEL_ORDER_ERROR_SHARE: f64 = 0.02;
 
 /// A rank that has made a call within this time is taken to be on its way to the next.
 pub const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+/// Shutting a communicator down takes NCCL a second or so, and is taken for a hang only after this long.
+pub const LONGEST_TEARDOWN: Duration = Duration::from_secs(3);
+/// A rank that exits with status 0 has finished its work if another rank outlives it by this long. Ranks that end closer
+/// together may all have obeyed one signal.
+pub const OUTLIVED_BY_NS: u64 = 1_000_000_000;
 /// NCCL has buffers of this size between two ranks, so a smaller send may end before its receive has begun.
 pub const BUFFERED_SEND_BYTES: u64 = 4 << 20;
 /// A rank that has repeated a send this many times to one peer is taken not to be held up by the first of those sends.

@@ -15,6 +15,9 @@
  * `custom:COUNT[:SIZE]` is an all-reduce that is not NCCL's: vLLM's kernel, which waits for the other ranks in its
  * set of SIZE neighbours, or for all. After `customname:NAME` that kernel has another name.
  *
+ * `refused` is a call that NCCL must refuse, and `)fails` ends a group that held one. `begininit` begins to make a
+ * communicator without blocking, and does not wait for it.
+ *
  * `push:LABEL` and `pop` open and close an NVTX range.
  *
  * Between `capture` and `endcapture`, `follow:N` makes the present stream wait for stream N, which forks or joins the
@@ -136,6 +139,10 @@ static int communicator(struct rank *me, const char *name, const char *text, int
     if IS("use") return me->comm = a, 0;
     if IS("destroyearly") return *used = NULL, ncclCommDestroy(comm);
     if IS("destroy") return cuCtxSynchronize(), *used = NULL, ncclCommDestroy(comm);
+    if IS("finalize") return ncclCommFinalize(comm);
+    if IS("window") return ncclCommWindowRegister(comm, me, 64, &(void *){NULL}, 1);
+    if IS("suspend") return ncclCommSuspend(comm, 1);
+    if IS("resume") return ncclCommResume(comm);
     if IS("abort") return *used = NULL, ncclCommAbort(comm);
     me->made++;
     if IS("split") return ncclCommSplit(comm, me->number % a, 0, out, me->comm_name ? &config : NULL);
@@ -145,6 +152,7 @@ static int communicator(struct rank *me, const char *name, const char *text, int
     if IS("shrink") return leaves ? 0 : ncclCommShrink(comm, &a, 1, out, NULL, 0);
     me->inits++;
     if (IS("init") && nonblocking) return ncclCommInitRankConfig(out, world, *id, me->number, &config);
+    if IS("begininit") return config.blocking = 0, ncclCommInitRankConfig(out, world, *id, me->number, &config) != ncclInProgress;
     if IS("init") return ncclCommInitRank(out, world, *id, me->number);
     if IS("initconfig") return ncclCommInitRankConfig(out, world, *id, me->number, &config);
     if IS("initscalable") return ncclCommInitRankScalable(out, world, me->number, 1, id, &config);
@@ -258,6 +266,7 @@ static int await_file_of_run(const char *file) {
 static int process_step(struct rank *me, const char *name, const char *text) {
     if IS("(") return ncclGroupStart();
     if IS(")") return ncclGroupEnd();
+    if IS(")fails") return ncclGroupEnd() != ncclInvalidArgument;
     if IS("simulate") return ncclGroupSimulateEnd(NULL);
     if IS("bare") return 0;
     if IS("arm") return rangeshim_arm(text);

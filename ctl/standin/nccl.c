@@ -30,6 +30,8 @@ struct shared {
     /* What each rank gave to its latest operations, by their turn. */
     atomic_uint called[MAX_RANKS][128], offered[MAX_RANKS][MAX_RANKS][128], expected[MAX_RANKS][MAX_RANKS][128];
     struct { atomic_int present, color; } splits[MAX_COMMS][MAX_RANKS];
+    /* How many calls that need all members each rank has begun, and whether it has begun to destroy the communicator. */
+    atomic_int rendezvous[MAX_RANKS], destroys[MAX_RANKS];
     /* These are the virtual times at which the kernels of the latest operations started, by their turn. They come
      * last, and exist only on the virtual clock, so that the file stays small enough for a job with a limit on file sizes. */
     _Atomic uint64_t arrived_at[MAX_RANKS][128], sent_at[MAX_RANKS][MAX_RANKS][128], posted_at[MAX_RANKS][MAX_RANKS][128];
@@ -44,7 +46,7 @@ struct comm {
     struct shared *shared;
     ncclUniqueId id;
     int nranks, rank, device, blocking, splits, shrinks[MAX_RANKS];
-    int shares_splits;
+    int shares_splits, was_captured;
     struct shared_queue *queue; /* It is null unless the communicator or its parent has `splitShare`. */
     void *plugin_context;
     int has_stream;
@@ -54,7 +56,7 @@ struct comm {
     struct comm *next_free;
 };
 
-enum kind { COLLECTIVE, SEND, RECV, ONE_SIDED, JOIN, SPLIT };
+enum kind { COLLECTIVE, SEND, RECV, ONE_SIDED, JOIN, SPLIT, RENDEZVOUS, FINALIZE };
 struct operation {
     enum kind kind;
     CUfunction kernel;
@@ -74,7 +76,7 @@ struct batch {
     struct operation operations[64];
 };
 
-static __thread int depth;
+static __thread int depth, group_error;
 static __thread struct batch *group;
 static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
 static ncclComm_t pool;
@@ -85,6 +87,7 @@ static struct {
     int (*function)(CUfunction *, CUfunction);
     int (*launch)(const CUlaunchConfig *, CUfunction, void **, void **);
     int (*on_stream)(CUstream, void (*)(void *), void *);
+    int (*is_capturing)(CUstream, int *), (*live_graphs)(void);
     int (*device)(int *), (*current)(CUcontext *), (*set_current)(CUcontext), (*retain)(CUcontext *, int);
 } driver;
 
@@ -100,6 +103,8 @@ static void load_driver(void) {
     resolve("cuCtxSetCurrent", &driver.set_current, 4000, 0, NULL);
     resolve("cuDevicePrimaryCtxRetain", &driver.retain, 7000, 0, NULL);
     driver.on_stream = dlsym(library, "cuLaunchHostFunc");
+    driver.is_capturing = dlsym(library, "cuStreamIsCapturing");
+    driver.live_graphs = dlsym(library, "standin_live_graphs");
     driver.link_bytes = dlsym(library, "standin_link_bytes");
     driver.trace = dlsym(library, "standin_trace");
 }
@@ -299,6 +304,16 @@ static void finish_split(struct operation *split) {
     *split->out = child;
 }
 
+/* With $STANDIN_STRICT_TEARDOWN, a communicator that has been captured ends only once the process has no graph left. */
+static void await_graphs(ncclComm_t comm) {
+    if (comm->was_captured && getenv("STANDIN_STRICT_TEARDOWN")) WAIT_UNTIL(!driver.live_graphs());
+}
+
+static void await_members(ncclComm_t comm) {
+    int turn = ++comm->shared->rendezvous[comm->rank];
+    for (int rank = 0; rank < comm->nranks; rank++) WAIT_UNTIL(comm->shared->rendezvous[rank] >= turn);
+}
+
 /* One kernel for each communicator. Kernels can end only after all of them have been launched. */
 static void *launch_all(void *parameter) {
     struct batch *all = parameter, *kernels[64];
@@ -306,6 +321,8 @@ static void *launch_all(void *parameter) {
     for (struct operation *each = all->operations; each < all->operations + all->count; each++) {
         if (each->kind == JOIN) WAIT_UNTIL(each->comm->shared->joined >= each->comm->nranks);
         if (each->kind == SPLIT) finish_split(each);
+        if (each->kind == RENDEZVOUS) await_members(each->comm);
+        if (each->kind == FINALIZE) await_graphs(each->comm);
         if (!each->kernel) continue;
         int at = 0;
         while (at < count && kernels[at]->operations[0].comm != each->comm) at++;
@@ -349,8 +366,9 @@ static void *launch_later(void *parameter) {
 static int flush(int simulated) {
     struct batch *batch = group;
     pthread_t thread;
-    group = NULL;
-    if (!batch || simulated) return free(batch), ncclSuccess;
+    int error = group_error;
+    group = NULL, group_error = 0;
+    if (!batch || simulated || error) return free(batch), error;
     if (batch->operations[0].comm->blocking) return launch_all(batch), ncclSuccess;
     for (int i = 0; i < batch->count; i++) batch->operations[i].comm->busy = 1;
     batch->submitted = thread_time();
@@ -442,12 +460,27 @@ int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *out,
 int ncclCommDestroy(ncclComm_t comm) {
     if (!comm) return ncclSuccess;
     if (check(comm)) return ncclInvalidArgument;
+    await_graphs(comm);
+    /* Under the same variable, a rank then waits for its peers to close their connections. */
+    comm->shared->destroys[comm->rank] = 1;
+    for (int rank = 0; rank < comm->nranks && getenv("STANDIN_STRICT_TEARDOWN"); rank++) WAIT_UNTIL(comm->shared->destroys[rank]);
     pthread_mutex_lock(&pool_lock);
     comm->next_free = pool;
     pool = comm;
     pthread_mutex_unlock(&pool_lock);
     return ncclSuccess;
 }
+
+int ncclCommFinalize(ncclComm_t comm) { return check(comm) ?: submit((struct operation){.kind = FINALIZE, .comm = comm}); }
+
+static int rendezvous(ncclComm_t comm) { return check(comm) ?: submit((struct operation){.kind = RENDEZVOUS, .comm = comm}); }
+
+int ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t size, void **window, int flags) {
+    return buffer && size == 64 && flags == 1 ? (*window = buffer, rendezvous(comm)) : ncclInvalidArgument;
+}
+
+int ncclCommSuspend(ncclComm_t comm, int flags) { return flags == 1 ? rendezvous(comm) : ncclInvalidArgument; }
+int ncclCommResume(ncclComm_t comm) { return rendezvous(comm); }
 
 int ncclCommAbort(ncclComm_t comm) {
     if (comm) comm->aborted = 1;
@@ -473,7 +506,9 @@ int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
 
 /* With one rank, or no elements, a collective launches no kernel. */
 static int enqueue(enum kind kind, const char *function, CUfunction kernel, size_t count, int type, int peer, TAIL) {
-    if (check(comm) || peer < 0 || peer >= comm->nranks) return ncclInvalidArgument;
+    /* A refused call makes its whole group fail. */
+    if (check(comm) || peer < 0 || peer >= comm->nranks) return group_error = depth ? ncclInvalidArgument : 0, ncclInvalidArgument;
+    if (!comm->was_captured && getenv("STANDIN_STRICT_TEARDOWN")) driver.is_capturing(stream, &comm->was_captured);
     if (comm->has_stream && comm->stream != stream) comm->shared->unordered = 1;
     comm->has_stream = 1, comm->stream = stream;
     if (kind == ONE_SIDED || (kind == COLLECTIVE && (!count || comm->nranks == 1))) kernel = NULL;

@@ -13,7 +13,7 @@ use rangeshim_analysis::job::Rank;
 use rangeshim_analysis::series::listing::Listing;
 use rangeshim_ctl::rundir::lives::Lives;
 use rangeshim_ctl::rundir::{self, KeptCalls, LoadedJob, RunResults, TimesWanted};
-use rangeshim_ctl::status::{self, Inspection};
+use rangeshim_ctl::status::{self, Inspection, ReadStacks};
 use rangeshim_ctl::views::words::Names;
 use rangeshim_ctl::views::{csv, html, json, text};
 use rangeshim_protocol::journal;
@@ -39,7 +39,7 @@ fn read(run: &Path) {
         csv::report(&results);
     }
     let lives = Lives::at_a_glance(&[]);
-    if let Ok(inspection) = Inspection::of(run, &[], &lives) {
+    if let Ok(inspection) = Inspection::of(run, &[], &lives, ReadStacks::AtAHang) {
         text::status(&status::saved_in(run).unwrap_or(inspection.status));
     }
     let Ok(LoadedJob { job, .. }) = rundir::load_job(run, KeptCalls::None, &lives) else { return };

@@ -21,6 +21,8 @@ mod explain;
 mod formats;
 mod graphs;
 mod groups;
+mod hangs_on_hosts;
+mod hangs_outside_launches;
 mod harmless;
 mod install;
 mod journals;

@@ -1,11 +1,11 @@
-//! Layers and groups under the real PyTorch, on the CPU. `ci/pytorch` runs these tests once for each version, and puts
+//! Layers, groups and hangs under the real PyTorch, on the CPU. `ci/pytorch` runs these tests once for each version, and puts
 //! that in `PYTORCH_PATH`.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::support::{CUDA, Done, NCCL, Sandbox, fixture};
+use crate::support::{CUDA, Done, NCCL, Sandbox, eventually, fixture};
 
 fn packages() -> String {
     std::env::var("PYTORCH_PATH").expect("ci/pytorch sets it")
@@ -86,4 +86,61 @@ fn a_communicator_has_the_description_of_its_process_group() {
     with_pytorch(&sandbox, "run --select group=dp", "groups");
     let range = &sandbox.rangeshim("report --format json").json()["ranges"][0];
     assert_eq!(json!([range["size"], range["sequence"], range["group_purpose"]]), json!([3, 0, "dp"]));
+}
+
+/// The status of `pytorch_hangs.py` with these many ranks and this fault of rank 1, once it has a verdict that contains
+/// `awaited`.
+fn status_of_hang(ranks: u32, fault: &str, awaited: &str) -> String {
+    let sandbox = Sandbox::new();
+    let meeting = sandbox.path("").file_name().unwrap().to_owned();
+    let rank = format!("python3 {} {CUDA} {NCCL} {} {fault}", fixture("pytorch_hangs.py").display(), meeting.display());
+    let script = format!("for r in $(seq 0 {}); do RANK=$r WORLD_SIZE={ranks} {rank} & done; wait", ranks - 1);
+    let mut command = sandbox.rangeshim_command("run -- sh -c");
+    command.arg(script).env("PYTHONPATH", packages()).env("GLOO_SOCKET_IFNAME", "lo");
+    let _running = sandbox.start(command.env_remove("NVTX_INJECTION64_PATH"));
+    let status = || sandbox.rangeshim("status").out;
+    eventually(|| status().lines().next().is_some_and(|verdict| verdict.contains(awaited)), status);
+    status()
+}
+
+/// The file and the number of the line of `pytorch_hangs.py` that ends with this comment.
+fn line_of_hang(comment: &str) -> String {
+    let script = fixture("pytorch_hangs.py");
+    let source = std::fs::read_to_string(&script).unwrap();
+    format!("{}:{}", script.display(), 1 + source.lines().position(|line| line.ends_with(comment)).unwrap())
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_rank_that_skips_a_gloo_barrier_is_named_with_both_sides_lines_and_no_idle_thread() {
+    let status = status_of_hang(3, "skips", "The odd one out is rank 1.");
+    let on_host =
+        format!("ranks 0,2 are waiting for other ranks on the CPU, at {}.", line_of_hang("waits on the host"));
+    let in_nccl = format!("Stack of rank 1, in MainThread:\n  <module> ({})", line_of_hang("waits in NCCL"));
+    assert!(status.contains(&on_host) && status.contains(&in_nccl), "{status}");
+    assert_eq!(status.matches("Stack of").count(), 2, "{status}");
+    assert!(
+        status.contains("Idle threads, whose stacks are in --format json: QueueFeederThread (6), write_logs (3)."),
+        "{status}"
+    );
+    status_of_hang(2, "skips", "Nothing tells which side is right.");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_rank_that_keeps_the_others_in_a_gloo_barrier_is_named_although_nobody_waits_in_nccl() {
+    let status = status_of_hang(3, "sleeps", "and rank 1 is not there.");
+    assert!(
+        status.contains(&format!("Stack of rank 1, in MainThread:\n  <module> ({})", line_of_hang("sleeps"))),
+        "{status}"
+    );
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn the_worker_that_a_culprit_waits_for_is_shown_and_not_its_idle_fellow() {
+    let status = status_of_hang(2, "loader", "#3");
+    let (_, worker) = status.split_once("Stack of rank 1, in its DataLoader's worker (pid ").expect(&status);
+    assert_eq!(worker.lines().nth(1).unwrap(), format!("  __getitem__ ({})", line_of_hang("reads a sample")));
+    assert!(status.starts_with("Missing: rank 1") && !worker.contains("DataLoader's worker"), "{status}");
 }

@@ -77,6 +77,8 @@ fn opposite_orders_are_a_cycle_on_communicators_that_were_split_with_split_share
         verdicts_on_opposite_orders(&[("NCCL_COMM_SPLIT_SHARE_RESOURCES", "1")], with_a_grandchild, [0, 2]),
         cycle
     );
+    let in_a_second_family = "bare splitshare:1 initconfig initconfig split:1 use:1 split:1";
+    assert_eq!(verdicts_on_opposite_orders(&[], in_a_second_family, [1, 3]), cycle);
 }
 
 #[test]

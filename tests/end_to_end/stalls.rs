@@ -25,12 +25,13 @@ pub fn ended_for(job: &str) -> Value {
 
 /// The same, for a command with further `flags`.
 pub fn ended_with(flags: &str, job: &str) -> Value {
-    let sandbox = Sandbox::new();
-    assert_eq!(
-        sandbox.rangeshim(&format!("run --stall-timeout 2s {flags} -- JOB {job} sync await:never")).code,
-        124,
-        "{job}"
-    );
+    verdicts_at_the_end_of(&Sandbox::new(), &format!("{flags} -- JOB {job} sync await:never"))
+}
+
+/// The same, for the `arguments` that follow `rangeshim run` and its timeout.
+pub fn verdicts_at_the_end_of(sandbox: &Sandbox, arguments: &str) -> Value {
+    let done = sandbox.rangeshim(&format!("run --stall-timeout 2s {arguments}"));
+    assert_eq!(done.code, 124, "{arguments}: {}", done.err);
     let status = sandbox.rangeshim("status --format json").succeeded().json();
     assert_eq!(status["saved"], true);
     status["verdicts"].as_array().unwrap().iter().map(|it| json!([it["kind"], it["culprits"], it["waiting"]])).collect()
@@ -112,7 +113,7 @@ fn a_kernel_that_is_launched_between_two_looks_of_the_guard_is_progress() {
 #[test]
 fn ranks_that_wait_in_or_just_after_the_making_of_a_communicator_are_not_blamed() {
     assert_eq!(ended_for("-n 4 cut:1:4 use:1 2/recv:8:0"), json!([["missing", [0], [2]]]));
-    assert_eq!(ended_for("-g 2 allreduce sync 3/await:never split:2"), json!([["stuck", [], [0, 1]]]));
+    assert_eq!(ended_for("-g 2 allreduce sync 3/await:never split:2"), json!([["joining", [2, 3], [0, 1]]]));
     assert_eq!(ended_for("-n 4 reduce sync 3/exit:0 2/await:never shrink:3"), json!([["joining", [2], [0, 1]]]));
 }
 
@@ -186,7 +187,10 @@ fn hanging_rank(sandbox: &Sandbox, python: &str, rank: u32) -> String {
 #[track_caller]
 fn assert_has_the_culprits_line(status: &Value) {
     let stacks = status["stacks"].as_array().unwrap().iter().map(|it| json!([it["ranks"], it["frames"][0]]));
-    assert_eq!(Value::from_iter(stacks), json!([[[1], format!("load_batch ({}:14)", fixture("hangs.py").display())]]));
+    let script = fixture("hangs.py");
+    let [culprit, victim] =
+        [("load_batch", 14), ("<module>", 25)].map(|(name, line)| format!("{name} ({}:{line})", script.display()));
+    assert_eq!(Value::from_iter(stacks), json!([[[1], culprit], [[0], victim]]));
 }
 
 #[test]

@@ -41,3 +41,29 @@ def test_a_crossed_send_and_receive(bench):
     found = diagnosis(bench, torchrun("crossed.py"), status=124)
     assert [(verdict["kind"], verdict["culprits"]) for verdict in found["verdicts"]] == [("cycle", [1])]
     assert_is_at(found, 1, "crossed.py", "waits")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("graph", "every CUDA graph that has captured"),
+        ("gloo", "waiting for other ranks on the CPU"),
+        ("extra_barrier", "The odd one out is rank 1"),
+    ],
+)
+def test_ranks_that_wait_outside_launches_or_have_finished_are_not_blamed(bench, fault, words):
+    found = diagnosis(bench, torchrun("unseen_hangs.py", fault, ranks=3), status=124)
+    assert [verdict["culprits"] for verdict in found["verdicts"]] == [[1]], found["findings"]
+    assert words in found["verdicts"][0]["text"]
+    assert_is_at(found, 1, "unseen_hangs.py", fault)
+
+
+def test_a_non_blocking_init_that_one_rank_never_joins(bench):
+    found = diagnosis(bench, torchrun("unseen_hangs.py", "never_joins", ranks=3), status=124)
+    assert [(it["kind"], it["culprits"], it["waiting"]) for it in found["verdicts"]] == [("joining", [1], [0, 2])]
+
+
+def test_a_gpu_that_works_through_its_queue_is_not_ended(bench):
+    done = bench.rangeshim("run", "--stall-timeout", "4s", "--", *torchrun("unseen_hangs.py", "queue"))
+    assert int(done.stdout.split("waited ")[1].split()[0]) > 8
+    assert "progressed" not in done.stderr

@@ -131,7 +131,8 @@ mod tests {
             nranks: 4,
             rank: 1,
             ended: false,
-            shares_queue: false,
+            queue_family: None,
+            latest_comm_call: None,
             collectives: 0,
             latest: None,
         };

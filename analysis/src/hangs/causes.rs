@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangeshim_protocol::Numbering;
+use rangeshim_protocol::journal::CommCall;
 use rangeshim_protocol::life::Life;
 
 use super::component::{CallPlace, Component};
 use super::disagreements::{self, Blame};
-use super::endings;
-use super::verdict::{Absence, Reason, StuckAdvice, Verdict, VerdictKind};
-use super::waits::{Making, Obstacle, Root, Waits};
+use super::rendezvous::Rendezvous;
+use super::verdict::{Absence, Reason, Verdict, VerdictKind};
+use super::waits::{Obstacle, Root, Waits};
+use super::{endings, stuck};
 use crate::job::Rank;
 
 /// One set of connected ranks gets at most this many verdicts of one kind, which is what fits on a screen.
@@ -81,8 +83,13 @@ impl<'a> Causes<'a> {
     /// cause, and so do all stuck ranks.
     fn root_causes(&self) -> Vec<RootCause> {
         // A rank is stuck if NCCL or its GPU holds it up, although no peer is missing from any operation that it began.
-        let stuck = Vec::from_iter(self.component.members().filter(|member| self.is_stuck(*member)));
+        let (in_comm_calls, stuck): (Vec<usize>, Vec<usize>) = (self.component.members())
+            .filter(|member| self.is_stuck(*member))
+            .partition(|member| stuck::comm_call_holding(self.rank(*member)).is_some());
         let mut causes = Vec::new();
+        for (members, blame) in stuck::in_comm_calls(self.component, &in_comm_calls) {
+            causes.push(RootCause { members, ..RootCause::new(VerdictKind::Stuck, blame) });
+        }
         let mut missing = BTreeMap::<Life, Vec<usize>>::new();
         let mut cycles = 0;
         for root in self.waits.roots() {
@@ -114,8 +121,9 @@ impl<'a> Causes<'a> {
                 if culprits.iter().any(|member| halted.contains(member)) { stuck.as_slice() } else { &[] };
             causes.extend(self.missing(life, culprits, stuck_behind));
         }
-        if halted.is_empty() && !stuck.is_empty() {
-            causes.push(self.stuck(stuck));
+        if halted.is_empty() && !stuck.is_empty() && !stuck::may_await_a_launch(self.component, &stuck) {
+            let blame = stuck::in_their_work(self.component, self.waits, &stuck);
+            causes.push(RootCause { members: stuck, ..RootCause::new(VerdictKind::Stuck, blame) });
         }
         causes
     }
@@ -155,28 +163,14 @@ impl<'a> Causes<'a> {
             return None;
         }
         // Ranks that seem stuck may be waiting for a peer that has no journal file, and is only busy.
-        let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
+        let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck
+            && cause.culprits.is_empty()
+            && stuck::lack_a_peers_journal(self.component, &cause.members);
         // Whether ending the job would free a rank, which is what makes `rangeshim` treat it as hung. The hang must be
         // certain, and the process of at least one waiting rank must still be running.
         let holds_a_live_rank =
             is_hang && !may_await_an_unseen_peer && waiting.iter().any(|rank| rank.life == Life::Alive);
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
-    }
-
-    /// Whether one of the ranks `members` still uses a communicator that has a rank whose journal file is missing. That
-    /// rank may only be at work on something else, so waiting for it need not be a hang.
-    fn lack_a_peers_journal(&self, members: &[usize]) -> bool {
-        members.iter().map(|member| self.rank(*member)).any(|rank| {
-            rank.journal.all_comms().any(|comm| {
-                let seen = self.component.job.group_by_id(rank.id, comm.id).map_or(0, |group| group.seen.len());
-                // A peer that is not seen in `comm` may still have a journal file, which had no room to record `comm`.
-                // So also require proof that some file is missing: `comm` has more ranks than all connected ranks with
-                // a journal, or the launcher of `rank` has started more ranks than have left a journal.
-                let are_journals_missing = comm.nranks as usize > self.component.ranks.len()
-                    || self.component.lacks_ranks_of_the_world_of(rank);
-                seen < comm.nranks as usize && are_journals_missing && !rank.has_left(comm)
-            })
-        })
     }
 
     /// Makes a verdict of `cause`. `behind` are the ranks that wait for the cause, and those of them that are not to
@@ -188,8 +182,8 @@ impl<'a> Causes<'a> {
         // journal file. `cause.culprits` cannot hold those, since it has indices of ranks with a journal.
         if cause.kind == VerdictKind::Joining {
             for at in cause.obstacles {
-                if let Obstacle::Making(making) = &self.waits.obstacles[at] {
-                    culprits.extend(&making.unseen);
+                if let Obstacle::Rendezvous(rendezvous) = &self.waits.obstacles[at] {
+                    culprits.extend(&rendezvous.unseen);
                 }
             }
         }
@@ -222,7 +216,9 @@ impl<'a> Causes<'a> {
     fn missing(&self, life: Life, mut culprits: Vec<usize>, stuck_behind: &[usize]) -> Option<RootCause> {
         // A rank that may have been about to make the awaited call is not blamed for the hang. One such case is a rank
         // that was still making calls when the whole job was ended, which this closure tests.
-        let was_cut_off = |rank: &Rank| self.waits.have_all_ranks_ended && rank.pause().is_none();
+        let was_cut_off = |rank: &Rank| {
+            self.waits.have_all_ranks_ended && rank.pause().is_none() && !self.component.has_finished(rank)
+        };
         // Also do not blame a rank that is still making NCCL calls now (not `is_at_rest`).
         culprits.retain(|member| self.rank(*member).is_at_rest() && !was_cut_off(self.rank(*member)));
         culprits.sort_unstable();
@@ -238,9 +234,10 @@ impl<'a> Causes<'a> {
         let waiter = *waiting.first().or(stuck_behind.first())?;
         let is_awaited_there = |member: &usize| obstacle.is_none_or(|obstacle| obstacle.awaited().contains(member));
         let awaited = Vec::from_iter(culprits.iter().copied().filter(is_awaited_there));
-        let kind = if let Some(Obstacle::Making(_)) = obstacle { VerdictKind::Joining } else { VerdictKind::Missing };
+        let is_making = obstacle.and_then(Obstacle::comm_call).is_some_and(CommCall::makes_a_communicator);
+        let kind = if is_making { VerdictKind::Joining } else { VerdictKind::Missing };
         let reason = Reason::Absent {
-            absence: self.absence(life),
+            absence: self.absence(life, &culprits),
             waiter: self.rank(waiter).id,
             waited_in: obstacle.map(|obstacle| obstacle.as_seen_by(waiter, self.component)),
             absent_since: obstacle.and_then(|obstacle| self.first_missed_before(obstacle, &culprits)),
@@ -254,12 +251,14 @@ impl<'a> Causes<'a> {
         Some(RootCause { members, ..RootCause::new(kind, Blame { culprits, reason }) })
     }
 
-    /// What to report of a missing rank whose process is in the state `life`.
-    fn absence(&self, life: Life) -> Absence {
+    /// What to report of the `missing` ranks, whose processes are in the state `life`.
+    fn absence(&self, life: Life, missing: &[usize]) -> Absence {
+        let have_finished = missing.iter().all(|member| self.component.has_finished(self.rank(*member)));
         match life {
             Life::Alive => Absence::RunningOutsideNccl,
             Life::Frozen => Absence::Frozen,
             Life::Unknown => Absence::NoLongerHeardFrom,
+            Life::Killed | Life::Exited if have_finished => Absence::Exited,
             Life::Killed | Life::Exited if self.waits.have_all_ranks_ended => Absence::OutsideNcclUntilTheEnd,
             Life::Killed => Absence::Died,
             Life::Exited => Absence::Exited,
@@ -277,7 +276,7 @@ impl<'a> Causes<'a> {
     }
 
     /// The cause for the obstacle with index `at`, which waits for none of the ranks that we have journals of. It is an
-    /// operation with mismatched calls, or a communicator that is never made.
+    /// operation with mismatched calls, or a rendezvous that never ends.
     fn hopeless_obstacle(&self, at: usize) -> Option<RootCause> {
         let obstacle = &self.waits.obstacles[at];
         let cause = match obstacle {
@@ -287,68 +286,21 @@ impl<'a> Causes<'a> {
             // This blocked operation waits for no known rank, and its ranks' calls agree, so it gives no cause to
             // report.
             Obstacle::Operation(_) => return None,
-            Obstacle::Making(Making { joining, present, unseen, .. }) => {
-                let waited_in = obstacle.as_seen_by(present[0], self.component);
-                // Say why the communicator's creation does not finish. `present` are the ranks inside the NCCL call
-                // that creates it. `unseen` are ranks that must make that call too, but have left no journal file.
+            Obstacle::Rendezvous(Rendezvous { key, waiting, unseen, arrivals, .. }) => {
+                let waited_in = obstacle.as_seen_by(waiting[0], self.component);
                 let reason = if !unseen.is_empty() {
                     Reason::NeverReachedNccl(waited_in)
-                } else if present.len() == joining.nranks as usize {
-                    Reason::JoiningNeverEnds(waited_in)
+                } else if *arrivals == key.nranks as usize {
+                    Reason::RendezvousNeverEnds(waited_in)
                 } else {
-                    Reason::JoiningLacksRanks { waited_in, present: self.component.ids(present) }
+                    Reason::RendezvousLacksRanks { waited_in, present: self.component.ids(waiting) }
                 };
+                let kind = if key.call.makes_a_communicator() { VerdictKind::Joining } else { VerdictKind::Stuck };
                 let blame = Blame { culprits: Vec::new(), reason };
-                RootCause { members: present.clone(), ..RootCause::new(VerdictKind::Joining, blame) }
+                RootCause { members: waiting.clone(), ..RootCause::new(kind, blame) }
             }
         };
         Some(RootCause { obstacles: vec![at], ..cause })
-    }
-
-    /// The cause for the `stuck` ranks, which are held up although no peer's call is missing. Each is held either
-    /// `inside_nccl`, in a host call that does not return, or `on_the_gpu`, by a stream that does not finish.
-    /// `culprits` stays empty unless something sets some ranks apart, and `advice` tells the user what to suspect.
-    fn stuck(&self, stuck: Vec<usize>) -> RootCause {
-        let is_inside_nccl = |member: &usize| self.rank(*member).pause().is_some_and(|pause| pause.is_inside_nccl);
-        let (inside_nccl, on_the_gpu): (Vec<_>, Vec<_>) = stuck.iter().copied().partition(is_inside_nccl);
-        let all = self.component.ranks.len();
-        // Whether any rank waits for a call from one of the `stuck` ranks. If none does, the report can add that all
-        // ranks have made their calls.
-        let are_awaited = stuck.iter().any(|member| self.waits.is_awaited(*member));
-        let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
-        // If most ranks are held up on their GPUs and the remaining few wait for them, that majority is not blamed for
-        // the hang. The few only seem to have got further: they may be held up at the same point, or have made one call
-        // too many.
-        let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
-        let is_free =
-            |member: &usize| stuck.binary_search(member).is_err() && self.waits.holding(*member).next().is_none();
-        let free = Vec::from_iter(self.component.members().filter(is_free));
-        let mut culprits = Vec::new();
-        if self.lack_a_peers_journal(&stuck) {
-            // The stuck ranks may be waiting for a peer that has no journal file, so nobody is blamed.
-            advice = StuckAdvice::UnseenPeer;
-        } else if !inside_nccl.is_empty() && !on_the_gpu.is_empty() {
-            // A rank whose NCCL call has not returned has launched no kernel, so its peers' kernels wait for that rank.
-            culprits.clone_from(&inside_nccl);
-        } else if stuck.len() < all && on_the_gpu.is_empty() {
-            // Only some ranks are held up, and all of those inside NCCL calls that do not return. They may be creating
-            // a communicator that their journals do not show, so nobody is blamed.
-            advice = StuckAdvice::UnseenCommunicator;
-        } else if !free.is_empty() {
-            // A kernel that we do not know may wait for the ranks that nothing holds up, and the stuck ones would then
-            // be their victims.
-            advice = StuckAdvice::UnknownKernel { free: self.component.ids(&free) };
-        } else if stuck.len() < all && !is_a_waited_for_majority {
-            // Only some ranks are held up, and all of those by GPU work that does not finish. Blame them, since their
-            // GPUs or links are the likely fault.
-            culprits.clone_from(&stuck);
-        }
-        let reason = Reason::Stuck {
-            inside_nccl: self.component.ids(&inside_nccl),
-            on_the_gpu: self.component.ids(&on_the_gpu),
-            advice,
-        };
-        RootCause { members: stuck, ..RootCause::new(VerdictKind::Stuck, Blame { culprits, reason }) }
     }
 }
 

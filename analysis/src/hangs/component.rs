@@ -4,6 +4,7 @@ use rangeshim_protocol::journal::{Recent, TextId};
 
 use super::verdict::CallMade;
 use crate::job::{Job, Rank, RankId};
+use crate::thresholds::OUTLIVED_BY_NS;
 
 pub struct Component<'a> {
     pub job: &'a Job,
@@ -48,6 +49,17 @@ impl<'a> Component<'a> {
         }
         let layer = details.layer.and_then(|id| journal.layers.get(&id)).cloned();
         CallMade { call: *call, reduction: details.reduction, site, site_of_first, layer }
+    }
+
+    /// Whether `rank` has come to the end of its work, while some other rank has gone on.
+    pub fn has_finished(&self, rank: &Rank) -> bool {
+        let own = rank.journal.pulse;
+        let has_outlived_it = |other: &&Rank| {
+            let pulse = other.journal.pulse;
+            let is_later = pulse.clock != own.clock || pulse.latest_ns > own.latest_ns.saturating_add(OUTLIVED_BY_NS);
+            !other.life.has_ended() || (is_later && other.may_be_waiting())
+        };
+        rank.has_left_cleanly() && self.ranks.iter().any(has_outlived_it)
     }
 
     /// Whether the launcher of `rank` has started more ranks than have left a journal file in the run directory.

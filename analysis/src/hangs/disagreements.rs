@@ -3,11 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rangeshim_protocol::journal::CommCall;
+
 use super::component::{CallPlace, Component};
 use super::habits::{self, Suspect};
 use super::replay::Signature;
 use super::verdict::{Hop, Party, Reason};
 use super::waits::{Obstacle, Waits};
+use crate::job::Rank;
 
 /// A hang's report lists at most this many different calls of a mismatch, or waits of a cycle.
 const MOST_TOLD: usize = 8;
@@ -69,9 +72,16 @@ pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
 /// Blames the minority in a cycle of ranks that wait for each other. Without a minority it blames the ranks that have
 /// departed from their own usual sequence of calls, or else all.
 pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles: &[usize]) -> Blame {
-    let by_habits =
-        || habits::broken_by(&Vec::from_iter(members.iter().map(|it| up_to_its_wait(component, waits, *it))));
-    let odd_ones_out = minority(waits, obstacles).or_else(by_habits);
+    // A rank that shuts a communicator down, or registers a window, has always just left its usual calls. That does not
+    // show that it is the one in the wrong.
+    let mut comm_calls = obstacles.iter().filter_map(|at| waits.obstacles[*at].comm_call());
+    let do_habits_tell = comm_calls.all(CommCall::makes_a_communicator);
+    let mut odd_ones_out =
+        minority(waits, obstacles).or_else(|| minority_beside_a_rendezvous(component, waits, obstacles));
+    if odd_ones_out.is_none() && do_habits_tell {
+        odd_ones_out =
+            habits::broken_by(&Vec::from_iter(members.iter().map(|it| up_to_its_wait(component, waits, *it))));
+    }
     let has_odd_ones_out = odd_ones_out.is_some();
     let culprits = odd_ones_out.unwrap_or_else(|| members.to_vec());
     let hops = walk_round(component, waits, culprits[0]);
@@ -132,4 +142,35 @@ fn minority(waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
     parties.sort_by_key(|(waiting, _)| waiting.len());
     let [(few, awaited_by_few), (many, awaited_by_many)] = parties;
     (few.len() < many.len() && few == awaited_by_many && many == awaited_by_few).then(|| Vec::from_iter(few))
+}
+
+/// The ranks that wait in an operation while most others are in a rendezvous, such as a window's registration, that lacks
+/// only them.
+fn minority_beside_a_rendezvous(component: &Component, waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
+    // The operations come before the rendezvous among the obstacles.
+    let &[operation, rendezvous] = obstacles else { return None };
+    let (operation @ Obstacle::Operation(_), Obstacle::Rendezvous(rendezvous)) =
+        (&waits.obstacles[operation], &waits.obstacles[rendezvous])
+    else {
+        return None;
+    };
+    let rank = |member: &usize| component.ranks[*member];
+    let (awaited, others): (Vec<usize>, Vec<usize>) =
+        rendezvous.waiting.iter().partition(|member| operation.awaited().contains(member));
+    let many = side_of_awaited(awaited.iter().map(rank), others.iter().map(rank));
+    (operation.waiting() == rendezvous.absent && rendezvous.absent.len() < many).then(|| rendezvous.absent.clone())
+}
+
+/// How many ranks are on the side of those that an NCCL operation has `awaited` in vain, because they are in a barrier of
+/// some kind, with `others`.
+///
+/// Either the awaited ranks have skipped the operation, or the ranks in it have skipped the barrier. The others would be
+/// in the barrier in either case. They take a side only if they have made as many calls as the awaited ranks, which have
+/// then skipped nothing.
+pub fn side_of_awaited<'a>(awaited: impl Iterator<Item = &'a Rank>, others: impl Iterator<Item = &'a Rank>) -> usize {
+    let calls_of_awaited = Vec::from_iter(awaited.map(|rank| rank.journal.logged_calls));
+    let calls_of_others = Vec::from_iter(others.map(|rank| rank.journal.logged_calls));
+    let distinct_of_others = BTreeSet::from_iter(&calls_of_others);
+    let are_level = calls_of_awaited.iter().all(|calls| distinct_of_others.contains(calls));
+    calls_of_awaited.len() + if are_level { calls_of_others.len() } else { 0 }
 }

@@ -54,7 +54,9 @@ pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
     let has_crashed = |member: &usize| {
         let rank = component.ranks[*member];
         let was_killed_at_work = rank.life == Life::Killed && !has_ended_its_communicators(rank);
-        !rank.ended_while_waiting() && (waits.is_awaited(*member) || (has_one_machine && was_killed_at_work))
+        !rank.ended_while_waiting()
+            && !component.has_finished(rank)
+            && (waits.is_awaited(*member) || (has_one_machine && was_killed_at_work))
     };
     let earliest =
         by_machine.into_values().flat_map(|endings| earliest_on_one_machine(endings, waits, has_one_machine));

@@ -33,6 +33,12 @@ pub fn broken_by(suspects: &[Suspect]) -> Option<Vec<usize>> {
     })
 }
 
+/// Whether the last of `calls` continues a sequence that the rank has made before, as a call in a training loop does.
+pub fn is_habitual(calls: &[Recent]) -> bool {
+    let calls = tokens(calls.iter().map(|recent| (kind_of(recent), recent.call.size)));
+    periods::repeated_ending(&calls) >= SHORTEST_HABIT
+}
+
 /// Everything but the size that tells one call from another, when a rank's calls are searched for repetition.
 fn kind_of(recent: &Recent) -> impl Copy + Eq + std::hash::Hash + use<> {
     let Recent { call, details, .. } = recent;

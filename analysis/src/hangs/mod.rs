@@ -14,28 +14,53 @@ mod component;
 mod disagreements;
 mod endings;
 mod habits;
+mod hosts;
+mod rendezvous;
 mod replay;
 mod sides;
+mod stuck;
 #[cfg(test)]
 mod tests;
 mod verdict;
 mod waits;
 
+use std::collections::BTreeSet;
+
 use rangeshim_protocol::{Call, Op};
 
 use self::causes::Causes;
 use self::component::{CallPlace, Component};
-pub use self::verdict::{Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn};
+pub use self::hosts::{HostActivity, HostView, HostViews};
+pub use self::verdict::{
+    Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn, Whereabouts,
+};
 use self::waits::{Obstacle, Root, Waits};
 use crate::job::Job;
 use crate::thresholds::{BUFFERED_SEND_BYTES, LATER_SENDS};
 
 /// A verdict for each root cause of a hang or a crash. Ranks that a restart of the job has replaced are left out.
-///
+pub fn diagnose(job: &Job) -> Vec<Verdict> {
+    let without_withdrawn_calls = job.without_withdrawn_calls();
+    let job = without_withdrawn_calls.as_ref().unwrap_or(job);
+    reconsider(job, diagnose_with_least_guess(job), &HostViews::new())
+}
+
+/// Corrects the `verdicts` that [`diagnose`] has given, by what a look at some ranks' processes has shown.
+pub fn reconsider(job: &Job, mut verdicts: Vec<Verdict>, views: &HostViews) -> Vec<Verdict> {
+    let mut corrected = Vec::new();
+    for ranks in job.current_components() {
+        let worlds = BTreeSet::from_iter(ranks.iter().map(|rank| rank.id.world));
+        let is_of_this_component = |verdict: &mut Verdict| verdict.ranks().any(|rank| worlds.contains(&rank.world));
+        let own = verdicts.extract_if(.., is_of_this_component).collect();
+        corrected.extend(hosts::reconsider(&Component { job, ranks }, own, views));
+    }
+    corrected
+}
+
 /// Where a kernel's peers are only assumed, a wrong guess must not put the blame on a rank. So the least that explains the
 /// hang is assumed: nothing, or else the narrowest sets of peers. A guess explains it if no rank is left stuck for no
 /// reason. One that leads to a cycle of waits is not believed, since sets that are too wide make false cycles.
-pub fn diagnose(job: &Job) -> Vec<Verdict> {
+fn diagnose_with_least_guess(job: &Job) -> Vec<Verdict> {
     let sizes = job.sizes_to_assume();
     if sizes.is_empty() || !job.current_ranks().any(|rank| rank.may_be_waiting() || rank.life.has_ended()) {
         return diagnose_as_grouped(job);
@@ -110,7 +135,7 @@ fn sends_in_cycles(component: &Component, waits: &Waits) -> Vec<CallPlace> {
     let mut sends = Vec::new();
     for root in waits.roots() {
         let Root::Cycle { obstacles, .. } = root else { continue };
-        // An obstacle is where ranks wait: a blocked operation, or a communicator that is still being made.
+        // An obstacle is where ranks wait: a blocked operation, or a rendezvous such as a split.
         for at in obstacles {
             if let Obstacle::Operation(blocked) = &waits.obstacles[at] {
                 sends.extend(blocked.waiting.iter().filter(|place| component.call(**place).call.op == Op::Send));

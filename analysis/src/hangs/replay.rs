@@ -126,9 +126,8 @@ struct OperationUnderWay {
 #[derive(PartialEq, Eq, Hash)]
 enum LaunchQueue {
     Stream(u64),
+    /// The index of a communicator. Those that share a queue all have the index of the first of them.
     Comm(u32),
-    /// The one queue of a communicator that has `splitShare` and of those that were split from it.
-    SharedByComms,
 }
 
 struct Replay<'a> {
@@ -153,10 +152,9 @@ impl Replay<'_> {
         // For each stream and communicator, this holds the index of the rank's latest launch on it.
         let mut latest_on = HashMap::new();
         let journal = &self.component.ranks[member].journal;
-        let sharing: HashSet<_> =
-            journal.comms.iter().filter(|comm| comm.shares_queue).map(|comm| comm.index).collect();
-        let queue_of =
-            |comm| if sharing.contains(&comm) { LaunchQueue::SharedByComms } else { LaunchQueue::Comm(comm) };
+        let families: HashMap<u32, u32> =
+            journal.comms.iter().filter_map(|comm| Some((comm.index, comm.queue_family?))).collect();
+        let queue_of = |comm: u32| LaunchQueue::Comm(families.get(&comm).copied().unwrap_or(comm));
         let mut at = 0;
         for group in journal.recent.chunk_by(Recent::is_grouped_with) {
             let this_launch = self.launches.len();

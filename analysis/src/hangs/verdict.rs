@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rangeshim_protocol::journal::CommCall;
 use rangeshim_protocol::{Call, Layer, Reduction, Site};
 
 use crate::job::{Group, RankId};
@@ -17,6 +18,13 @@ pub struct Verdict {
     pub reason: Reason,
     /// Whether a rank that is alive is held up, so that the job is worth ending.
     pub holds_a_live_rank: bool,
+}
+
+impl Verdict {
+    /// The culprits, and then the ranks that wait.
+    pub fn ranks(&self) -> impl Iterator<Item = &RankId> {
+        self.culprits.iter().chain(&self.waiting)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,10 +65,10 @@ pub enum Reason {
     },
     /// The culprits have left no journal, so seem never to have called NCCL, and the other ranks wait for them.
     NeverReachedNccl(WaitedIn),
-    /// All members have entered the call that makes a communicator, and that call does not return.
-    JoiningNeverEnds(WaitedIn),
-    /// Only the ranks `present` have come to make a communicator, and nothing tells who else should.
-    JoiningLacksRanks {
+    /// All members have made a call that needs them all, such as a split, and that call does not end.
+    RendezvousNeverEnds(WaitedIn),
+    /// Only the ranks `present` have come to a call that needs more, and nothing tells who else should.
+    RendezvousLacksRanks {
         waited_in: WaitedIn,
         present: Vec<RankId>,
     },
@@ -83,11 +91,42 @@ pub enum Reason {
         /// twice among them.
         may_be_separate_launches: bool,
     },
+    /// Ranks are inside a call that manages a communicator, such as `ncclCommDestroy`, and no peer keeps them there.
+    StuckInCommCall {
+        ranks: Vec<RankId>,
+        waited_in: WaitedIn,
+        is_held_by_a_graph: bool,
+    },
+    /// Some ranks wait in NCCL, and those that they wait for are not free to come.
+    PartedWays {
+        in_nccl: Vec<RankId>,
+        waited_in: Option<WaitedIn>,
+        elsewhere: Vec<RankId>,
+        whereabouts: Whereabouts,
+        /// Whether one side is a minority, and so is blamed alone. Otherwise both sides are.
+        has_odd_ones_out: bool,
+    },
+    /// The ranks `on_host` wait for other ranks outside NCCL, and the culprits wait for none.
+    AwaitedOnHost {
+        on_host: Vec<RankId>,
+        place: Option<String>,
+    },
     Stuck {
         inside_nccl: Vec<RankId>,
         on_the_gpu: Vec<RankId>,
         advice: StuckAdvice,
     },
+}
+
+/// Where ranks are that others wait for in NCCL. `place` is their line of source code, if that is known.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Whereabouts {
+    /// They have finished their work.
+    Finished,
+    /// They wait for other ranks on the host, as in a Gloo barrier.
+    WaitingOnHost { place: Option<String> },
+    /// They have all stopped at one line, where they may be waiting for other ranks.
+    AtOneLine { place: String },
 }
 
 /// What has become of ranks that others wait for.
@@ -114,6 +153,11 @@ pub enum WaitedIn {
     /// The rank waits in a call that creates a communicator. `nranks` is that communicator's size, or 0 if unknown.
     Making {
         nranks: u32,
+    },
+    /// The rank waits in another call that manages a communicator.
+    CommCall {
+        call: CommCall,
+        group: Option<Arc<Group>>,
     },
 }
 

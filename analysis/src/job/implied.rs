@@ -265,7 +265,8 @@ mod tests {
                     nranks,
                     rank,
                     ended: false,
-                    shares_queue: false,
+                    queue_family: None,
+                    latest_comm_call: None,
                     collectives,
                     latest: None,
                 };

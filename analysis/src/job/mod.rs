@@ -113,6 +113,16 @@ impl Job {
         job
     }
 
+    /// The same job without the calls that NCCL has refused or only simulated, or `None` if it has no such call.
+    pub(crate) fn without_withdrawn_calls(&self) -> Option<Job> {
+        let has_any = self.ranks.iter().flat_map(|rank| &rank.journal.recent).any(|recent| recent.details.is_withdrawn);
+        has_any.then(|| {
+            let mut job = self.clone();
+            job.ranks.iter_mut().for_each(|rank| rank.journal.recent.retain(|recent| !recent.details.is_withdrawn));
+            job
+        })
+    }
+
     /// The sizes that the sets of peers which are only assumed could have instead, or as well. It is empty if none is
     /// assumed.
     pub(crate) fn sizes_to_assume(&self) -> BTreeSet<u32> {

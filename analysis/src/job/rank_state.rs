@@ -1,11 +1,13 @@
 //! What a rank's journal and the state of its process say about it now: whether it has stopped making calls, waits for
 //! NCCL work, or is held up.
 
-use rangeshim_protocol::journal::{Communicator, Pause, Recent, Streams};
+use std::time::Duration;
+
+use rangeshim_protocol::journal::{CallStage, CommCall, Communicator, LatestCommCall, Pause, Recent, Streams};
 use rangeshim_protocol::life::Life;
 
 use super::rank::Rank;
-use crate::thresholds::SHORTEST_PAUSE;
+use crate::thresholds::{LONGEST_TEARDOWN, SHORTEST_PAUSE};
 
 impl Rank {
     /// The time without calls that the rank is in, or was in when its process ended.
@@ -17,20 +19,71 @@ impl Rank {
         self.pause().is_some_and(|pause| pause.length >= SHORTEST_PAUSE)
     }
 
+    /// Whether the rank has made no NCCL call for `time`, and launches no kernels.
+    pub fn has_been_still_for(&self, time: Duration) -> bool {
+        self.pause().is_some_and(|pause| pause.length >= time && !pause.launches_kernels)
+    }
+
     /// Whether the rank is not about to make its next call, as far as its journal tells.
     pub fn is_at_rest(&self) -> bool {
-        self.life != Life::Alive || self.has_paused()
+        let is_in_a_fresh_call = || self.awaited_comm_calls().any(|(_, latest)| !self.is_overdue(latest));
+        self.life != Life::Alive || (self.has_paused() && !is_in_a_fresh_call())
+    }
+
+    /// Whether a thread of the rank is inside a call that launches NCCL's work, or keeps polling a non-blocking
+    /// communicator for the end of such a call.
+    pub(crate) fn is_inside_nccl(&self) -> bool {
+        self.pause().is_some_and(|pause| pause.is_inside_nccl || pause.is_polling)
+    }
+
+    /// The calls that manage communicators, such as `ncclCommFinalize`, whose work the job has not seen the end of.
+    pub fn unfinished_comm_calls(&self) -> impl Iterator<Item = (&Communicator, LatestCommCall)> {
+        let latest_calls = self.journal.comms.iter().filter_map(|comm| Some((comm, comm.latest_comm_call?)));
+        latest_calls.filter(|(_, latest)| latest.stage != CallStage::Done)
+    }
+
+    /// The unfinished calls that the rank is waiting for. A job that has begun to make a non-blocking communicator may
+    /// well do other things meanwhile, and waits only once it polls.
+    pub fn awaited_comm_calls(&self) -> impl Iterator<Item = (&Communicator, LatestCommCall)> {
+        self.unfinished_comm_calls().filter(|(_, latest)| latest.stage == CallStage::Inside || self.is_inside_nccl())
+    }
+
+    /// The calls that the rank has been waiting for longer than they usually take.
+    pub(crate) fn overdue_comm_calls(&self) -> impl Iterator<Item = (&Communicator, LatestCommCall)> {
+        self.awaited_comm_calls().filter(|(_, latest)| self.is_overdue(*latest))
+    }
+
+    fn is_overdue(&self, latest: LatestCommCall) -> bool {
+        self.time_in(latest) >= if latest.call.is_teardown() { LONGEST_TEARDOWN } else { SHORTEST_PAUSE }
+    }
+
+    fn time_in(&self, latest: LatestCommCall) -> Duration {
+        Duration::from_nanos(self.journal.pulse.latest_ns.saturating_sub(latest.began_ns))
+    }
+
+    /// Whether the rank has left NCCL of its own accord: it has exited with status 0, or has destroyed all its
+    /// communicators. The latter also covers a forked worker, which leaves without `exit`.
+    pub(crate) fn has_left_cleanly(&self) -> bool {
+        let is_destroyed = |comm: &Communicator| {
+            comm.latest_comm_call.is_some_and(|it| it.call == CommCall::Destroy && it.stage == CallStage::Done)
+        };
+        let comms = &self.journal.comms;
+        let has_destroyed_all = !comms.is_empty() && comms.iter().all(is_destroyed) && self.journal.joining.is_none();
+        let has_failed = self.journal.pulse.has_failed || self.journal.pulse.has_lost_a_peer;
+        (self.life == Life::Exited || has_destroyed_all) && !has_failed && !self.ended_while_waiting()
     }
 
     /// Whether the rank is known to wait for nothing of NCCL's.
     pub(crate) fn is_idle(&self) -> bool {
-        self.pause().is_some_and(|pause| !pause.is_inside_nccl && pause.streams == Streams::Idle)
+        self.pause().is_some_and(|pause| pause.streams == Streams::Idle)
+            && !self.is_inside_nccl()
             && self.journal.joining.is_none()
+            && self.overdue_comm_calls().next().is_none()
             && !self.ended_while_waiting()
     }
 
     /// Whether the rank has stopped making calls, or had when it ended, with NCCL work that may be unfinished.
-    pub(crate) fn may_be_waiting(&self) -> bool {
+    pub fn may_be_waiting(&self) -> bool {
         self.has_paused() && !self.is_idle()
     }
 
@@ -38,15 +91,16 @@ impl Rank {
     pub(crate) fn ended_while_waiting(&self) -> bool {
         let is_long_wait =
             |pause: Pause| pause.was_held_long || (pause.length >= Pause::LONG && pause.streams != Streams::Idle);
-        self.life.has_ended() && self.pause().is_some_and(is_long_wait)
+        let was_long_in_a_call = || self.awaited_comm_calls().any(|(_, latest)| self.time_in(latest) >= Pause::LONG);
+        self.life.has_ended() && (self.pause().is_some_and(is_long_wait) || was_long_in_a_call())
     }
 
     /// Whether NCCL or the GPU holds the rank up. Busy streams count only if the rank launches no kernels, since
     /// streams are also busy while a job computes.
     pub fn is_held(&self) -> bool {
-        let is_held =
-            |pause: Pause| pause.is_inside_nccl || (pause.streams == Streams::Busy && !pause.launches_kernels);
-        self.is_at_rest() && self.pause().is_some_and(is_held)
+        let is_held_by_gpu =
+            self.pause().is_some_and(|pause| pause.streams == Streams::Busy && !pause.launches_kernels);
+        self.is_at_rest() && (is_held_by_gpu || self.is_inside_nccl() || self.overdue_comm_calls().next().is_some())
     }
 
     /// Whether the rank is held up now, or had been for long when its process ended.

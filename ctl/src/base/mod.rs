@@ -4,8 +4,10 @@
 pub mod awake;
 pub mod embedded;
 pub mod launcher;
+pub mod main_thread;
 pub mod output;
 pub mod process_tree;
+pub mod python_frames;
 pub mod python_stacks;
 pub mod secrets;
 pub mod shell;

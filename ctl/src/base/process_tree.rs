@@ -51,18 +51,31 @@ impl ProcessTree {
         let mut found = children_of.remove(&process::getpid().as_raw_pid()).unwrap_or_default();
         // `inherited` lists the children that we had before we started the job, such as the `tee` of `2> >(tee log)`.
         found.retain(|child| !self.inherited.contains(&ProcessKey::of(child)));
-        // A breadth-first walk, in which `found` is also the queue.
-        let mut next = 0;
-        while let Some(parent) = found.get(next) {
-            found.extend(children_of.remove(&parent.pid).unwrap_or_default());
-            next += 1;
-        }
-        found.into_iter().filter(is_running).map(JobProcess).collect()
+        with_descendants(found, children_of).into_iter().filter(is_running).map(JobProcess).collect()
     }
 
     pub fn signal_all(&self, signal: Signal) {
         self.members().iter().for_each(|member| member.signal(signal));
     }
+}
+
+/// Returns the processes `found`, and then all that descend from them, with each parent before its children.
+fn with_descendants(mut found: Vec<Stat>, mut children_of: HashMap<i32, Vec<Stat>>) -> Vec<Stat> {
+    // A breadth-first walk, in which `found` is also the queue.
+    let mut next = 0;
+    while let Some(parent) = found.get(next) {
+        found.extend(children_of.remove(&parent.pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// The pid and the short name of each live descendant of the process `root`.
+pub fn descendants(root: u32) -> Vec<(u32, String)> {
+    let mut children_of = processes_by_parent();
+    let children = children_of.remove(&(root as i32)).unwrap_or_default();
+    let all = with_descendants(children, children_of).into_iter();
+    all.filter(is_running).map(|stat| (stat.pid as u32, stat.comm)).collect()
 }
 
 /// Whether a process is alive. A process whose main thread has ended shows as a zombie in `/proc` even while its other

@@ -12,9 +12,15 @@ const NO_PERMISSION: &str = "no permission to read the process; run this as root
 /// meanwhile.
 const READ_ATTEMPTS: usize = 5;
 
-/// Returns the name and the Python stack of each thread of process `pid`, with the innermost frame first. The list is
+pub struct PythonThread {
+    pub name: String,
+    /// The thread's stack, as [`python_frames`](super::python_frames) describes it.
+    pub frames: Vec<String>,
+}
+
+/// Returns each thread of process `pid` that runs Python, with the main thread first. The list is
 /// empty if the process runs no Python. An error is a message for the user.
-pub fn of(pid: u32) -> Result<Vec<(String, Vec<String>)>, String> {
+pub fn of(pid: u32) -> Result<Vec<PythonThread>, String> {
     let config = Config { blocking: LockingStrategy::NonBlocking, full_filenames: true, ..Config::default() };
     let is_denied = |error: std::io::Error| error.kind() == ErrorKind::PermissionDenied;
     // A failure of `PythonSpy::new` below is taken to mean that the process runs no Python. So a lack of permission is
@@ -27,8 +33,8 @@ pub fn of(pid: u32) -> Result<Vec<(String, Vec<String>)>, String> {
     let traces = attempts.find_map(Result::ok).ok_or("its stacks changed each time that they were read")?;
     let name_and_frames = |trace: py_spy::StackTrace| {
         let frames = trace.frames.iter().map(|frame| format!("{} ({}:{})", frame.name, frame.filename, frame.line));
-        (trace.thread_name.unwrap_or_else(|| "a thread".into()), frames.collect::<Vec<_>>())
+        PythonThread { frames: frames.collect(), name: trace.thread_name.unwrap_or_else(|| "a thread".into()) }
     };
     // The Python interpreter lists its newest thread first, so reversing the list puts the oldest first.
-    Ok(traces.into_iter().rev().map(name_and_frames).filter(|(_, frames)| !frames.is_empty()).collect())
+    Ok(traces.into_iter().rev().map(name_and_frames).filter(|thread| !thread.frames.is_empty()).collect())
 }

@@ -11,7 +11,7 @@ use crate::cli::{self, Format};
 use crate::rundir::lives::Lives;
 use crate::rundir::task::Task;
 use crate::rundir::{self, Manifest};
-use crate::status::{self, Inspection};
+use crate::status::{self, Inspection, ReadStacks};
 use crate::views::json::status::StatusJson;
 use crate::views::{csv, text};
 
@@ -44,7 +44,7 @@ fn status_of_latest_launch(run: &Path) -> Result<StatusJson> {
     let lives = Lives::at_a_glance(&tasks);
     let running_tasks = tasks.iter().filter(|task| task.is_running(&lives.here));
     let rangeshim_pids = Vec::from_iter(running_tasks.map(|task| task.pid));
-    let present = Inspection::of(&journal_folder, &rangeshim_pids, &lives)?.status;
+    let present = Inspection::of(&journal_folder, &rangeshim_pids, &lives, ReadStacks::AlsoWhenIdle)?.status;
     // A status that was saved when the job stalled is out of date if the job has been started again since. Each start
     // adds a world (a set of ranks numbered together), so a saved status with fewer worlds than there are now is
     // ignored.

@@ -1,10 +1,12 @@
 //! Where each rank of a live, hung or killed job is, and what holds it up. Both `rangeshim status` and the stall guard,
 //! our watchdog that ends a hung job, ask this.
 
+mod hosts;
 mod saved;
 mod stacks;
+mod suspects;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::Result;
@@ -12,11 +14,11 @@ use rangeshim_analysis::hangs::VerdictKind;
 use rangeshim_analysis::hangs::{self, Verdict};
 use rangeshim_analysis::job::{Rank, RankId};
 use rangeshim_protocol::Ranks;
-use rangeshim_protocol::journal::{self, Liveness, RangeState};
+use rangeshim_protocol::journal::{self, CommCall, Liveness, Pause, RangeState};
 use rangeshim_protocol::life::Life;
 
 pub use self::saved::{save, saved_in};
-pub use self::stacks::Suspect;
+pub use self::suspects::Suspect;
 use crate::base::process_tree;
 use crate::rundir::lives::{Lives, SilentProcess};
 use crate::rundir::{self, KeptCalls, LoadedJob};
@@ -35,11 +37,27 @@ pub struct Inspection {
     pub silent: Vec<SilentProcess>,
 }
 
+/// When the ranks' processes are looked into, which takes a second or two.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ReadStacks {
+    AtAHang,
+    /// Also if the journals show no hang, but no rank has made an NCCL call for a while.
+    AlsoWhenIdle,
+}
+
 /// What looks wrong in a job. The watchdog for stalls prints a new diagnosis only when this has changed.
 #[derive(Clone, PartialEq)]
 pub struct Findings {
     verdicts: Vec<Verdict>,
     inside_a_range: Vec<RankId>,
+}
+
+impl Findings {
+    /// Whether a verdict says that a rank of one of these `worlds` is alive and held up.
+    pub fn shows_a_hang_in(&self, worlds: &[usize]) -> bool {
+        let hangs = self.verdicts.iter().filter(|verdict| verdict.holds_a_live_rank);
+        hangs.flat_map(Verdict::ranks).any(|rank| worlds.contains(&rank.world))
+    }
 }
 
 impl Inspection {
@@ -49,15 +67,22 @@ impl Inspection {
     ///
     /// A *world* is a set of ranks that are numbered together. A restart of the job adds one and replaces the old. All
     /// worlds are listed, but only the ranks of those not replaced (`current_ranks`) have their states shown.
-    pub fn of(folder: &Path, launchers: &[u32], lives: &Lives) -> Result<Inspection> {
+    pub fn of(folder: &Path, launchers: &[u32], lives: &Lives, read_stacks: ReadStacks) -> Result<Inspection> {
         let LoadedJob { job, unreadable } = rundir::load_job(folder, KeptCalls::ForADiagnosis, lives)?;
         // Find what makes the job hang or has made it crash. Each verdict describes one cause.
-        let verdicts = hangs::diagnose(&job);
+        let by_journals = hangs::diagnose(&job);
+        let is_idle = job.current_ranks().all(|rank| rank.life.has_ended() || rank.has_been_still_for(Pause::LONG));
+        let mut processes = Vec::new();
+        if !by_journals.is_empty() || (is_idle && read_stacks == ReadStacks::AlsoWhenIdle) {
+            processes = hosts::look_into(&Suspect::and_all_others(&job, &by_journals));
+        }
+        let verdicts = hangs::reconsider(&job, by_journals.clone(), &hosts::views(&processes));
+        // Ranks that the journals blame stay suspects, since the nodes on which they run may see more of them.
+        let suspects = Suspect::all_in(&job, by_journals.iter().chain(&verdicts));
         // These ranks have a profiler range open. They are sorted by world (a set of ranks that are numbered together).
         let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
-        let suspects = Suspect::all_in(&job, &verdicts);
 
-        let mut status = StatusJson { unreadable, stacks: stacks::of_those_here(&suspects), ..StatusJson::default() };
+        let mut status = StatusJson { unreadable, stacks: stacks::of(&processes, &suspects), ..StatusJson::default() };
         status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
         for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
@@ -109,7 +134,7 @@ pub fn add_view_from_here(status: &mut StatusJson, suspects: &[Suspect]) {
     if !status.processes.is_empty() {
         status.processes = process_tree::describe(std::process::id());
     }
-    stacks::merge(&mut status.stacks, stacks::of_those_here(suspects));
+    stacks::merge(&mut status.stacks, stacks::of(&hosts::look_into(suspects), suspects));
 }
 
 fn open_ranges(rank: &Rank) -> impl Iterator<Item = &journal::Range> {
@@ -149,7 +174,7 @@ fn state_of(rank: &Rank, lives: &Lives) -> &'static str {
 }
 
 /// Texts for the latest call of `rank` on each communicator, for each profiler range that it has open, and for its
-/// being in the middle of making a communicator.
+/// being in the middle of a call that manages a communicator.
 fn latest_of(rank: &Rank) -> Vec<String> {
     let mut latest = Vec::new();
     for comm in rank.journal.all_comms() {
@@ -158,8 +183,11 @@ fn latest_of(rank: &Rank) -> Vec<String> {
         latest.extend(comm.latest.map(|recent| format!("{} #{}{ended}", recent.call, recent.sequence)));
     }
     latest.extend(open_ranges(rank).map(|range| format!("in the range `{}`", range.label(rank.id.number))));
-    if rank.journal.joining.is_some() {
+    let calls = BTreeSet::from_iter(rank.awaited_comm_calls().map(|(_, latest)| latest.call));
+    let (makings, others): (Vec<CommCall>, Vec<CommCall>) = calls.iter().partition(|call| call.makes_a_communicator());
+    if rank.journal.joining.is_some() || !makings.is_empty() {
         latest.push("making a communicator".into());
     }
+    latest.extend(others.iter().map(|call| format!("inside {}", call.function())));
     latest
 }

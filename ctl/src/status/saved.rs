@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::stacks::{self, Suspect};
+use super::stacks;
+use super::suspects::Suspect;
 use crate::base::output;
 use crate::rundir;
 use crate::views::json::status::StatusJson;

@@ -1,69 +1,30 @@
-//! Reads the Python stacks of the ranks that may be holding a job up.
+//! Groups the Python stacks of a job's ranks, so that each distinct stack is shown once.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rangeshim_analysis::hangs::Verdict;
-use rangeshim_analysis::job::{Job, Rank};
-use rangeshim_protocol::process::{Machine, ProcessId};
-use serde::{Deserialize, Serialize};
+use rangeshim_analysis::job::RankId;
 
-use crate::base::python_stacks;
+use super::hosts::{self, RankProcess};
+use super::suspects::Suspect;
 use crate::views::json::status::StackJson;
 
-/// The Python stacks of at most this many processes are read in each world (a set of ranks that are numbered together).
-/// Each takes a tenth of a second or so.
-const MOST_READ: usize = 16;
-
-/// A rank's process that may be what holds the job up.
-#[derive(Serialize, Deserialize)]
-pub struct Suspect {
-    world: usize,
-    rank: u32,
-    process: ProcessId,
-}
-
-impl Suspect {
-    /// The ranks that the hang `verdicts` blame, in the order of their ids, without those that have ended or are still
-    /// making NCCL calls. For a verdict that blames nobody, the ranks that wait are the suspects.
-    pub(super) fn all_in(job: &Job, verdicts: &[Verdict]) -> Vec<Suspect> {
-        let named = verdicts.iter().flat_map(|it| if it.culprits.is_empty() { &it.waiting } else { &it.culprits });
-        let ranks = BTreeSet::from_iter(named).into_iter().filter_map(|id| job.rank(*id));
-        let suspect =
-            |rank: &Rank| Suspect { world: rank.id.world, rank: rank.id.number, process: rank.journal.process() };
-        ranks.filter(|rank| !rank.life.has_ended() && rank.is_at_rest()).map(suspect).collect()
-    }
-
-    /// Counts the `suspects` whose processes are on this machine.
-    pub fn count_here(suspects: &[Suspect]) -> usize {
-        let here = Machine::this();
-        suspects.iter().filter(|suspect| here.has(&suspect.process)).count()
-    }
-}
-
-/// Reads the Python stacks of those `suspects` that are on this machine.
-pub fn of_those_here(suspects: &[Suspect]) -> Vec<StackJson> {
-    let here = Machine::this();
-    let of_one_world = |suspects: &[Suspect]| read(suspects.iter().filter(|it| here.has(&it.process)).take(MOST_READ));
-    suspects.chunk_by(|one, next| one.world == next.world).flat_map(of_one_world).collect()
-}
-
-/// Reads the stack of each thread of `suspects`. Ranks that have the same stack share an entry. The entries are in the
-/// order of the threads within a process, in which the main thread comes first.
-fn read<'a>(suspects: impl Iterator<Item = &'a Suspect>) -> Vec<StackJson> {
-    // Group the stacks by each thread's index within its process, so that the main threads of all ranks are listed
-    // before any other thread.
+/// The stack of each thread of `processes`, and of the DataLoader workers for which any of the `suspects` waits. Ranks that
+/// have the same stack share an entry. The main threads of all ranks come first.
+pub fn of(processes: &[RankProcess], suspects: &[Suspect]) -> Vec<StackJson> {
+    let stack = |rank: RankId, thread: &str, frames: &[String], error: Option<&String>| StackJson {
+        world: rank.world,
+        ranks: vec![rank.number],
+        thread: thread.into(),
+        frames: frames.to_vec(),
+        error: error.cloned(),
+    };
+    let is_suspect = |process: &RankProcess| suspects.iter().any(|suspect| suspect.id() == process.rank);
     let mut by_thread_place = BTreeMap::<usize, Vec<StackJson>>::new();
-    for suspect in suspects {
-        let stack = |thread, frames, error| StackJson {
-            world: suspect.world,
-            ranks: vec![suspect.rank],
-            thread,
-            frames,
-            error,
-        };
-        let own = match python_stacks::of(suspect.process.pid) {
-            Ok(threads) => threads.into_iter().map(|(thread, frames)| stack(thread, frames, None)).collect(),
-            Err(error) => vec![stack(String::new(), Vec::new(), Some(error))],
+    for process in processes {
+        let own = match &process.threads {
+            Ok(threads) => threads.iter().map(|it| stack(process.rank, &it.name, &it.frames, None)).collect(),
+            Err(error) if is_suspect(process) => vec![stack(process.rank, "", &[], Some(error))],
+            Err(_) => Vec::new(),
         };
         for (place, stack) in own.into_iter().enumerate() {
             by_thread_place.entry(place).or_default().push(stack);
@@ -71,6 +32,8 @@ fn read<'a>(suspects: impl Iterator<Item = &'a Suspect>) -> Vec<StackJson> {
     }
     let mut stacks = Vec::new();
     merge(&mut stacks, by_thread_place.into_values().flatten().collect());
+    let workers = hosts::busy_workers(processes.iter().filter(|process| is_suspect(process)));
+    stacks.extend(workers.iter().map(|(rank, worker)| stack(*rank, &worker.name, &worker.frames, None)));
     stacks
 }
 
@@ -118,7 +81,7 @@ mod tests {
         let mut stacks = vec![stack(&[2], None), stack(&[1, 3], Some("no permission"))];
         merge(&mut stacks, vec![stack(&[1, 2], None), stack(&[3], Some("no permission"))]);
         assert_eq!(
-            Vec::from_iter(stacks.iter().map(text::stack)),
+            Vec::from_iter(stacks.iter().map(|stack| text::stack(stack, text::Depth::Whole))),
             ["Stack of ranks 1-2, in MainThread:\n  load (train.py:3)", "No stack of rank 3: no permission."]
         );
     }

@@ -11,6 +11,7 @@
 //! Such calls are made inside [`without_forks`].
 
 use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
@@ -75,6 +76,15 @@ pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
 pub fn register_exit_handler(handler: extern "C" fn()) {
     // SAFETY: the handler is a function of this library, which is never unloaded.
     without_forks(|| unsafe { libc::atexit(handler) });
+}
+
+/// Like [`register_exit_handler`], for a `handler` that is given the process's exit status. Its second argument is null.
+pub fn register_exit_status_handler(handler: extern "C" fn(c_int, *mut c_void)) {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    // SAFETY: glibc has this function, and the handler is a function of this library, which is never unloaded.
+    without_forks(|| unsafe { on_exit(handler, std::ptr::null_mut()) });
 }
 
 /// Runs before each `fork`. It keeps threads from entering [`without_forks`], and waits for all other threads to leave

@@ -20,8 +20,8 @@ const LABELS_UNDECIDED: usize = 2;
 /// reaches our start-up code, which reads the settings from the environment.
 ///
 /// ```text
-/// bit   63        62        61       60          59..32               31..1                0
-///       AWAITED   TRACING   PROBED   ONLY_NCCL   count of Capturing   count of Measuring   BY_NAME
+/// bit   63        62        61       60          59           58..32               31..1                0
+///       AWAITED   TRACING   PROBED   ONLY_NCCL   MILESTONES   count of Capturing   count of Measuring   BY_NAME
 /// ```
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
@@ -54,6 +54,9 @@ const PROBED: usize = 1 << 61;
 /// The bit of [`LAUNCH_WATCH`] that the sampler sets as it starts, and that the first launch outside NCCL clears.
 const ONLY_NCCL: usize = 1 << 60;
 
+/// The bit of [`LAUNCH_WATCH`] that is set during a round of [milestones](crate::sync::milestones).
+const MILESTONES: usize = 1 << 59;
+
 static WINDOW_IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 static GATE_IN_USE: AtomicBool = AtomicBool::new(false);
@@ -70,7 +73,7 @@ pub enum WatchReason {
 impl WatchReason {
     /// Returns what must be added to the word [`LAUNCH_WATCH`] to raise this reason's count by one, which is the value
     /// of that count's lowest bit. The word packs a count for each reason to look at kernel launches: `Measuring` in
-    /// bits 1 to 31, and `Capturing` in bits 32 to 59. The other bits are flags.
+    /// bits 1 to 31, and `Capturing` in bits 32 to 58. The other bits are flags.
     const fn unit(self) -> usize {
         match self {
             WatchReason::Measuring => 2,
@@ -121,6 +124,15 @@ pub fn await_a_launch() {
 /// launched meanwhile.
 pub fn stop_awaiting_a_launch() -> bool {
     take_bit(AWAITED)
+}
+
+pub fn set_leaving_milestones(is_leaving: bool) {
+    set_bit(MILESTONES, is_leaving);
+}
+
+#[inline]
+pub fn leaving_milestones() -> bool {
+    LAUNCH_WATCH.load(Relaxed) & MILESTONES != 0
 }
 
 /// Sets or clears the request that the job's next launch report itself to the sampler.
@@ -218,6 +230,12 @@ pub fn watching_names_only() -> bool {
     LAUNCH_WATCH.load(Relaxed) == BY_NAME
 }
 
+/// Like [`watching_names_only`], during a round of milestones.
+#[inline]
+pub fn watching_names_and_milestones_only() -> bool {
+    LAUNCH_WATCH.load(Relaxed) == BY_NAME | MILESTONES
+}
+
 /// Whether NCCL launches must go through `sync::gate`. They must if our measuring code may have to hold them back while
 /// it waits for the GPU, as when it starts or stops a profiler.
 #[inline]
@@ -233,6 +251,7 @@ pub fn set_gate_in_use(in_use: bool) {
 /// captures that are already under way.
 pub fn turn_off() {
     set_gate_in_use(false);
+    set_leaving_milestones(false);
     set_watched_names(WatchedNames::default());
     set_observing(false);
     set_following_labels(false);

@@ -33,6 +33,8 @@ pub struct Thread {
     /// Whether the thread's open NCCL group has sends or receives that `sources::exchanges` has saved, to check at the
     /// group's end whether they form an all-to-all.
     pub has_transfers: Cell<bool>,
+    /// Whether the thread's open NCCL group has calls that manage communicators, which NCCL carries out at its end.
+    pub has_deferred_calls: Cell<bool>,
     /// The time of day by which the thread will have earned what `sites::Stacks::sample` has spent on reading its stack.
     pub stack_reads_paid_until: Cell<u64>,
     /// A bit for each of the process's ranks for which the thread has made a communicator.
@@ -123,12 +125,21 @@ impl Thread {
     /// record of calls). The number is never 0, because the journal uses 0 for "no group".
     #[inline(always)]
     pub fn group_number(&self) -> u16 {
+        self.number_of_group_after(self.groups_ended.get())
+    }
+
+    pub fn number_of_ended_group(&self) -> u16 {
+        self.number_of_group_after(self.groups_ended.get().wrapping_sub(1))
+    }
+
+    /// Returns the number of the group that follows `groups_ended` outermost groups of this thread.
+    #[inline(always)]
+    fn number_of_group_after(&self, groups_ended: u16) -> u16 {
         const NEVER_ZERO: u16 = 1 << 15;
         // So that threads seldom use the same group number, each counts from a start of its own. The start is taken
         // from those bits of this struct's address that differ between threads.
         let first_number = (self.id().0 >> 11) as u16;
-        // `groups_ended` counts the outermost groups that the thread has ended, so each group gets the next number.
-        self.groups_ended.get().wrapping_add(first_number) | NEVER_ZERO
+        groups_ended.wrapping_add(first_number) | NEVER_ZERO
     }
 
     #[inline(always)]

@@ -24,6 +24,7 @@ use crate::state::plan::Plan;
 use crate::state::process::{Process, Registry};
 use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
+use crate::sync::milestones;
 use crate::{backends, ranges};
 
 /// One participant in a communicator that is being made (one `ncclComm_t`), for which a `Rank` must be found.
@@ -170,6 +171,9 @@ fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity
     // selector matches nothing.
     for name in process.kernel_names.all() {
         rank.suggest_kernel(name);
+    }
+    if rank.store.shared {
+        milestones::begin_round(process);
     }
     background::start(process);
     Some(rank)

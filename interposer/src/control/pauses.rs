@@ -10,6 +10,7 @@ use crate::base::thread::MAX_RANKS;
 use crate::base::{profilers, switches};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
+use crate::sync::milestones::{self, QueueWatch};
 use crate::sync::{gate, nonblocking, stream_queries};
 
 pub const LOOK_EVERY: Duration = Duration::from_millis(200);
@@ -62,6 +63,10 @@ pub struct Pauses {
     is_awaiting_a_launch: bool,
     launched: Option<Instant>,
     launches_found: u16,
+    queue: QueueWatch,
+    round_began: Instant,
+    /// When the job was last told by NCCL that a non-blocking communicator's work is still in progress.
+    polled_in_vain: Option<Instant>,
     looked: Instant,
 }
 
@@ -73,6 +78,9 @@ impl Pauses {
             is_awaiting_a_launch: false,
             launched: None,
             launches_found: 0,
+            queue: QueueWatch::default(),
+            round_began: Instant::now(),
+            polled_in_vain: None,
             looked: Instant::now(),
         }
     }
@@ -94,7 +102,20 @@ impl Pauses {
             self.launched = Some(Instant::now());
             self.launches_found = self.launches_found.wrapping_add(1);
         }
+        let has_lately_launched = self.launched.is_some_and(|when| when.elapsed() < AGAIN);
+        // `is_awaiting_a_launch` still says whether some rank was pausing at the previous check.
+        if self.is_awaiting_a_launch && !has_lately_launched && may_ask_the_driver(process) && self.queue.look(process)
+        {
+            self.launches_found = self.launches_found.wrapping_add(1);
+        }
         self.is_awaiting_a_launch = false;
+        if nonblocking::take_polled_in_vain() {
+            self.polled_in_vain = Some(Instant::now());
+        }
+        if self.round_began.elapsed() >= milestones::ROUND_EVERY && process.ranks().any(|rank| rank.store.shared) {
+            milestones::begin_round(process);
+            self.round_began = Instant::now();
+        }
         for rank in process.ranks().filter(|rank| rank.store.shared) {
             let journal = rank.journal();
             let activity = rank.journal().activity();
@@ -115,7 +136,8 @@ impl Pauses {
                 // `gate` keeps a count of the process's threads that are inside a call which launches NCCL work.
                 is_inside_nccl: !gate::is_empty(),
                 streams: Streams::Idle,
-                launches_kernels: self.launched.is_some_and(|when| when.elapsed() < AGAIN),
+                is_polling: self.polled_in_vain.is_some_and(|when| when.elapsed() < AGAIN),
+                launches_kernels: has_lately_launched || self.queue.is_working(),
                 launches_found: self.launches_found,
                 ..Pause::default()
             };
@@ -143,6 +165,11 @@ impl Pauses {
             switches::await_a_launch();
         }
     }
+}
+
+/// Whether the process is free of calls into NCCL and of profiler ranges, which a question to the driver could disturb.
+fn may_ask_the_driver(process: &Process) -> bool {
+    gate::is_empty() && !process.ranks().any(|rank| rank.range.is_engaged())
 }
 
 /// Asks the driver whether the streams of `rank` have work left. Returns `None` if asking could harm the job or a

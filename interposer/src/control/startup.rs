@@ -2,6 +2,7 @@
 //!
 //! The environment is read at the first hooked call and not at load, because launchers set it late.
 
+use std::ffi::{c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -183,7 +184,7 @@ fn install_handlers() {
     forks::without_forks(|| {
         if !INSTALLED.swap(true, Relaxed) {
             guard::quieten_panics();
-            forks::register_exit_handler(at_exit);
+            forks::register_exit_status_handler(at_exit);
         }
     });
 }
@@ -233,7 +234,7 @@ fn reset_after_fork() {
 }
 
 /// Runs when the job calls `exit`: has each rank's back ends save their results, and closes each rank's journal.
-extern "C" fn at_exit() {
+extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     // Our background thread may be querying a CUDA stream, and the driver's exit handlers may free what such a query
     // uses. The thread holds `pause_lock` during a query, so wait up to a second for that lock.
     if let Some(process) = Process::existing() {
@@ -241,6 +242,9 @@ extern "C" fn at_exit() {
         drop(process.pause_lock.try_read_recursive_for(Duration::from_secs(1)));
     }
     for rank in process::all_ranks() {
+        if status != 0 {
+            rank.journal().note_failure();
+        }
         guard::contain(|| Thread::with(|thread| rank.release_backends(thread, Release::Exit)));
         guard::contain(|| rank.finish());
     }

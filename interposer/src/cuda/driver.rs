@@ -291,6 +291,10 @@ impl Driver {
         self.ctx_record_event.is_some()
     }
 
+    pub fn can_record_events(&self) -> bool {
+        self.event_record.is_some()
+    }
+
     /// Creates a CUDA event in the current context, with timing disabled.
     ///
     /// An event with timing waits in its stream's hardware queue until the work before it has ended. Meanwhile it holds

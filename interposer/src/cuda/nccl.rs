@@ -12,6 +12,7 @@ pub struct NcclResult(pub c_int);
 
 impl NcclResult {
     pub const SUCCESS: NcclResult = NcclResult(0);
+    pub const INVALID_ARGUMENT: NcclResult = NcclResult(4);
     pub const INVALID_USAGE: NcclResult = NcclResult(5);
     /// `ncclRemoteError`: the connection to another rank is lost, as when that rank's process has ended.
     pub const REMOTE_ERROR: NcclResult = NcclResult(6);
@@ -21,6 +22,12 @@ impl NcclResult {
 
     pub fn is_accepted(self) -> bool {
         matches!(self, NcclResult::SUCCESS | NcclResult::IN_PROGRESS)
+    }
+
+    /// Whether NCCL has rejected a call before doing anything, so that the communicator can go on being used. Other
+    /// errors may come after a launch.
+    pub fn is_refusal(self) -> bool {
+        matches!(self, NcclResult::INVALID_ARGUMENT | NcclResult::INVALID_USAGE)
     }
 }
 
@@ -50,6 +57,12 @@ pub struct Shape {
 impl Shape {
     pub fn new(nranks: c_int, rank: c_int) -> Option<Shape> {
         (0..nranks).contains(&rank).then_some(Shape { nranks: nranks as u32, rank: rank as u32 })
+    }
+
+    /// The shape that is left once `ncclCommShrink` has taken out the `excluded` ranks. The others keep their order.
+    pub fn without(self, excluded: &[c_int]) -> Option<Shape> {
+        let excluded_before = excluded.iter().filter(|other| **other < self.rank as c_int).count();
+        Shape::new(self.nranks as c_int - excluded.len() as c_int, self.rank as c_int - excluded_before as c_int)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::cuda::driver::Stream;
 use crate::cuda::nccl::{EntryPoint, NcclResult};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls::{self, CallArguments};
-use crate::sources::communicators;
+use crate::sources::{comm_calls, communicators};
 use crate::state::{comm, plan};
 use crate::sync::nonblocking;
 
@@ -155,9 +155,13 @@ mod async_error {
 
     hook!(ncclCommGetAsyncError(handle: usize, state: *const NcclResult) -> NcclResult; |_, forward| {
         let result = nonblocking::poll(forward);
-        // SAFETY: NCCL returns success only after it has written the communicator's state through `state`.
-        if result == NcclResult::SUCCESS && unsafe { state.read() } == NcclResult::REMOTE_ERROR {
-            communicators::note_lost_peer();
+        if result == NcclResult::SUCCESS {
+            // SAFETY: NCCL returns success only after it has written the communicator's state through `state`.
+            let state = unsafe { state.read() };
+            if state == NcclResult::REMOTE_ERROR {
+                communicators::note_lost_peer();
+            }
+            comm_calls::note_poll(handle, state);
         }
         result
     });

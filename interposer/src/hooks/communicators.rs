@@ -1,23 +1,26 @@
-//! The hooks for NCCL's group calls, and for every way to make or end a communicator.
-//!
-//! `ncclCommFinalize` and `ncclCommRevoke` need no hook, because the handle stays valid until the communicator is
-//! destroyed.
+//! The hooks for NCCL's group calls, for every way to make or end a communicator, and for the other calls that manage one
+//! and can block.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::mem::offset_of;
+
+use rangeshim_protocol::journal::CommCall;
 
 use super::linked;
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls::{self, GroupEnd};
+use crate::sources::comm_calls;
 use crate::sources::communicators::{self, CommConfig, CommOrigin};
 use crate::state::pending_comms::HandleSlot;
+use crate::state::shared_queue::Shares;
 
 /// `ncclUniqueId`, which is passed by value.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
-/// The start of `ncclConfig_t`, up to the name that NCCL 2.27 added.
+/// The start of `ncclConfig_t`, up to the fields that NCCL 2.27 added.
 #[repr(C)]
 struct NcclConfig {
     size: usize,
@@ -27,6 +30,8 @@ struct NcclConfig {
     split_share: c_int,
     traffic_class: c_int,
     name: *const c_char,
+    collnet_and_cta_policy: [c_int; 2],
+    shrink_share: c_int,
 }
 
 /// The `ncclConfig_t *` that the job has passed to NCCL, which may be null. Only hooks make this type, from the job's
@@ -46,19 +51,24 @@ impl ConfigPointer {
         // SAFETY: the job has passed this pointer to NCCL, which is about to read the same structure, up to its `size`,
         // and its `name` as a C string.
         let name = unsafe {
-            let has_name = (*config).size >= size_of::<NcclConfig>()
+            let has_name = (*config).size >= offset_of!(NcclConfig, collnet_and_cta_policy)
                 && (*config).magic == MAGIC
                 && (*config).version >= NAMED_SINCE;
             (has_name && !(*config).name.is_null()).then(|| CStr::from_ptr((*config).name))
         };
         let name = name.filter(|name| !name.is_empty()).map(|name| name.to_string_lossy().into_owned());
-        // SAFETY: as above, the structure can be read up to its `size`.
-        let split_share = unsafe {
-            let has_field =
-                (*config).size >= std::mem::offset_of!(NcclConfig, traffic_class) && (*config).magic == MAGIC;
-            if has_field { (*config).split_share } else { 0 }
+        let is_on = |offset: usize| {
+            // SAFETY: as above, the structure can be read up to its `size`, and `offset` is that of an `int` in it.
+            unsafe {
+                let has_field = (*config).size >= offset + size_of::<c_int>() && (*config).magic == MAGIC;
+                has_field && config.byte_add(offset).cast::<c_int>().read() == 1
+            }
         };
-        Some(CommConfig { name, split_share })
+        let shares = Shares {
+            with_splits: is_on(offset_of!(NcclConfig, split_share)),
+            with_shrinks: is_on(offset_of!(NcclConfig, shrink_share)),
+        };
+        Some(CommConfig { name, shares })
     }
 }
 
@@ -117,12 +127,24 @@ define_hooks! {
         let is_list = !excluded.is_null() && count > 0;
         // SAFETY: the job has passed `excluded` to NCCL as an array of `count` ranks, and it is not null or empty.
         let excluded = if is_list { unsafe { std::slice::from_raw_parts(excluded, count as usize) }.to_vec() } else { Vec::new() };
-        communicators::create(out, real, forward, CommOrigin::Shrunk { parent, excluded: &excluded }, config.read())
+        const SHRINK_ABORT: c_int = 1;
+        let origin = CommOrigin::Shrunk { parent, excluded: &excluded, aborts_parent: flags & SHRINK_ABORT != 0 };
+        communicators::create(out, real, forward, origin, config.read())
     };
     ncclCommGrow(parent: Handle, nranks: c_int, id: Ptr, rank: c_int, out: HandleSlot, config: ConfigPointer) |real, forward| {
         communicators::create(out, real, forward, CommOrigin::Grown { parent, nranks, rank }, config.read())
     };
 
-    ncclCommDestroy(handle: Handle) |_, forward| communicators::end(handle, forward);
-    ncclCommAbort(handle: Handle) |_, forward| communicators::end(handle, forward);
+    ncclCommWindowRegister(handle: Handle, buffer: Ptr, size: usize, window: Ptr, flags: c_int) |_, forward| {
+        comm_calls::handle(CommCall::WindowRegister, handle, forward)
+    };
+    ncclCommWindowDeregister(handle: Handle, window: Ptr) |_, forward| comm_calls::handle(CommCall::WindowDeregister, handle, forward);
+    ncclDevCommCreate(handle: Handle, needs: Ptr, out: Ptr) |_, forward| comm_calls::handle(CommCall::DevCommCreate, handle, forward);
+    ncclCommSuspend(handle: Handle, flags: c_int) |_, forward| comm_calls::handle(CommCall::Suspend, handle, forward);
+    ncclCommResume(handle: Handle) |_, forward| comm_calls::handle(CommCall::Resume, handle, forward);
+    ncclCommRevoke(handle: Handle, flags: c_int) |_, forward| comm_calls::handle(CommCall::Revoke, handle, forward);
+    ncclCommFinalize(handle: Handle) |_, forward| comm_calls::handle(CommCall::Finalize, handle, forward);
+
+    ncclCommDestroy(handle: Handle) |_, forward| communicators::end(CommCall::Destroy, handle, forward);
+    ncclCommAbort(handle: Handle) |_, forward| communicators::end(CommCall::Abort, handle, forward);
 }

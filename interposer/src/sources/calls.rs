@@ -16,7 +16,7 @@ use crate::control::{plugin_slot, policy};
 use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::sources::journaling::{Journaled, journal_call, log_call, tally_op};
-use crate::sources::{choices, communicators, exchanges, graphs, streams};
+use crate::sources::{choices, comm_calls, communicators, exchanges, graphs, streams, withdrawals};
 use crate::state::backend::{BatchStage, SeenCall};
 use crate::state::choices::AwaitedChoice;
 use crate::state::comm::{self, Comm};
@@ -96,9 +96,8 @@ pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> N
         tally.fetch_add(1, Relaxed);
         // Use up the call's sequence number, so that later collectives have the same numbers as on the other ranks.
         comm.next_collective();
-        // Forward the call with `in_nccl` set, which tells our hooks that any call they get meanwhile is NCCL's own. If
-        // the result is `ncclInProgress`, note that the job has a non-blocking communicator.
-        Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
+        // Forward the call with `in_nccl` set, which tells our hooks that any call they get meanwhile is NCCL's own.
+        Some(withdrawals::after_collective(comm, thread.in_nccl.during_unset(forward)))
     })
 }
 
@@ -125,7 +124,7 @@ pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> Ncc
             }
             // The group number 0 stands for a call outside any group.
             log_call(comm, &call, arguments.stream, &arguments.origin(0));
-            Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
+            Some(withdrawals::after_collective(comm, thread.in_nccl.during_unset(forward)))
         },
     )
 }
@@ -196,22 +195,29 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
         if thread.in_nccl.is_set() {
             return forward();
         }
-        guard::contain(|| record(&arguments, real, thread));
-        match thread.group_depth.get() {
-            0 => launch(thread, Flags::NONE, forward),
-            _ => thread.in_nccl.during(forward),
+        let recorded = guard::contain(|| record(&arguments, real, thread)).flatten();
+        if thread.group_depth.get() != 0 {
+            return thread.in_nccl.during(forward);
         }
+        let result = launch(thread, Flags::NONE, forward);
+        if result.is_refusal()
+            && let Some((comm, call)) = recorded
+        {
+            withdrawals::withdraw_call(comm, &call, capture::records(arguments.stream));
+        }
+        result
     })
 }
 
-/// Records an NCCL call. `real` is the address of NCCL's function, and tells which loaded copy of libnccl to ask about a
-/// communicator that we do not know.
-fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
-    let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
-    let Some(shape) = comm.shape() else { return };
+/// Records an NCCL call, and returns it with its communicator. `real` is the address of NCCL's function, and tells which
+/// loaded copy of libnccl to ask about a communicator that we do not know.
+fn record(arguments: &CallArguments, real: usize, thread: &Thread) -> Option<(&'static Comm, Call)> {
+    let comm = communicators::find_or_adopt(arguments.handle, real)?;
+    let call = arguments.on(comm, comm.shape()?);
     comm.learn_description();
     let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group_number() });
-    count_or_capture(comm, arguments.on(comm, shape), arguments.stream, origin, thread);
+    count_or_capture(comm, call, arguments.stream, origin, thread);
+    Some((comm, call))
 }
 
 /// Records a call and tries it against the selectors. If its stream is being captured, the call is instead added to our
@@ -401,9 +407,10 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
                 process::ranks_in(thread.waiting_ranks()).for_each(simulated);
             });
         }
+        let ranks_with_calls = thread.waiting_ranks();
         // If we are recording nothing, and this group has no call that we have recorded, just forward its end. `note`
         // watches for the result `ncclInProgress`, which shows that the job has a non-blocking communicator.
-        let result = if !switches::observing() && thread.waiting_ranks().is_empty() {
+        let result = if !switches::observing() && ranks_with_calls.is_empty() {
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else if is_plain_batch(thread)
             && let Some(_inside) = gate::try_enter()
@@ -417,6 +424,12 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
             // measured, if the process has several ranks, or if another thread is starting or stopping a profiler.
             launch(thread, Flags::GROUPED, &mut forward)
         };
+        if end == GroupEnd::Simulate || result.is_refusal() {
+            withdrawals::withdraw_group(thread, ranks_with_calls);
+        }
+        if thread.has_deferred_calls.get() {
+            comm_calls::group_has_ended(thread, result);
+        }
         // NCCL may write the handle of a communicator that was created inside the group only at the group's end.
         if communicators::has_pending() {
             guard::contain(communicators::register_pending);

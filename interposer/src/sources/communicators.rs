@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::journal::{self, Joining};
+use rangeshim_protocol::journal::{self, CommCall, Joining};
 
 use crate::base::guard;
 use crate::base::hash::stable_id;
@@ -13,22 +13,25 @@ use crate::control::{membership, plugin_slot, policy, startup};
 use crate::cuda::driver::Driver;
 use crate::cuda::nccl::{self, NcclResult, Shape};
 use crate::ranges;
+use crate::sources::comm_calls;
 use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
 use crate::state::pending_comms::{HandleSlot, PendingComm};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
+use crate::state::shared_queue::Shares;
 use crate::sync::nonblocking;
 
 /// `NCCL_SPLIT_NOCOLOR`: this rank takes part in a split, and gets no communicator.
 const NO_COLOR: c_int = -1;
 
 /// What the arguments of an NCCL call that creates a communicator say about the new communicator.
+#[derive(Clone, Copy)]
 pub enum CommOrigin<'a> {
     New { id: u64, shape: Option<Shape> },
     Split { parent: usize, color: c_int },
-    Shrunk { parent: usize, excluded: &'a [c_int] },
+    Shrunk { parent: usize, excluded: &'a [c_int], aborts_parent: bool },
     Grown { parent: usize, nranks: c_int, rank: c_int },
 }
 
@@ -36,14 +39,22 @@ impl CommOrigin<'_> {
     pub fn from_id(unique_id: &[u8], shape: Option<Shape>) -> Self {
         CommOrigin::New { id: stable_id(unique_id, []), shape }
     }
+
+    fn parent(&self) -> Option<&'static Comm> {
+        match *self {
+            CommOrigin::New { .. } => None,
+            CommOrigin::Split { parent, .. } | CommOrigin::Shrunk { parent, .. } | CommOrigin::Grown { parent, .. } => {
+                comm::find(parent)
+            }
+        }
+    }
 }
 
 /// What we need of the job's `ncclConfig_t`. A communicator that is made from a parent, with no configuration given,
 /// inherits the parent's configuration.
 pub struct CommConfig {
     pub name: Option<String>,
-    /// The field `splitShare`, which is 1 if it is on.
-    pub split_share: c_int,
+    pub shares: Shares,
 }
 
 /// Returns a communicator id that no other process will compute.
@@ -56,7 +67,7 @@ fn private_id() -> u64 {
 fn forward_and_record(
     nccl_address: usize,
     forward: impl FnOnce() -> NcclResult,
-    record: impl FnOnce(&'static Process, &Thread),
+    record: impl FnOnce(&'static Process, &Thread, NcclResult),
 ) -> NcclResult {
     Thread::with(|thread| {
         // A call that NCCL makes from inside another of its calls is only forwarded.
@@ -73,7 +84,7 @@ fn forward_and_record(
         if let Some(process) = process
             && result.is_accepted()
         {
-            guard::contain(|| record(process, thread));
+            guard::contain(|| record(process, thread, result));
         }
         result
     })
@@ -102,8 +113,18 @@ pub fn create(
         forward()
     };
     let before = out.read();
-    forward_and_record(nccl_address, forward, |process, thread| {
-        let Some(comm) = new_comm(process, origin, config, nccl_address) else { return };
+    forward_and_record(nccl_address, forward, |process, thread, result| {
+        let comm = new_comm(process, origin, config, nccl_address);
+        if comm_calls::is_deferred(thread, result) {
+            match (origin, origin.parent(), comm) {
+                (CommOrigin::Split { .. }, Some(parent), child) => {
+                    comm_calls::defer_making(CommCall::Split, parent, child, thread)
+                }
+                (_, parent, Some(comm)) => comm_calls::defer_making(CommCall::Init, comm, parent, thread),
+                (_, _, None) => {}
+            }
+        }
+        let Some(comm) = comm else { return };
         // Read the new handle from the job's variable. Inside a group, NCCL 2.12 leaves the variable's old value there
         // until the group ends, so only a changed value is the new handle. Outside a group, any value but null is.
         match out.read() {
@@ -123,8 +144,8 @@ pub fn create(
 /// that all the calling ranks share, and how many ranks must make the call. If the communicator has no parent, our
 /// record of the rank is found or made here.
 ///
-/// Returns `None`, so that nothing is shown, for `ncclCommGrow`, for an unknown parent, or if we need a communicator's
-/// size and do not know it.
+/// Returns `None`, so that nothing is shown, for an unknown parent, or if we need a communicator's size and do not know
+/// it.
 fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
     match *origin {
         CommOrigin::New { id, shape: Some(shape) } => {
@@ -140,12 +161,22 @@ fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
         }
         // Only the ranks that remain call `ncclCommShrink`. The new communicator has no id until the call returns, so
         // meanwhile their journals show a stand-in id, which they all derive from the parent's.
-        CommOrigin::Shrunk { parent, excluded } => {
+        CommOrigin::Shrunk { parent, excluded, .. } => {
             let parent = comm::find(parent)?;
-            let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
+            let nranks = parent.known_shape()?.without(excluded)?.nranks;
             Some((parent.rank, Joining { id: stable_id(b"shrinking", [parent.id]), nranks, is_split: false }))
         }
-        CommOrigin::New { shape: None, .. } | CommOrigin::Grown { .. } => None,
+        // A rank that `ncclCommGrow` adds has no parent.
+        CommOrigin::Grown { parent, nranks, rank } => {
+            let id = membership::grown_id(nranks);
+            let added_rank = || {
+                let device = Driver::get()?.current_device()?;
+                membership::rank_for(startup::process(), device, id, Some(Shape::new(nranks, rank)?))
+            };
+            let member = comm::find(parent).map(|parent| parent.rank).or_else(added_rank)?;
+            Some((member, Joining { id, nranks: nranks.try_into().ok()?, is_split: false }))
+        }
+        CommOrigin::New { shape: None, .. } => None,
     }
 }
 
@@ -158,7 +189,7 @@ pub fn create_all(
     forward: impl FnOnce() -> NcclResult,
     device: impl Fn(usize) -> c_int,
 ) -> NcclResult {
-    forward_and_record(nccl_address, forward, |process, _| {
+    forward_and_record(nccl_address, forward, |process, _, _| {
         // The call has no `ncclUniqueId`, and all members are in this process, so they share an id that we make up.
         let id = private_id();
         for rank in 0..count {
@@ -197,13 +228,13 @@ fn new_comm(
             }
             (id, None, Some(parent))
         }
-        CommOrigin::Shrunk { parent, excluded } => {
+        CommOrigin::Shrunk { parent, excluded, .. } => {
             let parent = find_or_adopt(parent, nccl_address)?;
             let id = parent.next_shrink_id(excluded);
             // Remember that the shrunk communicator descends from `parent`. If we took this rank's number in the job
             // from its rank in `parent`, we must renumber it when the shrunk communicator is later grown.
             parent.rank.join_shrunk(parent.id, id);
-            (id, None, Some(parent))
+            (id, parent.known_shape().and_then(|shape| shape.without(excluded)), Some(parent))
         }
         CommOrigin::Grown { parent, nranks, rank } => {
             let parent = find_or_adopt(parent, nccl_address);
@@ -224,16 +255,20 @@ fn new_comm(
     let device =
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| membership::rank_for(process, device, id, shape))?;
-    let split_share = config.as_ref().map(|config| config.split_share);
+    let shares = config.as_ref().map(|config| config.shares);
     // A communicator inherits its parent's name, unless the job passed an `ncclConfig_t`.
     let name = config.map_or_else(|| parent?.given_name.clone(), |config| config.name);
     let comm = Comm::new(rank, device, id, shape, name, nccl_address);
-    comm.queue.configure(split_share, parent.map(|parent| &parent.queue));
-    if let (CommOrigin::Split { .. }, Some(parent)) = (origin, parent)
-        && parent.queue.split(&comm.queue, &rank.has_shared_queue)
-    {
-        rank.journal().note_shared_queue(parent.slot);
-        rank.journal().note_shared_queue(comm.slot);
+    comm.queue.configure(shares, parent.map(|parent| &parent.queue));
+    let uses_queue_of = |parent: &&Comm| match origin {
+        CommOrigin::Split { .. } => parent.queue.shares().with_splits,
+        CommOrigin::Shrunk { aborts_parent, .. } => parent.queue.shares().with_shrinks && !aborts_parent,
+        CommOrigin::New { .. } | CommOrigin::Grown { .. } => false,
+    };
+    if let Some(parent) = parent.filter(uses_queue_of) {
+        let owner = parent.queue.share_with(&comm.queue, parent.index);
+        rank.journal().set_queue_family(parent.slot, owner);
+        rank.journal().set_queue_family(comm.slot, owner);
     }
     Some(comm)
 }
@@ -328,7 +363,7 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
 
 /// Handles `ncclCommDestroy` and `ncclCommAbort`. If that was a rank's last communicator, the rank also ends its
 /// profiler range and saves its results.
-pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
+pub fn end(call: CommCall, handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
@@ -343,7 +378,7 @@ pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
             let _no_query = Process::existing().map(|process| process.query_lock.read_recursive());
             comm::remove(handle)
         });
-        let result = thread.in_nccl.during(forward);
+        let result = comm_calls::follow(call, comm.flatten(), thread, forward);
         if let Some(rank) = comm.flatten().map(|comm| comm.rank).filter(|rank| !rank.has_comms()) {
             guard::contain(|| {
                 ranges::cut_short(rank, thread, EarlyEnd::LastCommunicatorEnded);

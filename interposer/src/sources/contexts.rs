@@ -74,6 +74,7 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
             if result.is_success() && !lives {
                 process.ranks().for_each(|rank| forget(rank, thread, context));
                 executables::abandon_in(process, context);
+                process.milestones.forget_context(context);
                 // The context's kernels are gone, and other kernels may get their handles. So empty our cache of the
                 // kernel handles that match no selector.
                 kernel_skip_cache::forget_all();

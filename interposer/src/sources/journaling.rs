@@ -58,8 +58,17 @@ pub fn log_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -
     if rank.store.shared {
         // `lane` is a small, reused number that tells the rank's live communicators apart. A communicator that the job
         // makes anew in each training step gets the same one each time.
-        let details =
-            Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site, layer };
+        let details = Details {
+            time,
+            stream: stream.0 as u64,
+            reduction,
+            is_replayed,
+            group,
+            lane: comm.lane,
+            site,
+            layer,
+            is_withdrawn: false,
+        };
         journaled.number = journal.log_call(comm.slot, call, sequence, &details);
     }
     journaled

@@ -21,7 +21,7 @@ use crate::state::comm;
 use crate::state::event::Event;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
-use crate::sync::{capture, gate, siblings};
+use crate::sync::{capture, gate, milestones, siblings};
 
 const UNNAMED: &str = "(unnamed)";
 
@@ -73,6 +73,11 @@ fn observe(
             return forward();
         }
         probes::answer(thread, stream);
+        milestones::before_launch(thread, stream);
+        if switches::watching_names_and_milestones_only() && kernel_skip_cache::contains(function) {
+            thread.before_first_launch.set(false);
+            return forward();
+        }
         let Some(IdentifiedKernel { name, matched }) =
             guard::contain(|| identify(function, stream, grid, thread)).flatten()
         else {

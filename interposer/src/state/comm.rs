@@ -214,11 +214,30 @@ impl Comm {
         self.collectives.fetch_add(1, Relaxed)
     }
 
-    /// Returns the sequence number of a send or a receive, which is counted apart for each peer rank and direction.
+    /// Undoes [`Comm::next_sequence`] for the communicator's latest call.
+    pub fn take_back_sequence(&self, call: &Call) {
+        if call.op.is_collective() {
+            self.take_back_collective();
+        } else if let Some(count) = self.transfers_like(call) {
+            count.fetch_sub(1, Relaxed);
+        }
+    }
+
+    pub fn take_back_collective(&self) {
+        self.collectives.fetch_sub(1, Relaxed);
+    }
+
+    /// Returns the sequence number of a send or a receive.
     fn next_transfer(&self, call: &Call) -> u64 {
+        self.transfers_like(call).map_or(0, |count| count.fetch_add(1, Relaxed))
+    }
+
+    /// Returns the count of sends or receives with the peer and the direction of `call`, if the communicator has that
+    /// peer.
+    #[inline(always)]
+    fn transfers_like(&self, call: &Call) -> Option<&AtomicU64> {
         let peers = self.transfers.get_or_init(|| Box::new((0..call.nranks).map(|_| Default::default()).collect()));
-        let counts = call.peer.and_then(|peer| peers.get(peer as usize));
-        counts.map_or(0, |counts| counts[usize::from(call.op == Op::Recv)].fetch_add(1, Relaxed))
+        Some(&peers.get(call.peer? as usize)?[usize::from(call.op == Op::Recv)])
     }
 
     /// Returns the address of our stub (thunk) that forwards the NCCL function `entry_point` to this communicator's

@@ -120,6 +120,26 @@ impl Graphs {
         Arc::make_mut(&mut self.records.lock().entry(graph).or_default().captured).extend(nodes);
     }
 
+    /// Drops up to `most` calls from the end of each graph, for as long as `is_it` holds for the call's communicator and
+    /// the number of its NCCL group.
+    pub fn drop_latest_calls(&self, most: usize, is_it: impl Fn(&Comm, u16) -> bool) {
+        let is_such_a_call =
+            |node: &&GraphNode| matches!(node, GraphNode::Call(comm, _, origin) if is_it(comm, origin.group));
+        for record in self.records.lock().values_mut().filter(|record| !record.is_executable) {
+            let dropped = record.captured.iter().rev().take(most).take_while(is_such_a_call).count();
+            if dropped != 0 {
+                let kept = record.captured.len() - dropped;
+                Arc::make_mut(&mut record.captured).truncate(kept);
+            }
+        }
+    }
+
+    /// Whether any graph or executable graph that still exists has captured a call on `comm`.
+    pub fn has_calls_on(&self, comm: &Comm) -> bool {
+        let is_its_call = |node: &GraphNode| matches!(node, GraphNode::Call(other, ..) if std::ptr::eq(*other, comm));
+        self.records.lock().values().any(|record| record.captured.iter().any(is_its_call))
+    }
+
     pub fn forget(&self, graph: usize) {
         self.records.lock().remove(&graph);
     }

@@ -18,8 +18,10 @@ use crate::files::store::Store;
 use crate::sites::{Label, Layers, Stacks};
 use crate::state::choices::Choices;
 use crate::state::comm;
+use crate::state::deferred_calls::DeferredCalls;
 use crate::state::graphs::Graphs;
 use crate::state::kernel_names::KernelNames;
+use crate::state::milestones::Milestones;
 use crate::state::nccl_copies::NcclCopies;
 use crate::state::pending_comms::PendingComm;
 use crate::state::plan::CallRecording;
@@ -45,6 +47,8 @@ pub struct Process {
     pub pending_comms: Mutex<Vec<PendingComm>>,
     /// Whether `pending_comms` is not empty. Hooks read this flag to avoid the lock.
     pub has_pending_comms: AtomicBool,
+    pub deferred_calls: DeferredCalls,
+    pub milestones: Milestones,
     /// Set by the one thread that goes on to start the background thread.
     pub is_background_thread_claimed: AtomicBool,
     pub background_thread: OnceBox<std::thread::Thread>,
@@ -167,6 +171,8 @@ impl Process {
             registry: Mutex::new(Registry::new(Box::leak(Box::new(policy)))),
             pending_comms: Mutex::default(),
             has_pending_comms: AtomicBool::new(false),
+            deferred_calls: DeferredCalls::default(),
+            milestones: Milestones::default(),
             is_background_thread_claimed: AtomicBool::new(false),
             background_thread: OnceBox::new(),
             is_tick_wanted: AtomicBool::new(false),

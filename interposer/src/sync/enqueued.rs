@@ -66,8 +66,12 @@ impl JournalledRank<'_> {
         // `counts` now has the journal's running totals of calls, which can be wrong: too low if the journal's table of
         // totals was full, or too high since they include calls after the call number `last`. So correct them from the
         // sequence numbers in the journal's list of the latest calls, `recent`.
-        let (earlier, later): (Vec<&Recent>, Vec<&Recent>) =
-            self.journal.recent.iter().partition(|recent| recent.number <= last);
+        let (earlier, later): (Vec<&Recent>, Vec<&Recent>) = self
+            .journal
+            .recent
+            .iter()
+            .filter(|recent| !recent.details.is_withdrawn)
+            .partition(|recent| recent.number <= last);
         // For each series of calls (a communicator's collectives, or the transfers to or from one peer), use its last
         // call up to the call number `last`, or else its first call after that. The calls are visited in this order
         // because the last insertion into `counts` wins.
@@ -87,7 +91,12 @@ impl JournalledRank<'_> {
         let is_it = |recent: &&Recent| {
             recent.sequence == operation.sequence && self.numbering_of(&recent.call) == Some(operation.numbering)
         };
-        self.journal.recent.iter().find(is_it).map_or(0, |recent| recent.number)
+        self.journal
+            .recent
+            .iter()
+            .filter(|recent| !recent.details.is_withdrawn)
+            .find(is_it)
+            .map_or(0, |recent| recent.number)
     }
 }
 

@@ -6,6 +6,7 @@ pub mod common_start;
 mod enqueued;
 pub mod gate;
 mod gpu_work;
+pub mod milestones;
 pub mod nonblocking;
 pub mod siblings;
 pub mod slow_work;

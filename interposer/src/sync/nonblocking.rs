@@ -23,6 +23,22 @@ static EXPECTED: AtomicBool = AtomicBool::new(false);
 /// How many kernel launches are under way on threads of NCCL's own.
 static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
 
+/// Whether the job has been told by `ncclCommGetAsyncError` that work is in progress, since this flag was last taken.
+static HAS_POLLED_IN_VAIN: AtomicBool = AtomicBool::new(false);
+
+/// Notes that `ncclCommGetAsyncError` has told this thread that work is in progress. If the job has asked, and not NCCL
+/// or this library, the job is probably waiting for that work.
+pub fn note_poll_in_vain() {
+    if Thread::with(|thread| !thread.in_nccl.is_set()) {
+        HAS_POLLED_IN_VAIN.store(true, SeqCst);
+    }
+}
+
+/// Whether the job has polled in vain since the last call of this function.
+pub fn take_polled_in_vain() -> bool {
+    HAS_POLLED_IN_VAIN.swap(false, SeqCst)
+}
+
 /// Counts a launch by a thread of NCCL's own, until the result is dropped.
 pub fn count_launch() -> impl Drop {
     LAUNCHING.fetch_add(1, SeqCst);

@@ -172,7 +172,8 @@ impl MadeUpJob {
                 nranks: members.len() as u32,
                 rank: place,
                 ended: false,
-                shares_queue: false,
+                queue_family: None,
+                latest_comm_call: None,
                 collectives: 0,
                 latest: None,
             }));

@@ -1,6 +1,8 @@
 //! Verdicts on made-up jobs.
 
+mod outside_calls;
 mod seeded;
+mod seeded_outside_calls;
 
 use rangeshim_made_up::{MadeUpJob, NEVER, PlannedCall, PlannedLaunch};
 use rangeshim_protocol::journal::{Joining, Pause, Streams};
@@ -20,10 +22,14 @@ fn verdicts(ranks: &[RankRecord]) -> Vec<Verdict> {
     diagnose(&Job::new(ranks.into()))
 }
 
-/// The kind of each verdict, and the numbers of its culprits and of those that wait.
 fn found(ranks: &[RankRecord]) -> Vec<(VerdictKind, Vec<u32>, Vec<u32>)> {
+    summary(verdicts(ranks))
+}
+
+/// The kind of each verdict, and the numbers of its culprits and of those that wait.
+fn summary(verdicts: Vec<Verdict>) -> Vec<(VerdictKind, Vec<u32>, Vec<u32>)> {
     let numbers = |ids: Vec<RankId>| ids.iter().map(|id| id.number).collect();
-    verdicts(ranks).into_iter().map(|it| (it.kind, numbers(it.culprits), numbers(it.waiting))).collect()
+    verdicts.into_iter().map(|it| (it.kind, numbers(it.culprits), numbers(it.waiting))).collect()
 }
 
 fn pause(rank: &mut RankRecord) -> &mut Pause {

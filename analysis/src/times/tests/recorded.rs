@@ -34,7 +34,8 @@ impl RecordedJob {
                     nranks: members.len() as u32,
                     rank: rank as u32,
                     ended: false,
-                    shares_queue: false,
+                    queue_family: None,
+                    latest_comm_call: None,
                     collectives: 0,
                     latest: None,
                 });

@@ -17,6 +17,7 @@
 
 mod lease;
 mod progress;
+mod worlds;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -28,13 +29,14 @@ use serde::{Deserialize, Serialize};
 
 use self::lease::Lease;
 use self::progress::Progress;
+use self::worlds::WorldWatch;
 use super::watcher::{StopReason, Watcher};
 use crate::base::awake::AwakeInstant;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::rundir;
 use crate::rundir::lives::{Lives, SilentProcess};
-use crate::status::{self, Findings, Inspection, Suspect};
+use crate::status::{self, Findings, Inspection, ReadStacks, Suspect};
 use crate::views::json::status::StatusJson;
 use crate::views::text;
 
@@ -111,6 +113,7 @@ pub struct StallGuard {
     purpose: JobPurpose,
     lease: Lease,
     progress: Progress,
+    worlds: WorldWatch,
     /// How many bytes each process of the job on this node had written at the last check, by pid.
     bytes_written: HashMap<i32, u64>,
     /// The time stamp that was last read in [`CHECKPOINT_FILE`]. A change means that some node is saving a checkpoint.
@@ -174,6 +177,7 @@ impl StallGuard {
             ends_the_job,
             purpose,
             progress: Progress::new(folder, counts_kernels),
+            worlds: WorldWatch::new(timeout),
             bytes_written: HashMap::new(),
             checkpoint_stamp: None,
             last_look: now,
@@ -249,6 +253,7 @@ impl StallGuard {
             self.last_progress = AwakeInstant::now();
             // Forget the last diagnosis, so that a later stall is reported even if it looks the same.
             self.reported = None;
+            self.worlds.look_if_due(&self.folder, &self.progress.lives);
         } else if is_diagnosis_due {
             self.diagnose_stall();
         }
@@ -306,7 +311,11 @@ impl StallGuard {
         self.last_diagnosis = Some(AwakeInstant::now());
         // Diagnose the job from its ranks' journal files. Our pid lets the diagnosis list the job's processes on this
         // node, which are our descendants. `lives` tells it which ranks' heartbeats we have seen advance.
-        let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
+        let Ok(inspection) =
+            Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives, ReadStacks::AtAHang)
+        else {
+            return;
+        };
         let Inspection { status, findings, shows_a_hang, suspects, silent } = inspection;
         // A job that does real work may go long without NCCL calls, as while it loads data, so it has stalled only if
         // the diagnosis shows a hang. For a job that runs only to be profiled, the lack of progress is enough.
@@ -343,7 +352,8 @@ impl StallGuard {
         // caused the stall is on this node, we redo the diagnosis that another node has sent us.
         if has_suspect_here
             && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
-            && let Ok(first_hand) = Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent))
+            && let Ok(first_hand) =
+                Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent), ReadStacks::AtAHang)
             && first_hand.shows_a_hang
         {
             status = first_hand.status;

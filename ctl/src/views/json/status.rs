@@ -8,6 +8,7 @@ use rangeshim_analysis::job::RankId;
 use rangeshim_protocol::Ranks;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::base::python_frames;
 use crate::views::words::{Names, verdicts};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -67,6 +68,13 @@ pub struct StackJson {
     pub error: Option<String>,
 }
 
+impl StackJson {
+    /// Whether this is the stack of a DataLoader's worker process, and not of a thread of the rank.
+    pub fn is_of_a_worker(&self) -> bool {
+        python_frames::of_a_busy_worker(&self.frames).is_some()
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct WorldJson {
     pub ranks: RankList,
@@ -104,6 +112,13 @@ impl<'de> Deserialize<'de> for RankList {
 }
 
 impl VerdictJson {
+    /// The world and the number of each rank that the verdict blames.
+    pub fn all_culprits(&self) -> impl Iterator<Item = (usize, u32)> {
+        let elsewhere = self.other_worlds.iter().map(|other| (other.world, &other.culprits));
+        let by_world = std::iter::once((self.world, &self.culprits)).chain(elsewhere);
+        by_world.flat_map(|(world, ranks)| ranks.iter().map(move |rank| (world, *rank)))
+    }
+
     /// The JSON of one `verdict`, which is a cause of a hang. Its ranks are split by world (a set of ranks that are
     /// numbered together), since a rank number is unique only within a world.
     pub fn of(verdict: &Verdict, names: Names) -> VerdictJson {

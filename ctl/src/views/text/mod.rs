@@ -10,4 +10,4 @@ mod timings;
 
 pub use self::listing::listing;
 pub use self::report::report;
-pub use self::status::{stack, status};
+pub use self::status::{Depth, stack, status};

@@ -1,13 +1,20 @@
 //! The result of `rangeshim status` as text. It is made from the JSON form, which is also what the watchdog for stalls
 //! saves before it ends a job.
 
-use crate::base::output;
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::base::{output, python_frames};
 use crate::views::json::status::{RanksJson, StackJson, StatusJson, VerdictJson};
 use crate::views::words::numbered;
 
-/// A printed Python stack shows this many of its innermost frames, and up to as many outer ones that are not of an
-/// installed package. JSON has all frames.
-const FRAMES_SHOWN: usize = 12;
+/// How much of a Python stack is printed. JSON has all frames.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Depth {
+    /// The stack is a culprit's, or nobody is blamed.
+    Whole,
+    /// The stack is of ranks that only wait.
+    Brief,
+}
 
 /// The text of a job's status: the verdicts on a hang, the suspected ranks' Python stacks, and then each rank's state.
 pub fn status(status: &StatusJson) -> String {
@@ -21,9 +28,10 @@ pub fn status(status: &StatusJson) -> String {
     }
     let verdicts = status.verdicts.iter().map(|it| heading(it.world) + &verdict(it));
     paragraphs.push(verdicts.chain(status.inside_ranges.iter().cloned()).collect());
-    // Helper threads that only wait for work are left out.
-    let busy_threads = status.stacks.iter().filter(|stack| !is_asleep(stack));
-    paragraphs.push(busy_threads.map(|it| heading(it.world) + &stack(it)).collect());
+    let (idle, mut at_work): (Vec<_>, Vec<_>) = status.stacks.iter().partition(|stack| is_idle_helper(stack));
+    at_work.sort_by_key(|stack| depth_for(stack, &status.verdicts));
+    let shown = at_work.iter().map(|it| heading(it.world) + &stack(it, depth_for(it, &status.verdicts)));
+    paragraphs.push(shown.chain(idle_threads(&idle)).collect());
     if status.ranks.is_empty() {
         paragraphs.push(vec!["No process has reached NCCL.".into()]);
     }
@@ -61,25 +69,56 @@ fn ranks(RanksJson { ranks, state, latest, .. }: &RanksJson) -> String {
     format!("{} {} ({state}): {latest}", if ranks.is_one_rank() { "rank" } else { "ranks" }, ranks.0)
 }
 
-/// Whether `stack` is that of a helper thread which only waits for work.
-fn is_asleep(stack: &StackJson) -> bool {
-    stack.thread != "MainThread" && stack.frames.first().is_some_and(|frame| frame.contains("/threading.py:"))
+fn is_idle_helper(stack: &StackJson) -> bool {
+    stack.error.is_none()
+        && stack.thread != "MainThread"
+        && !stack.is_of_a_worker()
+        && python_frames::is_idle_helper(&stack.frames)
 }
 
-/// The text of one Python stack, innermost frame first, or of why the stack could not be read. It has the innermost
-/// [`FRAMES_SHOWN`] frames, and then only the user's own, up to twice that number in all. A last line counts the rest.
-pub fn stack(stack: &StackJson) -> String {
+/// One line that counts the `idle` threads of all ranks, by name.
+fn idle_threads(idle: &[&StackJson]) -> Option<String> {
+    const MOST_NAMES: usize = 6;
+    let mut counts = BTreeMap::<&str, usize>::new();
+    for stack in idle {
+        // Python numbers threads, as in `Thread-3 (_pin_memory_loop)` and `ThreadPoolExecutor-0_1`.
+        let target = stack.thread.split_once(" (").and_then(|(_, rest)| rest.strip_suffix(')'));
+        let name = target
+            .unwrap_or(stack.thread.trim_end_matches(|letter: char| letter.is_ascii_digit() || "-_".contains(letter)));
+        *counts.entry(name).or_default() += stack.ranks.len();
+    }
+    let mut names = Vec::from_iter(counts.iter().take(MOST_NAMES).map(|(name, count)| format!("{name} ({count})")));
+    if counts.len() > MOST_NAMES {
+        names.push("and others".into());
+    }
+    (!names.is_empty()).then(|| format!("Idle threads, whose stacks are in --format json: {}.", names.join(", ")))
+}
+
+fn depth_for(stack: &StackJson, verdicts: &[VerdictJson]) -> Depth {
+    let culprits = BTreeSet::from_iter(verdicts.iter().flat_map(VerdictJson::all_culprits));
+    let is_a_culprits = stack.ranks.iter().any(|rank| culprits.contains(&(stack.world, *rank)));
+    if is_a_culprits || culprits.is_empty() { Depth::Whole } else { Depth::Brief }
+}
+
+/// The text of one Python stack, innermost frame first, or of why the stack could not be read. It has some innermost
+/// frames, and then only the user's own, which may lie behind many of a framework. A last line counts the rest.
+pub fn stack(stack: &StackJson, depth: Depth) -> String {
     let ranks = numbered(stack.ranks.iter().copied());
     if let Some(error) = &stack.error {
         return format!("No stack of {ranks}: {error}.");
     }
-    // A frame in `site-packages/` or `dist-packages/` is a framework's. The user's own code may lie behind many such.
-    let is_shown = |(depth, frame): &(usize, &String)| *depth < FRAMES_SHOWN || !frame.contains("-packages/");
-    let shown = Vec::from_iter(stack.frames.iter().enumerate().filter(is_shown).take(2 * FRAMES_SHOWN));
+    let (innermost, most) = match depth {
+        Depth::Whole => (12, 24),
+        Depth::Brief => (1, 4),
+    };
+    let is_shown = |(at, frame): &(usize, &String)| *at < innermost || python_frames::is_users(frame);
+    let shown = Vec::from_iter(stack.frames.iter().enumerate().filter(is_shown).take(most));
     let mut text = format!("Stack of {ranks}, in {}:", stack.thread);
     text.extend(shown.iter().map(|(_, frame)| format!("\n  {frame}")));
-    if shown.len() < stack.frames.len() {
-        text += &format!("\n  ({} more frames are in --format json)", stack.frames.len() - shown.len());
+    match stack.frames.len() - shown.len() {
+        0 => {}
+        1 => text += "\n  (1 more frame is in --format json)",
+        rest => text += &format!("\n  ({rest} more frames are in --format json)"),
     }
     text
 }

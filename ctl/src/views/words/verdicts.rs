@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
-use rangeshim_analysis::hangs::{Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn};
+use rangeshim_analysis::hangs::{
+    Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn, Whereabouts,
+};
 use rangeshim_analysis::job::{Group, RankId};
 
 use super::names::Names;
 
 const LOOK_FOR_A_FAULT: &str = "Look for a fault in the network or a GPU, or for a kernel that never ends.";
+const DESTROY_THE_GRAPH: &str = "NCCL waits there until every CUDA graph that has captured this communicator's calls is \
+    destroyed, and one still exists. Delete the graph, or call its reset(), before destroy_process_group().";
 
 /// The world (set of ranks that are numbered together) under whose heading `verdict` is printed: that of the first rank
 /// that it blames, or else of the first rank that waits.
 pub fn world_of(verdict: &Verdict) -> usize {
-    verdict.culprits.iter().chain(&verdict.waiting).next().map_or(0, |rank| rank.world)
+    verdict.ranks().next().map_or(0, |rank| rank.world)
 }
 
 /// The sentence that explains `verdict`, which is one cause of a hang. It begins with the kind of hang: `Missing:` (a
@@ -23,6 +27,13 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
     // one world, so `within` makes `speaker` name that world's ranks without an `of world N`.
     let speaker = Speaker { names: names.within(world_of(verdict)), verdict };
     let culprits = speaker.ranks(&verdict.culprits);
+    let heading = match verdict.kind {
+        VerdictKind::Missing => "Missing",
+        VerdictKind::Mismatch => "Mismatch",
+        VerdictKind::Cycle => "Cycle",
+        VerdictKind::Joining => "Joining",
+        VerdictKind::Stuck => "Stuck",
+    };
     match &verdict.reason {
         Reason::EndedFirst { were_killed } => {
             let ended = if *were_killed { "died" } else { "exited" };
@@ -32,7 +43,6 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
         // 0." There `absence` is "running outside NCCL", `waiter` is rank 0, and `waited_in` is the all-reduce.
         // `waited_in` is `None` if we only know that the waiter's GPU is busy.
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
-            let heading = if verdict.kind == VerdictKind::Joining { "Joining" } else { "Missing" };
             let state = speaker.absence(*absence);
             // The sentence begins with all ranks that are blamed for the hang (`culprits`). If the blocked call that it
             // gives as an example waits for only some of them (`awaited`), it goes on to name those.
@@ -54,14 +64,39 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
         Reason::NeverReachedNccl(place) => {
             format!("Joining: {culprits} never reached NCCL, and never came to {}.", speaker.place(place))
         }
-        Reason::JoiningNeverEnds(place) => {
-            format!("Joining: {} does not end, although all have come to it.", speaker.place(place))
+        Reason::RendezvousNeverEnds(place) => {
+            format!("{heading}: {} does not end, although all have come to it.", speaker.place(place))
         }
-        Reason::JoiningLacksRanks { waited_in, present } => format!(
-            "Joining: only {} came to {}, and nothing tells who else should.",
+        Reason::RendezvousLacksRanks { waited_in, present } => format!(
+            "{heading}: only {} came to {}, and nothing tells who else should.",
             speaker.ranks(present),
             speaker.place(waited_in)
         ),
+        Reason::StuckInCommCall { ranks, waited_in, is_held_by_a_graph } => {
+            let why = if *is_held_by_a_graph {
+                DESTROY_THE_GRAPH
+            } else {
+                "The call does not return, and no rank is known to be missing from it."
+            };
+            format!("Stuck: {} inside {}. {why}", speaker.ranks_are(ranks), speaker.place(waited_in))
+        }
+        Reason::PartedWays { in_nccl, waited_in, elsewhere, whereabouts, has_odd_ones_out } => {
+            let place = waited_in.as_ref().map_or("NCCL".into(), |place| speaker.place(place));
+            let blame = match (has_odd_ones_out, whereabouts) {
+                (true, _) => format!("The odd one out is {culprits}."),
+                (false, Whereabouts::AtOneLine { .. }) => format!(
+                    "If that line waits for other ranks, {} has skipped it; otherwise the cause is at that line.",
+                    speaker.ranks(in_nccl)
+                ),
+                (false, _) => "Nothing tells which side is right.".into(),
+            };
+            let others = speaker.whereabouts(elsewhere, whereabouts);
+            format!("{heading}: {} waiting in {place}, while {others}. {blame}", speaker.ranks_are(in_nccl))
+        }
+        Reason::AwaitedOnHost { on_host, place } => {
+            let waiting = speaker.whereabouts(on_host, &Whereabouts::WaitingOnHost { place: place.clone() });
+            format!("Missing: {waiting}, and {} not there.", speaker.ranks_are(&verdict.culprits))
+        }
         // Ranks of one process `group` have made different NCCL calls at the same `sequence` number. `parties` has an
         // entry for each of those calls, with the ranks that made it.
         Reason::Mismatch { sequence, group, parties, do_reductions_differ } => {
@@ -101,6 +136,26 @@ impl Speaker<'_> {
         self.names.ranks(ranks.iter().copied())
     }
 
+    /// Names `ranks` with their verb, as `rank 2 is` or `ranks 0-1 are`.
+    fn ranks_are(&self, ranks: &[RankId]) -> String {
+        format!("{} {}", self.ranks(ranks), if ranks.len() == 1 { "is" } else { "are" })
+    }
+
+    /// A clause that says where `ranks` are, which others wait for in NCCL.
+    fn whereabouts(&self, ranks: &[RankId], whereabouts: &Whereabouts) -> String {
+        match whereabouts {
+            Whereabouts::Finished => {
+                let have = if ranks.len() == 1 { "has" } else { "have" };
+                format!("{} {have} finished without making that call", self.ranks(ranks))
+            }
+            Whereabouts::WaitingOnHost { place } => {
+                let at = place.as_ref().map(|place| format!(", at {place}")).unwrap_or_default();
+                format!("{} waiting for other ranks on the CPU{at}", self.ranks_are(ranks))
+            }
+            Whereabouts::AtOneLine { place } => format!("{} all at {place}, outside NCCL", self.ranks_are(ranks)),
+        }
+    }
+
     /// What has become of the ranks that the verdict blames, as words to follow their names, such as
     /// `is stopped or frozen`.
     fn absence(&self, absence: Absence) -> String {
@@ -120,7 +175,7 @@ impl Speaker<'_> {
         group.as_ref().map(|group| format!(" ({})", self.names.group(group))).unwrap_or_default()
     }
 
-    /// Names what a rank waits in: an NCCL call, a split of a communicator, or the making of one.
+    /// Names what a rank waits in: an NCCL call, or a call that makes or manages a communicator.
     fn place(&self, place: &WaitedIn) -> String {
         match place {
             WaitedIn::Operation { made, sequence, group } => {
@@ -129,6 +184,7 @@ impl Speaker<'_> {
             WaitedIn::Split(parent) => format!("a split{}", self.in_brackets(parent)),
             WaitedIn::Making { nranks: 0 } => "the making of a communicator".into(),
             WaitedIn::Making { nranks } => format!("the making of a communicator of {nranks} ranks"),
+            WaitedIn::CommCall { call, group } => format!("{}{}", call.function(), self.in_brackets(group)),
         }
     }
 

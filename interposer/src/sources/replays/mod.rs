@@ -20,7 +20,7 @@ use crate::cuda::driver::{CudaResult, Stream};
 use crate::cuda::graph_driver::Executable;
 use crate::sources::{executables, graphs, probes};
 use crate::state::process::Process;
-use crate::sync::capture;
+use crate::sync::{capture, milestones};
 
 /// In limiting the size of a trace, a graph whose capture we did not see counts as this many kernels.
 const KERNELS_OF_AN_UNKNOWN_GRAPH: usize = 100;
@@ -34,6 +34,7 @@ pub fn replay(executable: Executable, stream: Stream, forward: impl FnOnce() -> 
             return forward();
         }
         probes::answer(thread, stream);
+        milestones::before_launch(thread, stream);
         // `nodes` are the calls and kernels that we saw being captured into this graph.
         let nodes = guard::contain(|| graphs::table()?.nodes(executable.0)).flatten();
         let is_captured = guard::contain(|| capture::records(stream)) == Some(true);

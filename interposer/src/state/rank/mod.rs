@@ -67,8 +67,6 @@ pub struct Rank {
     chosen: AtomicBool,
     comms_made: AtomicU32,
     comms_alive: AtomicU32,
-    /// Whether the journal says of some of the rank's communicators that they [share a queue](super::shared_queue).
-    pub has_shared_queue: AtomicBool,
     pub implied_comms: ImpliedComms<&'static Comm>,
     pub range: SharedSlot,
     pub common_start: Mutex<Option<CommonStart>>,
@@ -130,7 +128,6 @@ impl Rank {
             chosen: AtomicBool::new(false),
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
-            has_shared_queue: AtomicBool::new(false),
             implied_comms: ImpliedComms::new(),
             range: SharedSlot::default(),
             common_start: Mutex::default(),

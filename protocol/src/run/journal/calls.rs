@@ -13,7 +13,7 @@ const PROBES: usize = 16;
 
 /// The place of a communicator's record in the journal. It is out of bounds if the journal had no room.
 #[derive(Clone, Copy)]
-pub struct CommSlot(usize);
+pub struct CommSlot(pub(super) usize);
 
 impl Journal {
     /// Records a new communicator in the journal's table of `MAX_COMMS` records, and returns its slot there. If the
@@ -69,13 +69,6 @@ impl Journal {
         }
     }
 
-    /// Records that a communicator's kernels run in one queue with those of the others for which this is called.
-    pub fn note_shared_queue(&self, CommSlot(slot): CommSlot) {
-        if let Some(record) = self.comms.get(slot) {
-            record.flags.fetch_or(layout::COMM_SHARES_QUEUE, Relaxed);
-        }
-    }
-
     /// Adds one to the count of calls equal to `call`, and returns whether this is known to be the first such call. If
     /// the table has no room for `call`, a second table counts it by op, type, communicator and peer, ignoring its
     /// size.
@@ -121,10 +114,12 @@ impl Journal {
         find_or_add(&self.tallies, call)
     }
 
-    /// Records the `site` where the rank has made its first call equal to `call`. Only one thread may do so, once.
+    /// Records the `site` where the rank has made its first call equal to `call`, unless one is recorded already.
     pub fn set_first_site(&self, call: &Call, site: TextId) {
         let hash = layout::hash(call);
-        if let Some(record) = self.tallies.iter().find(|record| record.hash.load(Relaxed) == hash) {
+        if let Some(record) = self.tallies.iter().find(|record| record.hash.load(Relaxed) == hash)
+            && record.first_site().is_none()
+        {
             record.set_first_site(site);
         }
     }
@@ -169,7 +164,7 @@ impl Journal {
     /// Stores the algorithm that NCCL chose for the call with this `number`, if the ring buffer of latest calls still
     /// has that call.
     pub fn set_call_choice(&self, number: u64, choice: TextId) {
-        if let Some(record) = self.ring_record(number).filter(|record| record.number.load(Relaxed) == number) {
+        if let Some(record) = self.record_of_call(number) {
             record.links.fetch_or(u64::from(choice.get()) << layout::CHOICE_SHIFT, Relaxed);
         }
     }
@@ -182,6 +177,11 @@ impl Journal {
     /// How many NCCL calls the journal's ring buffer has room for.
     pub fn capacity(&self) -> usize {
         self.ring.len()
+    }
+
+    /// The record of the call with this `number`, if the ring buffer still has it.
+    pub(super) fn record_of_call(&self, number: u64) -> Option<&layout::RingRecord> {
+        self.ring_record(number).filter(|record| number != 0 && record.number.load(Relaxed) == number)
     }
 
     #[inline(always)]

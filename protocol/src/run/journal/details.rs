@@ -16,6 +16,9 @@ pub struct Details {
     pub reduction: Option<Reduction>,
     /// Whether the call ran as part of a CUDA graph's replay.
     pub is_replayed: bool,
+    /// Whether the call has launched nothing, because NCCL refused it or only simulated it. The next call on its
+    /// communicator then has the same sequence number.
+    pub is_withdrawn: bool,
     /// A number that the calls of one NCCL group share, and that differs in the next group. It is 0 outside a group.
     pub group: u16,
     /// A reusable number for the call's communicator: the lowest that none of the rank's other live communicators had

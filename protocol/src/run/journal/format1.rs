@@ -183,7 +183,8 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         nranks: record.nranks as u32,
         rank: record.rank as u32,
         ended: record.ended != 0,
-        shares_queue: false,
+        queue_family: None,
+        latest_comm_call: None,
         collectives: record.collectives,
         // If the communicator's own record of its latest call is blank, the ring buffer of calls may still have one.
         latest: recent(&record.latest).or_else(|| latest_calls.iter().rfind(|it| it.call.comm == index).copied()),

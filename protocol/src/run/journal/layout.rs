@@ -1,7 +1,8 @@
 //! Format 3 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
 //!
-//! Format 2 has the same layout, with zeros in [`RequestRecord`], in `has_lost_a_peer` and in the ids of layers and of
-//! first sites, and with more text in place of the byte that holds each warning's kind.
+//! Format 2 has the same layout, with zeros in [`RequestRecord`], in `signs_of_failure`, in the ids of layers and of
+//! first sites, and in all flags of a communicator but the first. It has more text in place of the byte that holds each
+//! warning's kind.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,7 +37,6 @@ pub(super) const RING_AT: usize = offset_of!(Journal, texts) + TEXT_BYTES;
 const _: () = assert!(RING_AT.is_multiple_of(size_of::<RingRecord>()), "each call has a cache line to itself");
 
 pub(super) const COMM_ENDED: u64 = 1;
-pub(super) const COMM_SHARES_QUEUE: u64 = 2;
 
 pub(super) const CALL: u64 = 0;
 pub(super) const APP: u64 = 1;
@@ -146,8 +146,9 @@ records! {
     pub(super) struct PulseRecord {
         pub machine: AtomicU64,
         pub restarts: AtomicU32,
-        /// Whether NCCL has told the rank that its connection to another rank is lost.
-        pub has_lost_a_peer: AtomicU32,
+        /// Bit 0 is set once NCCL has told the rank that its connection to another rank is lost, and bit 1 once the
+        /// process exits with a status other than 0.
+        pub signs_of_failure: AtomicU32,
         pub first: AtomicU64,
         pub latest: AtomicU64,
         /// A `Pause` packed into bits: the state in which the library found the rank while it made no NCCL call.
@@ -167,7 +168,7 @@ records! {
         pub id: AtomicU64,
         pub nranks: AtomicU64,
         pub rank: AtomicU64,
-        /// The bits [`COMM_ENDED`] and [`COMM_SHARES_QUEUE`].
+        /// The bit [`COMM_ENDED`], and the others that `comm_calls.rs` draws.
         pub flags: AtomicU64,
         pub collectives: AtomicU64,
         /// The number, among all the rank's calls, of the communicator's latest call. It is 0 while that call is being
@@ -198,7 +199,7 @@ records! {
         /// The call's number on this rank, from 1; 0 while the record is being written.
         pub(super) number: AtomicU64,
         /// The call's arguments. The third byte of their first word also holds the reduction operator, and the fourth
-        /// whether a CUDA graph replayed the call.
+        /// whether a CUDA graph replayed the call, and whether the call is withdrawn.
         pub(super) call: CallRecord,
         /// The call's sequence number, with the [`TextId`] of its layer in the highest 16 bits.
         pub(super) sequence: AtomicU64,
@@ -311,7 +312,13 @@ pub(super) fn pack_links(details: &Details) -> u64 {
     u64::from(details.group) | u64::from(details.lane) << 16 | u64::from(details.site.map_or(0, TextId::get)) << 32
 }
 
+const WITHDRAWN: u64 = 1 << 25;
+
 impl RingRecord {
+    pub(super) fn set_withdrawn(&self) {
+        self.call.0[0].fetch_or(WITHDRAWN, Relaxed);
+    }
+
     /// Unpacks the call's [`Details`], such as its time, CUDA stream and NCCL group, from the record's packed words.
     pub(super) fn details(&self) -> Details {
         // The call's first word has the reduction operator in bits 16-23, and in bit 24 whether a CUDA graph replayed
@@ -325,6 +332,7 @@ impl RingRecord {
             stream: self.stream.load(Relaxed),
             reduction: Reduction::from_code((what >> 16) as u8),
             is_replayed: what >> 24 & 1 != 0,
+            is_withdrawn: what & WITHDRAWN != 0,
             group: links as u16,
             lane: (links >> 16) as u16,
             site: TextId::new((links >> 32) as u16),

@@ -6,6 +6,7 @@
 
 mod arrivals;
 mod calls;
+mod comm_calls;
 mod details;
 mod file;
 mod format1;
@@ -18,10 +19,12 @@ mod read;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod withdrawals;
 mod write;
 
 pub use arrivals::{Arrival, PassLaunch};
 pub use calls::CommSlot;
+pub use comm_calls::{CallStage, CommCall, LatestCommCall};
 pub use details::{Details, TextId};
 pub use file::{Calls, EXTENSION, ReadError, copy, copy_with, count_calls, decode, files_in, read, read_with};
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};

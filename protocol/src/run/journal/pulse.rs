@@ -22,6 +22,8 @@ pub struct Pulse {
     /// Whether NCCL has told the rank that its connection to another rank is lost. A rank that then ends is a victim of
     /// that loss.
     pub has_lost_a_peer: bool,
+    /// Whether the process has exited with a status other than 0. Formats 1 and 2 do not tell.
+    pub has_failed: bool,
 }
 
 impl Pulse {
@@ -36,11 +38,15 @@ pub struct Pause {
     pub length: Duration,
     /// Whether a thread of the rank's process is inside a call that launches NCCL's work.
     pub is_inside_nccl: bool,
+    /// Whether the job has asked NCCL about a non-blocking communicator in the last second or so, and was told that its
+    /// work is still in progress.
+    pub is_polling: bool,
     pub streams: Streams,
-    /// Whether the rank's process has launched a kernel in the last second or so.
+    /// Whether the rank's process has launched a kernel in the last second or so, or its GPU has lately got to a kernel
+    /// that was waiting in its queue.
     pub launches_kernels: bool,
-    /// How many of the library's periodic checks have found that the process launched a kernel while one of its ranks
-    /// was making no NCCL calls. The count wraps. By comparing two values, a reader notices launches even if it reads
+    /// How many of the library's periodic checks have found such a kernel while one of the process's ranks was making no
+    /// NCCL calls. The count wraps. By comparing two values, a reader notices launches even if it reads
     /// the journal too seldom to see the short-lived flag `launches_kernels`.
     pub launches_found: u16,
     /// Whether a thread was still inside NCCL, or the rank's CUDA streams were still busy, after [`Pause::LONG`]
@@ -82,9 +88,13 @@ const LAUNCHES: u64 = 4;
 const HELD_LONG: u64 = 8;
 const STREAMS_SHIFT: u32 = 4;
 const OTHER_GPU_WORK: u64 = 64;
+const POLLING: u64 = 128;
 const MILLISECONDS_SHIFT: u32 = 8;
 const MOST_MILLISECONDS: u64 = (1 << 40) - 1;
 const LAUNCHES_FOUND_SHIFT: u32 = 48;
+
+const LOST_A_PEER: u32 = 1;
+const FAILED: u32 = 2;
 
 impl Journal {
     /// Writes the rank's first heartbeat, with the id of the machine whose uptime `now_ns` is.
@@ -106,7 +116,12 @@ impl Journal {
 
     /// Records that NCCL has told the rank that its connection to another rank is lost.
     pub fn note_lost_peer(&self) {
-        self.header.pulse.has_lost_a_peer.store(1, Relaxed);
+        self.header.pulse.signs_of_failure.fetch_or(LOST_A_PEER, Relaxed);
+    }
+
+    /// Records that the rank's process is exiting with a status other than 0.
+    pub fn note_failure(&self) {
+        self.header.pulse.signs_of_failure.fetch_or(FAILED, Relaxed);
     }
 
     /// A count that grows whenever the rank makes an NCCL call or a communicator, or NCCL launches a kernel outside any
@@ -122,6 +137,7 @@ impl Journal {
     pub fn set_pause(&self, activity: u64, pause: Pause) {
         let flags = [
             (INSIDE, pause.is_inside_nccl),
+            (POLLING, pause.is_polling),
             (LAUNCHES, pause.launches_kernels),
             (HELD_LONG, pause.was_held_long),
             (OTHER_GPU_WORK, pause.has_other_gpu_work),
@@ -184,13 +200,15 @@ impl Journal {
             pause: (pause_goes_on && word & FOUND != 0).then_some(Pause {
                 length: Duration::from_millis(word >> MILLISECONDS_SHIFT & MOST_MILLISECONDS),
                 is_inside_nccl: word & INSIDE != 0,
+                is_polling: word & POLLING != 0,
                 streams: streams.unwrap_or_default(),
                 launches_kernels: word & LAUNCHES != 0,
                 launches_found: (word >> LAUNCHES_FOUND_SHIFT) as u16,
                 was_held_long: word & HELD_LONG != 0,
                 has_other_gpu_work: word & OTHER_GPU_WORK != 0,
             }),
-            has_lost_a_peer: pulse.has_lost_a_peer.load(Relaxed) != 0,
+            has_lost_a_peer: pulse.signs_of_failure.load(Relaxed) & LOST_A_PEER != 0,
+            has_failed: pulse.signs_of_failure.load(Relaxed) & FAILED != 0,
         }
     }
 }
@@ -209,6 +227,7 @@ mod tests {
         let pause = Pause {
             length,
             is_inside_nccl: true,
+            is_polling: true,
             streams: Streams::Busy,
             launches_kernels: false,
             launches_found: u16::MAX,
@@ -217,8 +236,16 @@ mod tests {
         };
         journal.set_pause(journal.activity(), pause);
         journal.note_lost_peer();
-        let pulse =
-            Pulse { clock: 7, restarts: 2, first_ns: 100, latest_ns: 300, pause: Some(pause), has_lost_a_peer: true };
+        journal.note_failure();
+        let pulse = Pulse {
+            clock: 7,
+            restarts: 2,
+            first_ns: 100,
+            latest_ns: 300,
+            pause: Some(pause),
+            has_lost_a_peer: true,
+            has_failed: true,
+        };
         assert_eq!(journal.snapshot().pulse, pulse);
 
         let joining = Some(Joining { id: 9, nranks: 4, is_split: true });

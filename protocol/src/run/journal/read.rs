@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use serde::de::DeserializeOwned;
 
+use super::comm_calls;
 use super::details::{Details, TextId};
 use super::layout::{self, CommRecord, Journal, RangeRecord, RingRecord, TallyRecord};
 use super::range::{Flags, Range, RangeKernel, RangeState, Subject};
@@ -49,16 +50,18 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
         // The communicator's own record lacks its latest NCCL call, perhaps because the rank was just writing that.
         // Fall back on the communicator's last call in `recent`, which holds the rank's latest calls on all
         // communicators.
-        _ => recent.iter().rfind(|recent| recent.call.comm == index).copied(),
+        _ => recent.iter().rfind(|recent| recent.call.comm == index && !recent.details.is_withdrawn).copied(),
     };
+    let flags = get(&record.flags);
     Some(Communicator {
         index,
         id: get(&record.id),
         name: Some(record.name.get()).filter(|name| !name.is_empty()),
         nranks: get(&record.nranks) as u32,
         rank: get(&record.rank) as u32,
-        ended: get(&record.flags) & layout::COMM_ENDED != 0,
-        shares_queue: get(&record.flags) & layout::COMM_SHARES_QUEUE != 0,
+        ended: flags & layout::COMM_ENDED != 0,
+        queue_family: comm_calls::queue_family_in(flags),
+        latest_comm_call: comm_calls::latest_in(flags),
         collectives: get(&record.collectives),
         latest,
     })

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::comm_calls::LatestCommCall;
 use super::details::{Details, TextId};
 use super::pulse::{Joining, Pulse};
 use super::range::Range;
@@ -252,9 +253,12 @@ pub struct Communicator {
     /// The rank's number in the communicator, or [`Communicator::UNKNOWN_RANK`].
     pub rank: u32,
     pub ended: bool,
-    /// Whether NCCL runs the communicator's kernels in one queue with those of the rank's other communicators that have
-    /// this flag, as it does for a parent with `splitShare` and its children.
-    pub shares_queue: bool,
+    /// Set if NCCL runs the communicator's kernels in one queue with those of other communicators, as it does for a parent
+    /// with `splitShare` and its children. Holds the index of the first of them.
+    pub queue_family: Option<u32>,
+    /// The latest call that has managed the communicator, such as `ncclCommDestroy`. A blocking call that makes a
+    /// communicator is in [`Snapshot::joining`] instead.
+    pub latest_comm_call: Option<LatestCommCall>,
     /// How many collectives the rank has called on the communicator. A journal that is kept only in memory lacks this.
     pub collectives: u64,
     /// The rank's latest call of any kind on the communicator. A journal that is kept only in memory lacks this.

@@ -79,6 +79,7 @@ fn a_call_reads_back_with_how_it_was_made_and_how_nccl_ran_it() {
     let comm = journal.add_comm(3, 1, "tp");
     let id = journal.add_text(&site);
     let details = Details {
+        is_withdrawn: false,
         time: 1,
         stream: 2,
         reduction: Some(Reduction::Avg),

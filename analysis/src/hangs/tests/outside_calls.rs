@@ -1,0 +1,140 @@
+//! Verdicts on ranks that wait on the host, have finished, or are inside a call that manages a communicator.
+
+use rangeshim_made_up::{MadeUpJob, NEVER};
+use rangeshim_protocol::journal::{CallStage, CommCall, LatestCommCall, Streams};
+use rangeshim_protocol::life::Life;
+
+use super::{found, pause, ranks_after, summary};
+use crate::hangs::HostActivity::{self, InBarrier, OnItsOwn, Unclear, WaitsForRanks};
+use crate::hangs::VerdictKind::{self, Cycle, Joining, Mismatch, Missing, Stuck};
+use crate::hangs::{HostView, diagnose, reconsider};
+use crate::job::{Job, RankId, RankRecord};
+
+const SECOND: u64 = 1_000_000_000;
+
+/// Has `rank` begin `call` on its communicator with the index `comm`, nine seconds before its latest heartbeat.
+pub fn enter(rank: &mut RankRecord, comm: u32, call: CommCall, stage: CallStage) -> &mut LatestCommCall {
+    rank.journal.pulse.latest_ns = 10 * SECOND;
+    let comm = rank.journal.comms.iter_mut().find(|known| known.index == comm).unwrap();
+    comm.ended = matches!(call, CommCall::Destroy | CommCall::Abort);
+    comm.latest_comm_call.insert(LatestCommCall { call, stage, began_ns: SECOND, is_held_by_a_graph: false })
+}
+
+pub fn exit_cleanly(rank: &mut RankRecord) {
+    for comm in Vec::from_iter(rank.journal.comms.iter().map(|comm| comm.index)) {
+        enter(rank, comm, CommCall::Destroy, CallStage::Done);
+    }
+    (rank.life, rank.journal.pulse.pause) = (Life::Exited, None);
+}
+
+pub fn view(activity: HostActivity, line: u32) -> HostView {
+    HostView { activity, place: Some(format!("train.py:{line}")) }
+}
+
+/// Ranks that all make the same eight all-reduces, of which those in `ahead` have begun a ninth.
+fn with_some_ahead(count: usize, ahead: &[usize]) -> Vec<RankRecord> {
+    let stops = Vec::from_iter((0..count).map(|rank| if ahead.contains(&rank) { NEVER } else { 8 }));
+    ranks_after(&MadeUpJob::of_all_reduces(count, 9), &stops)
+}
+
+/// The verdicts once the first ranks' processes have shown these `activities`. The other ranks are on other nodes.
+fn seen(ranks: Vec<RankRecord>, activities: &[HostActivity]) -> Vec<(VerdictKind, Vec<u32>, Vec<u32>)> {
+    let views = (0..).zip(activities).map(|(number, activity)| (RankId { world: 0, number }, view(*activity, 7)));
+    let job = Job::new(ranks);
+    summary(reconsider(&job, diagnose(&job), &views.collect()))
+}
+
+#[test]
+fn ranks_that_wait_on_the_host_are_victims_of_whoever_waits_for_nobody() {
+    let sleeper_awaited_in_nccl = seen(with_some_ahead(4, &[3]), &[InBarrier, WaitsForRanks, OnItsOwn, Unclear]);
+    assert_eq!(sleeper_awaited_in_nccl, [(Missing, vec![2], vec![0, 1, 3])]);
+    assert_eq!(seen(with_some_ahead(3, &[]), &[InBarrier, Unclear, InBarrier]), [(Missing, vec![1], vec![0, 2])]);
+}
+
+#[test]
+fn an_idle_server_and_a_subgroups_barrier_get_no_verdict() {
+    assert_eq!(seen(with_some_ahead(3, &[]), &[Unclear, WaitsForRanks, WaitsForRanks]), []);
+    assert_eq!(seen(with_some_ahead(4, &[]), &[InBarrier, Unclear, Unclear, Unclear]), []);
+}
+
+#[test]
+fn ranks_that_all_wait_for_their_data_stay_the_culprits() {
+    assert_eq!(seen(with_some_ahead(4, &[3]), &[OnItsOwn; 4]), [(Missing, vec![0, 1, 2], vec![3])]);
+}
+
+#[test]
+fn ranks_on_other_nodes_join_a_majority_on_the_host_and_keep_a_minority_from_being_blamed() {
+    let local = [Unclear, InBarrier, InBarrier, InBarrier];
+    assert_eq!(seen(with_some_ahead(8, &[0]), &local), [(Cycle, vec![0], (1..8).collect())]);
+    let local = [Unclear, Unclear, Unclear, InBarrier];
+    assert_eq!(seen(with_some_ahead(8, &[0, 1, 2]), &local), [(Missing, vec![4, 5, 6, 7], vec![0, 1, 2, 3])]);
+}
+
+#[test]
+fn ranks_that_have_exited_are_victims_only_if_they_are_the_majority_and_have_not_failed() {
+    let after_exits = |count, ahead: &[usize], change: fn(&mut RankRecord)| {
+        let mut ranks = with_some_ahead(count, ahead);
+        for (_, rank) in ranks.iter_mut().enumerate().filter(|(number, _)| !ahead.contains(number)) {
+            exit_cleanly(rank);
+            change(rank);
+        }
+        found(&ranks)
+    };
+    assert_eq!(after_exits(4, &[0], |_| ()), [(Mismatch, vec![0], vec![])]);
+    assert_eq!(after_exits(4, &[0, 1, 2], |_| ()), [(Missing, vec![3], vec![0, 1, 2])]);
+    assert_eq!(after_exits(4, &[0], |rank| rank.journal.pulse.has_failed = true), [(Missing, vec![1, 2, 3], vec![0])]);
+    assert_eq!(after_exits(2, &[0], |_| ()), [(Mismatch, vec![0, 1], vec![])]);
+    // This rank has left in the middle of the loop, with its communicator open.
+    assert_eq!(after_exits(2, &[0], |rank| rank.journal.comms[0].ended = false), [(Missing, vec![1], vec![0])]);
+}
+
+#[test]
+fn a_rank_that_outlived_the_finished_ones_is_named_also_after_its_watchdog_has_ended_it() {
+    for (count, culprits) in [(4, vec![0]), (2, vec![0, 1])] {
+        let mut ranks = with_some_ahead(count, &[0]);
+        ranks[1..].iter_mut().for_each(exit_cleanly);
+        (ranks[0].life, ranks[0].journal.pulse.latest_ns) = (Life::Killed, 600 * SECOND);
+        assert_eq!(found(&ranks), [(Mismatch, culprits, vec![])]);
+    }
+}
+
+#[test]
+fn a_teardown_is_no_hang_in_its_first_seconds() {
+    let mut ranks = with_some_ahead(2, &[]);
+    enter(&mut ranks[1], 0, CommCall::Destroy, CallStage::Inside).began_ns = 8 * SECOND;
+    assert_eq!(found(&ranks), []);
+}
+
+#[test]
+fn a_teardown_waits_for_peers_on_its_own_node_alone() {
+    let mut ranks = with_some_ahead(3, &[]);
+    (0..2).for_each(|rank| _ = enter(&mut ranks[rank], 0, CommCall::Destroy, CallStage::Inside));
+    assert_eq!(found(&ranks), [(Missing, vec![2], vec![0, 1])]);
+    ranks[2].journal.origin.host = "another".into();
+    assert_eq!(found(&ranks), [(Stuck, vec![], vec![0, 1])]);
+}
+
+#[test]
+fn a_rank_whose_abort_hangs_is_a_victim_of_the_rank_that_it_was_waiting_for() {
+    let mut ranks = with_some_ahead(3, &[0, 1]);
+    enter(&mut ranks[0], 0, CommCall::Abort, CallStage::Inside);
+    pause(&mut ranks[0]).streams = Streams::Idle;
+    assert_eq!(found(&ranks), [(Missing, vec![2], vec![0, 1])]);
+}
+
+#[test]
+fn a_call_without_blocking_holds_up_only_the_ranks_that_poll_for_it() {
+    let mut ranks = with_some_ahead(3, &[]);
+    (0..2).for_each(|rank| _ = enter(&mut ranks[rank], 0, CommCall::Split, CallStage::Deferred));
+    assert_eq!(found(&ranks), []);
+    pause(&mut ranks[0]).is_polling = true;
+    assert_eq!(found(&ranks), [(Joining, vec![2], vec![0])]);
+}
+
+#[test]
+fn level_ranks_are_not_stuck_while_a_peer_may_be_about_to_launch() {
+    let mut ranks = with_some_ahead(3, &[]);
+    ranks.iter_mut().for_each(|rank| pause(rank).streams = Streams::Busy);
+    ranks[2].journal.pulse.pause = None;
+    assert_eq!(found(&ranks), []);
+}
