@@ -2,6 +2,8 @@
 //!
 //! clap makes `--help` of the doc comments on these types, so notes for developers are plain comments here.
 
+mod examples;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,9 +12,9 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use rangeshim_protocol::{CommKernels, InputError, Marker, Metrics, Ranks, Selection, StepCount, WatchTime, duration};
 
-/// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
+/// Find out why a multi-GPU job is slow or hung, and profile its NCCL collectives, without changing its code.
 #[derive(Parser)]
-#[command(version, after_help = EXAMPLE)]
+#[command(version, after_help = examples::OVERVIEW)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -29,45 +31,54 @@ pub fn completions(shell: Shell) -> Vec<u8> {
     script
 }
 
-const EXAMPLE: &str =
-    "Example:\n  rangeshim ncu --select op=reduce_scatter,skip=2 -- torchrun --nproc-per-node 2 train.py";
-
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show where all of a job's time goes, largest cause first, and what to read or profile next
+    /// Find out why a job is slow: shows where its time goes, and what to read or profile next
+    #[command(after_help = examples::EXPLAIN)]
     Explain(Explain),
-    /// Profile the selection under Nsight Compute
-    #[command(after_help = EXAMPLE)]
+    /// Profile a collective or a kernel with Nsight Compute
+    #[command(after_help = examples::NCU)]
     Ncu(Ncu),
-    /// Collect hardware counters for the selection in one launch, without ncu
+    /// Collect GPU hardware counters for a collective or a kernel, in one run of the job and without ncu
+    #[command(after_help = examples::COUNTERS)]
     Counters(Counters),
-    /// Trace a short window with Nsight Systems, and let the job run on
+    /// Trace a short part of a job with Nsight Systems, and let the job run on
+    #[command(after_help = examples::NSYS)]
     Nsys(Nsys),
-    /// Only preload the library: for a profiler line of your own, or to time collectives
+    /// Run a job with rangeshim's library preloaded: to time its collectives, or to use your own profiler
+    #[command(after_help = examples::RUN)]
     Run(Run),
-    /// Show the job's collectives, each with a selector to paste
+    /// List a job's collectives, each with the --select value that picks it
+    #[command(after_help = examples::LIST)]
     List(List),
-    /// Print what a run measured
+    /// Print the results of an earlier run, or compare two runs
+    #[command(after_help = examples::REPORT)]
     Report(Report),
-    /// Show where each rank of a live, hung or killed job is
+    /// Diagnose a hang: shows where each rank of a running, hung or killed job is
+    #[command(after_help = examples::STATUS)]
     Status(Status),
-    /// Write and read the policy file that RANGESHIM_POLICY names
-    #[command(subcommand)]
+    /// Tell a running job what to measure, through a policy file
+    #[command(subcommand, after_help = examples::POLICY)]
     Policy(PolicyAction),
-    /// Check this machine, and give the fix for each failure
+    /// Check that this machine is ready for profiling, and show how to fix what is not
+    #[command(after_help = examples::DOCTOR)]
     Doctor(Doctor),
-    /// Profile a built-in two-rank job, or show the library at work if there is no GPU
+    /// Try rangeshim on a built-in job, with or without a GPU
+    #[command(after_help = examples::DEMO)]
     Demo(Demo),
-    /// Run the built-in two-rank GPU job by itself, to try a profiler line on it
+    /// Run the built-in two-rank GPU job by itself, to have a job to try other commands on
+    #[command(after_help = examples::DEMO_JOB)]
     DemoJob(DemoJob),
-    /// Print the library's path, for LD_PRELOAD
+    /// Print the path of rangeshim's library, for LD_PRELOAD
+    #[command(after_help = examples::LIB_PATH)]
     LibPath {
-        /// Put it under this folder, which other nodes or a container can see [default: $RANGESHIM_LIB_DIR, or a
-        /// private cache]
+        /// Unpack the library under this folder, so that other nodes or a container can see it [default:
+        /// $RANGESHIM_LIB_DIR, or a private cache]
         #[arg(long)]
         dir: Option<PathBuf>,
     },
-    /// Print the script that completes commands and flags in a shell
+    /// Print a tab-completion script for a shell
+    #[command(after_help = examples::COMPLETIONS)]
     Completions { shell: Shell },
     #[command(hide = true)]
     PassGate(PassGate),
@@ -104,8 +115,8 @@ pub struct PassGate {
 
 #[derive(Args)]
 pub struct Nodes {
-    /// On how many nodes this line runs, where the job is a script that starts a launcher [default: from
-    /// torchrun's --nnodes, or from srun]
+    /// The number of nodes on which you run this same command. Give it if JOB is a script that starts the launcher
+    /// [default: from torchrun's --nnodes, or from srun]
     #[arg(long = "nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub count: Option<u32>,
 }
@@ -113,18 +124,41 @@ pub struct Nodes {
 /// What gets a range. A flag takes the place of its variable, and both override a policy file.
 #[derive(Args)]
 pub struct Choice {
-    /// Which calls get a range, as in op=allreduce,size=1MiB..,skip=10. May be repeated
+    /// Which calls to profile, as in op=allreduce,size=1MiB..,skip=10. May be repeated
     ///
-    /// Terms: op, size, dtype, nranks, peer, comm, group, layer and at match NCCL calls; provider matches
-    /// other libraries' communication too; kernel and except match kernels by name; app matches the
-    /// job's own cudaProfilerStart. skip, count, every and span say which matches get a range, and
-    /// whole_graph makes it hold a CUDA graph's whole replay.
-    #[arg(long, value_name = "SELECTOR")]
+    /// `rangeshim list` prints a selector for each of a job's collectives.
+    /// To write your own, join terms with commas. A call must match them all.
+    ///
+    /// What to match:
+    ///   op=allreduce+allgather  any of these NCCL operations
+    ///   size=1MiB..8MiB         the message size; either bound may be left out
+    ///   dtype=bf16              the element type
+    ///   nranks=8                the communicator's size
+    ///   peer=3                  the peer or root rank
+    ///   comm=2                  the rank's third communicator, in order of creation
+    ///   group=tp                the process group's purpose or name
+    ///   layer=layers.12         the model layer that makes the call
+    ///   at=train.py:42          a file, line or function in the call's stack
+    ///   provider=vllm           another library's communication kernels
+    ///   kernel=gemm*            kernels by name, instead of NCCL calls
+    ///   except=nccl*            with kernel=, the names to leave out
+    ///   compute                 with kernel=, leave out communication kernels
+    ///   app                     the job's own cudaProfilerStart, instead of NCCL calls
+    ///
+    /// Which of the matching calls to profile (by default, only the first):
+    ///   skip=10                 skip the first 10; first calls include NCCL's set-up
+    ///   count=3                 make 3 profiler ranges; count=all has no limit
+    ///   every=100               start a range at every 100th matching call
+    ///   span=4                  make each range cover 4 matching calls
+    ///   whole_graph             in a CUDA graph, profile the whole replay
+    #[arg(long, value_name = "SELECTOR", verbatim_doc_comment)]
     pub select: Vec<Selection>,
-    /// Which ranks: 0, 1,4-6, all or local:0 [default: 0; all for nsys and --time]
+    /// Which ranks to profile: a list such as 1,4-6, or all, or local:0 for the first rank of each node [default: 0;
+    /// all for nsys and --time]
     #[arg(long, value_name = "LIST", allow_negative_numbers = true)]
     pub ranks: Option<Ranks>,
-    /// What marks a range: profiler, nvtx, both or none [default: both]
+    /// How to mark the selected calls for a profiler: profiler (cuProfilerStart and cuProfilerStop), nvtx (an NVTX
+    /// range), both or none [default: both]
     #[arg(long)]
     pub marker: Option<Marker>,
 }
@@ -141,7 +175,8 @@ impl Choice {
 pub struct PolicyAndJob {
     #[command(flatten)]
     pub choice: Choice,
-    /// A policy file to start from [default: $RANGESHIM_POLICY]
+    /// Read what to measure from this file, which `rangeshim policy set` writes. Flags override it
+    /// [default: $RANGESHIM_POLICY]
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
     #[command(flatten)]
@@ -151,21 +186,21 @@ pub struct PolicyAndJob {
 /// What every command that launches a job takes.
 #[derive(Args)]
 pub struct Start {
-    /// The run directory [default: a new one under ./rangeshim-runs]
+    /// The folder for the results, which is called the run directory [default: a new one under ./rangeshim-runs]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Print the exact command and environment, and launch nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// End the job when no rank has progressed for this long: 90, 2s, 5m, or 0 for never [default:
-    /// 10m for ncu and list, otherwise never]
+    /// Treat the job as hung, and end it, when no rank has made progress for this long: 90s, 5m, or 0 for never
+    /// [default: 10m for ncu and list, otherwise never]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub stall_timeout: Option<Duration>,
-    /// A further kernel that waits for peers, and so is to count as communication. May be repeated [default:
-    /// $RANGESHIM_COMM_KERNELS]
+    /// Count kernels with this name as communication, as for a custom all-reduce that waits for other ranks. May be
+    /// repeated [default: $RANGESHIM_COMM_KERNELS]
     #[arg(long = "comm-kernel", value_name = "GLOB")]
     pub comm_kernels: Vec<CommKernels>,
-    /// The job's program and arguments. No shell reads them
+    /// The command that starts your job, as in `torchrun train.py`. It is run directly, without a shell
     #[arg(value_name = "JOB", required = true, last = true)]
     pub job: Vec<OsString>,
 }
@@ -174,10 +209,11 @@ pub struct Start {
 pub struct Run {
     #[command(flatten)]
     pub launch: PolicyAndJob,
-    /// Time the chosen calls on the GPU, in place of marking them [default with this: every call, on all ranks]
+    /// Time NCCL calls on the GPU, instead of marking them for a profiler. This times every call on all ranks, unless
+    /// you give --select or --ranks
     #[arg(long)]
     pub time: bool,
-    /// End the job once the chosen ranks have made their last range
+    /// End the job once the last selected call has been profiled
     #[arg(long)]
     pub stop_after: bool,
 }
@@ -185,16 +221,18 @@ pub struct Run {
 /// The counters that a job is to collect by itself.
 #[derive(Args)]
 pub struct Collect {
-    /// Presets (default, dram, pcie, nvlink, paths, cache, stalls, full) or metric names, separated by commas
+    /// What to count: presets (default, dram, pcie, nvlink, paths, cache, stalls, full) or metric names, separated by
+    /// commas
     ///
-    /// Each pass that they need takes another occurrence of the chosen collective.
+    /// A GPU counts only some metrics at once, so a long list needs several passes. Each pass measures another repeat
+    /// of the selected call, so the job must run for enough steps.
     #[arg(long, value_name = "LIST")]
     metrics: Vec<Metrics>,
-    /// Read every series of the step, or those that --select leaves, and with kernel= every matching kernel [default
-    /// metrics with this: paths]
+    /// Measure every distinct collective of a training step, with one row for each. --select narrows them, and with
+    /// kernel= each matching kernel gets a row. --metrics then defaults to paths
     #[arg(long)]
     pub each: bool,
-    /// Which CUPTI to use, as a file or its folder [default: the job's own, or a CUDA toolkit's]
+    /// The libcupti.so (NVIDIA's profiling library) to use, or its folder [default: the job's own, or a CUDA toolkit's]
     #[arg(long, value_name = "PATH")]
     cupti: Option<PathBuf>,
 }
@@ -221,13 +259,13 @@ impl Collect {
 pub struct Explain {
     #[command(flatten)]
     pub start: Start,
-    /// How long to watch the job once its start-up is over, as in 90s or 5m [default: 20s, or more for long steps]
+    /// How long to measure the job after its start-up, as in 90s or 5m [default: 20s, or more for long steps]
     #[arg(long = "for", value_name = "TIME", value_parser = WatchTime::parse_length)]
     pub length: Option<Duration>,
-    /// How many traced steps the parts of a step are means of [default: 3]
+    /// How many steps to trace kernel by kernel. The per-step tables average over them [default: 3]
     #[arg(long, value_name = "N", value_parser = step_count_parser())]
     pub steps: Option<u32>,
-    /// Which CUPTI to use, as a file or its folder [default: the job's own, or a CUDA toolkit's]
+    /// The libcupti.so (NVIDIA's profiling library) to use, or its folder [default: the job's own, or a CUDA toolkit's]
     #[arg(long, value_name = "PATH")]
     pub cupti: Option<PathBuf>,
     /// End the job once the result is complete
@@ -235,7 +273,7 @@ pub struct Explain {
     pub stop_after: bool,
     #[command(flatten)]
     pub nodes: Nodes,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
 }
@@ -256,7 +294,7 @@ pub struct Counters {
     pub stop_after: bool,
     #[command(flatten)]
     pub nodes: Nodes,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
 }
@@ -268,7 +306,7 @@ pub struct Nsys {
     /// Also sample the GPUs' metrics, which needs permission to read counters
     #[arg(long)]
     pub gpu_metrics: bool,
-    /// Run the job plain and under each costly feature of nsys in turn, and print what each costs
+    /// Measure nsys's overhead: run the job without nsys, and then once with each costly feature of nsys
     #[arg(long, conflicts_with = "stop_after")]
     pub overhead: bool,
     /// End the job once the report is saved
@@ -282,7 +320,7 @@ pub struct Nsys {
     pub nsys_arg: Vec<String>,
     #[command(flatten)]
     pub nodes: Nodes,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
 }
@@ -296,14 +334,14 @@ pub struct List {
     /// Also list the names of the job's kernels
     #[arg(long)]
     pub kernels: bool,
-    /// Stop the job once one pattern of calls has been repeating for this long [default: 5s, or 30s while it
-    /// could still be a micro-batch]
+    /// End the job once the same sequence of NCCL calls has been repeating for this long [default: 5s, or 30s if that
+    /// sequence may be only a micro-batch]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub settle: Option<Duration>,
-    /// Stop the job after this long in any case; 0 for never [default: 15m]
+    /// End the job after this long, even if its calls never repeat; 0 for never [default: 15m]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub limit: Option<Duration>,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
 }
@@ -321,19 +359,20 @@ pub struct Ncu {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Nsight Compute")]
 pub struct Profiler {
-    /// Presets (default, dram, pcie, nvlink, paths, cache, stalls), or ncu's metrics, sets and sections
+    /// What to count: presets (default, dram, pcie, nvlink, paths, cache, stalls), or ncu's metrics, sets and sections
     ///
     /// Separate them with commas. Write set:NAME or section:NAME where a name could be either. ncu
-    /// launches the job once for each pass that they need; the default preset needs one.
+    /// launches the job again for each pass that the metrics need. The default preset needs one pass.
     #[arg(long, value_name = "LIST")]
     pub metrics: Vec<String>,
-    /// Profile whole ranges, or compute kernels one by one in a single launch of the job
+    /// ncu's replay mode. app-range works for collectives. kernel profiles compute kernels one by one, in a single
+    /// launch of the job
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub replay: Replay,
-    /// Let the job finish in each pass, instead of ending it after the last range
+    /// Let the job finish in each pass, instead of ending it after the last selected call
     #[arg(long)]
     pub to_end: bool,
-    /// End the job after the last range, which is the default
+    /// End the job after the last selected call, which is the default
     #[arg(long, conflicts_with = "to_end")]
     pub stop_after: bool,
     /// Let ncu lock the GPU's clocks. If ncu is killed, they may stay locked
@@ -345,7 +384,7 @@ pub struct Profiler {
     /// One more argument for ncu. May be repeated
     #[arg(long, value_name = "ARGUMENT", allow_hyphen_values = true)]
     pub ncu_arg: Vec<String>,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
 }
@@ -372,7 +411,7 @@ pub enum ReportFormat {
     Table,
     Json,
     Csv,
-    /// One page that works offline
+    /// A single web page with charts, which works offline
     Html,
     /// A trace of the timed calls and the traced kernels, for ui.perfetto.dev
     Perfetto,
@@ -380,65 +419,73 @@ pub enum ReportFormat {
 
 #[derive(Args)]
 pub struct Report {
-    /// A run directory, or a RANGESHIM_DIR [default: the latest under ./rangeshim-runs]
+    /// The run directory: the folder that --out or RANGESHIM_DIR named [default: the latest under ./rangeshim-runs]
     pub run: Option<PathBuf>,
-    /// Show its figures beside those of this run
+    /// Compare with this other run, and say what has changed since it
     #[arg(long, value_name = "RUN")]
     pub compare: Option<PathBuf>,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: ReportFormat,
 }
 
 #[derive(Args)]
 pub struct Status {
-    /// A run directory, or a RANGESHIM_DIR [default: the latest under ./rangeshim-runs]
+    /// The run directory: the folder that --out or RANGESHIM_DIR named [default: the latest under ./rangeshim-runs]
     pub run: Option<PathBuf>,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
 }
 
 #[derive(Subcommand)]
 pub enum PolicyAction {
-    /// Write a policy file, or replace one atomically, also under a running job
+    /// Write a policy file. A running job that follows the file starts the new measurement
+    #[command(after_help = examples::POLICY_SET)]
     #[command(mut_arg("select", |select| select.required_unless_present_any(["explain", "each", "steps"])))]
     Set {
+        /// The policy file, which the job was given with --policy or RANGESHIM_POLICY
         file: PathBuf,
         #[command(flatten)]
         choice: Choice,
         #[command(flatten)]
         collect: Collect,
-        /// Time the chosen calls on the GPU, in place of marking them [default with this: all ranks]
+        /// Time the selected calls on the GPU, instead of marking them for a profiler. --ranks then defaults to all
         #[arg(long, conflicts_with_all = ["metrics", "each"])]
         time: bool,
-        /// Have the job watched and traced, as by `rangeshim explain`; `rangeshim report` then has the answer
+        /// Measure the job as `rangeshim explain` does. `rangeshim report` then prints the result
         #[arg(long, conflicts_with_all = ["select", "ranks", "marker", "metrics", "each", "time"])]
         explain: bool,
-        /// With --explain, how long to watch the job, as in 90s or 5m [default: 20s]
+        /// With --explain, how long to measure the job, as in 90s or 5m [default: 20s]
         #[arg(long = "for", value_name = "TIME", value_parser = WatchTime::parse_length, requires = "explain", conflicts_with = "select")]
         length: Option<Duration>,
-        /// With --explain, how many traced steps the parts of a step are means of [default: 3]
+        /// With --explain, how many steps to trace kernel by kernel [default: 3]
         #[arg(long, value_name = "N", value_parser = step_count_parser(), requires = "explain", conflicts_with = "select")]
         steps: Option<u32>,
     },
-    /// Print a policy file
+    /// Print what a policy file asks for
+    #[command(after_help = examples::POLICY_SHOW)]
     Show {
+        /// The policy file, which the job was given with --policy or RANGESHIM_POLICY
         file: PathBuf,
-        /// The form of the result
+        /// The output format
         #[arg(long, value_enum, default_value_t, ignore_case = true)]
         format: Format,
     },
-    /// Make a policy file select nothing
-    Clear { file: PathBuf },
+    /// Stop measuring: make a policy file select nothing
+    #[command(after_help = examples::POLICY_CLEAR)]
+    Clear {
+        /// The policy file, which the job was given with --policy or RANGESHIM_POLICY
+        file: PathBuf,
+    },
 }
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Check the NCCL of this Python [default: python3]
+    /// Check the NCCL that this Python interpreter uses [default: python3]
     #[arg(long, value_name = "PATH")]
     pub python: Option<PathBuf>,
-    /// Check the NCCL of this program or library instead
+    /// Check the NCCL that this program or library is linked with, instead
     #[arg(long, value_name = "PATH", conflicts_with = "python")]
     pub binary: Option<PathBuf>,
     /// Which ncu to check [default: from PATH, CUDA_HOME or the usual folders]
@@ -456,7 +503,7 @@ pub struct Doctor {
     /// End each run of the built-in job after this long; 0 for never
     #[arg(long, value_name = "TIME", value_parser = duration::parse, default_value = "90s")]
     pub limit: Duration,
-    /// The form of the result
+    /// The output format
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub format: Format,
 }
@@ -465,7 +512,7 @@ pub struct Doctor {
 pub struct Demo {
     #[command(flatten)]
     pub choice: Choice,
-    /// The run directory [default: a new one under ./rangeshim-runs]
+    /// The folder for the results, which is called the run directory [default: a new one under ./rangeshim-runs]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Print the exact command and environment, and launch nothing
