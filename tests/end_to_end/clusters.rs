@@ -32,7 +32,7 @@ fn run_starts_its_job_whatever_is_wrong_with_its_folders_and_keeps_an_earlier_at
     assert!(again().said_once("this one is in").out.contains("ran"));
     assert_eq!(["run", "run-2"].map(|folder| sandbox.journals(folder).len()), [2, 2]);
     for command in ["report run", "status run"] {
-        sandbox.rangeshim(command).succeeded().said_once("a later attempt is in run-2");
+        sandbox.rangeshim(command).succeeded().said_once("that later attempt is in run-2");
     }
 
     std::os::unix::fs::symlink("unmounted", sandbox.path("rangeshim-runs")).unwrap();

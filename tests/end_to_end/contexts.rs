@@ -26,7 +26,7 @@ fn streams_of_a_static_nccl_end_with_their_context_too() {
 fn a_release_that_leaves_the_context_alive_leaves_a_posted_receive_known() {
     let sandbox = Sandbox::new();
     let script = "0/stream:1 0/recv:1:1 0/stream:0 borrow allreduce 1/sync 1/send:1:0 sync allreduce";
-    sandbox.job("select=allreduce wait=1s", script).said_once("was passed over");
+    sandbox.job("select=allreduce wait=1s", script).said_once("was skipped");
     assert_eq!(sandbox.timeline(0), "SendRecv AllReduce [ AllReduce ]");
 }
 
@@ -35,7 +35,7 @@ fn a_range_ends_with_its_context() {
     for ending in ENDINGS {
         let sandbox = Sandbox::new();
         let done = sandbox.job("select=reduce,span=2 dir=run", &format!("reduce {ending} reduce"));
-        done.said_once("ends before its last match, because its CUDA context ended");
+        done.said_once("ends before its last selected call, because its CUDA context ended");
         let range = sandbox.journals("run")[0].ranges[0].clone();
         assert_eq!((range.state, range.launches, range.flags.has(Flags::CUT_SHORT)), (RangeState::Closed, 1, true));
     }

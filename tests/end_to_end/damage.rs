@@ -85,7 +85,7 @@ fn without_a_ranks_journal_or_times_nobody_is_cleared_of_being_slow() {
                 .succeeded();
             sandbox.finish(sandbox.command("sh").args(["-c", &format!("rm $(ls {files} | {which} -1)")])).succeeded();
             let text = sandbox.rangeshim("report run").out;
-            assert!(text.starts_with("Whether a rank is slow cannot be told: a rank"), "{files}: {text}");
+            assert!(text.starts_with("Cannot check for stragglers: a rank"), "{files}: {text}");
         }
     }
 }

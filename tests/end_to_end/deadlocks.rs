@@ -13,7 +13,7 @@ fn a_posted_receive_makes_the_range_go_to_a_later_match() {
     let sandbox = Sandbox::new();
     let done = sandbox.job("select=allreduce wait=1s", &format!("{POSTED_RECEIVE} allreduce"));
     assert_eq!(sandbox.timeline(0), "SendRecv AllReduce [ AllReduce ]");
-    done.said_once("passed over: earlier GPU work had not ended after 1s");
+    done.said_once("was skipped: earlier GPU work had not ended after 1s");
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn a_posted_receive_is_remembered_however_many_streams_are_used_after_it() {
     let sandbox = Sandbox::new();
     let others: String = (4..128).map(|stream| format!("0/stream:{stream} reduce ")).collect();
     let script = POSTED_RECEIVE.replace("0/stream:0", &format!("{others} 0/stream:0")) + "allreduce";
-    sandbox.job("select=allreduce wait=1s", &script).said_once("was passed over");
+    sandbox.job("select=allreduce wait=1s", &script).said_once("was skipped");
     assert!(sandbox.timeline(0).ends_with("Reduce AllReduce [ AllReduce ]"));
 }
 
@@ -38,7 +38,7 @@ fn a_range_does_not_end_on_a_lone_receive_that_needs_a_later_call() {
     let sandbox = Sandbox::new();
     sandbox
         .job("select=recv wait=1s dir=run", &format!("{POSTED_RECEIVE} gather"))
-        .said_once("stays open past its last match");
+        .said_once("stays open past its last selected call");
     assert_eq!(sandbox.timeline(0), "[ SendRecv AllReduce ] Gather");
     assert!(sandbox.journals("run")[0].ranges[0].flags.has(Flags::EXTENDED));
 }
@@ -59,7 +59,7 @@ fn work_that_every_member_has_enqueued_is_waited_for_past_the_timeout() {
     for (select, expected) in [("reduce", "[ Reduce ] Gather"), ("gather", "Reduce [ Gather ]")] {
         let sandbox = Sandbox::new();
         let done = sandbox.job(&format!("select={select} wait=1s dir=run"), "1/busy:3000 reduce gather");
-        done.said_once("it is slow and not stuck");
+        done.said_once("that work is slow and not stuck");
         assert_eq!(sandbox.timeline(0), expected);
     }
 }
@@ -68,14 +68,14 @@ fn work_that_every_member_has_enqueued_is_waited_for_past_the_timeout() {
 fn work_that_every_member_has_enqueued_behind_a_call_that_needs_us_is_not() {
     let sandbox = Sandbox::new();
     let crossed = "init 0/reduce use:1 0/stream:1 gather 1/use:0 1/reduce";
-    sandbox.job("select=reduce wait=1s dir=run", crossed).said_once("not every member is known to have enqueued it");
+    sandbox.job("select=reduce wait=1s dir=run", crossed).said_once("not every rank is known to have enqueued it");
 }
 
 #[test]
 fn work_that_needs_a_call_of_a_sibling_that_is_held_is_not_taken_for_slow() {
     let sandbox = Sandbox::new();
     let script = "-n 1 -g 2 -t 0/recv:1:1 0/stream:1 0/send:1:1 1/send:1:0 1/recv:1:0";
-    let done = sandbox.job("select=send wait=1s dir=run", script).said_once("was passed over");
+    let done = sandbox.job("select=send wait=1s dir=run", script).said_once("was skipped");
     assert!(!done.err.contains("slow and not stuck"), "{}", done.err);
 }
 
@@ -83,7 +83,7 @@ fn work_that_needs_a_call_of_a_sibling_that_is_held_is_not_taken_for_slow() {
 fn a_receive_that_was_posted_before_the_job_armed_is_waited_for() {
     let sandbox = Sandbox::new();
     let script = POSTED_RECEIVE.replace("allreduce", "arm:allreduce allreduce") + "allreduce";
-    sandbox.job("wait=1s", &script).said_once("was passed over");
+    sandbox.job("wait=1s", &script).said_once("was skipped");
     assert_eq!(sandbox.timeline(0), "SendRecv AllReduce [ AllReduce ]");
 }
 

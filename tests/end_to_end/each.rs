@@ -62,7 +62,7 @@ fn every_series_gets_a_row_within_the_passes_of_one_and_five_steps() {
     }
     let (text, page) = (sandbox.rangeshim("report").out, sandbox.rangeshim("report --format html").out);
     assert!(
-        text.contains(" 5  ") && !text.contains("dram__bytes") && text.contains("Rows 1-5: It is too small"),
+        text.contains(" 5  ") && !text.contains("dram__bytes") && text.contains("Rows 1-5: The message is too small"),
         "{text}"
     );
     assert_eq!(page.matches("class=\"bar\"").count(), 10);
@@ -148,7 +148,7 @@ fn a_job_with_no_step_or_too_few_and_a_selector_that_cannot_work_fail_with_the_c
     let short = format!("--each --metrics dram,pcie -- JOB {}", "allgather allreduce reduce ".repeat(6));
     counters(&sandbox, &[], &short).failed_with("2 more rows are incomplete");
     counters(&sandbox, &[], "--each --select reduce,span=2 -- JOB reduce")
-        .failed_with("can have no app, span= or count=");
+        .failed_with("so remove app, span= and count= from");
 }
 
 #[test]
@@ -195,7 +195,7 @@ fn a_row_whose_passes_fell_in_one_micro_batch_has_the_sizes_of_its_series() {
     let row = &report["ranges"][0];
     assert_eq!([&row["size_min"], &row["size_max"]], [60_000, 1_000_000]);
     assert!(row["label"].as_str().unwrap().contains("58.59KiB..976.56KiB"), "{row}");
-    assert!(row["notes"].to_string().contains("not those of its larger calls"), "{row}");
+    assert!(row["notes"].to_string().contains("do not hold for its larger calls"), "{row}");
     assert!(!row["findings"].to_string().contains("too_small"), "{row}");
 }
 

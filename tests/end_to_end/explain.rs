@@ -95,7 +95,11 @@ fn it_answers_while_the_job_runs_on_and_its_next_steps_work() {
     std::fs::write(sandbox.path("go"), "").unwrap();
     let done = running.wait().succeeded();
     let lines: Vec<_> = done.out.lines().collect();
-    assert!(lines[0].starts_with("Rank 1 is a straggler") && lines[0].contains("since its host"), "{}", done.out);
+    assert!(
+        lines[0].starts_with("Rank 1 is a straggler") && lines[0].contains("because its GPU sits idle"),
+        "{}",
+        done.out
+    );
     assert!(lines.len() <= 24 && done.err.contains("ended") && !done.err.contains("warning"), "{done:?}");
 
     let report = sandbox.rangeshim("report --format json").succeeded().json();
@@ -139,11 +143,11 @@ fn a_short_job_is_explained_in_every_format_and_beside_another() {
     let page = shown("--format html").out;
     let order = [
         "Rank 1 is a straggler",
-        "<h2>The whole watch",
+        "<h2>Timeline of the whole measurement",
         "<h2>Causes",
         "<h2>One traced step",
-        "The parts of a step",
-        "Series, most exposed",
+        "<h2>GPU time per step</h2>",
+        "Collectives, most exposed",
     ]
     .map(|it| page.find(it).unwrap());
     assert!(order.is_sorted());
@@ -339,7 +343,7 @@ fn a_job_with_no_step_is_told_so_and_nobody_is_blamed() {
     // The first call may come before the watch has begun.
     let script = "broadcast sync sleep:1500 allreduce sync sleep:50 gather sync";
     let done = sandbox.finish(&mut command(&sandbox, &format!("explain -- JOB {script}"))).succeeded();
-    assert!(done.out.contains("No step repeats") && done.out.contains("slow cannot be told"), "{}", done.out);
+    assert!(done.out.contains("No repeating step") && done.out.contains("Cannot check for stragglers"), "{}", done.out);
 }
 
 #[test]
@@ -348,7 +352,7 @@ fn a_run_that_has_lost_its_times_or_traces_is_not_taken_for_one_that_ended_early
     let run = explained(&sandbox, "", STEP, &[])["run"].take();
     // The times alone still give an answer.
     for (folder, cause, has_an_answer) in
-        [("times", "times/ has been lost", false), ("traces", "windows in traces/ are missing", true)]
+        [("times", "times/ has been lost", false), ("traces", "their files in traces/ are missing", true)]
     {
         let (place, aside) = (std::path::Path::new(run.as_str().unwrap()).join(folder), sandbox.path(folder));
         std::fs::rename(&place, &aside).unwrap();

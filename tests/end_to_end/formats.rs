@@ -93,7 +93,7 @@ fn two_runs_stand_side_by_side() {
     };
     assert!(has("allgather", |row| row["ratio"].as_f64().is_some_and(|ratio| (ratio - 1.0).abs() < 1e-3)));
     assert!(has("allreduce 8B", |row| field(row, "value").is_null()));
-    sandbox.rangeshim("report small --compare few").failed_with("have no figure of the same call in common");
+    sandbox.rangeshim("report small --compare few").failed_with("have no measurement of the same call in common");
 }
 
 #[test]

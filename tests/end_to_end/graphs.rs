@@ -169,7 +169,7 @@ fn changes_of_a_graph_are_repeated_on_its_pieces_or_it_is_held_whole() {
         ("updated_and_set", "a b c a new newer", whole, "could not be followed"),
         ("disabled_and_updated", "a b c new c", "[ chosen after ]", "could not be followed"),
         ("unordered_event", "a b a b", "[ before chosen ]", "waits for an event that another records"),
-        ("busy_event", "a b a b a b", "before [ chosen ]", "was passed over: earlier GPU work had not ended"),
+        ("busy_event", "a b a b a b", "before [ chosen ]", "was skipped: earlier GPU work had not ended"),
         ("unhooked", "a b c a b c", whole, "can update graphs in ways that are newer"),
         ("from_device", "a b c a b c", whole, "kernels may launch graphs"),
         ("new_flag", "a b c a b c", whole, "a feature of CUDA that is newer"),

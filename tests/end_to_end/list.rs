@@ -40,6 +40,8 @@ fn the_step_and_the_start_up_are_shown_apart() {
      reduce     4B     float32  1      0.0%   0-1    ranks 0-1  TREE LL      operation  op=reduce,size=4B,dtype=float32,nranks=2,peer=0,comm=0
 
     One whole step (6 calls in TIME, seen 5 times, on ranks 0-1): --select skip=15,span=6
+    share is a row's part of the bytes moved, and site is the code that makes the call.
+    To profile a row, paste its selector into `rangeshim counters --select SELECTOR -- JOB`, or into `rangeshim ncu`.
 
     Kernels
      kernel=gemm

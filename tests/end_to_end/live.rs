@@ -37,7 +37,9 @@ fn a_job_is_armed_again_and_again_for_markers_and_for_counters_on_other_ranks() 
         let range = report_with(&sandbox, ranges)["ranges"][ranges - 1].clone();
         assert!(range["rank"] == 1 && range["metrics"][3]["value"] == 100, "{range}");
     }
-    assert!(report_with(&sandbox, 4)["ranges"][2]["notes"].to_string().contains("it answers an earlier policy"));
+    assert!(
+        report_with(&sandbox, 4)["ranges"][2]["notes"].to_string().contains("it was measured for an earlier policy")
+    );
     assert_eq!(sandbox.journals("run")[1].ranges.len(), 1);
 }
 
@@ -80,7 +82,7 @@ fn clearing_releases_the_counters_and_ends_a_span_and_a_damaged_file_changes_not
     sandbox.rangeshim("policy set policy --select allreduce,span=999999").succeeded();
     eventually(|| sandbox.rangeshim("status run").out.contains("Inside a range"), || "the span".into());
     sandbox.rangeshim("policy clear policy").succeeded();
-    running.wait_for("ends before its last match, because the policy was replaced");
+    running.wait_for("ends before its last selected call, because the policy was replaced");
     eventually(|| !sandbox.rangeshim("status run").out.contains("Inside a range"), || "its end".into());
 }
 

@@ -34,9 +34,9 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
       site     operation
       passes   2
       time     100ns for the range; the kernel's own time is not known
-      note     only one of its 2 passes was judged for waiting; the others' counts may include spinning
-      note     its instructions may include spinning: ncu cannot see a short wait for a peer, as `rangeshim counters` can
-      finding  The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones. Seen: NCCL chose LL.
+      note     only one of its 2 passes was checked for waiting; the others' counts may include busy-waiting for a peer
+      note     its instruction count may include busy-waiting: ncu cannot detect a short wait for a peer, but `rangeshim counters` can
+      finding  The LL protocol's flags double the bytes sent. LL suits small messages. If this one is large, check whether NCCL_PROTO forces LL. Evidence: NCCL chose LL.
 
       PCIe in       0.0977 B/B          from pcie__read_bytes.sum
       PCIe out      0.0977 B/B          from pcie__write_bytes.sum
@@ -49,10 +49,10 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
       pcie__read_bytes.sum     100  unit
       pcie__write_bytes.sum    100  unit
 
-    B/B is bytes moved for each byte of payload. GB/s and shares of a peak are over the kernel's own time.
+    B/B is bytes moved per byte of payload. GB/s and % of peak are computed from the kernel's own time.
 
-    Raw durations, per-second and percent-of-elapsed metrics are over ncu's whole range, which can be 100 times
-    longer than the collective in it. Counts include any time spent spinning for a peer.
+    Read raw durations, per-second and percent-of-elapsed metrics with care: they cover ncu's whole profiler range,
+    which can be 100 times longer than the collective in it. Counts include any busy-waiting for a peer.
 
     Nsight Compute report: run/rank-0/profile.ncu-rep
     ");
@@ -96,7 +96,7 @@ fn a_preset_takes_the_chips_spelling_and_a_metric_that_cannot_be_listed_is_left_
     );
     let source_metric = "memory_l2_theoretical_sectors_global";
     assert!(dry_run(("FAKE_NO_DRIVER", "1"), source_metric).succeeded().out.contains(source_metric));
-    dry_run(("FAKE_VERSION", "2025.3"), source_metric).failed_with("is no preset");
+    dry_run(("FAKE_VERSION", "2025.3"), source_metric).failed_with("is not a preset");
 }
 
 /// Rule 7.

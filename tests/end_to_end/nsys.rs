@@ -26,7 +26,7 @@ fn the_flags_are_lean_and_leave_the_job_running() {
     assert!(usual.contains(lean) && usual.contains("RANGESHIM_RANKS=all"), "{usual}");
     let more = line("--select send --gpu-metrics --nsys-arg=--sample=process-tree").succeeded().out;
     assert!(more.contains("--gpu-metrics-devices") && !more.contains("--sample=none"));
-    line("--select send,count=2").failed_with("span= makes the window longer");
+    line("--select send,count=2").failed_with("span= to make the window longer");
     line("--select send --nsys-arg=--kill=sigterm").failed_with("cannot give --kill");
 }
 
@@ -121,7 +121,7 @@ fn overhead_that_is_interrupted_shows_the_launches_that_have_ended() {
     let running = sandbox.start(command.args(["bash", "-c", &job]));
     running.wait_for("held\n");
     running.signal(Signal::TERM);
-    let done = running.wait().said_once("not every launch has ended");
+    let done = running.wait().said_once("not every launch of the job has finished");
     let launches = done.json()["launches"].as_array().unwrap().clone();
     assert!(launches.iter().map(|launch| &launch["name"]).eq(["plain", "no-tracing", "unopened"]), "{done:?}");
     assert_eq!(done.code, 128 + Signal::TERM.as_raw());

@@ -83,7 +83,10 @@ fn another_plugin_keeps_the_slot_by_whichever_way_nccl_finds_it() {
         let done = sandbox.job(&format!("select=allreduce dir=run {way}"), STEP);
         assert_eq!(done.out, "the other plugin runs\n".repeat(2), "{way}");
         assert!(
-            sandbox.rangeshim("report run").out.contains("protocol not known, and the kernel's name does not tell")
+            sandbox
+                .rangeshim("report run")
+                .out
+                .contains("protocol not known (NCCL's kernel names do not show the real protocol)")
         );
     }
 }

@@ -91,7 +91,7 @@ fn among_assumed_peers_a_rank_is_called_late_only_if_all_others_wait() {
     // Ranks 2 and 3 are a pair of their own, in which nobody waits.
     let one_waits = timed("1/sleep:5 custom:4:2 sync ");
     assert_eq!((&one_waits["timings"][0]["late_rank"], &one_waits["stragglers"]), (&Value::Null, &json!([])));
-    assert!(one_waits["stragglers_unknown"].as_str().unwrap().contains("does not tell whom it waits for"));
+    assert!(one_waits["stragglers_unknown"].as_str().unwrap().contains("not known which ranks that kernel waits for"));
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn a_kernel_that_the_user_names_is_explained_too() {
     let report = sandbox.finish(&mut on_virtual_clock(&sandbox, command(&sandbox, &arguments))).succeeded().json();
     assert_eq!(rows(&report["stragglers"], &["rank"]), json!([[0]]));
     assert_eq!(rows(&report["step"]["series"], &["provider", "op"])[0], json!(["user", "allreduce"]));
-    sandbox.rangeshim("run --comm-kernel * -- JOB").failed_with("matches compute too");
+    sandbox.rangeshim("run --comm-kernel * -- JOB").failed_with("matches compute kernels too");
 }
 
 #[test]
@@ -175,7 +175,7 @@ fn a_kernel_that_waits_for_a_rank_of_its_pair_does_not_pass_for_slow_work_becaus
     let script =
         "-n 4 stream:1 0/custom:4:2 2/custom:4:2 3/custom:4:2 sleep:100 stream:0 allreduce 1/sync 1/custom:4:2";
     let done = Sandbox::new().job("select=allreduce wait=200ms dir=run", &format!("{script} sync allreduce"));
-    done.said_once("passed over");
+    done.said_once("was skipped");
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn a_range_beside_a_kernel_that_waits_for_a_later_launch_does_not_hang_the_job()
         let sandbox = Sandbox::new();
         sandbox
             .job(&format!("select=allreduce wait=200ms {settings}"), &format!("{name} {script}"))
-            .said_once("passed over");
+            .said_once("was skipped");
         assert!(timeline(&sandbox).ends_with("AllReduce [ AllReduce ]"), "{settings} {name}");
     }
 }

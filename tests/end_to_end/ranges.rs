@@ -123,7 +123,7 @@ fn a_span_that_cannot_finish_says_so() {
     let sandbox = Sandbox::new();
     sandbox
         .job("select=reduce,span=9 dir=destroyed", "reduce*2 destroy kernel:late")
-        .said_once("ends before its last match");
+        .said_once("ends before its last selected call");
     assert_eq!(sandbox.timeline(0), "[ Reduce Reduce ] late");
     assert!(sandbox.journals("destroyed")[0].ranges[0].flags.has(Flags::CUT_SHORT));
     sandbox.job("select=reduce,span=9 dir=exited", "reduce*2").said_once("the job ended inside the range");
@@ -204,7 +204,7 @@ fn silence_is_explained() {
         ("select=kernel=softmax", "kernel:relu reduce", "its kernels include ncclDevKernel_Reduce_standin, relu"),
         ("select=reduce", "alone use:1 reduce", "no kernel was launched in a range of `op=reduce`"),
         ("select=app", "reduce", "the job never called cudaProfilerStart"),
-        ("select=reduce ranks=2-3", "reduce", "the chosen ranks are 2-3, and the job has 2"),
+        ("select=reduce ranks=2-3", "reduce", "the chosen ranks are 2-3, but the job's world size is 2"),
     ] {
         sandbox.finish(sandbox.preloaded(crate::support::JOB, settings).args(script.split(' '))).said_once(reason);
     }

@@ -175,7 +175,8 @@ fn a_rank_that_is_late_for_communication_without_nccls_kernels_is_named() {
 
 #[test]
 fn a_step_that_ends_with_a_barrier_or_a_graph_says_so() {
-    for (name, end) in [("async_tp-late", "up to the barrier."), ("symmetric_graph-late", "up to the graph of 64KiB.")]
+    for (name, end) in
+        [("async_tp-late", "ending with the barrier."), ("symmetric_graph-late", "ending with the graph of 64KiB.")]
     {
         let text = unpacked(name).rangeshim(&format!("report {name}")).succeeded().out;
         assert!(text.contains(end), "{text}");

@@ -187,7 +187,7 @@ fn explain_tells_calls_apart_by_their_sites_as_list_does_and_reads_no_stack_afte
     await_last_window(&sandbox);
     eventually(|| latest_sites(&sandbox, 16) == ["?"; 16], || "calls without sites".into());
     let answer = sandbox.rangeshim("report run").succeeded().out;
-    assert!(answer.contains("is 8 NCCL launches"), "{answer}");
+    assert!(answer.contains("has 8 NCCL launches"), "{answer}");
 }
 
 #[test]

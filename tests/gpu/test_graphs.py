@@ -51,7 +51,7 @@ def test_results_are_the_same_after_200_replays_in_pieces_and_the_group_still_en
     select = ";".join(middle_calls(MANY_STEPS, 200)[1:])
     done = bench.rangeshim("run", "--select", select, "--ranks", "all", "--", *job_of(MANY_STEPS), timeout=120)
     assert losses(done.stdout) == plain_results and done.stdout.count("ended rank=") == 2
-    assert "whole CUDA graph" not in done.stderr and "passed over" not in done.stderr
+    assert "whole CUDA graph" not in done.stderr and "was skipped" not in done.stderr
     report = bench.report()
     assert [rank["ranges"] for rank in report["ranks"]] == [400, 400]
     assert all(range_["in_graph"] and range_["launches"] == 1 for range_ in report["ranges"])

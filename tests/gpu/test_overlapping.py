@@ -21,7 +21,7 @@ def assert_each_rank_has_a_range_of_both_kernels(report, size):
     for range_ in report["ranges"]:
         assert_measured(range_, "ncclDevKernel_AllReduce")
         assert "other_ranks" in range_["flags"]
-    assert not [warning for warning in report["warnings"] if "passed over" in warning or "stays open" in warning]
+    assert not [warning for warning in report["warnings"] if "was skipped" in warning or "stays open" in warning]
 
 
 @every_form

@@ -16,6 +16,9 @@ pub fn or_latest(named: Option<&Path>) -> Result<PathBuf> {
 /// results are then in a folder beside it, such as `NAME-2`.
 pub fn warn_of_a_later_attempt(named: Option<&Path>) {
     if let Some(later) = named.and_then(rundir::later_attempt) {
-        output::warn(format_args!("a later attempt is in {}", later.display()));
+        output::warn(format_args!(
+            "the job was started again with the same --out, and that later attempt is in {}",
+            later.display()
+        ));
     }
 }

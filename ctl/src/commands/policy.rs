@@ -37,7 +37,7 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
         // `policy clear` writes a policy that measures nothing, instead of removing the file. A job that is started
         // with this file's path would warn if the file were missing.
         PolicyAction::Clear { file } => {
-            ensure!(file.exists(), "there is no policy file {}", file.display());
+            ensure!(file.exists(), "there is no policy file {}; `rangeshim policy set` makes one", file.display());
             replace_policy_file(file, &Policy::default())?;
         }
         PolicyAction::Show { file, format } => print_policy(&policy_file::read(file)?, *format)?,
@@ -76,7 +76,7 @@ fn policy_from_flags(choice: &Choice, mode: Mode) -> Result<Policy> {
 fn check_policy(policy: &Policy, collect: &Collect) -> Result<()> {
     ensure!(
         collect.cupti()?.is_none() || policy.mode.cupti().is_some(),
-        "--cupti is of no use without --metrics or --explain"
+        "--cupti has no effect without --metrics or --explain"
     );
     super::run::check_selectors_for_timing(policy)?;
     super::counters::check_selectors_for_each(policy)?;

@@ -36,7 +36,10 @@ pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
             return Ok(views::print_problems(&results.report));
         }
         ReportFormat::Perfetto => {
-            ensure!(comparison.is_none(), "a trace shows one run, so it cannot --compare");
+            ensure!(
+                comparison.is_none(),
+                "--format perfetto shows one run, so it cannot go with --compare; use table, html, json or csv"
+            );
             perfetto::print(&results)?;
             return Ok(views::print_problems(&results.report));
         }

@@ -48,7 +48,10 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     match launch.open(&supervisor) {
         Ok(run) => run_watched(run, job, arguments, &launch.manifest),
         Err(error) => {
-            output::warn(format_args!("{error:#}. The job runs with no journal"));
+            output::warn(format_args!(
+                "{error:#}. The job runs with no journal (its log of NCCL calls), so `status` and `report` will have \
+                 nothing to show"
+            ));
             // The run directory could not be made. Setting its variable to an empty value overrides any value of the
             // user's, and our preloaded library then writes no journals (the ranks' status files).
             run_unwatched(&supervisor, job.set(vars::DIR, ""))
@@ -146,11 +149,15 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
     // `--stop-after` ends the job after its last profiler range, so there must be a last one. Something must be
     // selected, no selector may have `count=all`, and the library's mode must be to mark ranges.
     if stop_after {
-        ensure!(policy.mode != Mode::Time, "--stop-after waits for ranges, and --time makes none");
+        ensure!(
+            policy.mode != Mode::Time,
+            "--stop-after cannot go with --time: it waits for the last profiler range, and --time makes none"
+        );
         let has_a_last_range = policy.select.total_ranges().is_some_and(|ranges| ranges != 0);
         ensure!(
             has_a_last_range && policy.mode == Mode::Markers,
-            "--stop-after needs a selection with a last range; for counters, use `rangeshim counters --stop-after`"
+            "--stop-after needs a --select that makes a limited number of profiler ranges; for counters, use \
+             `rangeshim counters --stop-after`"
         );
     }
     Ok(policy)
@@ -216,10 +223,10 @@ pub fn check_selectors_for_timing(policy: &Policy) -> Result<()> {
     for selector in policy.select.selectors() {
         ensure!(
             selector.target == Target::Calls && selector.span == 1,
-            "--time is for single NCCL calls, so `{selector}` can have no kernel=, app or span="
+            "--time is for single NCCL calls, so remove kernel=, app and span= from `{selector}`"
         );
         if selector.count == Some(1) {
-            output::warn(format_args!("`{selector}` times one call; add count=all for every match"));
+            output::warn(format_args!("`{selector}` times one call; add count=all to time every call that it matches"));
         }
     }
     Ok(())

@@ -76,7 +76,7 @@ fn find_for_checking(given: Option<&Path>) -> Result<Option<&'static Cupti>> {
         Err(_) => return Ok(None),
     };
     if let Err(why) = cupti.check_driver() {
-        output::say(format_args!("the metrics are left for the job to check, since {why}"));
+        output::say(format_args!("the metrics will be checked only once the job runs, since {why}"));
         return Ok(None);
     }
     Ok(Some(cupti))

@@ -178,7 +178,12 @@ impl Manifest {
 /// `RANGESHIM_DIR` that only the library has written holds nothing else.
 pub fn check_is_a_run(run: &Path, has_journals: bool) -> Result<()> {
     let is_a_run = has_journals || Manifest::read(run)?.is_some();
-    ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());
+    ensure!(
+        is_a_run,
+        "{} is not a run directory: it has no run.json and no journal. Name a folder under ./rangeshim-runs, or the \
+         one that was given to --out",
+        run.display()
+    );
     Ok(())
 }
 

@@ -51,13 +51,13 @@ pub fn missing_reports(run: &Path, job: &Job, tasks: &[Task]) -> Vec<String> {
     // only the conversion has failed, and the user can redo that.
     let message = |owner: ReportOwner| match raw_traces.iter().find(|path| owner.has_written(path)) {
         Some(raw_trace) => format!(
-            "nsys {owner} could not make a report of {}. QdstrmImporter, from a whole Nsight Systems of the same \
-             version, can",
+            "nsys {owner} could not make a report of {}. Convert that file with QdstrmImporter, from a full install of \
+             the same version of Nsight Systems",
             raw_trace.display()
         ),
         None => format!(
-            "nsys has written no report {owner}, although the window opened. Its messages may say why; it does not \
-             follow a process that was forked with no exec"
+            "nsys has written no report {owner}, although its capture window opened. Its messages may say why; it does \
+             not follow a process that was forked with no exec"
         ),
     };
     owners.into_iter().filter(|owner| !reports.iter().any(|path| owner.has_written(path))).map(message).collect()

@@ -262,7 +262,7 @@ impl ProcessFiles {
             // trace could have given their durations.
             _ => {
                 process.ranks.iter_mut().for_each(Timed::drop_launches_without_times);
-                process.untraced = missing("they were traced, and the windows in traces/ are missing");
+                process.untraced = missing("they were traced, but their files in traces/ are missing");
             }
         }
         process

@@ -49,7 +49,7 @@ static COLUMNS: [Column; 11] = [
 const LEAST_SHOWN: f64 = 0.005;
 
 /// The footnote for a table row whose kernel has busy-waited for another rank.
-const SPINNING_NOTE: &str = "its counts include spinning for a peer, which can be most of them";
+const SPINNING_NOTE: &str = "its counts include busy-waiting for a peer, which can be most of them";
 
 /// The table of `counters --each`, as text that is ready to show. The HTML page's template reads these fields by their
 /// names.
@@ -224,7 +224,7 @@ fn findings(rows: &[&JudgedRange]) -> Vec<String> {
         let rule = figure_words::rule_sentence(rule);
         let in_which_row = if row_numbers.len() == 1 { String::new() } else { format!(" in row {}", row_numbers[0]) };
         let evidence = figure_words::evidence(first_evidence);
-        sentences.push(format!("{}: {rule} Seen{in_which_row}: {evidence}.", rows_named(&row_numbers)));
+        sentences.push(format!("{}: {rule} Evidence{in_which_row}: {evidence}.", rows_named(&row_numbers)));
     }
     sentences
 }

@@ -103,7 +103,7 @@ impl PolicyWatcher<'_> {
         let is_rank_0 = process.ranks().any(|rank| rank.identity().rank == 0);
         if is_rank_0 && !process.policy().asks_anything() && !file.exists() {
             log::warn(format_args!(
-                "there is no {}. The job runs on with no range, until that file is written",
+                "there is no {}. The job runs on without profiling, until that file is written",
                 file.display()
             ));
         }

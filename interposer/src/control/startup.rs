@@ -195,7 +195,7 @@ fn warn_of_settings(process: &Process, error: Option<String>) {
     let is_watched = process.settings.policy_file.is_some();
     if let Some(error) = error {
         let until = if is_watched { ", until that file is written" } else { "" };
-        log::warn(format_args!("{error}. The job runs on with no range{until}"));
+        log::warn(format_args!("{error}. The job runs on without profiling{until}"));
     }
     let asked = match policy.mode {
         Mode::Markers => return,

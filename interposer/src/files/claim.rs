@@ -41,7 +41,7 @@ impl Claim {
         match lock(&directory.join(format!(".{name}.claim")), &me) {
             Ok(LockAttempt::Taken(file)) => Ok(Claim(Some(file))),
             Ok(LockAttempt::HeldByAnother(file)) => Err(format!(
-                "{me} gets no range: {} has already claimed {rank}. Give each process its own {}",
+                "{me} is not profiled: {} has already claimed {rank}. Give each process its own {}",
                 holder(file),
                 vars::RANK
             )),

@@ -49,7 +49,7 @@ pub fn replace_plan(rank: &Rank, plan: &'static Plan, why: EarlyEnd) {
 pub fn report_early_end(rank: &Rank) {
     if let Some((cursor, why)) = rank.range.with(RangeSlot::take_unreported) {
         rank.warn(format!(
-            "a range of `{}` ends before its last match, because {}",
+            "a profiler range of `{}` ends before its last selected call, because {}",
             cursor.selector,
             why.explanation()
         ));
@@ -73,7 +73,9 @@ pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: 
             if rank.update_range(|slot| slot.postpone_closing(range.id)) {
                 let selector = range.start.cursor.selector;
                 let why = delay.explanation();
-                rank.warn(format!("a range of `{selector}` stays open past its last match, because {why}"));
+                rank.warn(format!(
+                    "a profiler range of `{selector}` stays open past its last selected call, because {why}"
+                ));
             }
         }
     }

@@ -83,6 +83,9 @@ fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
 fn on_due_match(rank: &Rank, due: Match) {
     if let Some(other) = rank.range.with(|slot| slot.on_due_match(due)) {
         let selector = due.cursor.selector;
-        rank.warn(format!("a match of `{selector}` lay inside a range of `{other}`, and was passed over"));
+        rank.warn(format!(
+            "a call selected by `{selector}` was skipped: a range of `{other}` was still open, and profiler ranges \
+             cannot overlap"
+        ));
     }
 }

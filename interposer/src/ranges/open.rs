@@ -73,7 +73,7 @@ pub fn pass_over(rank: &Rank, thread: &Thread, refusal: Refusal) {
 fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
     rank.range.with(|slot| slot.refused());
     if let Some(why) = refusal.explanation() {
-        rank.warn(format!("a match of `{}` was passed over: {why}", range.start.cursor.selector));
+        rank.warn(format!("a call selected by `{}` was skipped: {why}", range.start.cursor.selector));
     }
 }
 

@@ -14,8 +14,8 @@ use crate::ranges;
 use crate::state::event::Event;
 use crate::state::rank::Rank;
 
-const HELD_BACK: &str = "the job's own profiler start and stop calls are held back while a selection is active; \
-    `--select app` lets them through";
+const HELD_BACK: &str = "the job's own cudaProfilerStart and cudaProfilerStop calls are held back while a selector is \
+    active; `--select app` lets them through";
 
 /// Handles the job's own `cuProfilerStart`. If we were asked to make profiler ranges, the call does not reach the
 /// driver, and instead opens a range if the user's selector `app` picks it. Otherwise the call is only forwarded.

@@ -73,7 +73,8 @@ pub fn enter_record(record: EnteredRecord) {
                 RECORD_FUNCTION.store(UNKNOWN, Relaxed);
                 with_labels(|labels| labels.close_all_recorded());
                 log::warn(format_args!(
-                    "this PyTorch's record_function is not as expected, so FSDP2 and other labels of PyTorch's give no layers"
+                    "this PyTorch's record_function is not as expected, so layer names cannot be read from the labels \
+                     of FSDP2 or other parts of PyTorch"
                 ));
             }
         }

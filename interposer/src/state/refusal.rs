@@ -37,14 +37,15 @@ impl Refusal {
             Refusal::NoContext => "its stream has no CUDA context".into(),
             Refusal::Capturing => "a CUDA graph was being captured, which starting a profiler would break".into(),
             Refusal::GpuIsBusy(timeout) => format!(
-                "earlier GPU work had not ended after {timeout:?}, and starting the profiler would wait for it. It may \
-                 need this thread to go on, as a posted receive does. If it is only slow, raise {}",
+                "earlier GPU work had not ended after {timeout:?}, and starting the profiler would wait for it. That \
+                 work may be waiting for this thread, as a posted receive does. If it is only slow, raise {}",
                 vars::WAIT
             ),
             Refusal::NotFirstLaunch => "it was not the first launch of its NCCL call; select the call by op=".into(),
             Refusal::Simulated => "its group was only simulated".into(),
             Refusal::NotCut(obstacle) => format!(
-                "it cannot be cut out of its CUDA graph, because {}. With the term whole_graph, its range holds the whole replay",
+                "it cannot be cut out of its CUDA graph, because {}. Add whole_graph to the selector to profile the \
+                 whole replay",
                 obstacle.explanation()
             ),
         })
@@ -67,8 +68,8 @@ impl Delay {
             Delay::OtherThread => "NVTX ranges can end only on the thread where they began",
             Delay::Capturing => "a CUDA graph was being captured",
             Delay::GpuIsBusy => {
-                "NCCL work was still running, and not every member is known to have enqueued it. It may need this thread \
-                 to go on; if a peer is only late, raise RANGESHIM_WAIT"
+                "NCCL work was still running, and not every rank is known to have enqueued it. That work may be \
+                 waiting for this thread; if a peer is only late, raise RANGESHIM_WAIT"
             }
             Delay::NotLaunched => "a non-blocking communicator had not launched yet",
         }

@@ -103,7 +103,8 @@ fn wait(rank: &Rank, released: impl Fn() -> bool) {
     if !released() {
         rank.out_of_step.store(true, Relaxed);
         log::info(format_args!(
-            "rank {} does not match in step with the chosen rank, and waits for it no more",
+            "rank {} does not reach the selected calls together with the profiled rank in its process, so it no longer \
+             waits for that rank",
             rank.identity().rank
         ));
     }

@@ -63,7 +63,8 @@ pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Op
             return gate::close_when_idle(process, waited);
         }
         log::warn(format_args!(
-            "rank {} has waited {} s for NCCL work that every member has enqueued; it is slow and not stuck, so the wait goes on",
+            "rank {} has waited {} s for NCCL work that every rank has enqueued; that work is slow and not stuck, so \
+             the wait goes on",
             rank.identity().rank,
             (waited + began.elapsed()).as_secs()
         ));

@@ -56,7 +56,9 @@ impl FromStr for CommKernels {
         }
         let matches_any_name = |glob: &str| pasted::plain_glob(glob).chars().all(|character| "*?".contains(character));
         if let Some(glob) = globs.iter().find(|glob| matches_any_name(glob)) {
-            return Err(InputError(format!("`{glob}` matches compute too; name the kernels that wait for peers")));
+            return Err(InputError(format!(
+                "`{glob}` matches compute kernels too; name only the kernels that wait for other ranks"
+            )));
         }
         Ok(CommKernels(globs.into_iter().map(Into::into).collect()))
     }

@@ -282,7 +282,7 @@ fn parse_preset_or_counter(word: &str) -> Result<String, String> {
     let preset = presets.iter().find(|preset| preset.eq_ignore_ascii_case(word));
     preset.map(|preset| preset.to_string()).ok_or_else(|| {
         let hint = spelling::suggest(word, &presets);
-        format!("`{word}` is no preset or counter, and only `rangeshim ncu` has sets and sections; {hint}")
+        format!("`{word}` is not a preset or a counter, and only `rangeshim ncu` has sets and sections; {hint}")
     })
 }
 

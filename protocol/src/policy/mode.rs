@@ -163,7 +163,10 @@ impl WatchTime {
     pub fn parse_length(text: &str) -> Result<Duration, InputError> {
         let time = duration::parse(text)?;
         if !(WatchTime::SHORTEST..=WatchTime::LONGEST).contains(&time) {
-            return Err(InputError(format!("a watch lasts from 100ms to 1h, and not `{}`", spelling::trim(text))));
+            return Err(InputError(format!(
+                "the time to measure for must be from 100ms to 1h, and `{}` is not",
+                spelling::trim(text)
+            )));
         }
         Ok(time)
     }

@@ -33,7 +33,7 @@ pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     // under `--each`, which measures each distinct call once, and otherwise unless a selector has `count=all`.
     ensure!(
         !arguments.stop_after || policy.mode.reads_each() || policy.select.total_ranges().is_some(),
-        "with count=all there is no last result to --stop-after"
+        "--stop-after cannot go with count=all, which never has a last result; give a number, as in count=3"
     );
     if launch.is_dry_run() {
         // `keeping_a_long_step` enlarges the ranks' journals, to hold the NCCL calls of a few long training steps.
@@ -80,7 +80,8 @@ pub fn check_selectors_for_each(policy: &Policy) -> Result<()> {
     for selector in policy.select.selectors() {
         ensure!(
             selector.target != Target::App && selector.span == 1 && matches!(selector.count, None | Some(1)),
-            "--each gives one result for each series or kernel, so `{selector}` can have no app, span= or count="
+            "--each gives one result for each distinct call or kernel, so remove app, span= and count= from \
+             `{selector}`"
         );
     }
     Ok(())

@@ -123,7 +123,7 @@ impl ReadingProgress {
             // complete, a rank may not yet be sure which calls make up that step, and so may find more calls to
             // measure.
             let may_find_more = complete == total && !self.finished_ranks.contains(&rank);
-            let remark = if may_find_more { "; it takes up to 30 s more to be sure that those are all" } else { "" };
+            let remark = if may_find_more { "; waiting up to 30 s more, in case the step has other calls" } else { "" };
             self.print_if_new(rank, format!("rank {rank}: {complete} of {total} rows are complete{remark}"));
         }
     }
@@ -149,7 +149,8 @@ fn name_ranks_without_a_match(unfinished: &[Snapshot]) {
     let ranks = Vec::from_iter(unfinished.iter().filter(lacks_a_match).map(|journal| journal.identity.rank));
     if !ranks.is_empty() {
         output::say(format_args!(
-            "a selector has matched nothing yet on ranks {}, and the result waits for them; `rangeshim report` shows the rest",
+            "a selector has matched nothing yet on ranks {}, so the result is still waiting for them; `rangeshim \
+             report` shows what the other ranks have",
             Ranks::of(ranks)
         ));
     }
@@ -160,7 +161,7 @@ fn name_ranks_without_a_match(unfinished: &[Snapshot]) {
 fn progress_line(reading: &Reading) -> String {
     let passes = format!("{} of {} passes", reading.passes.len(), reading.passes_needed);
     let state = if reading.state == State::Waiting {
-        "waits for another rank, which has its GPU's counters".into()
+        "waiting for another rank, which is using this GPU's counters".into()
     } else if reading.unlike >= MANY_UNLIKE_MATCHES {
         // Collecting these counters takes several passes, each at a repeat of the same NCCL call. The user's selector
         // has matched many other calls in a row instead, so we say that this call may occur only at start-up.

@@ -30,7 +30,8 @@ pub fn conclude(wording: Wording, result: &TrialResult, comparisons: &[Compariso
     match result.ending {
         Ending::GaveWay => return gave_way(name),
         Ending::TimedOut => {
-            return with_messages("the built-in job did not end in time, which --limit sets").with_fix(TRY_THE_JOB);
+            return with_messages("the built-in job did not end in time; --limit allows it longer")
+                .with_fix(TRY_THE_JOB);
         }
         // The report's error is the cause if the job itself has run, as when the counters were refused.
         Ending::Failed => {
@@ -46,7 +47,7 @@ pub fn conclude(wording: Wording, result: &TrialResult, comparisons: &[Compariso
         return with_messages("some measurements are missing").with_fix(REPORT_IT);
     };
     if let Some(doubt) = doubt {
-        return cannot_tell(&format!("{doubt}, so it is not known what must have moved"));
+        return cannot_tell(&format!("{doubt}, so the expected number of bytes is not known"));
     }
     let summary = format!("{subject} is {percentages} of {reference}");
     match worst.agreement {

@@ -100,7 +100,7 @@ pub fn check_other_users() -> Check {
     }
     fixes.sort_unstable();
     fixes.dedup();
-    Check::new("counters", Verdict::Warning, format!("they may be held by {}", suspects.join(", ")))
+    Check::new("counters", Verdict::Warning, format!("the GPU's counters may be held by {}", suspects.join(", ")))
         .with_fix(fixes.join("; "))
 }
 

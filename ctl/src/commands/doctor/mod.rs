@@ -167,7 +167,7 @@ fn check_nsys(given_path: Option<&Path>) -> Check {
         Err(error) => {
             let fix = match given_path {
                 Some(_) => "name the program `nsys` or its folder",
-                None => "only `rangeshim nsys` needs it",
+                None => "none is needed unless you use `rangeshim nsys`",
             };
             return Check::new("nsys", verdict_for_a_fault, error).with_fix(fix);
         }

@@ -73,7 +73,7 @@ fn check_binary(file: &Path) -> Result<Check> {
     // `file` needs no shared NCCL. So if NCCL's version banner is inside the file itself, NCCL is linked in statically.
     let Some(version) = nccl_version_in(file)? else {
         return Ok(Check::new("nccl", Verdict::Warning, format!("{} is not linked with NCCL", file.display()))
-            .with_fix("if it loads NCCL later, that works too: `rangeshim list -- JOB` tells"));
+            .with_fix("if it loads NCCL later, that works too: check with `rangeshim list -- JOB`"));
     };
     let found = format!("{version} is linked statically into {}, so its calls cannot be seen", file.display());
     Ok(Check::new("nccl", Verdict::Failed, found).with_fix(

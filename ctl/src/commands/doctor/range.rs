@@ -50,7 +50,7 @@ pub fn check_profiling(bench: &Bench, ncu: &Path) -> Result<Check> {
     }
     let mut lines = Vec::from_iter(result.nccl_log.warnings.iter().chain(&result.lines).cloned());
     if result.ending == Ending::TimedOut {
-        lines.push(format!("it was ended after {:?}, which --limit sets", bench.limit));
+        lines.push(format!("the built-in job was ended after {:?}; --limit allows it longer", bench.limit));
     }
     Ok(Check::new("range", Verdict::Failed, lines.join("\n").trim())
         .with_fix("see the lines above; `NCCL_DEBUG=WARN rangeshim demo-job --plain` runs the job with no profiler"))

@@ -150,7 +150,10 @@ impl Conducting {
         }
         let posted = self.conductor.window.post(&traces::folder(&self.run), u64::MAX);
         if let Err(error) = &posted {
-            output::warn(format_args!("the job cannot be given its orders in {}: {error}", self.run.display()));
+            output::warn(format_args!(
+                "the measurement ends early, since its control file in {} cannot be written: {error}",
+                self.run.display()
+            ));
         }
         if posted.is_err() || self.conductor.window.state == State::Last {
             self.ended_at = Some(AwakeInstant::now());
@@ -175,10 +178,10 @@ impl Conducting {
                 if told_at.elapsed() < PROGRESS_EVERY {
                     return;
                 }
-                output::say("the server has no requests; send it some");
+                output::say("the server has no requests; send it some, so that there is work to measure");
             }
             Some(left) if !left.is_zero() && (!was_watching || told_at.elapsed() >= PROGRESS_EVERY) => {
-                let beginning = if was_watching { "watching" } else { "start-up is over; watching the job" };
+                let beginning = if was_watching { "measuring" } else { "start-up is over; measuring the job" };
                 output::say(format_args!("{beginning}, about {:.0} s left", left.as_secs_f64().ceil()));
             }
             None if told_at.elapsed() >= START_UP_NOTICE_EVERY => {

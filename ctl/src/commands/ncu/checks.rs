@@ -46,9 +46,9 @@ pub fn policy_to_profile(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result
 }
 
 /// The advice in each error that says that a rank of `srun` or `mpirun` would have to be launched a second time.
-pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot be launched again. `rangeshim counters` \
-    needs one launch for any ranks and metrics; or put `rangeshim ncu` around mpirun on one node. If the job is a script that starts torchrun, say so with \
-    --nodes N";
+pub const NO_RELAUNCH: &str = "rangeshim runs here as one rank of srun or mpirun, so it cannot launch the job again. \
+    Use `rangeshim counters`, which needs one launch for any ranks and metrics, or put `rangeshim ncu` around mpirun \
+    on one node. If the job is a script that starts torchrun, say so with --nodes N";
 
 /// Which of the job's `rangeshim` processes (tasks) acts for all, by its number. Fails if the ranks of `policy` cannot
 /// be profiled one at a time in a job that is started as `role` says:
@@ -116,7 +116,10 @@ pub fn check_passes(role: Role, profiler: &cli::Profiler, request: &MetricReques
 fn for_kernel_replay(policy: Policy) -> Result<Policy> {
     for selector in policy.select.selectors() {
         let Target::Kernels { any: name_globs, .. } = &selector.target else {
-            bail!("--replay kernel needs kernel= selectors, and `{selector}` is none; collectives hang in that mode");
+            bail!(
+                "--replay kernel needs kernel= selectors, and `{selector}` is not one. Collectives hang in that mode, \
+                 so leave out --replay kernel to profile one"
+            );
         };
         ensure!(
             selector.span == 1,

@@ -93,7 +93,7 @@ impl NcuConsole {
         let spinner = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
         spinner.enable_steady_tick(SPINNER_TICK);
         let console = NcuConsole { subject, log, spinner, findings: NcuFindings::default(), is_quiet: false };
-        console.show_progress("running the job up to its first range");
+        console.show_progress("running the job up to the first selected call");
         console
     }
 

@@ -58,7 +58,7 @@ impl MetricRequest {
                 request.add_named_metric(word);
             } else {
                 let hint = hint_for_unknown_word(word, &sets, &sections, ncu);
-                bail!("bad --metrics: `{word}` is no preset, and no metric, set or section of ncu; {hint}");
+                bail!("bad --metrics: `{word}` is not a preset, nor one of ncu's metrics, sets or sections; {hint}");
             }
         }
         request.check_against_ncu(ncu)?;

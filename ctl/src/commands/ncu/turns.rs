@@ -176,7 +176,8 @@ impl Session<'_> {
             if should_retry {
                 ensure!(
                     !matches!(peers.role, Role::Rank { .. }),
-                    "a task cannot be launched again without those metrics; leave their preset out of --metrics"
+                    "rangeshim cannot launch this job again to retry without those metrics; leave their preset out of \
+                     --metrics"
                 );
                 continue;
             }

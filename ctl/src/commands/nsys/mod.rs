@@ -77,19 +77,20 @@ fn window_policy(arguments: &cli::Nsys) -> Result<Policy> {
     let policy = arguments.launch.policy_over(Policy { ranks: Ranks::All, ..Policy::default() }, flags)?;
     ensure!(
         policy.marker != Marker::None,
-        "with the marker `none`, nsys would see no window; use profiler, nvtx or both"
+        "with the marker `none`, nsys would never start its capture; use profiler, nvtx or both"
     );
     ensure!(
         // nsys traces a single capture range, so `--select` must ask for exactly one. A total of 0 means that there is
         // no `--select`, and one collective is then chosen later.
         matches!(policy.select.total_ranges(), Some(0 | 1)),
-        "nsys takes one window, so `{}` needs one selector with count=1; span= makes the window longer",
+        "nsys captures one window, so `{}` must be one selector with count=1; use span= to make the window longer",
         policy.select
     );
     let mut given_options = arguments.nsys_arg.iter().map(|argument| option_name(argument));
     if let Some(option) = given_options.find(|option| RESERVED_OPTIONS.contains(option)) {
         bail!(
-            "--nsys-arg cannot give {option}: rangeshim sets the window and the report's place; see --select and --out"
+            "--nsys-arg cannot give {option}: rangeshim sets the capture window and the report's path; use --select \
+             and --out"
         );
     }
     Ok(policy)

@@ -123,7 +123,7 @@ pub fn measure(tracer: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<E
     // Each run of the job under one setting of nsys can take many minutes of a whole node. So the costs of the finished
     // runs are printed even if a later run has failed.
     if outcome.is_err() && !costs.is_empty() {
-        output::warn("not every launch has ended; the result has those that have");
+        output::warn("not every launch of the job has finished; the result shows only those that did");
     }
     let printed = if costs.is_empty() { Ok(()) } else { print_costs(&costs, tracer.arguments.format) };
     outcome.and(printed)?;
@@ -156,7 +156,7 @@ fn run_all_trials(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &
             ensure!(outcome.status.success(), "the job ended with status {} without nsys", outcome.code());
             ensure!(
                 cost.call_ms.is_some(),
-                "the job's NCCL calls are too few or too soon over to be timed; give it more steps"
+                "the job made too few NCCL calls, or ran too briefly, to be timed; give it more steps"
             );
         }
         if trial.name != WARM_UP {

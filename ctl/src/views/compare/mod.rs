@@ -100,7 +100,10 @@ impl Comparison {
         }
         let [RunFigures(own), RunFigures(other)] = figures;
         let have_one_in_common = own.keys().any(|name| other.contains_key(name));
-        ensure!(have_one_in_common, "{run} and {other_run} have no figure of the same call in common");
+        ensure!(
+            have_one_in_common,
+            "{run} and {other_run} cannot be compared: they have no measurement of the same call in common"
+        );
         let all_names = BTreeSet::from_iter(own.keys().chain(other.keys()));
         let rows: Vec<_> =
             all_names.into_iter().map(|name| ComparedFigure::new(name, own.get(name), other.get(name))).collect();
@@ -179,12 +182,14 @@ fn largest_changes(rows: &[ComparedFigure]) -> Vec<String> {
     let mut all = Vec::from_iter(told.filter_map(ComparedFigure::sentence));
     if !has_steady_figures {
         all.push(
-            "Each call that both runs have was timed only once or with its waiting, so may differ by chance.".into(),
+            "Each call that both runs have was timed only once, or includes waiting for peers, so it may differ by \
+             chance."
+                .into(),
         );
     } else if changes.is_empty() {
-        all.push(format!("No steady figure that both runs have differs by {} or more.", share(LEAST_CHANGE)));
+        all.push(format!("No stable measurement that both runs have differs by {} or more.", share(LEAST_CHANGE)));
     } else if changes.len() > MOST_CHANGES_TOLD {
-        all.push(format!("{} figures in all differ by {} or more.", changes.len(), share(LEAST_CHANGE)));
+        all.push(format!("{} measurements in all differ by {} or more.", changes.len(), share(LEAST_CHANGE)));
     }
     all
 }
@@ -217,7 +222,7 @@ mod tests {
     fn the_raw_counts_of_a_call_that_spun_are_not_told_as_a_change() {
         for flag in ["waited", "passes_disagree"] {
             let spun = ComparedFigure { flags: BTreeSet::from([flag]), ..row("smsp__inst_executed.sum", "", 1e8, 5e4) };
-            assert!(largest_changes(&[spun])[0].ends_with("so may differ by chance."), "{flag}");
+            assert!(largest_changes(&[spun])[0].ends_with("so it may differ by chance."), "{flag}");
         }
     }
 
@@ -232,6 +237,6 @@ mod tests {
                 "allreduce: busbw was 100 GB/s in the other run, and is 90.0 GB/s in this one.",
             ]
         );
-        assert_eq!(largest_changes(&[alike()]), ["No steady figure that both runs have differs by 5% or more."]);
+        assert_eq!(largest_changes(&[alike()]), ["No stable measurement that both runs have differs by 5% or more."]);
     }
 }

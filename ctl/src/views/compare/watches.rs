@@ -146,13 +146,13 @@ impl Watches {
     fn step_sentence(&self, are_causes_alike: bool) -> String {
         let Some([now, before]) = self.mean_step_ns() else {
             let alike = if are_causes_alike { " Their shares hardly differ." } else { "" };
-            return format!("The runs have no step in common, so this cannot tell which is faster.{alike}");
+            return format!("Cannot tell which run is faster: they have no kind of step in common.{alike}");
         };
         let times = format!("{} in the other run, and takes {} in this one", time(before as u64), time(now as u64));
         let is_alike = (now - before).abs() < LEAST_CHANGE * now.max(before);
         match now / before {
             _ if is_alike && are_causes_alike => format!("The runs hardly differ. A step took {times}."),
-            _ if is_alike => format!("A step took {times}: about as long, but for other causes."),
+            _ if is_alike => format!("A step took {times}: about as long, but the time is spent differently."),
             ratio @ 2.0.. => format!("A step took {times}: {ratio:.1} times as long."),
             ratio @ 1.0.. => format!("A step took {times}: {} more time.", share(ratio - 1.0)),
             ratio @ 0.5.. => format!("A step took {times}: {} less time.", share(1.0 - ratio)),
@@ -171,7 +171,7 @@ impl Watches {
         }
         let shown = |time_ns: f64| if time_ns == 0.0 { "none".into() } else { time(time_ns as u64) };
         let difference = shown((now - before).abs());
-        format!("{title}: {difference} {direction} a step, from {} to {}.{culprit}", shown(before), shown(now))
+        format!("{title}: {difference} {direction} per step, from {} to {}.{culprit}", shown(before), shown(now))
     }
 
     /// What the times are means of, and each way in which the two runs' steps may not be the same work.
@@ -179,8 +179,8 @@ impl Watches {
         let Some([phase, other_phase]) = &self.phases else { return Vec::new() };
         let [run, other] = &self.runs;
         let mut all = vec![format!(
-            "These are means over {} and {} steps of {}, with pauses and the time between steps. The medians are {} \
-             and {}.",
+            "These are means over {} and {} steps of {}, including pauses and the time between steps. The medians are \
+             {} and {}.",
             other_phase.steps,
             phase.steps,
             phase.name,
@@ -235,8 +235,8 @@ mod tests {
             watches.sentences(),
             [
                 "A step took 80.0ms in the other run, and takes 20.0ms in this one: 4.0 times as fast.",
-                "pause: 60.0ms less a step, from 60.0ms to none. The other run: rank 1, at train.py:4.",
-                "These are means over 250 and 1000 steps of training, with pauses and the time between steps. The \
+                "pause: 60.0ms less per step, from 60.0ms to none. The other run: rank 1, at train.py:4.",
+                "These are means over 250 and 1000 steps of training, including pauses and the time between steps. The \
                  medians are 20.0ms and 20.0ms.",
             ]
         );
@@ -249,8 +249,8 @@ mod tests {
             Watches::new(now, run(800, &[("compute", 0.75), ("host", 0.25)])).sentences()[..3],
             [
                 "A step took 25.0ms in the other run, and takes 40.0ms in this one: 60% more time.",
-                "host: 18.8ms more a step, from 6.2ms to 25.0ms.",
-                "compute: 3.8ms less a step, from 18.8ms to 15.0ms.",
+                "host: 18.8ms more per step, from 6.2ms to 25.0ms.",
+                "compute: 3.8ms less per step, from 18.8ms to 15.0ms.",
             ]
         );
     }
@@ -260,7 +260,10 @@ mod tests {
         let first = |shares| Watches::new(run(1000, shares), run(990, &[("compute", 1.0)])).sentences().remove(0);
         let times = "A step took 20.2ms in the other run, and takes 20.0ms in this one";
         assert_eq!(first(&[("compute", 0.98), ("host", 0.02)]), format!("The runs hardly differ. {times}."));
-        assert_eq!(first(&[("compute", 0.5), ("host", 0.5)]), format!("{times}: about as long, but for other causes."));
+        assert_eq!(
+            first(&[("compute", 0.5), ("host", 0.5)]),
+            format!("{times}: about as long, but the time is spent differently.")
+        );
     }
 
     #[test]
@@ -269,7 +272,7 @@ mod tests {
         assert_eq!(
             Watches::new(stepless, run(1000, &[("compute", 1.0)])).sentences(),
             [
-                "The runs have no step in common, so this cannot tell which is faster.",
+                "Cannot tell which run is faster: they have no kind of step in common.",
                 "compute: from 100% of the time to 25%.",
                 "host: from 0% of the time to 75%.",
             ]

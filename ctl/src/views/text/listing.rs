@@ -17,6 +17,10 @@ const SITES_SHOWN: usize = 2;
 
 const PER_STEP: &str = "per_step";
 
+const FOOTNOTE: &str = "share is a row's part of the bytes moved, and site is the code that makes the call.\n\
+    To profile a row, paste its selector into `rangeshim counters --select SELECTOR -- JOB`, or into \
+    `rangeshim ncu`.\n";
+
 /// The text of `rangeshim list`: tables of the job's distinct NCCL calls (`series`) in and outside its training step, a
 /// selector for one whole step, and any listed kernels.
 pub fn listing(listing: &Listing, names: Names) -> String {
@@ -40,13 +44,17 @@ pub fn listing(listing: &Listing, names: Names) -> String {
         .iter()
         .any(|it| it.call.is_nccl() && it.call.op.has_algorithm() && it.call.nranks > 1 && it.facts.choices.is_empty())
     {
-        text += &format!("Where a collective has no protocol, it is {}.\n", calls::NAME_DOES_NOT_TELL);
+        text += &format!("Where the protocol column is empty, the protocol is {}.\n", calls::NAME_DOES_NOT_TELL);
     }
     if listing.series.iter().any(|it| it.is_routed) {
-        text += "An alltoallv with op=send+recv leaves out empty transfers. Its skip= and the step's are those of the \
-            first rank shown, and hold only if tokens are routed alike in the next run.\n";
+        text += "An alltoallv that is selected by op=send+recv makes no call for an empty transfer. So its skip= \
+            value, and that of the whole step, are for the first rank shown, and hold only if the next run routes its \
+            tokens the same way.\n";
     }
     text.extend(listing.steps.iter().map(|step| step_line(step, names)));
+    if !listing.series.is_empty() {
+        text += FOOTNOTE;
+    }
     if let Some(kernels) = &listing.kernels {
         text += "\nKernels\n";
         text.extend(kernels.iter().map(|name| format!(" {}\n", calls::selector_of_kernel(name))));

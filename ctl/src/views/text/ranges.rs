@@ -92,14 +92,14 @@ pub fn numbers(judged: &JudgedRange) -> String {
 /// The table of `counters --each` as text, and under it what the counters suggest and the caveats.
 pub fn each(each: &EachTable) -> String {
     let mut table = output::table();
-    table.set_header([&["#", "series", "a step", "time"], &each.heads[..], &["top stall", "site"]].concat());
+    table.set_header([&["#", "call or kernel", "per step", "time"], &each.heads[..], &["top stall", "site"]].concat());
     for (number, row) in (1u32..).zip(&each.rows) {
         let before = [number.to_string(), row.label.clone(), row.per_step.clone(), row.time.clone()];
         let figures = row.cells.iter().map(|cell| cell.text.clone());
         table.add_row(before.into_iter().chain(figures).chain([row.stall.clone(), row.site.clone()]));
     }
-    // The numeric columns, which are aligned right, are "a step" (calls in one training step), "time", and those of the
-    // values derived from counters (`each.heads`).
+    // The numeric columns, which are aligned right, are "per step" (calls in one training step), "time", and those of
+    // the values derived from counters (`each.heads`).
     output::align_right(&mut table, 2..4 + each.heads.len());
     let mut text = table.trim_fmt() + "\n";
     for sentences in [&each.findings, &each.notes].into_iter().filter(|sentences| !sentences.is_empty()) {

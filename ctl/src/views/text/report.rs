@@ -80,8 +80,11 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
             // The line that says that nothing was measured is left out if the report has profiled ranges or errors to
             // show.
             _ if !report.ranges.is_empty() || report.has_failed() => return Vec::new(),
-            true => "Nothing has been measured yet, and the job is still running. A new policy can take a minute.",
-            false => "No range was made, and no call was timed.",
+            true => {
+                "Nothing has been measured yet, and the job is still running. A new policy can take a minute to give \
+                 results, so run `rangeshim report` again soon."
+            }
+            false => "Nothing was measured: this run made no profiler range, and timed no call.",
         };
         return vec![lines([nothing])];
     }

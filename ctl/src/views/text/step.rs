@@ -16,14 +16,23 @@ const SERIES_SHOWN: usize = 4;
 const KERNELS_SHOWN: usize = 2;
 const GRAPHS_SHOWN: usize = 4;
 
+const RANKS_CAPTION: &str = "GPU time per step. Communication is hidden while compute overlaps it, and otherwise \
+    exposed.\n(waiting) is the part of the exposed time that is spent waiting for other ranks.\n";
+const SERIES_CAPTION: &str =
+    "Collectives, most exposed first. Times and calls are per step, and busbw is bus bandwidth as in nccl-tests.\n";
+const OVERLAPS_CAPTION: &str = "Compute kernels that overlap NCCL's kernels, and how much that slows them.\n";
+
 /// The tables of a training step: one of its ranks, one of its NCCL calls, and one of the compute kernels that overlap
 /// those calls, if any do.
 pub fn paragraphs(report: &Report, step: &ExplainedStep) -> Vec<String> {
-    let mut all = vec![ranks_table(report, step), series_table(report)];
+    let mut all =
+        vec![RANKS_CAPTION.to_owned() + &ranks_table(report, step), SERIES_CAPTION.to_owned() + &series_table(report)];
     if !step.overlaps.is_empty() {
         let row = |it: &Overlap| steps::overlap_cells(it).into_iter().chain([shortened(it.name.short())]).collect();
         let rows = step.overlaps.iter().take(KERNELS_SHOWN).map(row);
-        all.push(table(&["alone", "beside NCCL", "cost a step", "kernel"], rows, 0..3));
+        all.push(
+            OVERLAPS_CAPTION.to_owned() + &table(&["alone", "beside NCCL", "cost per step", "kernel"], rows, 0..3),
+        );
     }
     all
 }
@@ -72,10 +81,10 @@ fn series_table(report: &Report) -> String {
     // Each row is an NCCL call of the training step, those with the most exposed time (not hidden by compute) first. If
     // several process groups make the call, `most_exposed` indexes its timing in the group where that time is greatest.
     let rows = all.iter().take(SERIES_SHOWN).map(|it| series_row(it, &report.times.timings[it.most_exposed], names));
-    let mut text = table(&["exposed", "hidden", "busbw", "calls", "series"], rows, 0..4);
+    let mut text = table(&["exposed", "hidden", "busbw", "calls", "collective"], rows, 0..4);
     if all.len() > SERIES_SHOWN {
-        let more = all.len() - SERIES_SHOWN;
-        text += &format!("{more} more series, and all ranks, are in `rangeshim report --format html`.\n");
+        let more = counted((all.len() - SERIES_SHOWN) as u64, "more collective", "more collectives");
+        text += &format!("For {more}, and for all ranks, run `rangeshim report --format html`.\n");
     }
     text
 }

@@ -13,7 +13,7 @@ use super::numbers;
 
 /// What the report says when a collective's protocol is unknown. NCCL's kernel names all say `RING_LL`, whichever
 /// protocol it has chosen.
-pub const NAME_DOES_NOT_TELL: &str = "not known, and the kernel's name does not tell";
+pub const NAME_DOES_NOT_TELL: &str = "not known (NCCL's kernel names do not show the real protocol)";
 
 const SITES_SHOWN: usize = 4;
 /// A list of layers is cut short after this many runs of equal layers.

@@ -25,8 +25,8 @@ pub fn conclusions(report: &Report) -> Vec<String> {
         .flat_map(|watch| &watch.causes)
         .any(|cause| matches!(cause.kind, CauseKind::Pause { .. } | CauseKind::Imbalance { .. }));
     if let Some(why) = cannot_tell(report) {
-        let which = if times.stragglers.is_empty() { "a" } else { "another" };
-        all.push(format!("Whether {which} rank is slow cannot be told: {why}."));
+        let which = if times.stragglers.is_empty() { "stragglers" } else { "more stragglers" };
+        all.push(format!("Cannot check for {which}: {why}."));
     } else if times.stragglers.is_empty() && !times.timings.is_empty() && !is_uneven {
         all.push("No rank is steadily slower than the others.".into());
     }
@@ -64,8 +64,8 @@ pub fn cannot_tell(report: &Report) -> Option<String> {
 
 fn waits_in(WaitingKernel { name, waiting, .. }: &WaitingKernel, names: Names) -> String {
     format!(
-        "{} {} for others in the kernel {}, which is not known to communicate. It takes long only where it starts early, \
-         and ends on the ranks together",
+        "{} {} for others in the kernel {}, which is not a known communication kernel. It runs long only on ranks that \
+         start it early, and ends on all of them together",
         some_ranks(waiting, names),
         if waiting.len() == 1 { "waits" } else { "wait" },
         shortened(name.short()),
@@ -75,28 +75,30 @@ fn waits_in(WaitingKernel { name, waiting, .. }: &WaitingKernel, names: Names) -
 fn reason(why: CannotTell) -> &'static str {
     match why {
         CannotTell::NotAllCallsTimed => "not every call of every rank was timed",
-        CannotTell::JournalMissing => "a rank's journal is missing",
-        CannotTell::RankWithoutTimes => "a rank has no times",
-        CannotTell::NoStep => "no step shows in the first rank's latest calls",
-        CannotTell::GraphsTimedWhole => "CUDA graphs were timed whole",
-        CannotTell::UnknownKernelWaits => "ranks wait in a kernel that is not known to communicate",
+        CannotTell::JournalMissing => "a rank's journal (its log of NCCL calls) is missing",
+        CannotTell::RankWithoutTimes => "a rank saved no timings",
+        CannotTell::NoStep => "no repeating step was found in the first rank's latest calls",
+        CannotTell::GraphsTimedWhole => "CUDA graphs were timed as a whole, and not call by call",
+        CannotTell::UnknownKernelWaits => "ranks wait in a kernel that is not a known communication kernel",
         CannotTell::MayWaitOutsideTheTrace => {
-            "in steps that were not traced, ranks may have waited in a kernel that is not known to communicate"
+            "in steps that were not traced, ranks may have waited in a kernel that is not a known communication kernel"
         }
-        CannotTell::PeersAssumed => "several ranks seem late for a kernel that does not tell whom it waits for",
+        CannotTell::PeersAssumed => {
+            "several ranks seem late for a kernel, but it is not known which ranks that kernel waits for"
+        }
         CannotTell::TooFewSteps => "too few steps were timed on all ranks",
-        CannotTell::TooManyCallsUnmatched => "too many calls could not be matched with those of their peers",
-        CannotTell::StepsDifferTooMuch => "the steps differ too much; more of them would tell",
+        CannotTell::TooManyCallsUnmatched => "too many calls could not be matched across ranks",
+        CannotTell::StepsDifferTooMuch => "the steps vary too much; measure more of them",
     }
 }
 
 /// The sentence that names a straggler. Waiting that compute hides looks like a cost too, so that is an upper bound.
 fn straggler_sentence(straggler: &Straggler, names: Names) -> String {
     format!(
-        "Rank {} is a straggler, and costs up to {}{}: only a trace, as `rangeshim explain` takes, can tell why.",
+        "Rank {} is a straggler, and costs up to {}{}. To find out why, run the job under `rangeshim explain`.",
         names.number(straggler.rank),
         time(straggler.cost_ns),
-        if straggler.phase.is_some() { " a step" } else { " at a time" }
+        if straggler.phase.is_some() { " per step" } else { " at a time" }
     )
 }
 
@@ -110,7 +112,10 @@ fn pause_sentence(longest: &RankPauses, others: &[RankPauses], names: Names) -> 
     match others {
         [] => format!("{own}."),
         _ => {
-            format!("{own}; so did {}, for less.", some_ranks(&Vec::from_iter(others.iter().map(|it| it.rank)), names))
+            format!(
+                "{own}. There were shorter pauses on {}.",
+                some_ranks(&Vec::from_iter(others.iter().map(|it| it.rank)), names)
+            )
         }
     }
 }

@@ -8,8 +8,9 @@ use super::numbers::share;
 use super::{calls, causes};
 use crate::base::output::{significant, time};
 
-pub const TIMINGS_FOOTNOTE: &str = "Times are medians of GPU time, and waits are means, without each row's first use.\nTransfer is the time \
-of the rank that came last. Bandwidths are GB/s as in nccl-tests, over the time on their line.";
+pub const TIMINGS_FOOTNOTE: &str = "Times are medians of GPU time, and waits are means. Both leave out the first call, \
+    which includes NCCL's set-up.\nTransfer is the time on the rank that arrived last, and so waited for \
+    nobody.\nalgbw and busbw are in GB/s, as in nccl-tests, and are computed from the time in the same row.";
 
 /// The names in CSV of the parts into which a training step's time is split, in the order of [`part_times`].
 const PART_NAMES: [&str; 6] = ["compute", "exposed", "exposed_wait", "copies", "idle", "hidden"];
@@ -26,8 +27,14 @@ pub fn sharing_note(job: &Job) -> Option<&'static str> {
     // `other_processes` counts the other processes on a rank's GPU. If it is 0 for all, the sharing ranks are in one
     // process, and their kernels run at the same time. Separate processes are time-sliced.
     Some(match sharing.map(|rank| rank.gpu.other_processes).max()? {
-        0 => "Ranks shared one GPU, so their kernels slow each other, and the times say nothing of the links.",
-        _ => "Ranks took turns on one GPU, so each time includes others' turns, and none says anything of the links.",
+        0 => {
+            "Ranks shared one GPU, so their kernels slowed each other, and the times do not reflect a real \
+             interconnect."
+        }
+        _ => {
+            "Ranks took turns on one GPU, so the times include other ranks' turns, and do not reflect a real \
+             interconnect."
+        }
     })
 }
 

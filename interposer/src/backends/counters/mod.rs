@@ -144,7 +144,10 @@ impl RangeBackend for Counters {
             return Err(Refusal::Declined);
         }
         let Some(directory) = &rank.process.settings.directory else {
-            rank.warn(format!("counters need {}, for their results", vars::DIR));
+            rank.warn(format!(
+                "counters cannot be collected without {}, which names the folder for their results",
+                vars::DIR
+            ));
             // Counters cannot be saved without a run directory, so `finish` stops this rank from selecting any more
             // calls or kernels to measure.
             opening.start.plan.finish();

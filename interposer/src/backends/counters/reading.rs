@@ -238,7 +238,8 @@ impl OwnReading {
             return Ok(false);
         }
         Err(Failure::other(if is_sound {
-            "its ranges kept holding different work; set every= to its matches in one step, or in several"
+            "its passes kept measuring different work; set every= to the number of matching calls in one step, or in \
+             several"
         } else {
             "its ranges kept failing, or could not end on time"
         }))

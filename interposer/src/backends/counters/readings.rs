@@ -252,7 +252,7 @@ impl Readings {
         }
         if self.all.len() >= MOST_READINGS {
             rank.warn(format!(
-                "--each reads only the first {MOST_READINGS} series and kernels; narrow it with --select"
+                "--each reads only the first {MOST_READINGS} distinct calls and kernels; narrow it with --select"
             ));
             return None;
         }

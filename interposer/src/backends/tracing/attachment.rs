@@ -152,7 +152,8 @@ pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
     attachment.tracer.discard_records();
     launches::end();
     log::warn(format_args!(
-        "the GPU has not been idle since explain's window closed, so CUPTI stays attached, and slows launches, until it is"
+        "the GPU has not been idle since explain's kernel trace ended, so CUPTI stays attached, and slows launches, \
+         until the GPU is next idle"
     ));
     Some(Err(Untraced::NoStandstill))
 }

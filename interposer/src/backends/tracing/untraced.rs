@@ -3,7 +3,7 @@
 /// Why a process has no CUPTI trace of the training steps that `explain` chose. The user reads these sentences.
 #[derive(Clone, thiserror::Error, Debug)]
 pub enum Untraced {
-    #[error("the job runs under Nsight, which has CUPTI's records")]
+    #[error("the job runs under Nsight, which is already using CUPTI")]
     UnderNsight,
     #[error("the job uses CUPTI itself, as torch.profiler does")]
     JobUsesCupti,
@@ -16,7 +16,7 @@ pub enum Untraced {
          has that effect, and so has a kernel that never ends"
     )]
     NoStandstill,
-    #[error("the window closed before there was a safe moment to attach CUPTI")]
+    #[error("the time for tracing ran out before there was a safe moment to attach CUPTI")]
     WindowClosedFirst,
     #[error("the job exited while its GPU was still at work")]
     ExitedWhileBusy,

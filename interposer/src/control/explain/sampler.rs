@@ -41,7 +41,7 @@ impl Sampler {
         let own_flag = must_stop.clone();
         let thread = std::thread::Builder::new().name("rangeshim-sampler".into());
         if let Err(error) = thread.spawn(move || guard::contain(|| run(process, request, &own_flag))) {
-            warn_once!("no thread could be started, so explain cannot say what the host does: {error}");
+            warn_once!("no thread could be started, so explain cannot say what the CPU is doing: {error}");
         }
         Sampler { must_stop }
     }

@@ -54,7 +54,7 @@ impl Rank {
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);
             if runs.iter().all(|run| *run.start() >= world_size) {
                 self.warn(format!(
-                    "no range was made: the chosen ranks are {}, and the job has {world_size}",
+                    "nothing was profiled: the chosen ranks are {}, but the job's world size is {world_size}",
                     policy.ranks
                 ));
             }

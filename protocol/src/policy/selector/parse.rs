@@ -164,7 +164,7 @@ impl Draft {
         // An unclosed `<` suggests that a name such as `gemm<float, 8>` was cut at its comma when the selector was
         // split into terms. A glob that ends in `*` may leave the bracket open on purpose.
         if value.matches('<').count() > value.matches('>').count() && !value.ends_with('*') {
-            return Err("a comma ends a term; write `?` for one inside a kernel's name".into());
+            return Err("a comma ends a term, so write `?` in place of a comma inside a kernel's name".into());
         }
         // A kernel must match one of the globs in `any`, which come from `kernel=`, and none of those in `except`.
         let (any, except) = match std::mem::replace(&mut self.selector.target, Target::Calls) {
@@ -294,7 +294,9 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
         "layers" | "module" | "label" => "layer",
         "wholegraph" => return Err("write `whole_graph` alone, with no value".into()),
         "rank" | "ranks" => {
-            return Err("ranks are chosen with --ranks or RANGESHIM_RANKS; `nranks` is a communicator's size".into());
+            return Err("ranks are chosen with --ranks or RANGESHIM_RANKS, and not in a selector; to match a \
+                communicator's size, use `nranks`"
+                .into());
         }
         word => KEYS
             .into_iter()

@@ -6,7 +6,7 @@ use rangeshim_protocol::size;
 
 use crate::base::output::{significant, time};
 
-const UNTESTED: &str = "This rule has never met real hardware.";
+const UNTESTED: &str = "This diagnosis has not been tested on real hardware.";
 
 /// What warps are doing under each of NVIDIA's stall reasons.
 const STALLS: [(&str, &str); 17] = [
@@ -111,53 +111,57 @@ pub fn rule_name(rule: Rule) -> &'static str {
 /// The conclusion that a diagnostic `rule` draws about any collective whose counters satisfy it.
 pub fn rule_sentence(rule: Rule) -> String {
     let text = match rule {
-        Rule::MostlyWaited => "It mostly waited for its peers, so its counts are largely of spinning.",
-        Rule::LatePeer => "A peer arrives late; `rangeshim explain` tells why, and what that costs.",
+        Rule::MostlyWaited => "The kernel mostly waited for its peers, so its counters largely measure busy-waiting.",
+        Rule::LatePeer => "A peer arrives late. Run `rangeshim explain` to see why, and what that costs.",
         Rule::ThroughHostMemory => {
-            "Some or all of its data went through host memory. NCCL does that between GPUs without P2P, and on the way \
+            "Some or all of the data went through host memory. NCCL does that between GPUs without P2P, and on the way \
              to the network without GPUDirect RDMA or under LL; NCCL_DEBUG=INFO names the transport."
         }
-        Rule::OverPcie => "Data left the GPU over PCIe; --metrics paths tells whether through host memory.",
-        Rule::GpuToGpu => "Some or all of what it sent went straight from GPU to GPU.",
+        Rule::OverPcie => {
+            "Data left the GPU over PCIe. Use --metrics paths to see whether it went through host memory."
+        }
+        Rule::GpuToGpu => "Some or all of the data sent went straight from GPU to GPU.",
         Rule::DirectOverPcie => {
-            "Some or all of what it sent left over PCIe and bypassed host memory: to a network card with GPUDirect \
+            "Some or all of the data sent left over PCIe and bypassed host memory: to a network card with GPUDirect \
              RDMA, or to another GPU."
         }
-        Rule::StayedOnGpu => "Data stayed on the GPU that its ranks share, so this says nothing of any link.",
+        Rule::StayedOnGpu => "Data stayed on the GPU that its ranks share, so this does not measure any interconnect.",
         Rule::LlFlags => {
-            "The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones."
+            "The LL protocol's flags double the bytes sent. LL suits small messages. If this one is large, check \
+             whether NCCL_PROTO forces LL."
         }
         Rule::Ll128Flags => "The LL128 protocol's flags add 8 bytes to each 120 sent.",
         Rule::NvlinkOverhead => {
-            "NVLink's own headers and answers add much to the data, on top of any flags of NCCL's protocol."
+            "NVLink's own packet headers and responses add much traffic, on top of any flags of NCCL's protocol."
         }
         Rule::TooSmall => {
-            "It is too small to be bound by bandwidth: fewer, larger calls would help, and a faster link would not."
+            "The message is too small to be bound by bandwidth: fewer, larger calls would help, and a faster link \
+             would not."
         }
-        Rule::NearPeak => "It runs near the peak of one of its paths.",
+        Rule::NearPeak => "The kernel runs near the peak bandwidth of one of its data paths.",
     };
     // If this diagnostic rule has never been checked on real hardware, its sentence ends in a warning to that effect.
     if rule.has_met_real_hardware() { text.into() } else { format!("{text} {UNTESTED}") }
 }
 
-/// The measurement that made a diagnostic rule apply, as a clause to follow "Seen:".
+/// The measurement that made a diagnostic rule apply, as a clause to follow "Evidence:".
 pub fn evidence(seen: &Seen) -> String {
     // Traffic is given for each byte that the rank would send under the ring algorithm.
-    let per_sent = |bytes: &f64, route: &str| format!("{bytes:.2} bytes {route}, for each that a ring sends");
+    let per_sent = |bytes: &f64, route: &str| format!("{bytes:.2} bytes {route}, per byte that a ring would send");
     match seen {
         Seen::Waiting(pass) => format!("{} of {}", time(pass.wait_ns), time(pass.time_ns)),
         // The ranks share a GPU, which is time-sliced between them.
-        Seen::Turns => "they take turns on its GPU".into(),
+        Seen::Turns => "the ranks take turns on one GPU".into(),
         Seen::LatePeer(peer) => format!("rank {}, by {}", peer.rank, time(peer.late_ns)),
         Seen::Moved { path, per_sent_byte } => match path {
-            DataPath::HostWrites => per_sent(per_sent_byte, "of writes to it in L2's counts"),
-            DataPath::PeerMemory => per_sent(per_sent_byte, "of peer memory in L2's counts"),
+            DataPath::HostWrites => per_sent(per_sent_byte, "written to host memory (counted at L2)"),
+            DataPath::PeerMemory => per_sent(per_sent_byte, "of peer memory traffic (counted at L2)"),
             DataPath::NvlinkIn => per_sent(per_sent_byte, "in over NVLink"),
             DataPath::NvlinkOut => per_sent(per_sent_byte, "out over NVLink"),
             _ => per_sent(per_sent_byte, "out over PCIe"),
         },
         Seen::ReadFromHost { per_sent_byte } => {
-            per_sent(per_sent_byte, "of reads from it in L2's counts, beyond polling")
+            per_sent(per_sent_byte, "read from host memory (counted at L2, less polling)")
         }
         Seen::LeftTheGpu { per_sent_byte } => per_sent(per_sent_byte, "out of the GPU"),
         Seen::Protocol(name) => format!("NCCL chose {name}"),
@@ -170,7 +174,7 @@ pub fn evidence(seen: &Seen) -> String {
 
 /// What a range's counters suggest: the conclusion of a diagnostic rule, and then the measurement that supports it.
 pub fn finding(finding: &Finding) -> String {
-    format!("{} Seen: {}.", rule_sentence(finding.rule), evidence(&finding.seen))
+    format!("{} Evidence: {}.", rule_sentence(finding.rule), evidence(&finding.seen))
 }
 
 #[cfg(test)]
@@ -179,7 +183,7 @@ mod tests {
 
     #[test]
     fn a_rule_that_never_met_hardware_says_so() {
-        assert!(rule_sentence(Rule::GpuToGpu).ends_with("never met real hardware."));
-        assert!(!rule_sentence(Rule::LlFlags).contains("never"));
+        assert!(rule_sentence(Rule::GpuToGpu).ends_with("not been tested on real hardware."));
+        assert!(!rule_sentence(Rule::LlFlags).contains("not been tested"));
     }
 }

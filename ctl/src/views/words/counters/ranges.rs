@@ -18,19 +18,22 @@ use crate::views::words::{flags, numbers};
 /// A warp stall reason is shown only if it accounts for at least this percentage of warps. JSON and CSV have them all.
 const LEAST_STALL_SHOWN: f64 = 1.0;
 
-const SPINNING: &str = "its counts include the spinning";
+const SPINNING: &str = "its counts include the busy-waiting";
 
-pub const EACH_FOOTNOTE: &str = "Paths show the bytes moved for each byte of payload. Times are \
-medians over the passes.\nCaches are not flushed. All figures and raw metrics are in `rangeshim report --format html`, json and csv.";
+pub const EACH_FOOTNOTE: &str = "Memory and link columns show bytes moved per byte of payload, unless they say GB/s. \
+    Times are medians over the passes.\nCaches are not flushed. For all derived and raw metrics, run `rangeshim report \
+    --format html`, json or csv.";
 
 const FIGURES_FOOTNOTE: &str =
-    "B/B is bytes moved for each byte of payload. GB/s and shares of a peak are over the kernel's own time.";
+    "B/B is bytes moved per byte of payload. GB/s and % of peak are computed from the kernel's own time.";
 
-const NCU_FOOTNOTE: &str = "Raw durations, per-second and percent-of-elapsed metrics are over ncu's whole range, which can be \
-100 times\nlonger than the collective in it. Counts include any time spent spinning for a peer.";
+const NCU_FOOTNOTE: &str = "Read raw durations, per-second and percent-of-elapsed metrics with care: they cover ncu's \
+    whole profiler range,\nwhich can be 100 times longer than the collective in it. Counts include any busy-waiting \
+    for a peer.";
 
-const COUNTERS_FOOTNOTE: &str = "Each pass is another occurrence of the call. Raw durations, per-second and percent-of-elapsed metrics \
-are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
+const COUNTERS_FOOTNOTE: &str = "A GPU counts only some metrics at once, so each pass measures another repeat of the \
+    call. Caches are not flushed.\nRead raw durations, per-second and percent-of-elapsed metrics with care: they cover \
+    CUPTI's whole profiler range,\nwhich can be 100 times longer than the kernel time.";
 
 /// The footnotes on how to read the GPU counters in `report`. Each is given if it applies to some profiled range that
 /// has metrics and is not in the table of `--each`:
@@ -66,7 +69,7 @@ pub fn note(note: &RangeNote) -> String {
         RangeNote::NotEnded => "it has not ended: the job stopped inside it, or is still there".into(),
         RangeNote::OpenWhenCopied => "it was open when its journal was last copied".into(),
         RangeNote::WholeGraph => "it holds a whole CUDA graph, so its numbers are not those of one call".into(),
-        RangeNote::CutShort => "it ended before its span's last match".into(),
+        RangeNote::CutShort => "it ended early, before the last call that span= asks for".into(),
         RangeNote::Extended => "it could not end on time, so it may hold later work".into(),
         RangeNote::ErrorInside => "NCCL or the profiler returned an error inside it".into(),
         RangeNote::SiblingsKernels => {
@@ -74,19 +77,24 @@ pub fn note(note: &RangeNote) -> String {
         }
         RangeNote::NoResult(why) => format!("it {}", no_result(*why)),
         RangeNote::OfAnEarlierRequest(serial) => {
-            format!("it answers an earlier policy, of {}", date_of_policy(*serial))
+            format!("it was measured for an earlier policy, from {}", date_of_policy(*serial))
         }
-        RangeNote::OfAnEarlierProcess => "it is of an earlier process of this rank".into(),
-        RangeNote::OutsideTheStep => "it is of another phase of the job than the step that was found".into(),
+        RangeNote::OfAnEarlierProcess => "it comes from an earlier process of this rank".into(),
+        RangeNote::OutsideTheStep => {
+            "it belongs to another phase of the job, and is not part of the step that was found".into()
+        }
         RangeNote::OnlySmallPasses(sizes) => format!(
-            "its passes were all of {}, so its time and figures are not those of its larger calls",
+            "its passes all measured calls of {}, so its time and derived metrics do not hold for its larger calls",
             cell(numbers::sizes(*sizes))
         ),
         RangeNote::MetricsLeftOut(names) => {
-            format!("its sizes vary, so it leaves out what needs equal work in several passes: {}", names.join(", "))
+            format!(
+                "its sizes vary, so these metrics, which need the same work in several passes, are left out: {}",
+                names.join(", ")
+            )
         }
         RangeNote::ReceivedMore { sent, received } => format!(
-            "it received {} in a pass that sent {}, and its payload is only what it sends",
+            "it received {} in a pass that sent {}, and only the bytes sent count as its payload",
             size::format(*received),
             size::format(*sent)
         ),
@@ -96,14 +104,14 @@ pub fn note(note: &RangeNote) -> String {
             time(*longest_ns)
         ),
         RangeNote::PeerCameLate { wait_ns } => {
-            format!("a peer came up to {} after its launch, and {SPINNING}", time(*wait_ns))
+            format!("a peer arrived up to {} after its launch, and {SPINNING}", time(*wait_ns))
         }
         RangeNote::TooLongForItsSize { time_ns } => format!(
             "it took up to {}, too long for its size: it waited for a peer or a slow link, and {SPINNING}",
             time(*time_ns)
         ),
         RangeNote::SeveralLaunches => {
-            "it holds several launches, so its time cannot tell whether one waited for a peer".into()
+            "it holds several launches, so its time does not show whether one waited for a peer".into()
         }
         RangeNote::WaitingUnseen => {
             "it is not known whether it waited for a peer, so a short wait may be in its counts".into()
@@ -113,13 +121,17 @@ pub fn note(note: &RangeNote) -> String {
             format!("{} left out, because passes are missing", counted(*count as u64, "metric is", "metrics are"))
         }
         RangeNote::OnePassJudged { passes } => {
-            format!("only one of its {passes} passes was judged for waiting; the others' counts may include spinning")
+            format!(
+                "only one of its {passes} passes was checked for waiting; the others' counts may include busy-waiting \
+                 for a peer"
+            )
         }
         RangeNote::NotJudgedForWaiting => {
-            "it was not judged for waiting, so its counts may include spinning for a peer".into()
+            "it was not checked for waiting, so its counts may include busy-waiting for a peer".into()
         }
         RangeNote::InstructionsMaySpin => {
-            "its instructions may include spinning: ncu cannot see a short wait for a peer, as `rangeshim counters` can"
+            "its instruction count may include busy-waiting: ncu cannot detect a short wait for a peer, but `rangeshim \
+             counters` can"
                 .into()
         }
         RangeNote::FiguresWithheld(why) => figures_withheld(*why).into(),
@@ -129,18 +141,20 @@ pub fn note(note: &RangeNote) -> String {
 /// Which of a profiled range's figures are left out and `why`, as a clause in which "it" is the range.
 fn figures_withheld(why: Distortion) -> &'static str {
     match why {
-        Distortion::Spinning => "the figures that spinning adds to are left out",
-        Distortion::OtherProcesses => "its links' figures are left out, since they count other processes' traffic too",
-        Distortion::TinyPayload => {
-            "its figures for each byte are left out, since the payload is too small to show in them"
+        Distortion::Spinning => "derived metrics that busy-waiting would inflate are left out",
+        Distortion::OtherProcesses => {
+            "derived metrics for its links are left out, since their counters include other processes' traffic too"
         }
-        Distortion::ReceivedMore => "its figures for each byte are left out, except those of sending",
+        Distortion::TinyPayload => {
+            "per-byte metrics are left out, since the payload is too small to show in the counters"
+        }
+        Distortion::ReceivedMore => "per-byte metrics are left out, except those for sending",
         Distortion::OtherCalls => {
-            "more came in over NVLink than it can receive, as when peers run ahead, so the figures that this adds \
-             to are left out"
+            "more data came in over NVLink than this call can receive, as when peers run ahead, so derived metrics \
+             that this would inflate are left out"
         }
         Distortion::OverPeak => {
-            "a rate above its path's peak is left out, since some of those bytes moved outside the kernel's time"
+            "a rate above the hardware's peak is left out, since some of those bytes moved outside the kernel's time"
         }
     }
 }
@@ -196,7 +210,7 @@ pub fn flag_meanings(JudgedRange { range, flags, .. }: &JudgedRange) -> impl Ite
 /// The line on how many bytes a profiled range sent and received over NVLink.
 pub fn nvlink(bytes: &NvlinkBytes) -> String {
     let [user_data, overhead] = [bytes.sent_user_data, bytes.sent_overhead].map(size::format);
-    let mut text = format!("sent {user_data} of user data and {overhead} of headers and answers");
+    let mut text = format!("sent {user_data} of user data and {overhead} of packet headers and responses");
     if let Some(ring) = bytes.sent_by_a_ring
         && bytes.is_plain_ring
     {
@@ -236,7 +250,7 @@ pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
 ///
 /// Metrics are collected in several passes, each on another occurrence of the call. If the call's size varies, the unit
 /// is followed by the call's size in that metric's pass. A `.sum` that is not a time is then also divided by that size,
-/// so that passes can be compared: `byte, in a pass of 4MiB: 1.50 for each byte`.
+/// so that passes can be compared: `byte, in a pass of 4MiB: 1.50 per byte`.
 pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
     let row = |Metric { name, value, unit }: &Metric| {
         let mut unit_and_pass = unit.clone();
@@ -244,7 +258,7 @@ pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
             unit_and_pass += &format!(", in a pass of {}", size::format(payload));
             let is_a_count = name.ends_with(".sum") && unit != "ns";
             if is_a_count && let Some(per_byte) = judged.per_payload_byte(name) {
-                unit_and_pass += &format!(": {} for each byte", significant(per_byte));
+                unit_and_pass += &format!(": {} per byte", significant(per_byte));
             }
         }
         vec![name.clone(), numbers::readable(value), unit_and_pass]

@@ -37,12 +37,12 @@ pub fn kind_name(kind: &CauseKind) -> &'static str {
 pub fn title(kind: &CauseKind) -> &'static str {
     match kind {
         CauseKind::Straggler => "Waiting for stragglers",
-        CauseKind::Imbalance { .. } => "Waiting for ranks in turn",
+        CauseKind::Imbalance { .. } => "Load imbalance",
         CauseKind::Pause { .. } => "Waiting for pauses",
         CauseKind::Host { .. } => "Idle GPUs",
         CauseKind::Transfer { .. } => "Communication",
         CauseKind::Compute => "Compute",
-        CauseKind::Unknown(_) => "Not accounted for",
+        CauseKind::Unknown(_) => "Unexplained",
     }
 }
 
@@ -72,13 +72,11 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
         }
         CauseKind::Imbalance { is_on_hosts } => {
             let why = match (place, kernel) {
-                (Some(place), _) if *is_on_hosts => format!(": the late rank's host is {place}"),
-                (_, Some(kernel)) => format!(": their GPUs have uneven work, most of all in {kernel}"),
+                (Some(place), _) if *is_on_hosts => format!(". The late rank's CPU is {place}"),
+                (_, Some(kernel)) => format!(". Their GPUs get uneven work, mainly in {kernel}"),
                 _ => String::new(),
             };
-            format!(
-                "Ranks hold each other up in turn, a different rank from step to step, for {part} of the time{why}."
-            )
+            format!("Load imbalance takes {part} of the time: ranks wait for a different rank from step to step{why}.")
         }
         CauseKind::Pause { times, usual_ns, every_steps } => {
             let verbs = if is_one { "pauses" } else { "pause" };
@@ -87,30 +85,33 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
                 (_, Some(steps @ 2..)) => format!("every {steps} steps or so, for about {}", time(*usual_ns)),
                 _ => format!("{times} times, for about {}", time(*usual_ns)),
             };
-            let why = place.map_or(String::new(), |place| format!(": the host is {place}"));
+            let why = place.map_or(String::new(), |place| format!(". During a pause, the CPU is {place}"));
             format!("{who} {verbs} {how_often}, which holds up the others for {part} of the time{why}.")
         }
         CauseKind::Host { is_beside_a_stall } => {
             let another = if *is_beside_a_stall { "another " } else { "" };
-            let why = place.map_or(String::new(), |place| format!(": they are {place}"));
-            format!("The GPUs are idle for {another}{part} of the time, waiting for their hosts{why}.")
+            let why = place.map_or(String::new(), |place| format!(". Meanwhile the CPU is {place}"));
+            format!("The GPUs are idle for {another}{part} of the time, waiting for the CPU to launch work{why}.")
         }
         CauseKind::Transfer { waiting_share } if *waiting_share >= 0.01 => format!(
-            "Communication takes {part} of the time while nothing computes; {} of the time is in slight waits for peers.",
+            "Communication that is not overlapped with compute takes {part} of the time. That includes short waits for \
+             other ranks ({} of the time).",
             share(*waiting_share)
         ),
-        CauseKind::Transfer { .. } => format!("Transfers take {part} of the time while nothing computes."),
+        CauseKind::Transfer { .. } => {
+            format!("Transfers that are not overlapped with compute take {part} of the time.")
+        }
         CauseKind::Compute => {
-            let most = kernel.map_or(String::new(), |kernel| format!(", most of all in {kernel}"));
+            let most = kernel.map_or(String::new(), |kernel| format!(", mainly in {kernel}"));
             format!("The GPUs compute for {part} of the time{most}.")
         }
         CauseKind::Unknown(Unexplained::InAWaitingKernel) => format!(
-            "The record cannot account for {part} of the time: the GPUs were in {}, which seems to wait for other ranks.",
+            "{part} of the time is unexplained: the GPUs were in {}, which seems to wait for other ranks.",
             kernel.unwrap_or_else(|| "a kernel".into())
         ),
         CauseKind::Unknown(why) => {
-            let host = place.map_or(String::new(), |place| format!(", with its host {place}"));
-            format!("The record cannot account for {part} of the time: {}{host}.", unexplained(*why).0)
+            let host = place.map_or(String::new(), |place| format!(". Meanwhile the CPU is {place}"));
+            format!("{part} of the time is unexplained: {}{host}.", unexplained(*why).0)
         }
     }
 }
@@ -119,39 +120,41 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
 pub fn unexplained(why: Unexplained) -> (&'static str, &'static str) {
     match why {
         Unexplained::UntracedCommunication => (
-            "communicating kernels ran, and there is no trace to say whether compute hid them",
-            "A trace would tell; the warnings say why there is none.",
+            "communication kernels ran, but there is no kernel trace to show whether compute overlapped them",
+            "A kernel trace is needed to explain that time. The warnings say why this run has none.",
         ),
         Unexplained::UnseenOwnTime => (
-            "no communicating kernel ran, and nothing shows whether the GPUs computed or were idle",
-            "A longer watch would tell, as with `rangeshim explain --for 60s`.",
+            "no communication kernel ran, and rangeshim could not see whether the GPUs were computing or idle",
+            "To explain that time, measure for longer, as with `rangeshim explain --for 60s`.",
         ),
         Unexplained::IdleWhileTraced => (
-            "the GPUs were idle in traced steps, and tracing may be the cause",
-            "Steps that are not traced would tell. Give the job more steps.",
+            "the GPUs were idle in traced steps, which may be the overhead of tracing itself",
+            "To explain that time, run the job for more steps, so that some are measured without tracing.",
         ),
         Unexplained::UnmatchedCalls => (
-            "calls could not be matched with those of their peers, so waiting cannot be told from transfer",
+            "some calls could not be matched across ranks, so their time cannot be split into waiting and transfer",
             "`rangeshim report --format perfetto` shows those calls on all ranks.",
         ),
         Unexplained::WaitsInFewSteps => (
-            "ranks waited for each other, and the record does not show whose fault that is",
-            "More steps would tell, as with `rangeshim explain --for 60s`.",
+            "ranks waited for each other, but the measurements do not show which rank is at fault",
+            "To find that rank, measure more steps, as with `rangeshim explain --for 60s`.",
         ),
         Unexplained::WaitsForStages => (
-            "ranks wait in sends and receives with none slower than the others, as in a pipeline's bubble",
-            "If more micro-batches shrink this share, it is the bubble.",
+            "ranks wait in sends and receives although none is slower than the others, as in a pipeline bubble",
+            "To check for a pipeline bubble, run with more micro-batches. If this share shrinks, it is the bubble.",
         ),
         Unexplained::InsideGraphs => (
             "CUDA graphs ran, and no trace shows how much of their time is compute, transfer or waiting",
-            "A trace of three replays or more would tell. Keep the job busy while it is watched, and see any warnings.",
+            "To explain that time, rangeshim must trace at least three replays. Keep the job busy while it is \
+             measured, and read any warnings.",
         ),
-        Unexplained::InAWaitingKernel => {
-            ("a kernel ran that waits for other ranks", "`rangeshim explain --comm-kernel` with its name would tell.")
-        }
+        Unexplained::InAWaitingKernel => (
+            "a kernel ran that waits for other ranks",
+            "To find the late rank, name that kernel: `rangeshim explain --comm-kernel NAME`.",
+        ),
         Unexplained::BesideAnIdleRank => (
             "in some long steps, GPUs were busy for just as long as another rank's GPU was idle",
-            "If one of the job's own kernels waits for peers, `rangeshim explain --comm-kernel` with its name would tell.",
+            "If one of the job's own kernels waits for other ranks, name it: `rangeshim explain --comm-kernel NAME`.",
         ),
     }
 }
@@ -161,25 +164,25 @@ fn why_slow(report: &Report, names: Names) -> String {
     let phases = report.times.watch.as_ref().map_or(&[][..], |watch| &watch.phases);
     let why = |straggler: &Straggler| {
         let kernel = straggler.kernel.as_ref().map(|name| shortened(name.short()));
-        let most = kernel.map_or(String::new(), |kernel| format!(", most of all {kernel}"));
+        let most = kernel.map_or(String::new(), |kernel| format!(", mainly {kernel}"));
         let reason = match (straggler.cause, places(&straggler.lines)) {
-            (SlowCause::Host, Some(place)) => format!("its host is {place}"),
-            (SlowCause::Host, None) => "its host leaves its GPU idle".into(),
+            (SlowCause::Host, Some(place)) => format!("its GPU sits idle while its CPU is {place}"),
+            (SlowCause::Host, None) => "its GPU sits idle, waiting for the CPU to launch work".into(),
             (SlowCause::SlowKernels, _) => format!("the same kernels take longer on it{most}"),
             (SlowCause::MoreWork, _) => format!("it has more work on its GPU{most}"),
             (SlowCause::Unknown, _) if straggler.kernel.is_some() => format!("its GPU is busy for longer{most}"),
-            (SlowCause::Unknown, _) => "the record does not show why".into(),
+            (SlowCause::Unknown, _) => "of something that the measurements do not show".into(),
         };
         let when = match phases.iter().find(|phase| Some(phase.index) == straggler.phase) {
             // A server's ranks are compared over all its graphs together.
             Some(phase) if phases.len() > 1 && phase.kind != PhaseKind::Graph => {
                 format!(" in each step of {}", phase_name(phase))
             }
-            Some(_) => " a step".into(),
-            None if phases.is_empty() => return format!("since {reason}"),
+            Some(_) => " per step".into(),
+            None if phases.is_empty() => return format!("because {reason}"),
             None => " between steps".into(),
         };
-        format!("by {}{when}, since {reason}", time(straggler.cost_ns))
+        format!("by {}{when}, because {reason}", time(straggler.cost_ns))
     };
     match &report.times.stragglers[..] {
         [] => ".".into(),
@@ -196,13 +199,13 @@ fn why_slow(report: &Report, names: Names) -> String {
     }
 }
 
-/// Where a host is, by the first one or two of `lines`, as in `at train.py:4 in step (80%)`.
+/// Where a host is, by the first one or two of `lines`, as in `at train.py:4 in step (70% of that time)`.
 fn places(lines: &[BlamedLine]) -> Option<String> {
     let (first, others) = lines.split_first()?;
-    let with_share = |it: &BlamedLine| format!("{} ({})", place(&it.line), share(it.share));
+    let first_with_share = format!("{} ({} of that time)", place(&first.line), share(first.share));
     Some(match others.first().filter(|second| second.share >= LEAST_NAMED_LINE_SHARE) {
-        Some(second) => format!("{} and {}", with_share(first), with_share(second)),
-        None if first.share < 1.0 - LEAST_NAMED_LINE_SHARE => with_share(first),
+        Some(second) => format!("{first_with_share} and {} ({})", place(&second.line), share(second.share)),
+        None if first.share < 1.0 - LEAST_NAMED_LINE_SHARE => first_with_share,
         None => place(&first.line),
     })
 }
@@ -212,7 +215,7 @@ pub fn place(HostLine { site, inside, data_loader }: &HostLine) -> String {
     let at = shortened(&site.short_text());
     match (data_loader, inside) {
         // A native thread's stack is known only at its launches.
-        _ if site.line.is_none() => format!("on the way to the launch in {at}"),
+        _ if site.line.is_none() => format!("in native code, before the launch in {at}"),
         (Some(DataLoaderUse::WaitingForWorkers), _) => format!("at {at}, waiting for a DataLoader's workers"),
         (Some(DataLoaderUse::Loading), _) => format!("at {at}, loading data in a DataLoader that has no workers"),
         (None, Some(inside)) => format!("at {at}, inside {}", shortened(&inside.short_text())),
@@ -224,33 +227,37 @@ pub fn place(HostLine { site, inside, data_loader }: &HostLine) -> String {
 pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     let idle_ns = watch.idle.as_ref().map_or(0, |idle| idle.time_ns);
     let traced = match watch.whole_ns.saturating_sub(watch.watched_ns).saturating_sub(idle_ns) {
-        _ if watch.includes_traced_steps => ", with its traced steps".into(),
+        _ if watch.includes_traced_steps => ", including the traced steps".into(),
         0 => String::new(),
         left_out_ns if watch.is_in_bursts => {
-            format!(" and {} of tracing and of rests, since so many calls are timed only in bursts", time(left_out_ns))
+            format!(
+                " and {} of kernel tracing and of gaps in timing (the job makes so many calls that they are timed in \
+                 bursts)",
+                time(left_out_ns)
+            )
         }
-        left_out_ns => format!(" and {} of tracing", time(left_out_ns)),
+        left_out_ns => format!(" and {} of kernel tracing", time(left_out_ns)),
     };
     let start_up = time(watch.start_up_ns);
     let mut all = vec![match watch.includes_traced_steps {
-        true => format!("This covers {}{traced}, after {start_up} of start-up.", time(watch.watched_ns)),
-        false => format!("This covers {}, and leaves out {start_up} of start-up{traced}.", time(watch.watched_ns)),
+        true => format!("Measured over {}{traced}, after {start_up} of start-up.", time(watch.watched_ns)),
+        false => format!("Measured over {}, leaving out {start_up} of start-up{traced}.", time(watch.watched_ns)),
     }];
     if let Some(idle) = &watch.idle {
         all.push(idle_sentence(idle, places(&idle.lines), watch));
         return all;
     }
     let Some((main, others)) = watch.phases.split_first() else {
-        all.push("No step repeats in it.".into());
+        all.push("No repeating step was found in that time.".into());
         return all;
     };
     let of_kind = if main.kind == PhaseKind::Other { String::new() } else { format!(" of {}", phase_name(main)) };
     let whose =
-        if report.times.timings.iter().all(|timing| timing.key.call.is_nccl()) { "NCCL" } else { "communicating" };
+        if report.times.timings.iter().all(|timing| timing.key.call.is_nccl()) { "NCCL" } else { "communication" };
     let differs = |traced_ns: &u64| traced_ns.abs_diff(main.median_ns) > main.median_ns / 20;
     let traced_ns = report.times.step.as_ref().filter(|step| step.time_ns == main.median_ns).map(|step| step.traced_ns);
     all.push(format!(
-        "A step{of_kind} is {}, up to {}. It usually takes {}{}; {} such steps take {} of the time.",
+        "A step{of_kind} has {}, ending with {}. The median step takes {}{}; {} such steps make up {} of the time.",
         counted(main.launches as u64, &format!("{whose} launch"), &format!("{whose} launches")),
         last_launch(main, &report.times.timings),
         time(main.median_ns),
@@ -260,7 +267,13 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     ));
     let other = |it: &PhaseTimes| {
         let launches = counted(it.launches as u64, "launch", "launches");
-        format!("{}, {} ({} steps of {launches} and {})", phase_name(it), share(it.share), it.count, time(it.median_ns))
+        format!(
+            "{}, {} of the time ({} steps, each with {launches}, median {})",
+            phase_name(it),
+            share(it.share),
+            it.count,
+            time(it.median_ns)
+        )
     };
     if !others.is_empty() {
         all.push(format!("Other phases: {}.", Vec::from_iter(others.iter().map(other)).join("; ")));

@@ -51,10 +51,13 @@ pub fn idle_sentence(idle: &Idle, place: Option<String>, watch: &Watch) -> Strin
         return "The job runs as a server, and had requests all the time.".into();
     }
     let place = place.map_or(String::new(), |place| {
-        format!(" Its host was then {place}; if that is no wait for requests, it is a stall.")
+        format!(
+            "\nMeanwhile its CPU was {place}. If that line does not wait for requests, the server was stalling there."
+        )
     });
     format!(
-        "The job runs as a server. It had no requests for {} ({} of all the time, in {}), which is left out too.{place}",
+        "The job runs as a server. It had no requests for {} ({} of the run, in {}), and that time is left out \
+         too.{place}",
         time(idle.time_ns),
         share(idle_share(idle, watch)),
         counted(idle.times as u64, "gap", "gaps"),
