@@ -96,7 +96,7 @@ fn a_launcher_whose_processes_are_out_of_reach() {
     for (launcher, advice) in [
         ("srun", "--select op=send -- job\n"),
         ("sbatch", "--select op=send -- COMMAND\n"),
-        ("docker", "on the far side"),
+        ("docker", "install rangeshim where they run"),
     ] {
         std::os::unix::fs::symlink("/bin/true", sandbox.path(launcher)).unwrap();
         refused(&sandbox, &[], &format!("ncu --ncu FAKE --select op=send -- ./{launcher} job"), advice);

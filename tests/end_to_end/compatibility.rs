@@ -33,7 +33,10 @@ impl Frozen {
 
     fn with_original_paths(&self, text: &str) -> String {
         let here = self.sandbox.path("");
-        text.replace(here.to_str().unwrap().trim_end_matches('/'), &format!("/tmp/format-{}", self.format))
+        let here = here.to_str().unwrap().trim_end_matches('/');
+        let original = format!("/tmp/format-{}", self.format);
+        let in_html = |path: &str| path.replace('/', "&#x2f;");
+        text.replace(here, &original).replace(&in_html(here), &in_html(&original))
     }
 
     /// Checks what `command` prints for each of `names` against the file `NAME.EXTENSION`.

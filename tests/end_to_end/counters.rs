@@ -199,7 +199,7 @@ fn a_result_that_cannot_be_saved_or_is_gone_fails_the_run() {
             format!("touch $RANGESHIM_DIR/counters; {JOB} reduce*4 await:never"),
             "error: counters cannot be saved",
         ),
-        ("", format!("{JOB} reduce; rm -r $RANGESHIM_DIR/counters"), "the run has no result of them"),
+        ("", format!("{JOB} reduce; rm -r $RANGESHIM_DIR/counters"), "the run directory has no result of them"),
     ] {
         let mut line =
             sandbox.rangeshim_command(&format!("counters --cupti lib64 --select reduce {flags} {TWO} -- bash -c"));

@@ -89,7 +89,7 @@ fn a_stale_copy_reads_as_unknown_and_a_damaged_journal_is_named() {
     copy.set_copied(1);
     let bytes = copy.bytes();
     std::fs::write(&file, bytes).unwrap();
-    let done = sandbox.rangeshim("report run").succeeded().said_once("what it did after that is unknown");
+    let done = sandbox.rangeshim("report run").succeeded().said_once("stopped before it copied its latest calls");
     assert!(!done.err.contains("matched nothing"));
     std::fs::write(&file, &bytes[..100]).unwrap();
     sandbox.rangeshim("report run").failed_with("is cut off after 100 of");

@@ -58,7 +58,13 @@ fn whenever_everything_is_killed_status_reads_what_is_whole() {
         let status = sandbox.rangeshim("status run --format json").succeeded().json();
         assert!(status["unreadable"] == serde_json::json!([]) && !status["findings"].to_string().contains("Mismatch"));
         let errors = sandbox.rangeshim("report run --format json").json()["errors"].clone();
-        assert!(errors.as_array().unwrap().iter().all(|error| error.as_str().unwrap().ends_with("measured nothing")));
+        assert!(
+            errors
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|error| error.as_str().unwrap().starts_with("this run had a selection, and measured nothing"))
+        );
         for recent in sandbox.journals("run").iter().flat_map(|journal| &journal.recent) {
             assert_eq!(
                 (recent.call.size, recent.number),

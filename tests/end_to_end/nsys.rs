@@ -6,7 +6,7 @@ use crate::nodes;
 use crate::support::{JOB, Sandbox, fixture};
 
 /// A program that answers as nsys does, and then runs the job and writes an output with this extension.
-fn imitation(sandbox: &Sandbox, extension: &str) {
+pub fn imitation(sandbox: &Sandbox, extension: &str) {
     let script = format!(
         "#!/bin/bash\n[ $1 = --version ] && exec echo NVIDIA Nsight Systems version 2025.3\n\
          until [[ $1 == --output=* ]]; do shift; done\necho . > ${{1#*=}}.{extension}; shift\n\

@@ -319,6 +319,6 @@ fn the_result_of_a_rank_that_had_its_turn_is_kept() {
     let script = format!("[ $RANGESHIM_RANKS = 0 ] && exec {JOB} reduce || exec sleep 100");
     let mut command =
         sandbox.rangeshim_command("ncu --ncu FAKE --select reduce --ranks 0,1 --stall-timeout 2s -- sh -c");
-    let done = sandbox.finish(command.arg(script)).failed_with("in the turn of rank 1");
+    let done = sandbox.finish(command.arg(script)).failed_with("while ncu profiled rank 1");
     assert!(done.out.contains("rank-0/profile.ncu-rep"));
 }

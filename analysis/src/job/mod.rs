@@ -19,6 +19,7 @@ mod rank_state;
 mod succession;
 #[cfg(test)]
 pub(crate) mod tests;
+mod unseen;
 mod worlds;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -31,6 +32,7 @@ use rangeshim_protocol::trace::Window;
 use self::groups::Groups;
 pub use self::groups::{Group, Membership};
 pub use self::rank::{GpuUse, Rank, RankId, RankRecord};
+pub use self::unseen::UnseenRanks;
 
 #[derive(Clone, Default)]
 pub struct Job {
@@ -172,6 +174,12 @@ impl Job {
         let mut components = Vec::from_iter(by_component.into_values());
         components.sort_by_key(|ranks| ranks[0].id);
         components
+    }
+
+    /// The ranks that have left no journal although communicators show them, in worlds that no restart has replaced.
+    pub fn unseen_ranks(&self) -> Vec<UnseenRanks> {
+        let group_of = |member, comm_id| self.group_by_id(member, comm_id);
+        self.current_components().iter().flat_map(|component| unseen::find(component, group_of)).collect()
     }
 
     /// Whether some rank's process is known to exist, so that it may still add to the run.

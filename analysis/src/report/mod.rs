@@ -17,9 +17,9 @@ use rangeshim_protocol::trace;
 use self::journals::Ranges;
 use self::problems::Problems;
 pub use self::problems::{Problem, ProblemKind, Severity, Shortfall};
-pub use self::records::{Asked, NcuResult, NcuTurn, Owed, RankReading, RunRecords};
+pub use self::records::{Asked, NcuResult, NcuTurn, Owed, RankReading, RunRecords, StartedBy};
 use crate::counters::{self, JudgedRange, MeasuredRange, NoGpuWork, NoResult, RangeNote, Summary};
-use crate::job::{Job, Rank};
+use crate::job::{Job, Rank, UnseenRanks};
 use crate::requests::LatestRequest;
 use crate::times::{NoStep, TimesGap, TimesResult};
 
@@ -44,6 +44,7 @@ impl Report {
     pub fn new(records: RunRecords, latest: &LatestRequest, times: Option<TimesResult>) -> Report {
         let mut problems = Problems::default();
         records.unreadable.iter().for_each(|fault| problems.fail(ProblemKind::Unreadable(fault.clone())));
+        owed::check_unseen_ranks(&records, &mut problems);
 
         let mut ranges = Vec::new();
         let mut profiled_ranks = Vec::new();
@@ -104,6 +105,14 @@ impl Report {
     /// Whether several `rangeshim` processes have put jobs that share no communicator in the one run directory.
     pub fn holds_several_jobs(&self) -> bool {
         self.problems.iter().any(|problem| matches!(problem.kind, ProblemKind::SeveralJobs(_)))
+    }
+
+    /// The ranks that have left no journal, although communicators show that they exist.
+    pub fn unseen_ranks(&self) -> impl Iterator<Item = &UnseenRanks> {
+        self.problems.iter().filter_map(|problem| match &problem.kind {
+            ProblemKind::RanksUnseen { unseen, .. } => Some(unseen),
+            _ => None,
+        })
     }
 
     /// Whether the run is not the result that was asked for. This alone decides a report's exit code.

@@ -8,7 +8,7 @@ use rangeshim_protocol::{Ranks, silence};
 
 use super::problems::{ProblemKind, Problems, Severity};
 use super::records::{Asked, Owed, RunRecords};
-use crate::job::{Job, Rank, RankId};
+use crate::job::{Job, Rank, RankId, UnseenRanks};
 
 /// The ranks on which each selector must have opened a profiler range. A rank whose counter collection is incomplete is
 /// excused: that is reported by itself, and has kept the rank's other selectors from being measured.
@@ -60,6 +60,25 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
         problems.warn(nobody_chosen(&asked.ranks, &records.job));
     }
     check_listed_ranks(asked, &Vec::from_iter(profiled_ranks.iter().chain(ranks)), problems);
+}
+
+/// Warns of the ranks that have left no journal. A journal that cannot be read may be theirs, and has its own error.
+pub fn check_unseen_ranks(records: &RunRecords, problems: &mut Problems) {
+    if records.has_unreadable_journals {
+        return;
+    }
+    let mut all = records.job.unseen_ranks();
+    // Each of ncu's passes launches the job anew, as a world of its own. Those worlds mean nothing to a user, so ranks
+    // that are unseen in several of them are reported once.
+    for unseen in records.turns.iter().flat_map(|turn| turn.job.unseen_ranks()) {
+        let unseen = UnseenRanks { world: 0, ..unseen };
+        if !all.contains(&unseen) {
+            all.push(unseen);
+        }
+    }
+    for unseen in all {
+        problems.warn(ProblemKind::RanksUnseen { unseen, started_by: records.started_by });
+    }
 }
 
 /// Warns of each glob of `--comm-kernel` that has matched no kernel, if the journals of all ranks are there to show it.

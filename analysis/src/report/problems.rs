@@ -7,8 +7,9 @@ use rangeshim_protocol::journal::{self, Snapshot};
 use rangeshim_protocol::note::{Failure, Note};
 use rangeshim_protocol::reading::Reading;
 
+use super::records::StartedBy;
 use crate::counters::NoResult;
-use crate::job::{Membership, RankId};
+use crate::job::{Membership, RankId, UnseenRanks};
 use crate::times::{NoStep, TimesGap};
 
 pub struct Problem {
@@ -75,6 +76,11 @@ pub enum ProblemKind {
     /// Several `rangeshim` processes have put jobs that share no communicator in one run directory. Holds an index into
     /// [`Job::worlds`](crate::job::Job::worlds) for the first ranks of each job.
     SeveralJobs(Vec<usize>),
+    /// Communicators show ranks that have left no journal.
+    RanksUnseen {
+        unseen: UnseenRanks,
+        started_by: StartedBy,
+    },
 
     MetricsDropped(Vec<String>),
     PassesWithoutResult(RankId),

@@ -27,6 +27,24 @@ pub struct RunRecords {
     pub has_a_running_command: bool,
     /// The job's exit code, if a `rangeshim` command has seen it fail.
     pub failed_with: Option<i32>,
+    pub started_by: StartedBy,
+}
+
+/// How a job's ranks were started. It decides the advice on how to reach ranks that have left no journal.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum StartedBy {
+    Mpirun,
+    Ray,
+    DeepSpeed,
+    Container,
+    /// The job's line starts its ranks through `srun`, `ssh` or the like.
+    RemoteShell,
+    /// Each node, or each task of `srun` or `mpirun`, was to run a `rangeshim` command of its own.
+    CommandOnEachNode,
+    /// The user has preloaded the library without any `rangeshim` command.
+    Hand,
+    #[default]
+    Unknown,
 }
 
 impl RunRecords {

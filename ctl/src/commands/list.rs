@@ -13,7 +13,7 @@ use crate::launch::survey::{self, Options, Survey};
 use crate::launch::{Launch, Scope};
 use crate::rundir::{CommandName, Manifest};
 use crate::views::json::ListingJson;
-use crate::views::words::{Names, problems};
+use crate::views::words::{Names, problems, unseen};
 use crate::views::{csv, text};
 
 /// Runs `rangeshim list`: runs the job until its NCCL calls repeat (a *survey*), and prints those calls.
@@ -40,6 +40,7 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
         let exit_code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
             Some(survey) => {
                 warn_of_unmatched(&comm_kernels, &survey);
+                unseen::sentences(&survey.job, Some(&launch.manifest)).iter().for_each(output::warn);
                 print_listing(&survey, arguments)?
             }
             None => ExitCode::SUCCESS,
@@ -79,7 +80,7 @@ fn print_listing(survey: &Survey, arguments: &cli::List) -> Result<ExitCode> {
     }
     match arguments.format {
         Format::Table => output::result(text::listing(&listing, names))?,
-        Format::Json => output::json(&ListingJson::of(&listing, names))?,
+        Format::Json => output::json(&ListingJson::of(&listing, &survey.job.unseen_ranks(), names))?,
         Format::Csv => output::csv(csv::listing(&listing, names))?,
     }
     survey.warn_of_gaps(&listing);

@@ -88,7 +88,7 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, manifest: &Manifest
     if is_first_task && outcome.interrupted.is_none() {
         let has_summary = !policy.select.is_empty() && !outcome.has_stalled();
         let printed =
-            if has_summary { print_summary(&run_path, policy) } else { warn_of_unmatched_kernels(&run_path, manifest) };
+            if has_summary { print_summary(&run_path, policy) } else { warn_without_summary(&run_path, manifest) };
         // A summary that fails must not change the job's exit code.
         printed.unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
     }
@@ -181,13 +181,19 @@ fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Ru
     Ok(if may_need_layers { job.following_nvtx() } else { job })
 }
 
-/// Warns of each glob of `--comm-kernel` that has matched no kernel, for a run that gets no summary.
-fn warn_of_unmatched_kernels(run: &Path, manifest: &Manifest) -> Result<()> {
-    if manifest.comm_kernels.is_some() {
-        let report = RunResults::load(run, TimesWanted::No)?.report;
-        let is_unmatched = |problem: &Problem| matches!(problem.kind, ProblemKind::CommKernelUnmatched(_));
-        problems::sentences_for(&report, is_unmatched).iter().for_each(output::warn);
-    }
+/// Warns of ranks that have left no journal, and of each glob of `--comm-kernel` that has matched no kernel, for a run
+/// that gets no summary.
+fn warn_without_summary(run: &Path, manifest: &Manifest) -> Result<()> {
+    let report = match RunResults::load(run, TimesWanted::No) {
+        Ok(results) => results.report,
+        // A user who has asked for nothing need not hear that the run directory is gone or damaged.
+        Err(_) if manifest.comm_kernels.is_none() => return Ok(()),
+        Err(error) => return Err(error),
+    };
+    let is_wanted = |problem: &Problem| {
+        matches!(problem.kind, ProblemKind::CommKernelUnmatched(_) | ProblemKind::RanksUnseen { .. })
+    };
+    problems::sentences_for(&report, is_wanted).iter().for_each(output::warn);
     Ok(())
 }
 

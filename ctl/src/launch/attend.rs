@@ -18,7 +18,7 @@ use super::watcher::{StopReason, Watcher};
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::base::throttle::Throttle;
-use crate::rundir::{RunResults, TimesWanted};
+use crate::rundir::{Manifest, RunResults, TimesWanted};
 use crate::{cli, views};
 
 /// Watches a job for a stall, and for the profiling result to be complete. Where `srun` or `mpirun` has started several
@@ -145,6 +145,7 @@ pub fn attend(
     format: cli::Format,
 ) -> Result<ExitCode> {
     let path = run.dir.path.clone();
+    let own_manifest = run.own_manifest.clone();
     let is_first_task = run.dir.is_first_task();
     // `report_code` is the exit code that the report calls for, or `None` if no report was printed while the job ran.
     let AttendedJob { outcome, report_code } = watch_and_report_early(&run, command, &mut probe, stop_after, format)?;
@@ -171,7 +172,7 @@ pub fn attend(
 
     let report_code = match report_code {
         Some(code) => code,
-        None if is_first_task => print_report(&path, format),
+        None if is_first_task => print_report(&path, &own_manifest, format),
         None => ExitCode::SUCCESS,
     };
     Ok(if outcome.has_stalled() {
@@ -212,7 +213,7 @@ fn watch_and_report_early(
         // until the job has ended, such as converting a raw trace of nsys.
         let left_to_finish = probe.borrow().left_to_finish();
         if left_to_finish.is_none() {
-            report_code = Some(print_report(&run.dir.path, format));
+            report_code = Some(print_report(&run.dir.path, &run.own_manifest, format));
         }
         if !stop_after {
             // A report that fails, as when the counters were refused, is final but not complete.
@@ -228,8 +229,14 @@ fn watch_and_report_early(
 
 /// Prints the report on the results in the directory `run`, and returns the exit code that its content calls for. An
 /// error is printed and not returned, because a report that fails is no reason to abandon a running job.
-fn print_report(run: &Path, format: cli::Format) -> ExitCode {
-    let printed = RunResults::load(run, TimesWanted::Yes).and_then(|results| views::conclude(&results, format));
+fn print_report(run: &Path, own_manifest: &Manifest, format: cli::Format) -> ExitCode {
+    let printed = RunResults::load(run, TimesWanted::Yes).and_then(|mut results| {
+        // The command that the report suggests next must work on this node.
+        if let Some(manifest) = results.manifest.as_mut().filter(|manifest| manifest.nodes.is_some()) {
+            manifest.take_job_of(own_manifest);
+        }
+        views::conclude(&results, format)
+    });
     printed.unwrap_or_else(|error| {
         output::say(format_args!("error: {error:#}"));
         ExitCode::FAILURE

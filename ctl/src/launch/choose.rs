@@ -20,7 +20,8 @@ pub fn check_possible(launch: &Launch, policy: &Policy) -> Result<()> {
     let can_run_an_extra_time = !matches!(launch.role, Role::Rank { .. }) && !launch.is_dry_run();
     ensure!(
         !policy.select.is_empty() || can_run_an_extra_time,
-        "nothing is selected, and choosing takes a launch of its own; `rangeshim list` in the same place shows selectors"
+        "nothing is selected, and choosing takes a launch of its own, which a dry run or a task of srun or mpirun \
+         cannot make. Give --select; `rangeshim list` in place of this command shows selectors"
     );
     Ok(())
 }

@@ -12,6 +12,7 @@ mod done_signal;
 mod follow;
 mod forwarding;
 pub mod job;
+mod node_count;
 mod open_mpi;
 mod output_lines;
 mod own_workers;
@@ -72,6 +73,8 @@ pub struct Run<'a> {
     pub supervisor: &'a Supervisor,
     pub dir: RunDir,
     pub role: Role,
+    /// The manifest of this process. The one in `dir` is that of the process that came first.
+    pub own_manifest: Manifest,
     /// The value of `--stall-timeout`, or `None` if the user did not give that flag.
     pub stall_timeout: Option<Duration>,
 }
@@ -93,6 +96,9 @@ impl<'a> Launch<'a> {
             job.set(vars::COMM_KERNELS, &globs);
             manifest.comm_kernels = Some(globs);
         }
+        // A report repeats the number of nodes in the command that it suggests next.
+        let given_nodes = if let Scope::Peers(nodes) = scope { nodes.count } else { None };
+        manifest.nodes = given_nodes.or_else(|| Role::several_nodes_in(&start.job));
         // This warns or fails if the job's workers will not inherit `LD_PRELOAD`, as under Ray.
         check_workers(start, scope, &manifest, &job)?;
         // Decide whether this process acts alone, or as one node or rank that waits for the job's other `rangeshim`
@@ -136,7 +142,13 @@ impl<'a> Launch<'a> {
                  pass on what `rangeshim report` prints instead"
             ));
         }
-        Ok(Run { supervisor, dir, role: self.role, stall_timeout: self.start.stall_timeout })
+        Ok(Run {
+            supervisor,
+            dir,
+            role: self.role,
+            own_manifest: self.manifest.clone(),
+            stall_timeout: self.start.stall_timeout,
+        })
     }
 }
 

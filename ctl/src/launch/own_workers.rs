@@ -16,8 +16,8 @@ const LIBRARY: &str = "librangeshim.so";
 const DEEPSPEED_ENV: &str = ".deepspeed_env";
 /// The hostfile that DeepSpeed reads if its command line names none.
 const DEEPSPEED_HOSTFILE: &str = "/job/hostfile";
-const SHARED_PATHS_NOTE: &str =
-    "Every node must see both paths; `rangeshim lib-path --dir DIR` puts the library where they do.";
+const SHARED_PATHS_NOTE: &str = "Every node must see both paths, the library's and the run directory's. \
+     `rangeshim lib-path --dir DIR` puts the library in a shared folder.";
 
 /// A message that tells the user how to preload our library into a job's worker processes.
 pub struct Advice {

@@ -99,7 +99,7 @@ pub fn check(job: &[OsString]) -> Result<()> {
     let Some(advice) = advice(&rangeshim_words, job) else { return Ok(()) };
     let words = masked_words(job).texts;
     let launcher = &words[program_in(&words)];
-    bail!("the processes of `{launcher}` are not its children, so rangeshim cannot reach them; {advice}")
+    bail!("`{launcher}` starts the job's processes elsewhere, so rangeshim cannot reach them from here; {advice}")
 }
 
 /// Returns advice with a corrected command line, if `job` begins with a launcher that starts its command elsewhere,
@@ -107,7 +107,7 @@ pub fn check(job: &[OsString]) -> Result<()> {
 /// and that command: `rangeshim ncu -- srun -n 2 app` becomes `srun -n 2 rangeshim ncu -- app`. Returns `None` if the
 /// job uses no such launcher.
 fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
-    const ON_THE_FAR_SIDE: &str = "run it on the far side, where it must be installed";
+    const ON_THE_FAR_SIDE: &str = "install rangeshim where they run, and start it there";
     let ours = masked_words(ours).bytes;
     let line_with_ours_between =
         |launcher: &[Vec<u8>], command: &[Vec<u8>]| shell::line(&[launcher, &ours, &["--".into()], command].concat());

@@ -3,19 +3,11 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::vars;
 
-use super::command_line::{base_name, value_of};
+use super::node_count::{self, NodeLauncher};
 use crate::base::launcher::{self, TaskPlace};
 use crate::base::output;
 use crate::cli;
-
-/// The programs and Python modules that start the ranks of one node.
-const NODE_LAUNCHERS: [&str; 4] = ["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"];
-
-/// The options of `torchrun` and its like that take no value. The word after such an option may be the training script.
-const OPTIONS_WITHOUT_VALUE: [&str; 7] =
-    ["-m", "--module", "--standalone", "--no-python", "--no_python", "--run-path", "--run_path"];
 
 /// Which part of a distributed job this `rangeshim` process starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,7 +36,7 @@ impl Role {
         // after the id of the Slurm job step or MPI job (`launcher::step`). With neither, they cannot find each other.
         if role != Role::Alone && start.out.is_none() && launcher::step().is_none() {
             let fault = "this job has other nodes or tasks, which must share a run directory: give each the same --out DIR, \
-                         on a file system that they all see";
+                         on a file system that they all see. To profile this node alone, give --nodes 1";
             // A job whose nodes cannot agree on a results directory is refused. `--dry-run` starts no job, so it goes
             // on with a warning.
             ensure!(start.dry_run, fault);
@@ -59,6 +51,7 @@ impl Role {
     /// ```text
     /// rangeshim … -- python train.py                        Alone
     /// rangeshim … -- torchrun --nnodes 4 train.py           Node { of: 4 }
+    /// rangeshim … -- vllm serve MODEL --nnodes 4            Node { of: 4 }
     /// srun -n 4 rangeshim … -- torchrun train.py            Node { of: 4 }
     /// srun -n 4 rangeshim … -- torchrun --standalone …      Alone
     /// srun -n 4 rangeshim … -- python train.py              Rank { number: 0 to 3, of: 4 }
@@ -66,18 +59,32 @@ impl Role {
     ///
     /// Two kinds of launcher matter. One like `torchrun` is in the job's command line, and starts a node's ranks. One
     /// like `srun` or `mpirun` is outside it, and may have started several `rangeshim` processes. If there is only the
-    /// first kind, its options give the number of nodes.
+    /// first kind, its options give the number of nodes. A server that starts its own node's ranks is of that kind too.
     fn infer(job: &[OsString]) -> Result<Role> {
-        let node_launcher_at = job.iter().position(|word| NODE_LAUNCHERS.contains(&base_name(&word.to_string_lossy())));
-        let node_launcher_line = node_launcher_at.map(|at| &job[at..]);
         let task_among_several = launcher::task().filter(|task| task.count > 1);
-        Ok(match (node_launcher_line, task_among_several) {
-            (Some(line), _) if words_before_script(line).contains(&"--standalone") => Role::Alone,
-            (Some(_), Some(task)) => Role::Node { of: task.count },
-            (Some(line), None) => Role::Node { of: stated_nodes(line)? },
-            (None, Some(TaskPlace { number, count })) => Role::Rank { number, of: count },
+        if let Some(node_launcher) = NodeLauncher::of(job) {
+            return Ok(match task_among_several {
+                _ if node_launcher.is_standalone() => Role::Alone,
+                Some(task) => Role::Node { of: task.count },
+                None => Role::Node { of: node_launcher.nodes()? },
+            });
+        }
+        Ok(match (node_count::stated_by_program(job), task_among_several) {
+            (Some(of), None) => Role::Node { of },
+            // With more tasks than nodes, the program is told of its node although it is a single rank.
+            (Some(of), Some(task)) if task.count == of => Role::Node { of },
+            (_, Some(TaskPlace { number, count })) => Role::Rank { number, of: count },
             (None, None) => Role::Alone,
         })
+    }
+
+    /// The number of nodes that the `job`'s own options state, if that is several. Under `srun` or `mpirun` it is
+    /// `None`, since the number then follows from their tasks.
+    pub(super) fn several_nodes_in(job: &[OsString]) -> Option<u32> {
+        match Role::infer(job) {
+            Ok(Role::Node { of: of @ 2.. }) if launcher::step().is_none() => Some(of),
+            _ => None,
+        }
     }
 
     /// How many `rangeshim` processes the job has, this one included.
@@ -86,58 +93,5 @@ impl Role {
             Role::Alone => 1,
             Role::Node { of } | Role::Rank { of, .. } => of,
         }
-    }
-}
-
-/// Returns the launcher's own words: `torchrun --nnodes 4` from `torchrun --nnodes 4 train.py --nnodes 9`. The script's
-/// arguments are left out, because they may have the same names as the launcher's.
-fn words_before_script(argv: &[OsString]) -> Vec<&str> {
-    let mut words: Vec<_> = argv.iter().map(|word| word.to_str().unwrap_or("")).collect();
-    // The script is the first word that is neither an option nor an option's value. A word that ends in `.py` is taken
-    // for the script even after an option, because that option may be an unknown one that takes no value.
-    let is_script = |previous: &str, word: &str| {
-        let is_option_value =
-            previous.starts_with('-') && !previous.contains('=') && !OPTIONS_WITHOUT_VALUE.contains(&previous);
-        // `launch` is the subcommand in `accelerate launch`, so it is not taken for the script.
-        !word.starts_with('-') && word != "launch" && (!is_option_value || word.ends_with(".py"))
-    };
-    if let Some(script_at) = (1..words.len()).find(|&at| is_script(words[at - 1], words[at])) {
-        words.truncate(script_at);
-    }
-    words
-}
-
-/// Returns the number of nodes that a launcher's options or `PET_NNODES` name, or else 1. Fails for an elastic job's
-/// range, such as `--nnodes 1:4`.
-fn stated_nodes(argv: &[OsString]) -> Result<u32> {
-    let words = words_before_script(argv);
-    let given = value_of(&words, &["--nnodes", "--num_machines", "--num-machines"]);
-    // torchrun reads `PET_NNODES` as the default of its `--nnodes`.
-    let text = given.map(String::from).or_else(|| vars::get("PET_NNODES")).unwrap_or_default();
-    let (fewest, most) = text.split_once(':').unwrap_or((&text, &text));
-    ensure!(fewest == most, "this job may have {fewest} to {most} nodes; say how many it will have with --nodes N");
-    Ok(most.parse().unwrap_or(1).max(1))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_number_of_nodes_is_read_in_each_spelling() {
-        let nodes = |line: &str| stated_nodes(&line.split(' ').map(OsString::from).collect::<Vec<_>>()).ok();
-        assert_eq!(nodes("torchrun --nproc-per-node 8 train.py"), Some(1));
-        assert_eq!(nodes("torchrun --nnodes 4 train.py --nnodes 9"), Some(4));
-        assert_eq!(nodes("torchrun --nnodes=2:2 train.py"), Some(2));
-        assert_eq!(nodes("accelerate launch --num_machines 3 train.py"), Some(3));
-        for script in [
-            "--nproc-per-node 8 train.py",
-            "--nproc-per-node=8 -m train",
-            "--standalone train.sh",
-            "--verbose train.py",
-        ] {
-            assert_eq!(nodes(&format!("torchrun {script} --nnodes 9")), Some(1), "{script}");
-        }
-        assert_eq!(nodes("torchrun --nnodes=1:4 train.py"), None);
     }
 }

@@ -106,7 +106,7 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
     peers.next_launch()?;
     let job = prepare(job, folder, options);
     if !peers.leads() {
-        output::say("the first node or task prints what is found");
+        output::say("this node only runs its ranks; the first node or task prints the result");
         // Another node searches the ranks' NCCL calls for the training step. This node only runs its own ranks, until
         // they exit or that node no longer needs them.
         peers.follow(&job, None)?;
@@ -335,7 +335,9 @@ impl Survey {
 /// Warns if the repeating pattern of calls that `listing` takes for the training step may be too short or too long.
 fn warn_of_doubtful_steps(listing: &Listing) {
     if listing.steps.iter().any(|step| step.may_be_part) {
-        output::warn("other calls came between the steps too seldom to tell whether they belong to a longer one");
+        output::warn(
+            "the real step may be longer than the one shown: other calls came between its repeats, too seldom to tell",
+        );
     }
     if let Some(parts) = listing.steps.iter().find_map(|step| step.doubtful_parts) {
         output::say(format_args!(

@@ -66,7 +66,7 @@ struct FormatTooNew {
 
 /// What was asked of a run: the subcommand, the job, and what to measure. It is saved as `run.json` in the run
 /// directory.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
     pub command: CommandName,
@@ -91,6 +91,12 @@ pub struct Manifest {
     /// The globs of `--comm-kernel` or `RANGESHIM_COMM_KERNELS`, joined by `+`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub comm_kernels: Option<String>,
+    /// On how many nodes the command was to run, by its `--nodes` or by the job's own options.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
+    /// The CUPTI that the user has named, unless its path is not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cupti: Option<String>,
     /// All the library's settings for the run. They are not saved, so a manifest that was read from a file has the
     /// defaults here.
     #[serde(skip)]
@@ -119,6 +125,8 @@ impl Manifest {
             owed: Some(command.owes()),
             policy_file: None,
             comm_kernels: None,
+            nodes: None,
+            cupti: policy.mode.cupti().and_then(Path::to_str).map(String::from),
             policy: policy.clone(),
         }
     }
@@ -129,11 +137,23 @@ impl Manifest {
         self.job_bytes.as_deref().map_or_else(|| secrets::mask(&self.job), secrets::mask)
     }
 
+    /// Takes the job's line from the manifest of this node, `own`. The saved one is that of the node that came first,
+    /// and may have another `--node-rank`.
+    pub fn take_job_of(&mut self, own: &Manifest) {
+        self.job.clone_from(&own.job);
+        self.job_bytes.clone_from(&own.job_bytes);
+    }
+
     /// Whether the `rangeshim` processes with these two manifests may be parts of one run. The job's arguments are not
     /// compared, since they may differ from node to node.
     pub fn asks_the_same_as(&self, other: &Manifest) -> bool {
         let settings = |run: &Manifest| [&run.select, &run.ranks, &run.marker, &run.metrics].map(String::clone);
         self.command == other.command && self.step == other.step && settings(self) == settings(other)
+    }
+
+    /// Whether each node, or each task of `srun` or `mpirun`, was to run a `rangeshim` command of its own.
+    pub fn has_several_commands(&self) -> bool {
+        self.step.is_some() || self.nodes.is_some_and(|nodes| nodes > 1)
     }
 
     /// Whether the run directory gets reports of Nsight Compute or Nsight Systems.

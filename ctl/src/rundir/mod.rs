@@ -15,6 +15,7 @@ mod originals;
 mod paths;
 pub mod refusals;
 mod results;
+mod started_by;
 pub mod task;
 mod times;
 pub mod traces;
@@ -35,6 +36,7 @@ pub use self::manifest::{CommandName, Manifest, check_is_a_run};
 pub use self::originals::collect_journals;
 pub use self::paths::{SURVEY_FOLDER, diagnosis_file, diagnosis_files, files_in, host, reading_files, time_files};
 pub use self::results::{RunResults, TimesWanted};
+pub use self::started_by::started_by;
 use self::task::{OwnTask, Task};
 use crate::base::{output, secrets, shell};
 
@@ -213,7 +215,12 @@ pub fn report_line(run: &Path) -> String {
 
 /// The newest run under `./rangeshim-runs`.
 pub fn latest() -> Result<PathBuf> {
-    let runs = fs::read_dir(ROOT).into_iter().flatten().flatten().map(|entry| entry.path());
+    latest_from(Path::new(""))
+}
+
+/// The newest run that a command with this `working_directory` has made without `--out`.
+pub fn latest_from(working_directory: &Path) -> Result<PathBuf> {
+    let runs = fs::read_dir(working_directory.join(ROOT)).into_iter().flatten().flatten().map(|entry| entry.path());
     let dated = runs.filter_map(|run| Some((run.join(manifest::FILE).metadata().ok()?.modified().ok()?, run)));
     dated.max().map(|(_, run)| run).with_context(|| format!("there is no run under ./{ROOT}; name a run directory"))
 }

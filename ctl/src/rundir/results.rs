@@ -66,11 +66,12 @@ impl RunResults {
             has_a_running_command: tasks.iter().any(|task| task.is_running(&lives.here)),
             failed_with: tasks.iter().find_map(|task| task.job_failed_with),
             has_times: !paths::time_files(run).is_empty(),
+            started_by: super::started_by(manifest.as_ref()),
             job,
             ..RunRecords::default()
         };
         for (profile, summary) in ncu_turns {
-            match read_turn(&profile, summary, &lives, &mut records.unreadable) {
+            match read_turn(&profile, summary, &lives, &mut records) {
                 Ok(turn) => records.turns.push(turn),
                 Err(error) => records.unreadable.push(format!("{error:#}")),
             }
@@ -141,10 +142,11 @@ fn asked_by(manifest: &Manifest) -> Asked {
 }
 
 /// Reads the journals and ncu's results in the folder of one profiled rank. Messages about bad journals go to
-/// `unreadable`.
-fn read_turn(profile: &Profile, summary: Summary, lives: &Lives, unreadable: &mut Vec<String>) -> Result<NcuTurn> {
+/// `records`.
+fn read_turn(profile: &Profile, summary: Summary, lives: &Lives, records: &mut RunRecords) -> Result<NcuTurn> {
     let mut loaded = load_job(&profile.folder, KeptCalls::None, lives)?;
-    unreadable.append(&mut loaded.unreadable);
+    records.has_unreadable_journals |= !loaded.unreadable.is_empty();
+    records.unreadable.append(&mut loaded.unreadable);
     Ok(NcuTurn {
         job: loaded.job,
         ranks: summary.ranks.parse().unwrap_or_default(),

@@ -16,8 +16,10 @@ use crate::base::output::{self, cell};
 use crate::cli::Format;
 use crate::launch::job::Job;
 use crate::launch::supervise::Supervisor;
-use crate::rundir;
+use crate::rundir::lives::Lives;
 use crate::rundir::nsys::{FOLDER, REPORT, STREAM};
+use crate::rundir::{self, KeptCalls, Manifest};
+use crate::views::words::unseen;
 
 /// The name of the first launch of the job, whose times are thrown away. It fills the page cache, which would otherwise
 /// slow the first measured launch and make the later ones look cheap.
@@ -130,6 +132,15 @@ pub fn measure(tracer: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<E
     Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+/// Warns of the ranks that have left no journal in `folder`, which is that of one launch of `run`.
+fn warn_of_unseen_ranks(folder: &Path, run: &Path) -> Result<()> {
+    let loaded = rundir::load_job(folder, KeptCalls::None, &Lives::at_a_glance(&[]))?;
+    if loaded.unreadable.is_empty() {
+        unseen::sentences(&loaded.job, Manifest::read(run)?.as_ref()).iter().for_each(output::warn);
+    }
+    Ok(())
+}
+
 /// Launches the job once to warm up and then once for each setting of nsys, and adds each cost to `costs` as soon as it
 /// is known. Fails if the job fails without nsys, or is too short to be timed.
 fn run_all_trials(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut Vec<TrialCost>) -> Result<()> {
@@ -159,7 +170,9 @@ fn run_all_trials(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &
                 "the job's NCCL calls are too few or too soon over to be timed; give it more steps"
             );
         }
-        if trial.name != WARM_UP {
+        if trial.name == WARM_UP {
+            warn_of_unseen_ranks(&trial.folder, run)?;
+        } else {
             costs.push(cost);
         }
     }

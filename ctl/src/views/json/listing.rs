@@ -1,10 +1,11 @@
 //! The JSON that `rangeshim list` prints.
 
-use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::job::{RankId, UnseenRanks};
 use rangeshim_analysis::series::listing::{ListedSeries, ListedStep, Listing};
 use serde::Serialize;
 
 use super::calls::{FactsJson, SizesJson};
+use super::unseen::UnseenRanksJson;
 use crate::views::words::{Names, calls};
 
 #[derive(Serialize)]
@@ -13,6 +14,7 @@ pub struct ListingJson<'a> {
     steps: Vec<WholeStepJson>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kernels: Option<Vec<ListedKernelJson<'a>>>,
+    unseen_ranks: Vec<UnseenRanksJson>,
 }
 
 #[derive(Serialize)]
@@ -53,7 +55,7 @@ struct ListedKernelJson<'a> {
 impl ListingJson<'_> {
     /// The JSON of `rangeshim list`: the job's distinct NCCL calls, its training steps, and any listed kernels, each
     /// with the selector that picks it.
-    pub fn of(listing: &Listing, names: Names) -> ListingJson<'_> {
+    pub fn of<'a>(listing: &'a Listing, unseen: &[UnseenRanks], names: Names) -> ListingJson<'a> {
         let kernels = listing.kernels.as_ref().map(|kernels| {
             kernels.iter().map(|name| ListedKernelJson { name, selector: calls::selector_of_kernel(name) }).collect()
         });
@@ -61,6 +63,7 @@ impl ListingJson<'_> {
             collectives: listing.series.iter().map(|series| row(series, names)).collect(),
             steps: listing.steps.iter().map(|step| whole_step(step, names)).collect(),
             kernels,
+            unseen_ranks: unseen.iter().map(|it| UnseenRanksJson::of(it, names)).collect(),
         }
     }
 }

@@ -10,6 +10,7 @@ mod report;
 pub mod status;
 mod step;
 mod timings;
+mod unseen;
 
 pub use self::listing::ListingJson;
 pub use self::report::ReportJson;

@@ -9,6 +9,7 @@ use super::causes::{CauseJson, IdleJson, PhaseJson};
 use super::ranges::{RangeJson, SummaryJson};
 use super::step::StepJson;
 use super::timings::TimingJson;
+use super::unseen::UnseenRanksJson;
 use crate::rundir::RunResults;
 use crate::views::words::{Names, conclusions, next_steps, problems};
 
@@ -34,6 +35,7 @@ pub struct ReportJson<'a> {
     next: Option<String>,
     nsys_reports: Vec<String>,
     ranks: Vec<RankJson<'a>>,
+    unseen_ranks: Vec<UnseenRanksJson>,
     warnings: Vec<String>,
     errors: Vec<String>,
 }
@@ -98,6 +100,7 @@ impl ReportJson<'_> {
             next: next_steps::first(results).map(|next| next.text),
             nsys_reports: results.nsys_reports.iter().map(|path| path.display().to_string()).collect(),
             ranks: ranks.into_iter().map(|it| rank(it, names)).collect(),
+            unseen_ranks: report.unseen_ranks().map(|it| UnseenRanksJson::of(it, names)).collect(),
             warnings: problems::sentences(report, Severity::Warning),
             errors: problems::sentences(report, Severity::Error),
         }

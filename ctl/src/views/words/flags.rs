@@ -30,7 +30,7 @@ pub fn range_flag_names(flags: impl IntoIterator<Item = RangeFlag>) -> Vec<&'sta
 pub fn range_flag_meaning(flag: RangeFlag) -> Option<&'static str> {
     Some(match flag {
         RangeFlag::FirstUse => "it is the first call of its kind, so it may include NCCL's set-up; use skip=",
-        RangeFlag::OtherKernels => "it holds other kernels than NCCL's, and its counts are of them all",
+        RangeFlag::OtherKernels => "the range also holds kernels that are not NCCL's, and its counters include them",
         RangeFlag::Waited => {
             "it was busy for too long for its size: it waited for a peer, and its counts include the spinning"
         }
@@ -38,9 +38,10 @@ pub fn range_flag_meaning(flag: RangeFlag) -> Option<&'static str> {
             "it ran on a GPU that another rank shares, whose traffic may be in its DRAM, L2 and link counts"
         }
         RangeFlag::LaunchedApart => {
-            "the first rank's kernel may have spun for over a tenth of its time, until the last started, so their cycles give no time"
+            "the ranks' kernels started far apart, so the first may have spent over a tenth of its time waiting; no \
+             duration is derived from the cycle counts"
         }
-        RangeFlag::ClockVaried => "the GPU's clock changed meanwhile, so the kernel's cycles give no time",
+        RangeFlag::ClockVaried => "the GPU's clock changed meanwhile, so no duration is derived from the cycle counts",
         RangeFlag::OtherRanks
         | RangeFlag::PassesDisagree
         | RangeFlag::WaitingUnknown

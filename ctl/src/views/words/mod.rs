@@ -9,6 +9,7 @@ mod names;
 pub mod numbers;
 pub mod problems;
 pub mod steps;
+pub mod unseen;
 pub mod verdicts;
 
 pub use self::explain::{causes, next_steps, phases};

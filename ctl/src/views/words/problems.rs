@@ -14,6 +14,7 @@ use rangeshim_protocol::{Ranks, journal, metrics, silence, times, trace};
 
 use super::counters::ranges;
 use super::names::Names;
+use super::unseen;
 use crate::nvidia::ncu_advice;
 
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
@@ -50,45 +51,52 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
     match kind {
         ProblemKind::Unreadable(message) => message.clone(),
         ProblemKind::LibraryNote(note) => note.text.clone(),
-        ProblemKind::StaleCopy(rank) => {
-            format!("the journal of {} is a stale copy, so what it did after that is unknown", names.rank(*rank))
-        }
+        ProblemKind::StaleCopy(rank) => format!(
+            "the journal of {} is a stale copy: the rank stopped before it copied its latest calls to the network \
+             file system, so those are unknown",
+            names.rank(*rank)
+        ),
         // Some `--select` selectors got fewer profiled ranges on a rank than they ask for. `silence::explain` works out
         // why from that rank's journal of calls.
         ProblemKind::SelectorsFellShort(journal) => silence::explain(journal).concat(),
         ProblemKind::RangesUndescribed { rank, made, described } => {
-            format!("{} made {made} ranges, and its journal describes the first {described}", names.rank(*rank))
+            format!("{} made {made} ranges, but its journal has room for only the first {described}", names.rank(*rank))
         }
         ProblemKind::CallsUntimed { rank, count } => format!(
-            "{} of {} could not be timed: NCCL launched no kernel that could be told to be the call's, or more than {} \
-             were waiting to be read, or the GPU had not finished it at the end, or `--time` met a send or a receive under \
-             CUDA_DEVICE_MAX_CONNECTIONS=1, where timing one can hang the job",
+            "{} of {} could not be timed. That happens if a call's kernel cannot be identified, if the GPU has not \
+             finished it when the job ends, or if more than {} timings wait to be read. `--time` also skips sends and \
+             receives under CUDA_DEVICE_MAX_CONNECTIONS=1, where timing one can hang the job",
             counted(*count, "call", "calls"),
             names.rank(*rank),
             HumanCount(times::MOST_PENDING as u64)
         ),
         ProblemKind::CallsUntallied { rank, count, of_all } => format!(
-            "a journal's room for distinct calls ran out: {count} of {}'s {of_all} calls are only counted",
+            "a journal's room for distinct calls ran out: {count} of {}'s {of_all} calls are only counted, \
+             without their op or size",
             names.rank(*rank)
         ),
         ProblemKind::SitesLost(rank) => format!(
-            "{} called NCCL from more lines than its journal has room for, so some sites are missing",
+            "{} called NCCL from more lines than its journal has room for, so some calls have no source line",
             names.rank(*rank)
         ),
         ProblemKind::PeersInDoubt { kernel, membership: Membership::Unknown } => format!(
-            "the launches of `{}` cannot be matched across ranks: no set of ranks fits its launches. So \
-             its waiting is not known",
+            "the launches of `{}` cannot be matched across ranks: no set of ranks launches it equally often. \
+             So it is not known how long ranks wait in it",
             kernel.escape_debug()
         ),
         ProblemKind::PeersInDoubt { kernel, .. } => format!(
-            "`{}` does not tell which ranks it waits for, so the widest group that launches it alike is assumed. If it \
-             spans fewer ranks, its waiting is overstated",
+            "`{}` does not tell which ranks it waits for, so rangeshim assumes the largest group whose ranks all \
+             launch it equally often. If it spans fewer ranks, its waiting time is overstated",
             kernel.escape_debug()
         ),
         ProblemKind::CommKernelUnmatched(glob) => unmatched_comm_kernel(glob),
 
         ProblemKind::NoNccl => NO_NCCL.into(),
-        ProblemKind::NothingMeasured => "this run had a selection, and measured nothing".into(),
+        ProblemKind::NothingMeasured => {
+            "this run had a selection, and measured nothing; `rangeshim list -- JOB` shows which calls the job makes, \
+             with a selector for each"
+                .into()
+        }
         ProblemKind::NoAnswerYet => {
             "the latest policy has no answer yet; the job is still running, so ask again soon".into()
         }
@@ -118,10 +126,11 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
             worlds.len(),
             Ranks::of(worlds.iter().map(|world| *world as u32))
         ),
+        ProblemKind::RanksUnseen { unseen, started_by } => unseen::sentence(unseen, *started_by, names),
 
         ProblemKind::MetricsDropped(names) => metrics::dropped_message(names),
         ProblemKind::PassesWithoutResult(rank) => {
-            format!("{} took passes of counters, and the run has no result of them", names.rank(*rank))
+            format!("{} began to collect counters, but the run directory has no result of them", names.rank(*rank))
         }
         // A `reading` is one measurement of GPU counters, and this one lacks some of its passes. `--each` makes a table
         // with a row for each measurement, and `more_rows` counts its other incomplete rows.
@@ -142,7 +151,10 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         // ncu profiles one rank at a time, launching the job anew for each. A rank's "turn" is the launches of the job
         // that profile that rank.
         ProblemKind::TurnStalled { ranks, timeout } => {
-            format!("the job stalled for {timeout} in the turn of rank {ranks}, and was ended; see `rangeshim status`")
+            format!(
+                "the job stalled for {timeout} while ncu profiled rank {ranks}, and was ended; \
+                 `rangeshim status RUN` shows where each rank was"
+            )
         }
         ProblemKind::TurnUnfinished(ranks) => {
             format!("the profile of rank {ranks} is unfinished: it is still running, or was interrupted")
@@ -151,7 +163,9 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::PassesDiffer { number, ranges } => {
             let [one, other] = ranges.each_ref().map(|range| work_in(range, *number));
             format!(
-                "the passes did not choose the same work, so no metric is shown: one had {one}, and another had {other}"
+                "the passes did not choose the same work, so no metric is shown: one had {one}, and another had \
+                 {other}. ncu starts the job again for each pass, and the selector must pick the same call each time; \
+                 `rangeshim counters` needs only one start"
             )
         }
         ProblemKind::RangeWithoutResult { number, range, why, log } => {
@@ -211,7 +225,8 @@ fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
 /// matched many other calls since.
 pub fn may_be_of_start_up(reading: &Reading) -> String {
     format!(
-        "{} or more later matches were other calls, so if this one is of start-up, avoid it with skip= or size=",
+        "{} or more later matches were other calls, so this call may occur only during start-up; if so, avoid it with \
+         skip= or size=",
         reading.unlike
     )
 }
@@ -221,7 +236,7 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
     let list = |ranks: &[_]| names.list(ranks.iter().copied());
     match gap {
         TimesGap::WithoutJournal(ranks) => {
-            format!("ranks {} have left times, and no journal that can be read", list(ranks))
+            format!("ranks {} have saved their timings, but no journal that can be read", list(ranks))
         }
         TimesGap::Untraced { ranks, why } => format!(
             "ranks {} have no trace, so only NCCL's calls were timed, as by `run --time`: {}",
@@ -232,8 +247,8 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
             format!("ranks {} are left out: they timed no call in most of the watched time", list(ranks))
         }
         TimesGap::ApartFromTheLeader { ranks, leader } => format!(
-            "no call of these steps links ranks {} to {}. If they keep a pace of their own, their parts are not those of \
-             their own steps, and a straggler among them is missed",
+            "no call of these steps links ranks {} to {}, by whose steps the time is divided. If their own steps \
+             differ, the times shown for them are not of one step, and a straggler among them is missed",
             list(ranks),
             names.rank(*leader)
         ),
@@ -244,9 +259,14 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
         TimesGap::Unsettled => {
             "the step had not yet repeated for long, so it may be a micro-batch or part of the start-up".into()
         }
-        TimesGap::NoTracedStep => "the trace holds no whole step, so the parts of a step are not shown".into(),
+        TimesGap::NoTracedStep => {
+            "the trace holds no whole step, so a step's compute and communication times are not shown".into()
+        }
         TimesGap::StepOfOneWorld(world) => {
-            format!("this run has several worlds, and the step is that of world {world}")
+            format!(
+                "this run has several worlds (sets of ranks that each count from 0), and the step is \
+                 that of world {world}"
+            )
         }
     }
 }
@@ -272,7 +292,8 @@ fn no_step(why: NoStep) -> String {
         NoStep::JournalsMissing => "journals are missing or damaged",
         NoStep::NoNccl => NO_NCCL,
         NoStep::NoKernelLaunched => {
-            "no call of NCCL's launched a kernel, as none does on a communicator of one rank, or times/ has been lost"
+            "no NCCL call launched a kernel. Either every communicator has one rank, or the run's folder times/ \
+             has been lost"
         }
         NoStep::EndedTooSoon => {
             "the job ended, or stopped making NCCL calls, before all ranks had been watched for any time after its start-up. \
