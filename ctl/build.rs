@@ -63,7 +63,7 @@ fn build_library(out: &Path) {
     std::fs::copy(built, out.join("librangeshim.so")).expect("the library was just built");
 }
 
-/// Compiles the CPU imitations of the CUDA driver, of NCCL and of a job into the folder `out`.
+/// Compiles the CPU imitations of the CUDA driver, NCCL, CUPTI and a job into the folder `out`.
 fn build_standins(out: &Path) {
     let compiler = cc::Build::new().opt_level(1).debug(false).get_compiler();
     println!("cargo::rustc-env=STANDIN_CC={}", compiler.path().display());
@@ -76,6 +76,7 @@ fn build_standins(out: &Path) {
     // driver's does.
     run(compile("standin/cuda.c", "libcuda.so.1").args(["-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]));
     run(compile("standin/nccl.c", "libnccl.so.2").args(["-shared", "-Wl,-soname,libnccl.so.2", "-ldl", "-lrt"]));
+    run(compile("standin/cupti_trace.c", "standin-cupti.so").arg(out.join("libcuda.so.1")).args(["-shared", "-ldl"]));
     run(compile("standin/job.c", "standin-job")
         .args([out.join("libnccl.so.2"), out.join("libcuda.so.1")])
         .args(["-ldl", "-lrt"]));

@@ -14,6 +14,7 @@ mod cost;
 mod counters;
 mod damage;
 mod deadlocks;
+mod demo;
 mod doctor;
 mod each;
 mod exchanges;

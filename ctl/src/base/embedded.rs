@@ -1,5 +1,5 @@
 //! Unpacks the files that are embedded in this binary: the `LD_PRELOAD` library, and the stand-ins that imitate CUDA,
-//! NCCL and a job on the CPU.
+//! NCCL, CUPTI and a job on the CPU.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write;
@@ -27,7 +27,23 @@ macro_rules! embed {
 }
 
 const LIBRARY: EmbeddedFile = embed!("librangeshim.so");
-const STANDINS: [EmbeddedFile; 3] = [embed!("standin-job"), embed!("libcuda.so.1"), embed!("libnccl.so.2")];
+const STANDINS: [EmbeddedFile; 6] = [
+    embed!("standin-job"),
+    embed!("libcuda.so.1"),
+    embed!("libnccl.so.2"),
+    EmbeddedFile { name: STAND_IN_CUPTI, bytes: include_bytes!(concat!(env!("OUT_DIR"), "/standin-cupti.so")) },
+    EmbeddedFile { name: DEMO_PYTHON_SCRIPT, bytes: include_bytes!("../../standin/train.py") },
+    EmbeddedFile { name: DEMO_SHELL_SCRIPT, bytes: include_bytes!("../../standin/train.sh") },
+];
+
+/// The stand-in for CUPTI does not have CUPTI's name, so that it is loaded only where it is asked for by its path.
+pub const STAND_IN_CUPTI: &str = "standin-cupti.so";
+pub const DEMO_PYTHON_SCRIPT: &str = "train.py";
+pub const DEMO_SHELL_SCRIPT: &str = "train.sh";
+
+/// The environment variable by which the demo tells its job where the stand-ins are. The report of a run that is made
+/// while it is set says that no GPU was used.
+pub const STAND_INS_VARIABLE: &str = "RANGESHIM_STAND_INS";
 
 /// The environment variable by which the user chooses where our `LD_PRELOAD` library is unpacked, so that other nodes
 /// or a container can see the library.
@@ -44,15 +60,16 @@ pub fn library() -> Result<PathBuf> {
 /// Unpacks our embedded `LD_PRELOAD` library, and returns its path. It goes below the `chosen` folder, or else below
 /// `RANGESHIM_LIB_DIR`, or else into a private folder of the user's.
 fn library_in(chosen: Option<PathBuf>) -> Result<PathBuf> {
-    let Some(chosen) = chosen.or_else(|| vars::path(LIB_DIR)) else { return unpack_privately(&[LIBRARY]) };
+    let Some(chosen) = chosen.or_else(|| vars::path(LIB_DIR)) else {
+        return Ok(unpack_privately(&[LIBRARY])?.join(LIBRARY.name));
+    };
     let folder = std::path::absolute(&chosen)?.join(folder_name(&[LIBRARY]));
     unpack_shared_library(&folder).with_context(|| format!("the library cannot go in {}", chosen.display()))?;
     Ok(folder.join(LIBRARY.name))
 }
 
-/// Unpacks a small program that imitates a GPU job on the CPU, with its imitations of the CUDA driver and NCCL beside
-/// it. Returns the program's path.
-pub fn standin_job() -> Result<PathBuf> {
+/// Unpacks the CPU imitations of the CUDA driver, NCCL and CUPTI, with their jobs. Returns their folder.
+pub fn stand_ins() -> Result<PathBuf> {
     unpack_privately(&STANDINS)
 }
 
@@ -72,10 +89,10 @@ fn folder_name(files: &[EmbeddedFile]) -> String {
     format!("{}-{:08x}", env!("CARGO_PKG_VERSION"), checksum.finalize())
 }
 
-/// Writes `files` into a folder that only this user can open, and returns the path of the first file.
+/// Writes `files` into a folder that only this user can open, and returns that folder.
 fn unpack_privately(files: &[EmbeddedFile]) -> Result<PathBuf> {
     let fill = |folder: &Path| files.iter().try_for_each(|file| write_unless_present(folder, file));
-    Ok(with_private_folder(&folder_name(files), fill)?.join(files[0].name))
+    with_private_folder(&folder_name(files), fill)
 }
 
 /// Puts our `LD_PRELOAD` library in a `folder` that the user has chosen. Anyone may read the library, since a container

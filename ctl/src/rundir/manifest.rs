@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rangeshim_analysis::report::Owed;
-use rangeshim_protocol::{CommKernels, Policy};
+use rangeshim_protocol::{CommKernels, Policy, vars};
 use serde::{Deserialize, Serialize};
 
 use super::json::read_json;
-use crate::base::{launcher, secrets};
+use crate::base::{embedded, launcher, secrets};
 
 pub(super) const FILE: &str = "run.json";
 /// The version of the format of `run.json` that this rangeshim writes, and the newest that it reads.
@@ -118,7 +118,7 @@ impl Manifest {
             ranks: policy.ranks.to_string(),
             marker: policy.marker.to_string(),
             metrics: policy.mode.metrics().to_string(),
-            stand_ins: false,
+            stand_ins: vars::get(embedded::STAND_INS_VARIABLE).is_some(),
             // Record the id of the Slurm job step or MPI job that we run under, if any. It tells the `rangeshim`
             // processes of this job from those of another that uses the same directory.
             step: launcher::step(),

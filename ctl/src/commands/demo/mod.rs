@@ -1,28 +1,25 @@
-//! `rangeshim demo`: profiles a collective of a built-in two-rank job. Without a GPU it shows the library at work on
-//! *stand-ins*, which are CPU imitations of the CUDA driver, NCCL and a job.
+//! `rangeshim demo`: profiles a collective of a built-in two-rank job. Without a GPU it walks from a slow job to
+//! a range over *stand-ins*, which are CPU imitations of the CUDA driver, NCCL and CUPTI.
 
 pub mod environment;
 pub mod gather_job;
 pub mod gpu_job;
 mod ranks;
+mod stand_in_job;
+mod walk;
 
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
-use rangeshim_protocol::{Policy, journal, vars};
+use anyhow::Result;
+use rangeshim_protocol::Policy;
 
-use crate::base::{embedded, output};
-use crate::cli::{self, Format};
+use crate::base::output;
+use crate::cli;
 use crate::commands::ncu;
-use crate::launch::stall::StallGuard;
-use crate::launch::supervise::Supervisor;
-use crate::launch::{Launch, Scope};
 use crate::nvidia::machine;
 use crate::nvidia::ncu::Ncu;
-use crate::rundir::{self, CommandName, Manifest, RunDir, RunResults, TimesWanted};
-use crate::views;
 
 /// The collective of the built-in job that is profiled by default: the reduce-scatter of its third step.
 pub const SELECTOR: &str = "op=reduce_scatter,skip=2";
@@ -48,11 +45,10 @@ pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
     if !demo.stand_ins {
         match check_gpu_nccl_and_ncu(given_ncu) {
             Ok(()) => return run_on_gpu(demo, policy),
-            Err(missing) => output::say(format_args!("{missing:#}")),
+            Err(missing) => output::say(format_args!("{missing:#}; the demo runs without a GPU instead")),
         }
     }
-    output::say("running the real library over CPU stand-ins for CUDA and NCCL");
-    run_on_stand_ins(demo, &policy)
+    walk::run(&policy, start_arguments(demo, Vec::new()), demo.profiler.format)
 }
 
 /// Checks that this machine has a GPU, NCCL and ncu. The error names the first that is missing.
@@ -77,73 +73,4 @@ fn run_on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
     let start = start_arguments(demo, job);
     let launch = cli::PolicyAndJob { choice, policy: None, start };
     ncu::command(&cli::Ncu { launch, nodes: cli::Nodes { count: Some(1) }, profiler: demo.profiler.clone() })
-}
-
-/// Runs our real library in a job that imitates CUDA and NCCL on the CPU (the *stand-in* job). Prints which calls got a
-/// profiler range, and then the report.
-fn run_on_stand_ins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
-    let program = embedded::standin_job()?;
-    let argv = stand_in_argv(&program);
-    // The run's `run.json` records only the program, and not its arguments, which are a long list of NCCL calls to
-    // make.
-    let mut manifest = Manifest::new(CommandName::Demo, &argv[..1], policy);
-    manifest.stand_ins = true;
-    let start = start_arguments(demo, argv);
-    let mut launch = Launch::prepare(&start, Scope::Alone, manifest)?;
-    // The program must load our imitations of the driver and NCCL. The user's LD_LIBRARY_PATH would come before the
-    // program's own search path, and could lead to the real ones.
-    launch.job.set("LD_LIBRARY_PATH", program.parent().unwrap_or(&program));
-    if launch.is_dry_run() {
-        return launch.dry_run(|run_path| [launch.job.with_policy(policy, run_path)]);
-    }
-    let supervisor = Supervisor::new()?;
-    let run = launch.open(&supervisor)?.dir;
-    let mut command = launch.job.with_policy(policy, &run.path).command();
-    // A policy file or a rank number from the user's environment must not change what the demo shows.
-    command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
-    let outcome = supervisor.run_captured(command, &mut StallGuard::for_profiler(&run.path, None))?;
-    supervisor.check()?;
-    ensure!(outcome.status.success(), "the stand-in job ended with status {}", outcome.code());
-    if demo.profiler.format == Format::Table {
-        let calls = table_of_calls(&run)?;
-        output::result(format!("Selector {}, ranks {}\n\n{calls}\n\n", policy.select, policy.ranks))?;
-    }
-    views::conclude(&RunResults::load(&run.path, TimesWanted::Yes)?, demo.profiler.format)
-}
-
-/// The command line on which the CPU imitation of a job, `program`, makes the same NCCL calls as `rangeshim demo-job`.
-/// Each argument is a call, as `OP:ELEMENTS[:ROOT]`, and parentheses make a group.
-fn stand_in_argv(program: &Path) -> Vec<OsString> {
-    let per_rank = cli::DEMO_ELEMENTS;
-    let of_both = 2 * cli::DEMO_ELEMENTS;
-    let step = format!(
-        "allgather:{per_rank} reducescatter:{per_rank} ( broadcast:{per_rank}:0 broadcast:{per_rank}:1 ) \
-         allreduce:{of_both} "
-    );
-    let mut argv = vec![program.into()];
-    argv.extend(step.repeat(cli::DEMO_STEPS as usize).split_whitespace().map(OsString::from));
-    argv
-}
-
-/// A table with a row for each NCCL call of the job and a column for each rank. It says `RANGE` where a call opened a
-/// profiler range.
-fn table_of_calls(run: &RunDir) -> Result<String> {
-    let journal_files = rundir::journal_files(&run.path)?;
-    let mut journals = journal_files.iter().map(|path| journal::read(path)).collect::<Result<Vec<_>, _>>()?;
-    journals.sort_by_key(|journal| journal.identity.rank);
-    let mut table = output::table();
-    let rank_headings = journals.iter().map(|journal| format!("rank {}", journal.identity.rank));
-    table.set_header(["call".to_owned()].into_iter().chain(rank_headings));
-    // The table has a row for each NCCL call. All ranks make the same calls, so they are read from the first rank's
-    // journal (its record of calls).
-    for logged in journals.first().into_iter().flat_map(|journal| &journal.recent) {
-        let has_range_here = |journal: &journal::Snapshot| {
-            // A profiler range records the sequence number of the NCCL call that opened it. The demo job has only one
-            // communicator, so that number identifies the call.
-            journal.ranges.iter().any(|range| range.call().is_some() && range.sequence == logged.sequence)
-        };
-        let marks = journals.iter().map(|journal| if has_range_here(journal) { "RANGE" } else { "-" }.to_owned());
-        table.add_row([logged.call.to_string()].into_iter().chain(marks));
-    }
-    Ok(table.trim_fmt())
 }
