@@ -120,7 +120,7 @@ struct Range {
     closed: bool,
 }
 
-/// The matches and the ranges that docs/selectors.md promises.
+/// The matches and the ranges that docs/reference/selectors.md promises.
 fn model(selector: &Selector, steps: &[Step]) -> (u64, Vec<Range>) {
     let (mut matches, mut ranges) = (0u64, Vec::<Range>::new());
     for launch in launches(steps) {

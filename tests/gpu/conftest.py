@@ -1,4 +1,4 @@
-"""Fixtures for the tests that need a real GPU. docs/testing.md says how to run them."""
+"""Fixtures for the tests that need a real GPU. docs/internals/testing.md says how to run them."""
 
 import contextlib
 import csv

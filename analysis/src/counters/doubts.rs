@@ -5,7 +5,7 @@ use rangeshim_protocol::{Call, Op};
 use super::figures::misleading::Distortion;
 use crate::series::SizeRange;
 
-/// A doubt about a range's numbers that scripts can test for. `docs/reports.md` lists them.
+/// A doubt about a range's numbers that scripts can test for. `docs/reference/reports.md` lists them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RangeFlag {
     FirstUse,

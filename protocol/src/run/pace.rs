@@ -1,5 +1,5 @@
 //! How often a job's processes touch a run directory that they share, so that the load on a file server stays bounded
-//! as the job grows. `docs/nodes.md` gives the load that follows from these rules.
+//! as the job grows. `docs/reference/nodes.md` gives the load that follows from these rules.
 
 use std::time::Duration;
 

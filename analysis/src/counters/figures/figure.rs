@@ -66,7 +66,7 @@ impl From<Count<'_>> for FigureSource {
 }
 
 impl Figure {
-    /// The figure's name in JSON and CSV, which `docs/figures.md` lists.
+    /// The figure's name in JSON and CSV, which `docs/reference/derived-metrics.md` lists.
     pub fn name(&self) -> String {
         let parts = match (&self.subject, self.unit) {
             (FigureSubject::Path(path), Unit::BytesPerPayloadByte) => [path.name(), "_bytes_per_byte"],

@@ -5,7 +5,7 @@ use rangeshim_protocol::Choice;
 use super::figure::{DataPath, FigureSubject};
 use crate::counters::range::LatePeer;
 
-/// A kind of conclusion that is drawn from a collective's counters. `docs/figures.md` lists them.
+/// A kind of conclusion that is drawn from a collective's counters. `docs/reference/derived-metrics.md` lists them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
     MostlyWaited,

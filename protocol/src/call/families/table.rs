@@ -1,4 +1,4 @@
-//! The table of the kernels that communicate and are not NCCL's. `docs/providers.md` lists them for users, with the
+//! The table of the kernels that communicate and are not NCCL's. `docs/reference/providers.md` lists them for users, with the
 //! versions whose source each row was checked against.
 //!
 //! A row gives its kernels' op, how much they compute, their names, and the [layouts](super::layout) of their

@@ -119,7 +119,7 @@ fn each_row_and_each_of_its_layouts_has_an_example() {
 
 #[test]
 fn each_provider_has_rows_and_the_manual_lists_it() {
-    let manual = include_str!("../../../../docs/providers.md");
+    let manual = include_str!("../../../../docs/reference/providers.md");
     for provider in Provider::ALL.iter().filter(|provider| ![Provider::Nccl, Provider::User].contains(provider)) {
         assert!(TABLE.iter().copied().flatten().any(|section| section.provider == *provider), "{provider:?}");
         assert!(manual.contains(&format!("| `{}` |", provider.name())), "{provider:?}");
