@@ -2,7 +2,8 @@
 //! why.
 //!
 //! They are judgements about how jobs behave, and not measurements. The made-up jobs in `tests.rs` exercise them, and
-//! `docs/reference/list.md` states several to users. The analysis crate's tuned numbers are in `analysis/src/thresholds.rs`.
+//! `docs/reference/list.md` states several to users. The analysis crate's tuned numbers are in
+//! `analysis/src/thresholds.rs`.
 
 use std::time::Duration;
 

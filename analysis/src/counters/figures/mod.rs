@@ -1,5 +1,6 @@
 //! Derives numbers ("figures") from raw metrics: bytes for each byte of payload, rates, stalls and SMs. Also draws the
-//! conclusions ("findings") that those numbers support. `docs/reference/derived-metrics.md` gives each rule with its source.
+//! conclusions ("findings") that those numbers support. `docs/reference/derived-metrics.md` gives each rule with its
+//! source.
 
 pub mod counts;
 mod figure;

@@ -1,4 +1,5 @@
-//! The types of `--format json`. Their field names are the keys, which are a public interface: see `docs/reference/formats.md`.
+//! The types of `--format json`. Their field names are the keys, which are a public interface: see
+//! `docs/reference/formats.md`.
 //!
 //! These types are kept apart from those of the analysis crate, so that the latter can change freely.
 

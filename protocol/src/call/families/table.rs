@@ -1,5 +1,5 @@
-//! The table of the kernels that communicate and are not NCCL's. `docs/reference/providers.md` lists them for users, with the
-//! versions whose source each row was checked against.
+//! The table of the kernels that communicate and are not NCCL's. `docs/reference/providers.md` lists them for users,
+//! with the versions whose source each row was checked against.
 //!
 //! A row gives its kernels' op, how much they compute, their names, and the [layouts](super::layout) of their
 //! declaration. The op says whom a kernel waits for, since reports match a kernel's Nth launch across ranks and take
