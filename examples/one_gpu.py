@@ -42,6 +42,8 @@ def end_process(failure: threading.ExceptHookArgs) -> None:
 def main() -> None:
     # Each rank's streams need hardware queues of their own, and both ranks' NCCL kernels must fit on the GPU at once.
     os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="32", NCCL_MAX_CTAS="16")
+    # Loading a kernel at its first use waits for the GPU, where the other rank may be waiting for this one.
+    os.environ["CUDA_MODULE_LOADING"] = "EAGER"
     # These give each thread a default process group of its own.
     multi_threaded_pg._install_threaded_pg()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)

@@ -42,7 +42,7 @@ static inline int rangeshim_disarm(void) {
     return rangeshim_find_("rangeshim_v1_disarm", &disarm) ? disarm() : (int)RANGESHIM_ABSENT;
 }
 
-/* The library's version, such as "0.2.0", or NULL if it is not loaded. */
+/* The library's version, such as "0.3.0", or NULL if it is not loaded. */
 static inline const char *rangeshim_version(void) {
     const char *(*version)(void);
     return rangeshim_find_("rangeshim_v1_version", &version) ? version() : NULL;

@@ -74,7 +74,7 @@ fn a_job_that_ends_before_its_watch_does_gets_an_answer_from_what_was_seen() {
     let arguments = format!("explain --format json -- JOB {}", STEP.repeat(12));
     let report = sandbox.finish(&mut on_virtual_clock(&sandbox, command(&sandbox, &arguments))).succeeded().json();
     assert_largest_cause(&report, "straggler", &[1], 0.93);
-    assert!(warns_of(&report, "the job ended before the watch was over"), "{}", report["warnings"]);
+    assert!(warns_of(&report, "the job ended before the measurement was over"), "{}", report["warnings"]);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn a_crash_after_the_answer_is_not_said_to_have_cut_the_watch_short() {
     running.wait_for("the job runs on");
     std::fs::write(sandbox.path("go"), "").unwrap();
     running.wait().failed_with("the job failed");
-    assert!(!warns_of(&sandbox.rangeshim("report --format json").json(), "before the watch was over"));
+    assert!(!warns_of(&sandbox.rangeshim("report --format json").json(), "before the measurement was over"));
 }
 
 #[test]

@@ -1,5 +1,5 @@
 //! Files of each format, which every later version must read. Never write them anew: a new format gets
-//! a folder beside `tests/format-2`.
+//! a folder beside `tests/format-3`.
 //!
 //! Each archive has a run directory of each kind, made over the stand-ins in `/tmp/format-N`, and the JSON that was
 //! printed for those and for the policies.
@@ -9,8 +9,11 @@ use serde_json::Value;
 use crate::support::{REPOSITORY, Sandbox};
 
 /// For each format, the runs that have a report, and those that have a status.
-const FROZEN_RUNS: [(u32, &str, &str); 2] =
-    [(1, "run time counters ncu", "run"), (2, "run time explain counters each ncu", "run hung")];
+const FROZEN_RUNS: [(u32, &str, &str); 3] = [
+    (1, "run time counters ncu", "run"),
+    (2, "run time explain counters each ncu", "run hung"),
+    (3, "run time explain counters each ncu", "run hung killed"),
+];
 
 struct Frozen {
     format: u32,
@@ -47,12 +50,13 @@ impl Frozen {
             let file = format!("{name}.{extension}");
             let then = std::fs::read_to_string(self.sandbox.path(&file)).unwrap();
             let (now, then) = (now.parse().unwrap(), then.parse().unwrap());
-            assert_keeps(&now, &as_upgraded(then, &now, &file), &file);
+            let then = if self.format < 3 { as_upgraded(then, &now, &file) } else { then };
+            assert_keeps(&now, &then, &file);
         }
     }
 }
 
-/// The frozen output `then` of `file`, with the values that `CHANGELOG.md` says are now others.
+/// The output `then` that format 1 or 2 has frozen in `file`, with the values that `CHANGELOG.md` says are now others.
 fn as_upgraded(mut then: Value, now: &Value, file: &str) -> Value {
     match file {
         // `next` is that of the largest cause. The command that profiles the all-reduce is that of the transfers.
@@ -133,7 +137,11 @@ fn text_csv_and_html_of_the_frozen_runs_stay_as_they_are() {
 
 #[test]
 fn policies_read_the_same() {
-    for (format, names) in [(1, "markers counters time clear"), (2, "markers each explain")] {
+    for (format, names) in [
+        (1, "markers counters time clear"),
+        (2, "markers each explain"),
+        (3, "markers counters each time explain clear"),
+    ] {
         Frozen::unpack(format).assert_prints(|name| format!("policy show {name}.policy"), names, "policy.json");
     }
 }

@@ -229,7 +229,7 @@ fn a_series_that_is_always_passed_over_is_named_and_holds_up_no_other() {
     let step = format!("{posted} sync use:0 stream:0 allreduce:100 sync sleep:30 ");
     let line =
         format!("--each --stop-after --select send;allreduce {TWO} -- JOB init {} await:never", step.repeat(1500));
-    let done = counters(&with_cupti(), &[("RANGESHIM_WAIT", "1")], &line).failed_with("its calls were passed over");
+    let done = counters(&with_cupti(), &[("RANGESHIM_WAIT", "1")], &line).failed_with("its calls were skipped");
     assert!(rows(&done.json()).contains(&json!(["allreduce", 400, 1])), "{done:?}");
 }
 

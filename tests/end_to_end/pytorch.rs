@@ -1,6 +1,7 @@
 //! Layers, groups and hangs under the real PyTorch, on the CPU. `ci/pytorch` runs these tests once for each version, and puts
 //! that in `PYTORCH_PATH`.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
@@ -88,8 +89,7 @@ fn a_communicator_has_the_description_of_its_process_group() {
     assert_eq!(json!([range["size"], range["sequence"], range["group_purpose"]]), json!([3, 0, "dp"]));
 }
 
-/// The status of `pytorch_hangs.py` with these many ranks and this fault of rank 1, once it has a verdict that contains
-/// `awaited`.
+/// The status of `pytorch_hangs.py` with these many ranks and this fault of rank 1, once it contains `awaited`.
 fn status_of_hang(ranks: u32, fault: &str, awaited: &str) -> String {
     let sandbox = Sandbox::new();
     let meeting = sandbox.path("").file_name().unwrap().to_owned();
@@ -99,8 +99,13 @@ fn status_of_hang(ranks: u32, fault: &str, awaited: &str) -> String {
     command.arg(script).env("PYTHONPATH", packages()).env("GLOO_SOCKET_IFNAME", "lo");
     let _running = sandbox.start(command.env_remove("NVTX_INJECTION64_PATH"));
     let status = || sandbox.rangeshim("status").out;
-    eventually(|| status().lines().next().is_some_and(|verdict| verdict.contains(awaited)), status);
-    status()
+    let latest = RefCell::new(String::new());
+    let has_the_verdict = || {
+        latest.replace(status());
+        latest.borrow().contains(awaited)
+    };
+    eventually(has_the_verdict, || latest.borrow().clone());
+    latest.into_inner()
 }
 
 /// The file and the number of the line of `pytorch_hangs.py` that ends with this comment.
@@ -120,7 +125,7 @@ fn a_rank_that_skips_a_gloo_barrier_is_named_with_both_sides_lines_and_no_idle_t
     assert!(status.contains(&on_host) && status.contains(&in_nccl), "{status}");
     assert_eq!(status.matches("Stack of").count(), 2, "{status}");
     assert!(
-        status.contains("Idle threads, whose stacks are in --format json: QueueFeederThread (6), write_logs (3)."),
+        status.contains("Idle threads, whose stacks are in --format json: QueueFeederThread (3), write_logs (3)."),
         "{status}"
     );
     status_of_hang(2, "skips", "Nothing tells which side is right.");
@@ -139,8 +144,18 @@ fn a_rank_that_keeps_the_others_in_a_gloo_barrier_is_named_although_nobody_waits
 #[test]
 #[ignore = "needs PyTorch"]
 fn the_worker_that_a_culprit_waits_for_is_shown_and_not_its_idle_fellow() {
-    let status = status_of_hang(2, "loader", "#3");
+    let status = status_of_hang(2, "loader", &line_of_hang("reads a sample"));
     let (_, worker) = status.split_once("Stack of rank 1, in its DataLoader's worker (pid ").expect(&status);
     assert_eq!(worker.lines().nth(1).unwrap(), format!("  __getitem__ ({})", line_of_hang("reads a sample")));
     assert!(status.starts_with("Missing: rank 1") && !worker.contains("DataLoader's worker"), "{status}");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn ranks_that_have_yet_to_reach_nccl_have_their_stacks_read_and_are_not_blamed_for_waiting_in_gloo() {
+    let late = format!("Stack of rank 1, in MainThread:\n  <module> ({})", line_of_hang("never joins"));
+    let status = status_of_hang(3, "late", &late);
+    assert!(status.starts_with("Joining: rank"), "{status}");
+    let status = status_of_hang(3, "early", "The odd one out is rank 1.");
+    assert!(status.starts_with("Cycle: rank 1 is waiting in the making of a communicator"), "{status}");
 }

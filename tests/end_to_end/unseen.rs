@@ -20,7 +20,7 @@ fn add_launcher(sandbox: &Sandbox, name: &str) {
     fs::set_permissions(sandbox.path(name), fs::Permissions::from_mode(0o755)).unwrap();
 }
 
-/// Runs `command` on such a job, and checks that it and a later report name the two ranks.
+/// Runs `command` on such a job, and checks that it, a later report and `status` name the two ranks.
 fn assert_names_them(sandbox: &Sandbox, command: &str, has_json: bool) {
     add_launcher(sandbox, "launch");
     let format = if has_json { "--format json" } else { "" };
@@ -33,6 +33,8 @@ fn assert_names_them(sandbox: &Sandbox, command: &str, has_json: bool) {
     let report = sandbox.rangeshim("report run --format json").said_once(WARNING).json();
     assert_eq!(report["unseen_ranks"], expected, "{command}");
     assert!(report["warnings"].to_string().contains(WARNING), "{command}");
+    assert_eq!(sandbox.rangeshim("status run --format json").json()["unseen_ranks"], expected, "{command}");
+    assert_eq!(sandbox.rangeshim("status run").out.matches(WARNING).count(), 1, "{command}");
 }
 
 #[test]

@@ -61,6 +61,7 @@ def test_ranks_that_wait_outside_launches_or_have_finished_are_not_blamed(bench,
 def test_a_non_blocking_init_that_one_rank_never_joins(bench):
     found = diagnosis(bench, torchrun("unseen_hangs.py", "never_joins", ranks=3), status=124)
     assert [(it["kind"], it["culprits"], it["waiting"]) for it in found["verdicts"]] == [("joining", [1], [0, 2])]
+    assert_is_at(found, 1, "unseen_hangs.py", "never_joins")
 
 
 def test_a_gpu_that_works_through_its_queue_is_not_ended(bench):

@@ -50,8 +50,10 @@ pub fn reconsider(component: &Component, verdicts: Vec<Verdict>, views: &HostVie
     if verdicts.is_empty() {
         return Vec::from_iter(review.barrier_without_nccl());
     }
-    let (missing, mut others): (Vec<_>, Vec<_>) =
-        verdicts.iter().cloned().partition(|verdict| matches!(verdict.reason, Reason::Absent { .. }));
+    let (missing, mut others): (Vec<_>, Vec<_>) = verdicts
+        .iter()
+        .cloned()
+        .partition(|verdict| matches!(verdict.reason, Reason::Absent { .. } | Reason::NeverReachedNccl(_)));
     let Some(first) = missing.first() else { return verdicts };
     let absent = BTreeSet::from_iter(missing.iter().flat_map(|verdict| &verdict.culprits).copied());
     let in_nccl = &BTreeSet::from_iter(missing.iter().flat_map(|verdict| &verdict.waiting).copied()) - &absent;
@@ -77,7 +79,11 @@ struct Standoff<'a> {
 
 impl Standoff<'_> {
     fn waited_in(&self) -> Option<&WaitedIn> {
-        if let Reason::Absent { waited_in, .. } = &self.example.reason { waited_in.as_ref() } else { None }
+        match &self.example.reason {
+            Reason::Absent { waited_in, .. } => waited_in.as_ref(),
+            Reason::NeverReachedNccl(waited_in) => Some(waited_in),
+            _ => None,
+        }
     }
 
     /// The verdict that the ranks in NCCL and those `elsewhere` have parted ways. With no `odd_ones_out`, it blames all.
@@ -128,21 +134,18 @@ impl Review<'_> {
     /// Whether a rank waits for others on the host. Its stack alone does not tell, since PyTorch's collectives look the
     /// same over Gloo and over NCCL.
     fn waits_on_host(&self, id: RankId) -> bool {
+        let is_outside_nccl = |rank: &Rank| rank.is_at_rest() && !rank.is_held() && rank.journal.joining.is_none();
         matches!(self.activity(id), Some(HostActivity::InBarrier | HostActivity::WaitsForRanks))
-            && self
-                .component
-                .job
-                .rank(id)
-                .is_some_and(|rank| rank.is_at_rest() && !rank.is_held() && rank.journal.joining.is_none())
+            && self.component.job.rank(id).is_none_or(is_outside_nccl)
     }
 
     fn has_finished(&self, id: RankId) -> bool {
         self.component.job.rank(id).is_some_and(|rank| self.component.has_finished(rank))
     }
 
-    /// Whether a rank is running, and nothing is known of where.
+    /// Whether a rank may be running, and nothing is known of where.
     fn is_out_of_sight(&self, id: RankId) -> bool {
-        !self.views.contains_key(&id) && self.component.job.rank(id).is_some_and(|rank| rank.life == Life::Alive)
+        !self.views.contains_key(&id) && self.component.job.rank(id).is_none_or(|rank| rank.life == Life::Alive)
     }
 
     fn ranks_where(&self, holds: impl Fn(&Rank) -> bool) -> BTreeSet<RankId> {
@@ -191,7 +194,10 @@ impl Review<'_> {
 
     /// The verdicts that replace `missing`, given that some of the ranks which those blame wait on the host.
     fn with_waits_on_host(&self, standoff: &Standoff, missing: &[Verdict]) -> Vec<Verdict> {
-        let mut on_host = self.ranks_where(|rank| self.waits_on_host(rank.id) && !standoff.in_nccl.contains(&rank.id));
+        // Some of the absent ranks may have no journal.
+        let all = &self.ranks_where(|_| true) | &standoff.absent;
+        let mut on_host =
+            BTreeSet::from_iter(all.difference(&standoff.in_nccl).copied().filter(|id| self.waits_on_host(*id)));
         let free = &(&self.free_beside(&on_host) | &standoff.absent) - &(&on_host | &standoff.in_nccl);
         let (out_of_sight, at_fault): (BTreeSet<RankId>, BTreeSet<RankId>) =
             free.into_iter().filter(|id| !self.has_finished(*id)).partition(|id| self.is_out_of_sight(*id));
@@ -229,6 +235,8 @@ impl Review<'_> {
         let rank = |id: &RankId| self.component.job.rank(*id);
         let side_on_host =
             side_of_awaited(awaited.iter().filter_map(rank), on_host.difference(awaited).filter_map(rank));
+        // Ranks that have yet to reach NCCL have no journal to compare.
+        let side_on_host = side_on_host.max(awaited.len());
         if in_nccl.len() < side_on_host {
             Some(in_nccl)
         } else {
@@ -240,11 +248,13 @@ impl Review<'_> {
     /// call.
     fn without(&self, verdict: &Verdict, on_host: &BTreeSet<RankId>) -> Option<Verdict> {
         let mut verdict = verdict.clone();
-        let Reason::Absent { awaited, may_be_one_call_ahead, .. } = &mut verdict.reason else { return None };
-        awaited.retain(|id| !on_host.contains(id));
-        *may_be_one_call_ahead = false;
-        let has_a_culprit = !awaited.is_empty();
         verdict.culprits.retain(|id| !on_host.contains(id));
+        let mut has_a_culprit = !verdict.culprits.is_empty();
+        if let Reason::Absent { awaited, may_be_one_call_ahead, .. } = &mut verdict.reason {
+            awaited.retain(|id| !on_host.contains(id));
+            *may_be_one_call_ahead = false;
+            has_a_culprit = !awaited.is_empty();
+        }
         verdict.waiting = list(&(&BTreeSet::from_iter(verdict.waiting) | on_host));
         has_a_culprit.then_some(verdict)
     }

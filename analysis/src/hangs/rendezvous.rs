@@ -101,7 +101,9 @@ fn among_all_members(component: &Component, key: RendezvousKey, waiting: Vec<usi
 /// A rendezvous for each node on which some of the ranks `waiting` in a teardown lack a peer.
 fn teardowns(component: &Component, key: RendezvousKey, waiting: Vec<usize>) -> Vec<Rendezvous> {
     let holds_it_open = |rank: &Rank| {
-        let Some(comm) = key.comm_of(rank).filter(|_| !rank.life.has_ended()) else { return false };
+        // A process that has ended has closed its connections, but may have held them for as long as the others waited.
+        let was_there = !rank.life.has_ended() || rank.ended_while_waiting();
+        let (true, Some(comm)) = (was_there, key.comm_of(rank)) else { return false };
         let teardown = rank.unfinished_comm_calls().find(|(other, _)| other.index == comm.index);
         let has_begun = match key.call {
             CommCall::Finalize => comm.latest_comm_call.is_some_and(|latest| latest.call.is_teardown()),

@@ -4,6 +4,8 @@
 //! child subreaper we stay the ancestor of every process of the job, even of one whose parent has died.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use procfs::process::{Process, Stat};
@@ -76,6 +78,16 @@ pub fn descendants(root: u32) -> Vec<(u32, String)> {
     let children = children_of.remove(&(root as i32)).unwrap_or_default();
     let all = with_descendants(children, children_of).into_iter();
     all.filter(is_running).map(|stat| (stat.pid as u32, stat.comm)).collect()
+}
+
+pub fn program_of(pid: u32) -> Option<PathBuf> {
+    Process::new(pid as i32).and_then(|process| process.exe()).ok()
+}
+
+/// The value that the environment variable `name` had when the process `pid` started its program.
+pub fn variable_of(pid: u32, name: &str) -> Option<String> {
+    let mut variables = Process::new(pid as i32).and_then(|process| process.environ()).ok()?;
+    variables.remove(OsStr::new(name))?.into_string().ok()
 }
 
 /// Whether a process is alive. A process whose main thread has ended shows as a zombie in `/proc` even while its other

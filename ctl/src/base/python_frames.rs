@@ -1,6 +1,8 @@
 //! Tells from a Python stack what its thread is doing. A frame is a text such as `forward (/src/model.py:42)`, and a stack
 //! has its innermost frame first.
 
+use rangeshim_protocol::Owner;
+
 /// The modules of Python's standard library in which a thread only waits for another thread or process.
 const WAITING_MODULES: [&str; 7] = [
     "/threading.py:",
@@ -34,7 +36,7 @@ pub fn place_of(frame: &str) -> &str {
 /// Whether a frame is of the user's own code, and not of an installed package or of Python itself.
 pub fn is_users(frame: &str) -> bool {
     let place = place_of(frame);
-    !place.contains("-packages/") && !place.contains("/lib/python3") && !place.starts_with("<frozen")
+    Owner::of(place.rsplit_once(':').map_or(place, |(file, _)| file)) == Owner::User
 }
 
 fn is_in_any(frame: &str, modules: &[&str]) -> bool {

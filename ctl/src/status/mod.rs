@@ -21,9 +21,10 @@ pub use self::saved::{save, saved_in};
 pub use self::suspects::Suspect;
 use crate::base::process_tree;
 use crate::rundir::lives::{Lives, SilentProcess};
-use crate::rundir::{self, KeptCalls, LoadedJob};
+use crate::rundir::{self, KeptCalls, LoadedJob, Manifest};
 use crate::views::json::status::{RankList, RanksJson, StatusJson, VerdictJson, WorldJson};
-use crate::views::words::{Names, numbered, numbers_of};
+use crate::views::json::unseen::UnseenRanksJson;
+use crate::views::words::{Names, numbered, numbers_of, unseen};
 
 /// What the ranks' journals say of a job at one moment.
 pub struct Inspection {
@@ -72,17 +73,25 @@ impl Inspection {
         // Find what makes the job hang or has made it crash. Each verdict describes one cause.
         let by_journals = hangs::diagnose(&job);
         let is_idle = job.current_ranks().all(|rank| rank.life.has_ended() || rank.has_been_still_for(Pause::LONG));
+        let without_a_journal = Suspect::without_a_journal(&job, &by_journals, launchers);
         let mut processes = Vec::new();
         if !by_journals.is_empty() || (is_idle && read_stacks == ReadStacks::AlsoWhenIdle) {
-            processes = hosts::look_into(&Suspect::and_all_others(&job, &by_journals));
+            processes =
+                hosts::look_into(&[without_a_journal.clone(), Suspect::and_all_others(&job, &by_journals)].concat());
         }
         let verdicts = hangs::reconsider(&job, by_journals.clone(), &hosts::views(&processes));
         // Ranks that the journals blame stay suspects, since the nodes on which they run may see more of them.
-        let suspects = Suspect::all_in(&job, by_journals.iter().chain(&verdicts));
+        let suspects = [without_a_journal, Suspect::all_in(&job, by_journals.iter().chain(&verdicts))].concat();
         // These ranks have a profiler range open. They are sorted by world (a set of ranks that are numbered together).
         let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
 
         let mut status = StatusJson { unreadable, stacks: stacks::of(&processes, &suspects), ..StatusJson::default() };
+        // A journal that cannot be read would look like one that is missing.
+        if status.unreadable.is_empty() {
+            let names = Names::of(&job);
+            status.unseen_ranks = job.unseen_ranks().iter().map(|ranks| UnseenRanksJson::of(ranks, names)).collect();
+            status.warnings = unseen::sentences(&job, manifest_around(folder).as_ref());
+        }
         status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
         for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
@@ -135,6 +144,11 @@ pub fn add_view_from_here(status: &mut StatusJson, suspects: &[Suspect]) {
         status.processes = process_tree::describe(std::process::id());
     }
     stacks::merge(&mut status.stacks, stacks::of(&hosts::look_into(suspects), suspects));
+}
+
+/// The manifest of the run whose journals are in `folder`, which is the run directory or a folder inside it.
+fn manifest_around(folder: &Path) -> Option<Manifest> {
+    folder.ancestors().take(2).find_map(|run| Manifest::read_if_whole(run).ok()?.0)
 }
 
 fn open_ranges(rank: &Rank) -> impl Iterator<Item = &journal::Range> {

@@ -42,7 +42,7 @@ def never_joins():
     os.environ["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "1"
     sharing.join()
     if IS_CULPRIT:
-        time.sleep(600)
+        time.sleep(600)  # never_joins
     dist.all_reduce(torch.ones(256, device="cuda"))
 
 

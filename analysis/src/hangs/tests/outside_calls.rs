@@ -115,6 +115,16 @@ fn a_teardown_waits_for_peers_on_its_own_node_alone() {
 }
 
 #[test]
+fn a_rank_that_kept_a_graph_is_named_also_after_the_job_was_killed() {
+    let mut ranks = with_some_ahead(3, &[]);
+    for (number, rank) in ranks.iter_mut().enumerate() {
+        enter(rank, 0, CommCall::Destroy, CallStage::Inside).is_held_by_a_graph = number == 1;
+        rank.life = Life::Killed;
+    }
+    assert_eq!(found(&ranks), [(Stuck, vec![1], vec![0, 2])]);
+}
+
+#[test]
 fn a_rank_whose_abort_hangs_is_a_victim_of_the_rank_that_it_was_waiting_for() {
     let mut ranks = with_some_ahead(3, &[0, 1]);
     enter(&mut ranks[0], 0, CommCall::Abort, CallStage::Inside);

@@ -11,7 +11,7 @@ mod report;
 pub mod status;
 mod step;
 mod timings;
-mod unseen;
+pub mod unseen;
 
 pub use self::listing::ListingJson;
 pub use self::report::ReportJson;

@@ -8,6 +8,7 @@ use rangeshim_analysis::job::RankId;
 use rangeshim_protocol::Ranks;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::unseen::UnseenRanksJson;
 use crate::base::python_frames;
 use crate::views::words::{Names, verdicts};
 
@@ -30,6 +31,12 @@ pub struct StatusJson {
     /// NCCL.
     pub processes: Vec<String>,
     pub unreadable: Vec<String>,
+    /// The ranks that have left no journal, although other ranks' communicators show that they exist.
+    #[serde(default)]
+    pub unseen_ranks: Vec<UnseenRanksJson>,
+    /// A sentence for each entry of `unseen_ranks`, which also says how to reach them.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     /// Whether this status was saved by the watchdog for stalls before it ended the job, and is not the present one.
     pub saved: bool,
 }

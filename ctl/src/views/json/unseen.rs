@@ -1,11 +1,11 @@
 //! The JSON of ranks that have left no journal, which `report`, `list` and `status` share.
 
 use rangeshim_analysis::job::{RankId, UnseenRanks};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::views::words::Names;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct UnseenRanksJson {
     /// This is empty if the ranks' numbers are not known.
     ranks: Vec<u32>,

@@ -41,6 +41,7 @@ pub fn status(status: &StatusJson) -> String {
     paragraphs.push(replaced.chain(status.ranks.iter().map(|it| heading(it.world) + &ranks(it))).collect());
     paragraphs.push(status.processes.clone());
     paragraphs.push(status.unreadable.clone());
+    paragraphs.push(status.warnings.iter().map(|warning| format!("Warning: {warning}.")).collect());
 
     let texts = paragraphs.iter().filter(|lines| !lines.is_empty()).map(|lines| lines.join("\n"));
     output::plain(&(Vec::from_iter(texts).join("\n\n") + "\n"))

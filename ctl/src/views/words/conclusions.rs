@@ -13,7 +13,8 @@ const STRAGGLERS_TOLD: usize = 2;
 /// A cause gets a sentence if it has this share of the time, or if it blames some ranks.
 const LEAST_TOLD_SHARE: f64 = 0.02;
 
-pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
+pub const STAND_INS: &str =
+    "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, so nothing was measured on one.";
 
 /// The sentences with which a report begins. The most important comes first.
 pub fn conclusions(report: &Report) -> Vec<String> {

@@ -32,7 +32,7 @@ pub fn range_flag_meaning(flag: RangeFlag) -> Option<&'static str> {
         RangeFlag::FirstUse => "it is the first call of its kind, so it may include NCCL's set-up; use skip=",
         RangeFlag::OtherKernels => "the range also holds kernels that are not NCCL's, and its counters include them",
         RangeFlag::Waited => {
-            "it was busy for too long for its size: it waited for a peer, and its counts include the spinning"
+            "it was busy for too long for its size: it waited for a peer, and its counts include that busy-waiting"
         }
         RangeFlag::SharedGpu => {
             "it ran on a GPU that another rank shares, whose traffic may be in its DRAM, L2 and link counts"

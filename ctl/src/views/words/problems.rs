@@ -101,7 +101,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
             "the latest policy has no answer yet; the job is still running, so ask again soon".into()
         }
         ProblemKind::StillWatching => {
-            "the job is still being watched, so this answer is from what has been seen so far".into()
+            "the job is still being measured, so this answer is from what has been seen so far".into()
         }
         ProblemKind::WatchCutShort { killed, exit_code } => {
             let how = match exit_code {
@@ -111,7 +111,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
                 }
                 None => "ended".into(),
             };
-            format!("the job {how} before the watch was over, so this answer is from what was seen until then")
+            format!("the job {how} before the measurement was over, so this answer is from what was seen until then")
         }
         ProblemKind::NobodyChosen { asked, seen, source } => {
             format!("no process was rank {asked}: the ranks seen were {seen}, by {source}")
@@ -196,7 +196,7 @@ fn work_in(range: &journal::Range, number: u32) -> String {
 /// - The profiled range held no GPU work, for which the call's arguments suggest a reason.
 fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     let cause = match shortfall {
-        Shortfall::PassedOver => "its calls were passed over, and a warning says why",
+        Shortfall::PassedOver => "its calls were skipped, and a warning says why",
         Shortfall::Failed(failure) => &failure.text,
         Shortfall::UnderWay => "it is still under way",
         Shortfall::JobEnded => "the job ended",
@@ -244,7 +244,7 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
             untraced(why)
         ),
         TimesGap::LeftOut(ranks) => {
-            format!("ranks {} are left out: they timed no call in most of the watched time", list(ranks))
+            format!("ranks {} are left out: they timed no call in most of the measured time", list(ranks))
         }
         TimesGap::ApartFromTheLeader { ranks, leader } => format!(
             "no call of these steps links ranks {} to {}, by whose steps the time is divided. If their own steps \
@@ -288,7 +288,7 @@ fn untraced(why: &Untraced) -> String {
 /// The words for `why` `explain` has nothing to account for.
 fn no_step(why: NoStep) -> String {
     String::from(match why {
-        NoStep::Crashed(code) => return format!("the job crashed, with exit code {code}, before it could be watched"),
+        NoStep::Crashed(code) => return format!("the job crashed, with exit code {code}, before it could be measured"),
         NoStep::JournalsMissing => "journals are missing or damaged",
         NoStep::NoNccl => NO_NCCL,
         NoStep::NoKernelLaunched => {
@@ -296,7 +296,7 @@ fn no_step(why: NoStep) -> String {
              has been lost"
         }
         NoStep::EndedTooSoon => {
-            "the job ended, or stopped making NCCL calls, before all ranks had been watched for any time after its start-up. \
+            "the job ended, or stopped making NCCL calls, before all ranks had been measured for any time after its start-up. \
              Give it more steps, or a server some requests"
         }
     })

@@ -9,7 +9,7 @@ use rangeshim_analysis::job::{Group, RankId};
 
 use super::names::Names;
 
-const LOOK_FOR_A_FAULT: &str = "Look for a fault in the network or a GPU, or for a kernel that never ends.";
+const LOOK_FOR_A_FAULT: &str = "Look for a fault in the network or a GPU, or for a kernel that runs very long.";
 const DESTROY_THE_GRAPH: &str = "NCCL waits there until every CUDA graph that has captured this communicator's calls is \
     destroyed, and one still exists. Delete the graph, or call its reset(), before destroy_process_group().";
 
@@ -204,13 +204,13 @@ impl Speaker<'_> {
 
     /// The sentence for a hang that no missing or mismatched call explains: where ranks are stuck, and what to check.
     fn stuck(&self, inside_nccl: &[RankId], on_the_gpu: &[RankId], advice: &StuckAdvice) -> String {
-        let places = [(inside_nccl, "inside an NCCL call"), (on_the_gpu, "with work on the GPU")];
+        let places = [(inside_nccl, "inside an NCCL call"), (on_the_gpu, "waiting for work on the GPU")];
         let occupied = places.iter().filter(|(ranks, _)| !ranks.is_empty());
         let who =
-            Vec::from_iter(occupied.map(|(ranks, place)| format!("{} {place}", self.ranks(ranks)))).join(", and ");
+            Vec::from_iter(occupied.map(|(ranks, place)| format!("{} {place}", self.ranks_are(ranks)))).join(", and ");
         match advice {
             StuckAdvice::HardwareWithAllPresent => {
-                format!("Stuck: {who}, although all that have a journal have come. {LOOK_FOR_A_FAULT}")
+                format!("Stuck: {who}, although no rank is missing from any call. {LOOK_FOR_A_FAULT}")
             }
             StuckAdvice::UnknownKernel { free } => format!(
                 "Stuck: {who}. A kernel there may be waiting for {}, which nothing holds up; if rangeshim does not know \
@@ -219,10 +219,10 @@ impl Speaker<'_> {
             ),
             StuckAdvice::Hardware => format!("Stuck: {who}. {LOOK_FOR_A_FAULT}"),
             StuckAdvice::UnseenPeer => {
-                format!("Stuck: {who}. A peer has no journal, and may be all that holds this up.")
+                format!("Stuck: {who}. A peer has no journal, so it may simply not have made its call yet.")
             }
             StuckAdvice::UnseenCommunicator => {
-                format!("Stuck: {who}. Nothing tells for whom; it may be making a communicator.")
+                format!("Stuck: {who}. No rank is known to be missing; NCCL may be connecting to a peer.")
             }
         }
     }

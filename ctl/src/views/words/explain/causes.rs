@@ -91,6 +91,13 @@ pub fn sentence(cause: &Cause, report: &Report) -> String {
         CauseKind::Host { is_beside_a_stall } => {
             let another = if *is_beside_a_stall { "another " } else { "" };
             let why = place.map_or(String::new(), |place| format!(". Meanwhile the CPU is {place}"));
+            // One rank's kernel can fill the GPU, and the kernels of another rank in its process then wait to start.
+            if report.job.current_ranks().any(|rank| rank.gpu.is_shared && rank.gpu.other_processes == 0) {
+                return format!(
+                    "A rank has no kernel running for {another}{part} of the time. It waits for the CPU to launch work, \
+                     or for another rank that shares its GPU{why}."
+                );
+            }
             format!("The GPUs are idle for {another}{part} of the time, waiting for the CPU to launch work{why}.")
         }
         CauseKind::Transfer { waiting_share } if *waiting_share >= 0.01 => format!(

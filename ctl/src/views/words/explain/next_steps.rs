@@ -42,7 +42,7 @@ pub fn for_cause(cause: &Cause, results: &RunResults) -> NextStep {
                 |at: &usize| series[*at].parts.exposed_ns.saturating_sub(series[*at].parts.exposed_wait_ns);
             match (0..series.len()).rev().max_by_key(transfer_ns).map(|at| &series[at]) {
                 Some(costliest) => {
-                    counters("the series that costs most", &costliest.selector.to_string(), costliest.rank, results)
+                    counters("the collective that costs most", &costliest.selector.to_string(), costliest.rank, results)
                 }
                 None => advice("`rangeshim list` shows the job's calls, and how to select each."),
             }
