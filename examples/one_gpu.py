@@ -1,7 +1,6 @@
 """Runs train.py on one GPU, with its two ranks as threads. It takes train.py's flags, and needs NCCL 2.30 or later.
 
 Two processes would take turns on the GPU, and their timings would mean nothing. The kernels of two threads overlap.
-Threads that share a CUDA context can deadlock in their first step. If `step 0` is not printed, start the job again.
 """
 
 import os
