@@ -69,6 +69,14 @@ fn calls_that_manage_communicators_and_end_leave_no_verdict() {
 #[test]
 fn a_job_that_does_not_wait_for_its_non_blocking_communicator_is_not_ended() {
     runs_to_its_end("--stall-timeout 1s", "allreduce sync 1/sleep:3000 begininit sleep:3000 0/sleep:3000");
+    // Here a watchdog thread polls the communicator all the while.
+    runs_to_its_end("--stall-timeout 1s", "-b bare 1/sleep:3000 begininit 0/sleep:4000 1/sleep:1000");
+}
+
+#[test]
+fn a_job_is_not_ended_while_one_rank_does_its_last_work_and_the_others_wait_to_shut_down() {
+    let line = "run --stall-timeout 1s -- env STANDIN_STRICT_TEARDOWN=1 JOB allreduce sync 0/sleep:6000 destroy";
+    Sandbox::new().rangeshim(line).succeeded().said_nothing();
 }
 
 #[test]

@@ -146,7 +146,8 @@ fn a_rank_that_keeps_the_others_in_a_gloo_barrier_is_named_although_nobody_waits
 fn the_worker_that_a_culprit_waits_for_is_shown_and_not_its_idle_fellow() {
     let status = status_of_hang(2, "loader", &line_of_hang("reads a sample"));
     let (_, worker) = status.split_once("Stack of rank 1, in its DataLoader's worker (pid ").expect(&status);
-    assert_eq!(worker.lines().nth(1).unwrap(), format!("  __getitem__ ({})", line_of_hang("reads a sample")));
+    let innermost = format!("__getitem__ ({})", line_of_hang("reads a sample"));
+    assert!(worker.lines().nth(1).unwrap().ends_with(&innermost), "{status}");
     assert!(status.starts_with("Missing: rank 1") && !worker.contains("DataLoader's worker"), "{status}");
 }
 

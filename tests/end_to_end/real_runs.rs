@@ -95,7 +95,7 @@ fn equal_layers_are_not_taken_for_steps() {
     for (name, step_ms, late) in [("layers-hidden", 48.0, json!(null)), ("layers-late", 67.0, json!(1))] {
         let report = report_with_any_warnings(name);
         // The job has left through `_exit`, with the exit code 0.
-        assert!(report["warnings"][0].as_str().unwrap().starts_with("the job ended before the watch"), "{name}");
+        assert!(report["warnings"][0].as_str().unwrap().starts_with("the job ended before the measurement"), "{name}");
         assert!((report["step"]["time_ns"].as_f64().unwrap() / 1e6 / step_ms - 1.0).abs() < 0.1, "{name}");
         assert_eq!(json!([report["stragglers"][0]["rank"], report["pauses"]]), json!([late, []]), "{name}");
     }

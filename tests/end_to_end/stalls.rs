@@ -46,9 +46,10 @@ fn equal_ranks_fold_and_the_one_behind_is_named_also_after_a_kill() {
     let sandbox = Sandbox::new();
     let live = status_of(&sandbox, 4, "allreduce:256*3 2/await:never allreduce:256");
     insta::assert_snapshot!(live, @r"
-    Missing: rank 2 is running outside NCCL, and never came to allreduce 1KiB float32 comm=0 #3 (ranks 0-3) of rank 0.
+    Missing: rank 2 is running outside NCCL, and never came to allreduce 1KiB float32 comm=0 #3 (ranks 0-3). Rank 0 waits in that call.
       Waiting: ranks 0-1,3.
 
+    The latest call that each rank has enqueued, on each communicator:
     ranks 0-1,3 (running): allreduce 1KiB float32 comm=0 #3
     rank 2 (running): allreduce 1KiB float32 comm=0 #2
     ");
@@ -56,6 +57,16 @@ fn equal_ranks_fold_and_the_one_behind_is_named_also_after_a_kill() {
         .replace("is running outside NCCL", "stayed outside NCCL until the job ended")
         .replace("running", "killed, or left without `exit`");
     eventually(|| sandbox.rangeshim("status").out == expected, || sandbox.rangeshim("status").out);
+}
+
+#[test]
+fn the_status_of_a_later_run_points_to_an_earlier_one_that_is_still_running() {
+    let sandbox = Sandbox::new();
+    let running = sandbox.start(&mut sandbox.rangeshim_command("run -- JOB 0/say:started await:never"));
+    running.wait_for("started");
+    sandbox.rangeshim("run -- JOB reduce").succeeded();
+    let done = sandbox.rangeshim("status").succeeded().said_once("An earlier one is still running");
+    assert!(done.out.starts_with("No rank is known to be waiting"), "{}", done.out);
 }
 
 #[test]

@@ -166,10 +166,16 @@ impl<'a> Causes<'a> {
         let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck
             && cause.culprits.is_empty()
             && stuck::lack_a_peers_journal(self.component, &cause.members);
+        // Ranks that wait only to shut down lose nothing by it, while a live rank does the job's last work.
+        let is_shutting_down = |rank: &&Rank| rank.overdue_comm_calls().any(|(_, latest)| latest.call.is_teardown());
+        let awaits_last_work = matches!(cause.reason, Reason::Absent { absence: Absence::RunningOutsideNccl, .. })
+            && waiting.iter().all(is_shutting_down);
         // Whether ending the job would free a rank, which is what makes `rangeshim` treat it as hung. The hang must be
         // certain, and the process of at least one waiting rank must still be running.
-        let holds_a_live_rank =
-            is_hang && !may_await_an_unseen_peer && waiting.iter().any(|rank| rank.life == Life::Alive);
+        let holds_a_live_rank = is_hang
+            && !may_await_an_unseen_peer
+            && !awaits_last_work
+            && waiting.iter().any(|rank| rank.life == Life::Alive);
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
     }
 

@@ -37,7 +37,9 @@ pub enum HostActivity {
     WaitsForRanks,
     /// The rank sleeps, or waits for a disk or for its DataLoader.
     OnItsOwn,
-    /// The rank runs, or waits for something that may or may not be another rank.
+    /// The rank waits for something that may or may not be another rank, such as a socket.
+    Blocked,
+    /// The rank is running, perhaps in a loop that polls for other ranks, or its process tells nothing.
     Unclear,
 }
 
@@ -48,7 +50,7 @@ pub type HostViews = BTreeMap<RankId, HostView>;
 pub fn reconsider(component: &Component, verdicts: Vec<Verdict>, views: &HostViews) -> Vec<Verdict> {
     let review = Review { component, views };
     if verdicts.is_empty() {
-        return Vec::from_iter(review.barrier_without_nccl());
+        return Vec::from_iter(review.host_wait_without_nccl());
     }
     let (missing, mut others): (Vec<_>, Vec<_>) = verdicts
         .iter()
@@ -58,7 +60,7 @@ pub fn reconsider(component: &Component, verdicts: Vec<Verdict>, views: &HostVie
     let absent = BTreeSet::from_iter(missing.iter().flat_map(|verdict| &verdict.culprits).copied());
     let in_nccl = &BTreeSet::from_iter(missing.iter().flat_map(|verdict| &verdict.waiting).copied()) - &absent;
     let holds_a_live_rank = missing.iter().any(|verdict| verdict.holds_a_live_rank);
-    let standoff = Standoff { absent, in_nccl, example: first, holds_a_live_rank };
+    let standoff = Standoff { absent, in_nccl, first_verdict: first, holds_a_live_rank };
     let corrected = match standoff.absent.iter().any(|id| review.waits_on_host(*id)) {
         true => Some(review.with_waits_on_host(&standoff, &missing)),
         false => review.after_finishing(&standoff).or_else(|| review.at_one_line(&standoff)).map(|it| vec![it]),
@@ -72,14 +74,14 @@ pub fn reconsider(component: &Component, verdicts: Vec<Verdict>, views: &HostVie
 struct Standoff<'a> {
     absent: BTreeSet<RankId>,
     in_nccl: BTreeSet<RankId>,
-    /// One of those verdicts, which has a call in which ranks wait.
-    example: &'a Verdict,
+    /// The first of those verdicts. The call that it names stands for all those in which ranks wait.
+    first_verdict: &'a Verdict,
     holds_a_live_rank: bool,
 }
 
 impl Standoff<'_> {
     fn waited_in(&self) -> Option<&WaitedIn> {
-        match &self.example.reason {
+        match &self.first_verdict.reason {
             Reason::Absent { waited_in, .. } => waited_in.as_ref(),
             Reason::NeverReachedNccl(waited_in) => Some(waited_in),
             _ => None,
@@ -96,16 +98,16 @@ impl Standoff<'_> {
         let all = &self.in_nccl | elsewhere;
         let culprits = odd_ones_out.unwrap_or(&all);
         let kind = match whereabouts {
-            Whereabouts::Finished => VerdictKind::Mismatch,
+            Whereabouts::Finished | Whereabouts::LeftNccl => VerdictKind::Mismatch,
             Whereabouts::WaitingOnHost { .. } => VerdictKind::Cycle,
-            Whereabouts::AtOneLine { .. } => self.example.kind,
+            Whereabouts::AtOneLine { .. } => self.first_verdict.kind,
         };
         let reason = Reason::PartedWays {
             in_nccl: list(&self.in_nccl),
             waited_in: self.waited_in().cloned(),
             elsewhere: list(elsewhere),
             whereabouts,
-            has_odd_ones_out: odd_ones_out.is_some(),
+            odd_ones_out: odd_ones_out.map(list),
         };
         Verdict {
             kind,
@@ -158,12 +160,13 @@ impl Review<'_> {
         if places.len() == 1 { places.first().copied()?.clone() } else { None }
     }
 
-    /// The ranks that wait for nobody, in NCCL or on the host, and have not finished. Only the worlds of `on_host` count.
-    fn free_beside(&self, on_host: &BTreeSet<RankId>) -> BTreeSet<RankId> {
+    /// The ranks for which those `on_host` may be waiting: all in their worlds that NCCL does not hold up, and that have
+    /// not finished.
+    fn others_at_large(&self, on_host: &BTreeSet<RankId>) -> BTreeSet<RankId> {
         let worlds = BTreeSet::from_iter(on_host.iter().map(|id| id.world));
         self.ranks_where(|rank| {
-            let is_free = rank.is_at_rest() && !rank.may_be_waiting() && !on_host.contains(&rank.id);
-            is_free && worlds.contains(&rank.id.world) && !self.has_finished(rank.id)
+            let is_at_large = !rank.is_held() && rank.journal.joining.is_none() && !on_host.contains(&rank.id);
+            is_at_large && worlds.contains(&rank.id.world) && !self.has_finished(rank.id)
         })
     }
 
@@ -177,60 +180,70 @@ impl Review<'_> {
         }
     }
 
-    /// The verdict for ranks in a barrier on the host, while none waits in NCCL. Jobs use such barriers for long waits
-    /// that are meant, as while one rank prepares a data set. So this verdict is no reason to end a job.
-    fn barrier_without_nccl(&self) -> Option<Verdict> {
-        let in_barrier = self.ranks_where(|rank| {
-            self.activity(rank.id) == Some(HostActivity::InBarrier)
-                && rank.is_idle()
-                && rank.has_been_still_for(Pause::LONG)
-        });
-        let mut culprits = self.free_beside(&in_barrier);
+    /// The verdict for ranks that wait on the host, while none waits in NCCL. Jobs use the host for long waits that are
+    /// meant, as while one rank prepares a data set. So this verdict is no reason to end a job.
+    fn host_wait_without_nccl(&self) -> Option<Verdict> {
+        let on_host = self
+            .ranks_where(|rank| self.waits_on_host(rank.id) && rank.is_idle() && rank.has_been_still_for(Pause::LONG));
+        let mut culprits = self.others_at_large(&on_host);
         culprits.retain(|id| !self.is_out_of_sight(*id) && !self.waits_on_host(*id));
-        // A barrier of a few ranks may be a subgroup's, which needs none of the others.
-        (!culprits.is_empty() && culprits.len() <= in_barrier.len())
-            .then(|| self.awaited_on_host(&culprits, &in_barrier))
+        // The workers of an idle server wait in a broadcast for their first rank, which waits for a request.
+        if !self.are_in_a_barrier(&on_host) {
+            culprits.retain(|id| matches!(self.activity(*id), None | Some(HostActivity::OnItsOwn)));
+        }
+        // A wait of a few ranks may be a subgroup's, which needs none of the others.
+        (!culprits.is_empty() && culprits.len() <= on_host.len()).then(|| self.awaited_on_host(&culprits, &on_host))
+    }
+
+    fn are_in_a_barrier(&self, ranks: &BTreeSet<RankId>) -> bool {
+        ranks.iter().all(|id| self.activity(*id) == Some(HostActivity::InBarrier))
     }
 
     /// The verdicts that replace `missing`, given that some of the ranks which those blame wait on the host.
     fn with_waits_on_host(&self, standoff: &Standoff, missing: &[Verdict]) -> Vec<Verdict> {
         // Some of the absent ranks may have no journal.
         let all = &self.ranks_where(|_| true) | &standoff.absent;
-        let mut on_host =
+        let on_host =
             BTreeSet::from_iter(all.difference(&standoff.in_nccl).copied().filter(|id| self.waits_on_host(*id)));
-        let free = &(&self.free_beside(&on_host) | &standoff.absent) - &(&on_host | &standoff.in_nccl);
+        let victims = &on_host | &standoff.in_nccl;
+        let at_large = &(&self.others_at_large(&on_host) | &standoff.absent) - &victims;
         let (out_of_sight, at_fault): (BTreeSet<RankId>, BTreeSet<RankId>) =
-            free.into_iter().filter(|id| !self.has_finished(*id)).partition(|id| self.is_out_of_sight(*id));
-        let are_few_in_nccl = standoff.in_nccl.len() < on_host.len();
-        // Once most ranks in sight wait on the host and none is at fault, those on other nodes are taken to do so too.
-        if at_fault.is_empty() && are_few_in_nccl {
-            on_host.extend(&out_of_sight & &standoff.absent);
-        }
-        let still_missing = Vec::from_iter(missing.iter().filter_map(|verdict| self.without(verdict, &on_host)));
-        if !still_missing.is_empty() {
-            return still_missing;
-        }
+            at_large.into_iter().filter(|id| !self.has_finished(*id)).partition(|id| self.is_out_of_sight(*id));
         if !at_fault.is_empty() {
-            let waiting = list(&(&on_host | &standoff.in_nccl));
+            let still_missing = Vec::from_iter(missing.iter().filter_map(|verdict| acquit(verdict, &on_host)));
+            if still_missing.iter().flat_map(|verdict| &verdict.culprits).any(|id| at_fault.contains(id)) {
+                return still_missing;
+            }
             let holds_a_live_rank = standoff.holds_a_live_rank;
-            return vec![Verdict { waiting, holds_a_live_rank, ..self.awaited_on_host(&at_fault, &on_host) }];
+            return vec![Verdict {
+                waiting: list(&victims),
+                holds_a_live_rank,
+                ..self.awaited_on_host(&at_fault, &on_host)
+            }];
         }
         let awaited = &on_host & &standoff.absent;
-        let odd_ones_out = self.odd_side(&standoff.in_nccl, &awaited, &on_host, out_of_sight.len());
-        let whereabouts = Whereabouts::WaitingOnHost { place: self.common_place(&awaited) };
+        let odd_ones_out = self.odd_side(&standoff.in_nccl, &awaited, &on_host);
+        let whereabouts =
+            Whereabouts::WaitingOnHost { place: self.common_place(&awaited), out_of_sight: list(&out_of_sight) };
         let verdict = standoff.parted_from(&awaited, whereabouts, odd_ones_out);
-        let waiting = &(&on_host | &standoff.in_nccl) - &BTreeSet::from_iter(verdict.culprits.iter().copied());
-        vec![Verdict { waiting: list(&waiting), ..verdict }]
+        // A rank that could not be looked at may be the one that keeps the others on the host.
+        let culprits = &BTreeSet::from_iter(verdict.culprits.iter().copied()) | &out_of_sight;
+        let holds_a_live_rank = standoff.holds_a_live_rank || out_of_sight.is_empty();
+        vec![Verdict {
+            waiting: list(&(&victims - &culprits)),
+            culprits: list(&culprits),
+            holds_a_live_rank,
+            ..verdict
+        }]
     }
 
     /// Tells whether the ranks `in_nccl` have skipped the wait on the host, or those that they have `awaited` have skipped
-    /// the NCCL call. `on_host` are all ranks that wait on the host, and `unknown` more may do so on other nodes.
+    /// the NCCL call. `on_host` are all ranks that wait on the host.
     fn odd_side<'s>(
         &self,
         in_nccl: &'s BTreeSet<RankId>,
         awaited: &'s BTreeSet<RankId>,
         on_host: &BTreeSet<RankId>,
-        unknown: usize,
     ) -> Option<&'s BTreeSet<RankId>> {
         let rank = |id: &RankId| self.component.job.rank(*id);
         let side_on_host =
@@ -240,23 +253,9 @@ impl Review<'_> {
         if in_nccl.len() < side_on_host {
             Some(in_nccl)
         } else {
-            (side_on_host + unknown < in_nccl.len()).then_some(awaited)
+            // In a gather, the root alone waits for a rank that has skipped it. Only a barrier holds all its members.
+            (side_on_host < in_nccl.len() && self.are_in_a_barrier(awaited)).then_some(awaited)
         }
-    }
-
-    /// Returns `verdict` with the ranks `on_host` as its victims, or `None` if it then blames nobody for its example of a
-    /// call.
-    fn without(&self, verdict: &Verdict, on_host: &BTreeSet<RankId>) -> Option<Verdict> {
-        let mut verdict = verdict.clone();
-        verdict.culprits.retain(|id| !on_host.contains(id));
-        let mut has_a_culprit = !verdict.culprits.is_empty();
-        if let Reason::Absent { awaited, may_be_one_call_ahead, .. } = &mut verdict.reason {
-            awaited.retain(|id| !on_host.contains(id));
-            *may_be_one_call_ahead = false;
-            has_a_culprit = !awaited.is_empty();
-        }
-        verdict.waiting = list(&(&BTreeSet::from_iter(verdict.waiting) | on_host));
-        has_a_culprit.then_some(verdict)
     }
 
     /// The verdict if all the absent ranks have finished, and at least as many have as still wait for them.
@@ -271,6 +270,10 @@ impl Review<'_> {
         if is_a_tie && self.have_left_in_mid_loop(standoff) {
             return None;
         }
+        // Only an exit status tells a rank that has finished from one that cleaned up after an error.
+        if absent.iter().filter_map(|id| self.component.job.rank(*id)).any(|rank| rank.life != Life::Exited) {
+            return Some(standoff.parted_from(absent, Whereabouts::LeftNccl, None));
+        }
         Some(standoff.parted_from(absent, Whereabouts::Finished, (!is_a_tie).then_some(in_nccl)))
     }
 
@@ -282,16 +285,36 @@ impl Review<'_> {
             && standoff.in_nccl.iter().filter_map(rank).all(|rank| habits::is_habitual(&rank.journal.recent))
     }
 
-    /// The verdict if the absent ranks have all stopped at one line, for no reason that can be seen, and more ranks are
-    /// there than in NCCL. That line may be a wait for the others, as in MPI.
+    /// The verdict if the absent ranks have all stopped at one line, for no reason that can be seen. That line may be a
+    /// wait for the others, as in MPI. It is suspected of that if more ranks are there than in NCCL, or if as many are
+    /// there and are blocked.
     fn at_one_line(&self, standoff: &Standoff) -> Option<Verdict> {
         let place = self.common_place(&standoff.absent)?;
-        let view_there = HostView { activity: HostActivity::Unclear, place: Some(place.clone()) };
-        let there = self.ranks_where(|rank| self.views.get(&rank.id) == Some(&view_there) && !rank.may_be_waiting());
+        let is_there = |view: &HostView| {
+            matches!(view.activity, HostActivity::Blocked | HostActivity::Unclear)
+                && view.place.as_ref() == Some(&place)
+        };
+        let there = self.ranks_where(|rank| self.views.get(&rank.id).is_some_and(is_there) && !rank.may_be_waiting());
         let are_all_there = standoff.absent.iter().all(|id| there.contains(id) || self.is_out_of_sight(*id));
-        let are_most_there = (1..there.len()).contains(&standoff.in_nccl.len());
+        let are_blocked = there.iter().all(|id| self.activity(*id) == Some(HostActivity::Blocked));
+        let are_enough_there = (1..there.len() + usize::from(are_blocked)).contains(&standoff.in_nccl.len());
         let elsewhere = &there | &standoff.absent;
-        (are_all_there && are_most_there)
+        (are_all_there && are_enough_there)
             .then(|| standoff.parted_from(&elsewhere, Whereabouts::AtOneLine { place }, None))
     }
+}
+
+/// Returns `verdict` with the ranks `on_host` among its victims, and not among its culprits. Returns `None` if the call that
+/// it names then waits for no culprit.
+fn acquit(verdict: &Verdict, on_host: &BTreeSet<RankId>) -> Option<Verdict> {
+    let mut verdict = verdict.clone();
+    verdict.culprits.retain(|id| !on_host.contains(id));
+    let mut has_a_culprit = !verdict.culprits.is_empty();
+    if let Reason::Absent { awaited, may_be_one_call_ahead, .. } = &mut verdict.reason {
+        awaited.retain(|id| !on_host.contains(id));
+        *may_be_one_call_ahead = false;
+        has_a_culprit = !awaited.is_empty();
+    }
+    verdict.waiting = list(&(&BTreeSet::from_iter(verdict.waiting) | on_host));
+    has_a_culprit.then_some(verdict)
 }

@@ -103,8 +103,8 @@ pub enum Reason {
         waited_in: Option<WaitedIn>,
         elsewhere: Vec<RankId>,
         whereabouts: Whereabouts,
-        /// Whether one side is a minority, and so is blamed alone. Otherwise both sides are.
-        has_odd_ones_out: bool,
+        /// The side that is a minority, and so is blamed. If there is none, both sides are.
+        odd_ones_out: Option<Vec<RankId>>,
     },
     /// The ranks `on_host` wait for other ranks outside NCCL, and the culprits wait for none.
     AwaitedOnHost {
@@ -121,10 +121,13 @@ pub enum Reason {
 /// Where ranks are that others wait for in NCCL. `place` is their line of source code, if that is known.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Whereabouts {
-    /// They have finished their work.
+    /// They have exited with status 0.
     Finished,
-    /// They wait for other ranks on the host, as in a Gloo barrier.
-    WaitingOnHost { place: Option<String> },
+    /// They have destroyed their communicators, perhaps after an error.
+    LeftNccl,
+    /// They wait for other ranks on the host, as in a Gloo barrier. The processes of the ranks `out_of_sight` could not be
+    /// looked at.
+    WaitingOnHost { place: Option<String>, out_of_sight: Vec<RankId> },
     /// They have all stopped at one line, where they may be waiting for other ranks.
     AtOneLine { place: String },
 }

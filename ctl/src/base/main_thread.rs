@@ -8,15 +8,19 @@ pub enum MainThread {
     Runs,
     /// It sleeps for a fixed time, or waits for a disk.
     WaitsOnItsOwn,
-    /// It waits at a barrier, a lock or a semaphore that lies in this shared memory.
-    WaitsIn(SharedMemory),
+    /// It waits at a barrier, a lock or a semaphore that lies at this place in shared memory.
+    WaitsAt(SharedPlace),
     /// It waits in some other way, as on a socket.
     Waits,
 }
 
-/// Identifies memory that processes share, by its device and inode.
+/// A place in memory that processes share, which is equal for all of them wherever they have mapped it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SharedMemory((i32, i32), u64);
+pub struct SharedPlace {
+    device: (i32, i32),
+    inode: u64,
+    offset: u64,
+}
 
 impl MainThread {
     /// Looks at the process `pid`. Returns `None` if Linux does not tell.
@@ -31,25 +35,16 @@ impl MainThread {
             libc::SYS_nanosleep | libc::SYS_clock_nanosleep => MainThread::WaitsOnItsOwn,
             // Up to 3.10, Python sleeps in a `select` on no files.
             libc::SYS_pselect6 if first_argument == 0 => MainThread::WaitsOnItsOwn,
-            libc::SYS_futex => {
-                let mut mappings = shared_mappings(&process);
-                let holding_it = mappings.find(|((start, end), _)| (*start..*end).contains(&first_argument));
-                holding_it.map_or(MainThread::Waits, |(_, memory)| MainThread::WaitsIn(memory))
-            }
+            libc::SYS_futex => shared_place(&process, first_argument).map_or(MainThread::Waits, MainThread::WaitsAt),
             _ if process.stat().is_ok_and(|stat| stat.state == 'D') => MainThread::WaitsOnItsOwn,
             _ => MainThread::Waits,
         })
     }
 }
 
-impl SharedMemory {
-    pub fn is_mapped_by(self, pid: u32) -> bool {
-        Process::new(pid as i32).is_ok_and(|process| shared_mappings(&process).any(|(_, memory)| memory == self))
-    }
-}
-
-/// The addresses at which `process` has mapped each piece of shared memory.
-fn shared_mappings(process: &Process) -> impl Iterator<Item = ((u64, u64), SharedMemory)> + use<> {
-    let shared = process.maps().into_iter().flatten().filter(|map| map.perms.contains(MMPermissions::SHARED));
-    shared.map(|map| (map.address, SharedMemory(map.dev, map.inode)))
+/// The place to which `address` leads in `process`, if that is in shared memory.
+fn shared_place(process: &Process, address: u64) -> Option<SharedPlace> {
+    let map = process.maps().ok()?.into_iter().find(|map| (map.address.0..map.address.1).contains(&address))?;
+    let place = SharedPlace { device: map.dev, inode: map.inode, offset: map.offset + (address - map.address.0) };
+    map.perms.contains(MMPermissions::SHARED).then_some(place)
 }

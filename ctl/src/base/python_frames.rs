@@ -48,8 +48,12 @@ fn innermost_call(stack: &[String]) -> &[String] {
     stack.iter().position(|frame| is_users(frame)).map_or(stack, |at| &stack[..=at])
 }
 
+/// Whether a thread is in a library's function that has `barrier` in its name, or in the user's function of just that name.
 pub fn is_in_a_barrier(stack: &[String]) -> bool {
-    innermost_call(stack).iter().any(|frame| function_of(frame).to_lowercase().contains("barrier"))
+    innermost_call(stack).iter().any(|frame| {
+        let function = function_of(frame).to_lowercase();
+        if is_users(frame) { function.rsplit('.').next() == Some("barrier") } else { function.contains("barrier") }
+    })
 }
 
 pub fn is_in_a_collective(stack: &[String]) -> bool {
@@ -60,10 +64,11 @@ pub fn is_in_a_data_loader(stack: &[String]) -> bool {
     stack.iter().any(|frame| frame.contains("/dataloader.py:") || frame.contains("/stateful_dataloader.py:"))
 }
 
-/// Whether a thread has handed its work to another thread, as the main thread does during PyTorch's backward pass.
+/// Whether a thread waits for another thread of its process, as the main thread does during PyTorch's backward pass.
 pub fn waits_for_a_thread(stack: &[String]) -> bool {
-    let is_such_a_wait =
-        |frame: &String| is_in_any(frame, &WAITING_MODULES) || function_of(frame).ends_with("run_backward");
+    let is_such_a_wait = |frame: &String| {
+        is_in_any(frame, &["/threading.py:", "/queue.py:"]) || function_of(frame).ends_with("run_backward")
+    };
     stack.first().is_some_and(is_such_a_wait) && !is_in_a_data_loader(stack)
 }
 
@@ -111,6 +116,10 @@ mod tests {
         let pickling = stack("__getstate__:/model.py all_gather_object:pkg/torch/distributed/distributed_c10d.py");
         assert!(!is_in_a_collective(&pickling));
         assert!(!is_in_a_barrier(&stack("load:/data.py with_barrier:pkg/x.py main:/train.py")));
+        assert!(
+            is_in_a_barrier(&stack("Group.barrier:/train.py"))
+                && !is_in_a_barrier(&stack("save_then_barrier:/train.py"))
+        );
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use rangeshim_protocol::process::Machine;
 
 use super::named_run;
 use crate::base::output;
@@ -19,6 +20,9 @@ use crate::views::{csv, text};
 pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
     let run = named_run::or_latest(arguments.run.as_deref())?;
     named_run::warn_of_a_later_attempt(arguments.run.as_deref());
+    if arguments.run.is_none() {
+        warn_of_another_live_run(&run);
+    }
     let status = status_of_latest_launch(&run)?;
     let has_journals = !status.ranks.is_empty() || !status.unreadable.is_empty();
     rundir::check_is_a_run(&run, has_journals)?;
@@ -32,6 +36,20 @@ pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
         Format::Csv => output::csv(csv::status(&status))?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Warns if a run other than `latest` is still going on in the same folder, since the user may mean that one.
+fn warn_of_another_live_run(latest: &Path) {
+    let here = Machine::this();
+    let runs = latest.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    let mut others = runs.map(|entry| entry.path()).filter(|run| run != latest);
+    if let Some(live) = others.find(|run| Task::all_in(run).iter().any(|task| task.is_running(&here))) {
+        output::warn(format_args!(
+            "this is the status of the latest run, {}. An earlier one is still running: `rangeshim status {}`",
+            latest.display(),
+            live.display()
+        ));
+    }
 }
 
 /// The state of the ranks in the latest launch of the job in `run`. If the job has stalled, that is the status which

@@ -61,10 +61,12 @@ impl RankProcess {
             _ if python_frames::is_in_a_barrier(stack) => HostActivity::InBarrier,
             _ if python_frames::is_in_a_collective(stack) => HostActivity::WaitsForRanks,
             _ if python_frames::is_in_a_data_loader(stack) => HostActivity::OnItsOwn,
-            Some(MainThread::WaitsIn(memory)) if others.any(|other| memory.is_mapped_by(other.pid)) => {
+            Some(MainThread::WaitsAt(_)) if others.any(|other| other.main_thread == self.main_thread) => {
                 HostActivity::WaitsForRanks
             }
             Some(MainThread::WaitsOnItsOwn) => HostActivity::OnItsOwn,
+            _ if python_frames::waits_for_a_thread(stack) => HostActivity::OnItsOwn,
+            Some(MainThread::Waits | MainThread::WaitsAt(_)) => HostActivity::Blocked,
             _ => HostActivity::Unclear,
         };
         let frame = stack.iter().find(|frame| python_frames::is_users(frame)).or(stack.first());

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangeshim_analysis::job::RankId;
+use rangeshim_protocol::process::Machine;
 
 use super::hosts::{self, RankProcess};
 use super::suspects::Suspect;
@@ -32,9 +33,28 @@ pub fn of(processes: &[RankProcess], suspects: &[Suspect]) -> Vec<StackJson> {
     }
     let mut stacks = Vec::new();
     merge(&mut stacks, by_thread_place.into_values().flatten().collect());
+    merge(&mut stacks, on_other_nodes(suspects));
     let workers = hosts::busy_workers(processes.iter().filter(|process| is_suspect(process)));
     stacks.extend(workers.iter().map(|(rank, worker)| stack(*rank, &worker.name, &worker.frames, None)));
     stacks
+}
+
+/// An entry for each of the first few other nodes that have `suspects`, which says where to read their stacks.
+fn on_other_nodes(suspects: &[Suspect]) -> Vec<StackJson> {
+    const MOST_NODES: usize = 3;
+    let here = Machine::this();
+    let mut by_node = BTreeMap::<(usize, &str), BTreeSet<u32>>::new();
+    for suspect in suspects.iter().filter(|suspect| !here.has(&suspect.process)) {
+        by_node.entry((suspect.id().world, &suspect.process.host)).or_default().insert(suspect.id().number);
+    }
+    let entry = |((world, host), ranks): ((usize, &str), BTreeSet<u32>)| StackJson {
+        world,
+        ranks: ranks.into_iter().collect(),
+        thread: String::new(),
+        frames: Vec::new(),
+        error: Some(format!("stacks can be read only on a rank's own node, so run `rangeshim status` on {host}")),
+    };
+    by_node.into_iter().take(MOST_NODES).map(entry).collect()
 }
 
 /// Adds the Python stacks `others` to `stacks`. An entry is one thread's stack, or an `error` for why none could be

@@ -31,7 +31,7 @@ impl Suspect {
         Suspect::among(named.into_iter().filter_map(|id| job.rank(*id)))
     }
 
-    /// The suspects of `verdicts`, followed by all other ranks of `job` that have stopped making NCCL calls.
+    /// The suspects of `verdicts`, followed by all other ranks of `job` that are alive and have stopped making NCCL calls.
     pub(super) fn and_all_others(job: &Job, verdicts: &[Verdict]) -> Vec<Suspect> {
         let mut ranks = Suspect::all_in(job, verdicts);
         let first = BTreeSet::from_iter(ranks.iter().map(Suspect::id));

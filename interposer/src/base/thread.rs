@@ -147,6 +147,11 @@ impl Thread {
         self.groups_ended.set(self.groups_ended.get().wrapping_add(1));
     }
 
+    /// Whether the thread has made a communicator, or has enqueued work on one.
+    pub fn has_used_nccl(&self) -> bool {
+        self.made_comms_for.get() != 0 || self.calls.iter().any(|calls| calls.get() != 0)
+    }
+
     pub fn as_caller(&self) -> Caller {
         Caller { thread: self.id(), is_in_group: self.group_depth.get() != 0 }
     }

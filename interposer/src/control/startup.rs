@@ -184,7 +184,9 @@ fn install_handlers() {
     forks::without_forks(|| {
         if !INSTALLED.swap(true, Relaxed) {
             guard::quieten_panics();
-            forks::register_exit_status_handler(at_exit);
+            forks::register_exit_handler(at_exit);
+            // Handlers run in reverse order, so the status is in the journals before those are closed.
+            forks::register_exit_status_handler(note_exit_status);
         }
     });
 }
@@ -233,8 +235,15 @@ fn reset_after_fork() {
     }
 }
 
+/// Records in each rank's journal that the job has called `exit` with a `status` other than 0.
+extern "C" fn note_exit_status(status: c_int, _: *mut c_void) {
+    if status != 0 {
+        process::all_ranks().for_each(|rank| rank.journal().note_failure());
+    }
+}
+
 /// Runs when the job calls `exit`: has each rank's back ends save their results, and closes each rank's journal.
-extern "C" fn at_exit(status: c_int, _: *mut c_void) {
+extern "C" fn at_exit() {
     // Our background thread may be querying a CUDA stream, and the driver's exit handlers may free what such a query
     // uses. The thread holds `pause_lock` during a query, so wait up to a second for that lock.
     if let Some(process) = Process::existing() {
@@ -242,9 +251,6 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
         drop(process.pause_lock.try_read_recursive_for(Duration::from_secs(1)));
     }
     for rank in process::all_ranks() {
-        if status != 0 {
-            rank.journal().note_failure();
-        }
         guard::contain(|| Thread::with(|thread| rank.release_backends(thread, Release::Exit)));
         guard::contain(|| rank.finish());
     }

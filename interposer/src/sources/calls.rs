@@ -203,7 +203,7 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
         if result.is_refusal()
             && let Some((comm, call)) = recorded
         {
-            withdrawals::withdraw_call(comm, &call, capture::records(arguments.stream));
+            withdrawals::withdraw_call(comm, &call, arguments.stream);
         }
         result
     })

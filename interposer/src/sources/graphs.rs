@@ -50,6 +50,13 @@ pub fn add_call(stream: Stream, comm: &'static Comm, call: Call, origin: CallOri
     add(stream, [GraphNode::Call(comm, call, origin)]);
 }
 
+/// Undoes [`add_call`], for a call that NCCL has refused.
+pub fn drop_call(stream: Stream) {
+    if let Some((graphs, graph)) = captured_into(stream) {
+        graphs.drop_latest_call(graph);
+    }
+}
+
 /// Notes a kernel that has just been captured on `stream`.
 pub fn add_kernel(stream: Stream, name: &'static KernelName, grid: Grid) {
     let driver = GraphDriver::get();

@@ -3,13 +3,16 @@
 //! A call is recorded before it is forwarded, since it may never return. If a refused call stayed counted, each later
 //! call of its rank would be paired with the wrong call of the other ranks.
 
+use rangeshim_protocol::Call;
+
 use crate::base::guard;
 use crate::base::thread::{BatchRanks, Thread};
+use crate::cuda::driver::Stream;
 use crate::cuda::nccl::NcclResult;
+use crate::sources::graphs;
 use crate::state::comm::{self, Comm};
 use crate::state::process::{self, Process};
 use crate::sync::{capture, nonblocking};
-use rangeshim_protocol::Call;
 
 /// Returns NCCL's `result` for an ungrouped collective on `comm` that has taken a fast path, after acting on it.
 #[inline(always)]
@@ -27,17 +30,16 @@ fn after_unusual_collective(comm: &Comm, result: NcclResult) -> NcclResult {
     nonblocking::note(result)
 }
 
-/// Withdraws `call`, the latest on `comm`, which was made outside a group. `was_captured` says whether it was recorded
-/// as part of a CUDA graph, and not in the journal.
+/// Withdraws `call`, the latest on `comm`, which was made on `stream` outside a group.
 #[cold]
-pub fn withdraw_call(comm: &Comm, call: &Call, was_captured: bool) {
-    if was_captured {
-        let is_it = |captured: &Comm, group: u16| std::ptr::eq(captured, comm) && group == 0;
-        guard::contain(|| comm.rank.process.graphs.drop_latest_calls(1, is_it));
-    } else {
+pub fn withdraw_call(comm: &Comm, call: &Call, stream: Stream) {
+    guard::contain(|| {
+        if capture::records(stream) {
+            return graphs::drop_call(stream);
+        }
         comm.take_back_sequence(call);
         comm.rank.journal().withdraw_latest_call(comm.slot);
-    }
+    });
 }
 
 /// Withdraws the calls of the NCCL group that `thread` has just ended, which `ranks` have made. NCCL drops a whole group
@@ -49,7 +51,7 @@ pub fn withdraw_group(thread: &Thread, ranks: BatchRanks) {
         if capture::any()
             && let Some(process) = Process::existing()
         {
-            process.graphs.drop_latest_calls(usize::MAX, |_, captured_in| captured_in == group);
+            process.graphs.drop_latest_group(group);
         }
         for rank in process::ranks_in(ranks) {
             let comms = Vec::from_iter(comm::alive().map(|(comm, _)| comm).filter(|comm| comm.rank.slot == rank.slot));

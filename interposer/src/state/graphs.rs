@@ -120,16 +120,19 @@ impl Graphs {
         Arc::make_mut(&mut self.records.lock().entry(graph).or_default().captured).extend(nodes);
     }
 
-    /// Drops up to `most` calls from the end of each graph, for as long as `is_it` holds for the call's communicator and
-    /// the number of its NCCL group.
-    pub fn drop_latest_calls(&self, most: usize, is_it: impl Fn(&Comm, u16) -> bool) {
-        let is_such_a_call =
-            |node: &&GraphNode| matches!(node, GraphNode::Call(comm, _, origin) if is_it(comm, origin.group));
+    /// Drops the call that has just been captured into `graph`.
+    pub fn drop_latest_call(&self, graph: usize) {
+        if let Some(record) = self.records.lock().get_mut(&graph) {
+            Arc::make_mut(&mut record.captured).pop_if(|node| matches!(node, GraphNode::Call(..)));
+        }
+    }
+
+    /// Drops the calls of the NCCL group with the number `group`, which have just been captured, from their graphs.
+    pub fn drop_latest_group(&self, group: u16) {
+        let is_of_the_group = |node: &GraphNode| matches!(node, GraphNode::Call(_, _, origin) if origin.group == group);
         for record in self.records.lock().values_mut().filter(|record| !record.is_executable) {
-            let dropped = record.captured.iter().rev().take(most).take_while(is_such_a_call).count();
-            if dropped != 0 {
-                let kept = record.captured.len() - dropped;
-                Arc::make_mut(&mut record.captured).truncate(kept);
+            while record.captured.last().is_some_and(is_of_the_group) {
+                Arc::make_mut(&mut record.captured).pop();
             }
         }
     }

@@ -44,7 +44,7 @@ impl Milestones {
     }
 
     /// Counts a launch. Milestones thin out as a round goes on, so that a short queue of long kernels has one at each
-    /// kernel, and a long queue has them from end to end.
+    /// kernel, and a long queue has them from end to end. The three stretches below have 32, 32 and 64.
     pub fn count_launch(&self) -> AtLaunch {
         let earlier = self.launches_in_round.fetch_add(1, Relaxed);
         let spacing = match earlier {

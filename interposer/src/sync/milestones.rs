@@ -9,8 +9,9 @@
 //!                    ^ reached at one look   ^ reached at the next: the GPU is working
 //! ```
 //!
-//! A milestone waits for nothing that its launch would not wait for. They come in rounds of at most 128, one round a
-//! second, and all other launches keep their fast path.
+//! A milestone is reached once the earlier work of its stream has ended, so it can hold up nothing but the early start of
+//! a programmatic dependent launch. Milestones come in rounds of at most 128, one round a second, and all other launches
+//! keep their fast path.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ use rangeshim_protocol::journal::Pause;
 
 use crate::base::thread::Thread;
 use crate::base::{guard, profilers, switches};
-use crate::cuda::driver::{Driver, Stream};
+use crate::cuda::driver::{Context, CudaEvent, Driver, Stream};
 use crate::state::milestones::{AtLaunch, Milestone};
 use crate::state::process::Process;
 use crate::sync::{capture, stream_queries};
@@ -52,7 +53,7 @@ fn count_launch(thread: &Thread, stream: Stream) -> Option<()> {
             let driver = Driver::get()?;
             let context = driver.current_context()?;
             thread.in_driver.during(|| {
-                let event = milestones.take_oldest(context).or_else(|| driver.new_untimed_event())?;
+                let event = milestones.take_oldest(context).or_else(|| new_event_in(driver, context))?;
                 // The driver refuses a stream of another context. The event then reads as reached.
                 driver.record(event, stream);
                 milestones.add(Milestone { context, event });
@@ -62,6 +63,12 @@ fn count_launch(thread: &Thread, stream: Stream) -> Option<()> {
         AtLaunch::RecordOne | AtLaunch::Nothing => {}
     }
     Some(())
+}
+
+/// Makes an event in `context`, the current one, if that is a primary context. We do not see the end of every other kind,
+/// such as a green context, and might go on using its events.
+fn new_event_in(driver: &Driver, context: Context) -> Option<CudaEvent> {
+    (driver.primary_context(driver.current_device()?)? == context).then(|| driver.new_untimed_event())?
 }
 
 /// Follows the GPU's way through the milestones, while the process launches nothing.

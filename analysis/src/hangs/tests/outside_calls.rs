@@ -1,11 +1,12 @@
 //! Verdicts on ranks that wait on the host, have finished, or are inside a call that manages a communicator.
 
 use rangeshim_made_up::{MadeUpJob, NEVER};
+use rangeshim_protocol::Op;
 use rangeshim_protocol::journal::{CallStage, CommCall, LatestCommCall, Streams};
 use rangeshim_protocol::life::Life;
 
-use super::{found, pause, ranks_after, summary};
-use crate::hangs::HostActivity::{self, InBarrier, OnItsOwn, Unclear, WaitsForRanks};
+use super::{found, pause, ranks_after, summary, verdicts};
+use crate::hangs::HostActivity::{self, Blocked, InBarrier, OnItsOwn, Unclear, WaitsForRanks};
 use crate::hangs::VerdictKind::{self, Cycle, Joining, Mismatch, Missing, Stuck};
 use crate::hangs::{HostView, diagnose, reconsider};
 use crate::job::{Job, RankId, RankRecord};
@@ -49,11 +50,12 @@ fn ranks_that_wait_on_the_host_are_victims_of_whoever_waits_for_nobody() {
     let sleeper_awaited_in_nccl = seen(with_some_ahead(4, &[3]), &[InBarrier, WaitsForRanks, OnItsOwn, Unclear]);
     assert_eq!(sleeper_awaited_in_nccl, [(Missing, vec![2], vec![0, 1, 3])]);
     assert_eq!(seen(with_some_ahead(3, &[]), &[InBarrier, Unclear, InBarrier]), [(Missing, vec![1], vec![0, 2])]);
+    assert_eq!(seen(with_some_ahead(2, &[]), &[WaitsForRanks, OnItsOwn]), [(Missing, vec![1], vec![0])]);
 }
 
 #[test]
 fn an_idle_server_and_a_subgroups_barrier_get_no_verdict() {
-    assert_eq!(seen(with_some_ahead(3, &[]), &[Unclear, WaitsForRanks, WaitsForRanks]), []);
+    assert_eq!(seen(with_some_ahead(3, &[]), &[Blocked, WaitsForRanks, WaitsForRanks]), []);
     assert_eq!(seen(with_some_ahead(4, &[]), &[InBarrier, Unclear, Unclear, Unclear]), []);
 }
 
@@ -63,11 +65,34 @@ fn ranks_that_all_wait_for_their_data_stay_the_culprits() {
 }
 
 #[test]
-fn ranks_on_other_nodes_join_a_majority_on_the_host_and_keep_a_minority_from_being_blamed() {
+fn ranks_on_other_nodes_stay_suspects_beside_the_odd_one_out() {
     let local = [Unclear, InBarrier, InBarrier, InBarrier];
-    assert_eq!(seen(with_some_ahead(8, &[0]), &local), [(Cycle, vec![0], (1..8).collect())]);
-    let local = [Unclear, Unclear, Unclear, InBarrier];
-    assert_eq!(seen(with_some_ahead(8, &[0, 1, 2]), &local), [(Missing, vec![4, 5, 6, 7], vec![0, 1, 2, 3])]);
+    assert_eq!(seen(with_some_ahead(8, &[0]), &local), [(Cycle, vec![0, 4, 5, 6, 7], vec![1, 2, 3])]);
+}
+
+#[test]
+fn a_rank_that_computes_on_its_gpu_is_the_culprit_of_those_that_wait_on_the_host() {
+    let mut job = MadeUpJob::new(4);
+    job.groups.push(vec![0, 1, 2]);
+    job.collective(0, Op::AllReduce, 1, 64);
+    let mut ranks = ranks_after(&job, &[NEVER, 0, 0, 0]);
+    (pause(&mut ranks[3]).streams, pause(&mut ranks[3]).launches_kernels) = (Streams::Busy, true);
+    assert_eq!(seen(ranks, &[Unclear, InBarrier, InBarrier, Unclear]), [(Missing, vec![3], vec![0, 1, 2])]);
+}
+
+#[test]
+fn the_root_of_a_gather_on_the_host_is_not_blamed_alone_and_a_rank_in_a_barrier_is() {
+    let with_rank_0 = |activity| seen(with_some_ahead(4, &[1, 2, 3]), &[activity, Unclear, Unclear, Unclear]);
+    assert_eq!(with_rank_0(WaitsForRanks), [(Cycle, vec![0, 1, 2, 3], vec![])]);
+    assert_eq!(with_rank_0(InBarrier), [(Cycle, vec![0], vec![1, 2, 3])]);
+}
+
+#[test]
+fn between_two_ranks_one_that_is_blocked_on_something_unknown_is_not_blamed_alone() {
+    assert_eq!(seen(with_some_ahead(2, &[1]), &[Blocked, Blocked]), [(Missing, vec![0, 1], vec![])]);
+    for activity in [Unclear, OnItsOwn] {
+        assert_eq!(seen(with_some_ahead(2, &[1]), &[activity, Blocked]), [(Missing, vec![0], vec![1])]);
+    }
 }
 
 #[test]
@@ -83,6 +108,7 @@ fn ranks_that_have_exited_are_victims_only_if_they_are_the_majority_and_have_not
     assert_eq!(after_exits(4, &[0], |_| ()), [(Mismatch, vec![0], vec![])]);
     assert_eq!(after_exits(4, &[0, 1, 2], |_| ()), [(Missing, vec![3], vec![0, 1, 2])]);
     assert_eq!(after_exits(4, &[0], |rank| rank.journal.pulse.has_failed = true), [(Missing, vec![1, 2, 3], vec![0])]);
+    assert_eq!(after_exits(4, &[0], |rank| rank.life = Life::Killed), [(Mismatch, vec![0, 1, 2, 3], vec![])]);
     assert_eq!(after_exits(2, &[0], |_| ()), [(Mismatch, vec![0, 1], vec![])]);
     // This rank has left in the middle of the loop, with its communicator open.
     assert_eq!(after_exits(2, &[0], |rank| rank.journal.comms[0].ended = false), [(Missing, vec![1], vec![0])]);
@@ -110,6 +136,8 @@ fn a_teardown_waits_for_peers_on_its_own_node_alone() {
     let mut ranks = with_some_ahead(3, &[]);
     (0..2).for_each(|rank| _ = enter(&mut ranks[rank], 0, CommCall::Destroy, CallStage::Inside));
     assert_eq!(found(&ranks), [(Missing, vec![2], vec![0, 1])]);
+    // Rank 2 may be saving the job's results.
+    assert!(!verdicts(&ranks)[0].holds_a_live_rank);
     ranks[2].journal.origin.host = "another".into();
     assert_eq!(found(&ranks), [(Stuck, vec![], vec![0, 1])]);
 }

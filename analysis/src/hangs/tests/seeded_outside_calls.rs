@@ -78,7 +78,7 @@ fn hang(mut job: MadeUpJob, fault: Fault, culprit: usize, random: &mut Random) -
     for (number, rank) in ranks.iter_mut().enumerate() {
         let is_culprit = number == culprit;
         let is_in_nccl = pause(rank).streams == Streams::Busy;
-        let mut activity = HostActivity::Unclear;
+        let mut activity = HostActivity::Blocked;
         match (fault, is_culprit) {
             // A rank that waits in `dist.barrier()` over NCCL has the same stack as one that waits in Gloo's.
             _ if is_in_nccl && random.below(2) == 0 => activity = HostActivity::InBarrier,
@@ -86,7 +86,9 @@ fn hang(mut job: MadeUpJob, fault: Fault, culprit: usize, random: &mut Random) -
                 activity = HostActivity::InBarrier;
             }
             (Fault::SkipsCallBeforeHostBarrier, _) => activity = HostActivity::InBarrier,
-            (Fault::SleepsBeforeHostBarrier, true) => activity = HostActivity::OnItsOwn,
+            (Fault::SleepsBeforeHostBarrier | Fault::NeverJoins | Fault::SleepsAfterOthersRefusedCalls, true) => {
+                activity = HostActivity::OnItsOwn
+            }
             (Fault::ExtraCallAtTheEnd, false) => exit_cleanly(rank),
             (Fault::ExtraCallWhileOthersDestroy | Fault::KeepsGraph, false) => {
                 enter(rank, 0, CommCall::Destroy, CallStage::Inside);
@@ -128,10 +130,6 @@ fn in_a_thousand_hangs_no_innocent_rank_is_named_without_the_culprit() {
         let mut random = Random::new(seed);
         let job = training(&mut random, Numbering::OneWorld);
         let count = job.programs.len();
-        // Between two ranks, one that stops at an unknown line cannot be told from one that hangs there.
-        if fault == Fault::SkipsUnknownBarrier && count == 2 {
-            continue;
-        }
         let culprit = random.below(count);
         let (ranks, views) = hang(job, fault, culprit, &mut random);
         let job = Job::new(ranks);

@@ -25,6 +25,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rangeshim_protocol::journal;
+use rangeshim_protocol::process::Machine;
 use serde::{Deserialize, Serialize};
 
 use self::lease::Lease;
@@ -81,6 +82,8 @@ pub fn timeout(given: Option<Duration>) -> Duration {
 struct Alarm {
     /// The unique name of the stall guard that has decided to end the job. It includes that guard's host and pid.
     raised_by: String,
+    /// The [`Machine::id`] of that guard's machine.
+    machine: u64,
     timeout: Duration,
     /// The diagnosis of the stall, which each node prints.
     status: StatusJson,
@@ -330,7 +333,14 @@ impl StallGuard {
         }
         // Tell the other nodes, through an alarm file, that we are ending the stalled job. They get our diagnosis, the
         // processes that may have caused the stall (`suspects`), and those that show no sign of life (`silent`).
-        let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
+        let alarm = Alarm {
+            raised_by: self.name.clone(),
+            machine: Machine::this().id,
+            timeout: self.timeout,
+            status,
+            suspects,
+            silent,
+        };
         // We end the stalled job even if the alarm file for the other nodes cannot be written. Once this process has
         // exited, they detect the stall by themselves.
         _ = rundir::write_json(&shared_file(&self.folder, ALARM_FILE), &alarm);
@@ -346,11 +356,13 @@ impl StallGuard {
     /// read at once. We have not followed the heartbeats of other nodes' ranks, so we trust the alarm's list of
     /// `silent` ones, and assume that the rest are alive.
     fn follow_alarm(&mut self, alarm: Alarm) {
-        let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
+        let Alarm { machine, timeout, mut status, suspects, silent, .. } = alarm;
         let has_suspect_here = Suspect::count_here(&suspects) != 0;
         // Only a rank's own node can tell whether its process is running, frozen or killed. So if a rank that may have
-        // caused the stall is on this node, we redo the diagnosis that another node has sent us.
+        // caused the stall is on this node, we redo the diagnosis that another node has sent us. A guard on this node
+        // has seen as much as we can, and may already have ended its ranks.
         if has_suspect_here
+            && machine != Machine::this().id
             && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
             && let Ok(first_hand) =
                 Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent), ReadStacks::AtAHang)

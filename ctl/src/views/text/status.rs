@@ -26,6 +26,9 @@ pub fn status(status: &StatusJson) -> String {
     if status.saved {
         paragraphs.push(vec!["The stall guard ended this job. This is what it saw before that.".into()]);
     }
+    if status.verdicts.is_empty() && status.inside_ranges.is_empty() && !status.ranks.is_empty() {
+        paragraphs.push(vec!["No rank is known to be waiting for another.".into()]);
+    }
     let verdicts = status.verdicts.iter().map(|it| heading(it.world) + &verdict(it));
     paragraphs.push(verdicts.chain(status.inside_ranges.iter().cloned()).collect());
     let (idle, mut at_work): (Vec<_>, Vec<_>) = status.stacks.iter().partition(|stack| is_idle_helper(stack));
@@ -38,7 +41,10 @@ pub fn status(status: &StatusJson) -> String {
     let replaced = status.worlds.iter().enumerate().filter(|(_, world)| world.replaced);
     let replaced =
         replaced.map(|(at, world)| format!("{}an earlier attempt, with ranks {}", heading(at), world.ranks.0));
-    paragraphs.push(replaced.chain(status.ranks.iter().map(|it| heading(it.world) + &ranks(it))).collect());
+    let caption =
+        status.ranks.first().map(|_| "The latest call that each rank has enqueued, on each communicator:".into());
+    let current = status.ranks.iter().map(|it| heading(it.world) + &ranks(it));
+    paragraphs.push(replaced.chain(caption).chain(current).collect());
     paragraphs.push(status.processes.clone());
     paragraphs.push(status.unreadable.clone());
     paragraphs.push(status.warnings.iter().map(|warning| format!("Warning: {warning}.")).collect());

@@ -175,6 +175,12 @@ fn ordinal_ending(number: u32) -> &'static str {
     }
 }
 
+/// Makes a name such as `rank 2` fit to begin a sentence.
+pub fn capitalised(text: &str) -> String {
+    let mut characters = text.chars();
+    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,9 +7,10 @@ use rangeshim_analysis::hangs::{
 };
 use rangeshim_analysis::job::{Group, RankId};
 
-use super::names::Names;
+use super::names::{Names, capitalised};
 
-const LOOK_FOR_A_FAULT: &str = "Look for a fault in the network or a GPU, or for a kernel that runs very long.";
+const LOOK_FOR_A_FAULT: &str =
+    "Look for a fault in the network or a GPU, unless the job has queued very long GPU work.";
 const DESTROY_THE_GRAPH: &str = "NCCL waits there until every CUDA graph that has captured this communicator's calls is \
     destroyed, and one still exists. Delete the graph, or call its reset(), before destroy_process_group().";
 
@@ -39,8 +40,8 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let ended = if *were_killed { "died" } else { "exited" };
             format!("Missing: {culprits} {ended} first, and the other ranks ended afterwards.")
         }
-        // This makes a sentence like "Missing: rank 3 is running outside NCCL, and never came to allreduce #7 of rank
-        // 0." There `absence` is "running outside NCCL", `waiter` is rank 0, and `waited_in` is the all-reduce.
+        // This makes sentences like "Missing: rank 3 is running outside NCCL, and never came to allreduce #7. Rank 0 waits
+        // there." There `absence` is "running outside NCCL", `waiter` is rank 0, and `waited_in` is the all-reduce.
         // `waited_in` is `None` if we only know that the waiter's GPU is busy.
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
             let state = speaker.absence(*absence);
@@ -48,13 +49,16 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             // gives as an example waits for only some of them (`awaited`), it goes on to name those.
             let awaited_subset =
                 if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
-            let place = waited_in.as_ref().map_or("the latest calls".into(), |place| speaker.place(place));
+            let place = waited_in.as_ref().map_or("its latest calls".into(), |place| speaker.call(place));
+            let line = waited_in.as_ref().map(line_of).unwrap_or_default();
             let waiter = speaker.names.rank(*waiter);
             // If the blamed ranks have also missed earlier collectives on this communicator, the sentence adds the
             // sequence number of the first that they missed.
             let since = absent_since.map(|first| format!(", or to any since #{first}")).unwrap_or_default();
-            let mut text =
-                format!("{heading}: {culprits} {state}, and{awaited_subset} never came to {place} of {waiter}{since}.");
+            let mut text = format!(
+                "{heading}: {culprits} {state}, and{awaited_subset} never came to {place}{since}. {} waits in that call{line}.",
+                capitalised(&waiter)
+            );
             // One rank that waits alone for several may itself be the one at fault.
             if *may_be_one_call_ahead {
                 text += &format!(" Or else {waiter} has made one call more than the rest.");
@@ -80,21 +84,29 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             };
             format!("Stuck: {} inside {}. {why}", speaker.ranks_are(ranks), speaker.place(waited_in))
         }
-        Reason::PartedWays { in_nccl, waited_in, elsewhere, whereabouts, has_odd_ones_out } => {
+        Reason::PartedWays { in_nccl, waited_in, elsewhere, whereabouts, odd_ones_out } => {
             let place = waited_in.as_ref().map_or("NCCL".into(), |place| speaker.place(place));
-            let blame = match (has_odd_ones_out, whereabouts) {
-                (true, _) => format!("The odd one out is {culprits}."),
-                (false, Whereabouts::AtOneLine { .. }) => format!(
-                    "If that line waits for other ranks, {} has skipped it; otherwise the cause is at that line.",
+            let others = speaker.whereabouts(elsewhere, whereabouts);
+            let mut text = format!("{heading}: {} waiting in {place}, while {others}. ", speaker.ranks_are(in_nccl));
+            text += &match (odd_ones_out, whereabouts) {
+                (Some(odd_ones_out), _) => format!("The odd one out is {}.", speaker.ranks(odd_ones_out)),
+                (None, Whereabouts::AtOneLine { .. }) => format!(
+                    "If that line waits for other ranks, then {} skipped it. Otherwise the cause is at that line.",
                     speaker.ranks(in_nccl)
                 ),
-                (false, _) => "Nothing tells which side is right.".into(),
+                (None, _) => "Nothing tells which side is right.".into(),
             };
-            let others = speaker.whereabouts(elsewhere, whereabouts);
-            format!("{heading}: {} waiting in {place}, while {others}. {blame}", speaker.ranks_are(in_nccl))
+            if let Whereabouts::WaitingOnHost { out_of_sight, .. } = whereabouts
+                && !out_of_sight.is_empty()
+            {
+                let unread = speaker.ranks(out_of_sight);
+                text += &format!(" But the cause may also lie with {unread}, whose stacks could not be read here.");
+            }
+            text
         }
         Reason::AwaitedOnHost { on_host, place } => {
-            let waiting = speaker.whereabouts(on_host, &Whereabouts::WaitingOnHost { place: place.clone() });
+            let whereabouts = Whereabouts::WaitingOnHost { place: place.clone(), out_of_sight: Vec::new() };
+            let waiting = speaker.whereabouts(on_host, &whereabouts);
             format!("Missing: {waiting}, and {} not there.", speaker.ranks_are(&verdict.culprits))
         }
         // Ranks of one process `group` have made different NCCL calls at the same `sequence` number. `parties` has an
@@ -143,16 +155,15 @@ impl Speaker<'_> {
 
     /// A clause that says where `ranks` are, which others wait for in NCCL.
     fn whereabouts(&self, ranks: &[RankId], whereabouts: &Whereabouts) -> String {
+        let have = if ranks.len() == 1 { "has" } else { "have" };
         match whereabouts {
-            Whereabouts::Finished => {
-                let have = if ranks.len() == 1 { "has" } else { "have" };
-                format!("{} {have} finished without making that call", self.ranks(ranks))
-            }
-            Whereabouts::WaitingOnHost { place } => {
+            Whereabouts::Finished => format!("{} {have} finished without making that call", self.ranks(ranks)),
+            Whereabouts::LeftNccl => format!("{} {have} shut NCCL down without making that call", self.ranks(ranks)),
+            Whereabouts::WaitingOnHost { place, .. } => {
                 let at = place.as_ref().map(|place| format!(", at {place}")).unwrap_or_default();
                 format!("{} waiting for other ranks on the CPU{at}", self.ranks_are(ranks))
             }
-            Whereabouts::AtOneLine { place } => format!("{} all at {place}, outside NCCL", self.ranks_are(ranks)),
+            Whereabouts::AtOneLine { place } => format!("{} outside NCCL, at {place}", self.ranks_are(ranks)),
         }
     }
 
@@ -176,16 +187,21 @@ impl Speaker<'_> {
     }
 
     /// Names what a rank waits in: an NCCL call, or a call that makes or manages a communicator.
-    fn place(&self, place: &WaitedIn) -> String {
+    fn call(&self, place: &WaitedIn) -> String {
         match place {
             WaitedIn::Operation { made, sequence, group } => {
-                format!("{}{} #{sequence}{}", made.call, at_site(made), self.in_brackets(group))
+                format!("{} #{sequence}{}", made.call, self.in_brackets(group))
             }
             WaitedIn::Split(parent) => format!("a split{}", self.in_brackets(parent)),
             WaitedIn::Making { nranks: 0 } => "the making of a communicator".into(),
             WaitedIn::Making { nranks } => format!("the making of a communicator of {nranks} ranks"),
             WaitedIn::CommCall { call, group } => format!("{}{}", call.function(), self.in_brackets(group)),
         }
+    }
+
+    /// Names what a rank waits in, with the line at which it has made that call.
+    fn place(&self, place: &WaitedIn) -> String {
+        self.call(place) + &line_of(place)
     }
 
     /// Says which call some ranks have made, as one side of a mismatch between calls. The reduction op is named only if
@@ -226,6 +242,10 @@ impl Speaker<'_> {
             }
         }
     }
+}
+
+fn line_of(place: &WaitedIn) -> String {
+    if let WaitedIn::Operation { made, .. } = place { at_site(made) } else { String::new() }
 }
 
 /// Where in the model and in the source code the call was made, as ` in layers.3 at train.py:42`, as far as that is
@@ -287,7 +307,7 @@ mod tests {
         journals[0].recent.drain(..40);
         journals[1].recent.clear();
         let text = first_sentence(journals);
-        assert!(text.ends_with("#40 (ranks 0-1) of rank 0, or to any since #5."), "{text}");
+        assert!(text.ends_with("#40 (ranks 0-1), or to any since #5. Rank 0 waits in that call."), "{text}");
     }
 
     #[test]

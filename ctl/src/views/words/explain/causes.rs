@@ -13,6 +13,7 @@ use super::phases::idle_sentence;
 pub use super::phases::phase_name;
 use crate::base::output::time;
 use crate::views::words::names::Names;
+use crate::views::words::names::capitalised;
 use crate::views::words::numbers::{share, shortened};
 
 /// A sentence lists at most this many ranks. If there are more, it only says how many.
@@ -50,11 +51,6 @@ pub fn title(kind: &CauseKind) -> &'static str {
 pub fn some_ranks(ranks: &[RankId], names: Names) -> String {
     let listed = names.ranks(ranks.iter().copied());
     if listed.split(',').count() > MOST_LISTED { counted(ranks.len() as u64, "rank", "ranks") } else { listed }
-}
-
-fn capitalised(text: &str) -> String {
-    let mut characters = text.chars();
-    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
 }
 
 /// What takes the share of the watched time that `cause` has, in one or two sentences.
