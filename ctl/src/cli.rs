@@ -216,6 +216,8 @@ pub struct Run {
     /// End the job once the last selected call has been profiled
     #[arg(long)]
     pub stop_after: bool,
+    #[command(flatten)]
+    pub nodes: Nodes,
 }
 
 /// The counters that a job is to collect by itself.

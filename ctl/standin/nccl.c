@@ -1,5 +1,6 @@
 /* The stand-in libnccl.so.2. No data moves, but each kernel really waits for its peers, through
  * shared memory. Like NCCL, it does not link to the driver, and calls its own public functions. */
+#include "nvtx_client.h"
 #include "standin.h"
 #include "virtual_clock.h"
 
@@ -19,6 +20,10 @@
 #endif
 
 const char standin_banner[] = "NCCL version 2.99.0+standin";
+
+/* The demo's train.py labels its layers through these two functions, and so needs no NVTX package. */
+int standin_push_label(const char *label) { return nvtx_call(NVTX_PUSH, label); }
+int standin_pop_label(void) { return nvtx_call(NVTX_POP, NULL); }
 
 #define WAIT_UNTIL(condition) while (!(condition)) usleep(100)
 

@@ -5,6 +5,7 @@
 CUDA and NCCL are CPU stand-ins here, from the folder that RANGESHIM_STAND_INS names. `. ./stand-ins.sh` sets that.
 """
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -22,8 +23,10 @@ def load_batch(rank):
 def train(rank, gpu, steps):
     for _ in range(steps):
         load_batch(rank)
-        gpu.all_gather(ELEMENTS)
-        gpu.compute(milliseconds=30)
+        for layer in ["layers.0", "layers.1"]:
+            with nvtx_range(layer):
+                gpu.all_gather(ELEMENTS)
+                gpu.compute(milliseconds=15)
         gpu.reduce_scatter(ELEMENTS)
         gpu.broadcast_from_each_rank(ELEMENTS)
         gpu.all_reduce(2 * ELEMENTS)
@@ -56,6 +59,13 @@ class Kernel(ctypes.Structure):
 def check(result):
     if result != 0:
         raise RuntimeError(f"a stand-in has failed with the code {result}")
+
+
+@contextlib.contextmanager
+def nvtx_range(label):
+    nccl.standin_push_label(label.encode())
+    yield
+    nccl.standin_pop_label()
 
 
 class Gpu:

@@ -98,3 +98,20 @@ fn ray_and_a_hostfile_of_several_nodes_are_refused_with_what_works_and_under_run
         sandbox.rangeshim(&format!("explain --dry-run -- {job}")).succeeded().said_nothing();
     }
 }
+
+#[test]
+fn run_takes_a_count_of_nodes_and_warns_if_they_share_no_run_directory() {
+    let sandbox = Sandbox::new();
+    let one_of_four = "-- true --nnodes 4 --node-rank 1";
+    for line in ["--nodes 4 -- true", one_of_four] {
+        sandbox.rangeshim(&format!("run {line}")).succeeded().said_once("Give each the same --out DIR");
+    }
+    sandbox.rangeshim("run --nodes 4 --out shared -- true").succeeded().said_nothing();
+    sandbox.rangeshim(&format!("run --nodes 1 {one_of_four}")).succeeded().said_nothing();
+    // One command starts all nodes here, so they all get its run directory.
+    sandbox.rangeshim("run -- true srun torchrun --nnodes 4 train.py").succeeded().said_nothing();
+
+    let mut task = sandbox.rangeshim_command(&format!("run {one_of_four}"));
+    task.envs([("SLURM_JOB_ID", "7"), ("SLURM_STEP_ID", "0"), ("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PROCID", "1")]);
+    sandbox.finish(&mut task).succeeded().said_nothing();
+}

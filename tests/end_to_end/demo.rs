@@ -59,3 +59,14 @@ fn its_json_is_one_report() {
     let report = Sandbox::new().rangeshim("demo --stand-ins --format json").succeeded().json();
     assert_eq!(json!([report["command"], report["stand_ins"], report["ranges"][0]["rank"]]), json!(["demo", true, 0]));
 }
+
+#[test]
+fn its_layers_can_be_selected_with_python_and_without() {
+    let sandbox = Sandbox::new();
+    for path in [std::env::var("PATH").unwrap(), "/nowhere".into()] {
+        let mut demo = sandbox.rangeshim_command("demo --stand-ins --format json --select layer=layers.1,skip=1");
+        let report = sandbox.finish(demo.env("PATH", path).env_remove("NVTX_INJECTION64_PATH")).succeeded().json();
+        let range = &report["ranges"][0];
+        assert_eq!(json!([range["op"], range["layers"], range["sequence"]]), json!(["allgather", ["layers.1"], 7]));
+    }
+}

@@ -407,3 +407,40 @@ fn ranks_that_no_call_links_to_rank_0_are_named() {
     assert!(warns_of(&explained(&sandbox, "-n 4 cut:1:2 use:1", step, &[]), "links ranks 2-3 to rank 0"));
     assert!(!warns_of(&explained(&sandbox, "-n 4", step, &[]), "links ranks"));
 }
+
+#[test]
+fn a_table_that_leaves_out_ranks_says_how_it_chose() {
+    let sandbox = with_cupti();
+    explained(&sandbox, "-n 5", STEP, &[]);
+    let sentence = "Shown are the straggler, and a sample from least to most exposed. --format json has all 5 ranks.";
+    let out = sandbox.rangeshim("report").succeeded().out;
+    assert!(out.contains(sentence), "{out}");
+}
+
+#[test]
+fn a_running_job_is_not_said_to_have_lost_the_traces_that_it_has_yet_to_save() {
+    let sandbox = with_cupti();
+    let arguments = format!("explain {BRIEFLY} --out run -- JOB {} await:stop", short_script(|_| STEP.into()));
+    let running = sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &arguments)));
+    running.wait_for("the result is complete");
+    for file in rangeshim_protocol::files::with_extension(&sandbox.path("run/traces"), trace::TRACE).unwrap() {
+        std::fs::remove_file(file).unwrap();
+    }
+    let done = sandbox.rangeshim("report run").said_once("have not finished tracing yet");
+    assert!(!done.err.contains("lost"), "{done:?}");
+    std::fs::write(sandbox.path("stop"), "").unwrap();
+    running.wait();
+}
+
+#[test]
+fn the_answer_for_a_job_that_hangs_ends_by_pointing_at_the_hang() {
+    for steps in [0, 30] {
+        let sandbox = with_cupti();
+        let script = format!("{} 1/await:never allreduce sync", STEP.repeat(steps));
+        let done = sandbox.finish(&mut command(&sandbox, &format!("explain --stall-timeout 2s -- JOB {script}")));
+        assert_eq!(done.code, 124, "{done:?}");
+        assert!(done.err.ends_with("`rangeshim status` diagnoses the hang\n"), "{done:?}");
+        let last_line = done.out.lines().last().unwrap_or_default();
+        assert!(steps == 0 || last_line.starts_with("rangeshim status /"), "{done:?}");
+    }
+}

@@ -95,7 +95,8 @@ fn a_mistyped_layer_gets_the_names_that_were_seen() {
     }
     sandbox
         .job("select=layer=layers.3,op=reduce", &step())
-        .said_once("the calls that its other terms match have no layer");
+        .said_once("the calls that its other terms match have no layer")
+        .said_once("PyTorch 2.4 to 2.16");
     sandbox.job("select=layer=layers.3,op=gather", &step()).said_once("it ran allgather");
     sandbox.job("select=layer=forward,at=nope.py", &step()).said_once("its other terms match came from operation");
     sandbox.rangeshim("run --select layer=norm,output -- JOB reduce").failed_with("join them with `+`");

@@ -160,3 +160,39 @@ fn timing_counts_no_send_and_no_exchange_before_the_agreed_start() {
     eventually(|| journal().logged_calls > calls_then + 20, || "more calls".into());
     assert_eq!(Vec::from_iter(journal().selectors.iter().map(|selector| selector.matches)), [0, 0]);
 }
+
+#[test]
+fn a_report_says_when_nothing_was_requested_and_how_to_ask() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("empty"), "").unwrap();
+    let start = |flags: &str| {
+        let running =
+            sandbox.start(&mut sandbox.rangeshim_command(&format!("run {flags} -- JOB say:ready await:stop")));
+        running.wait_for("ready");
+        running
+    };
+    let jobs = [start("--out plain"), start("--out run --policy empty")];
+    let report = |run: &str| sandbox.rangeshim(&format!("report {run}")).succeeded().out;
+    for (run, advice) in [("plain", "started without --policy"), ("run", "/empty --explain`")] {
+        let out = report(run);
+        assert!(out.contains("no measurement has been requested") && out.contains(advice), "{out}");
+        assert!(out.contains("`rangeshim status /") && !out.contains("again soon"), "{out}");
+    }
+    sandbox.rangeshim("policy set empty --select send").succeeded().said_nothing();
+    assert!(report("run").contains("again soon"));
+    fs::write(sandbox.path("stop"), "").unwrap();
+    for job in jobs {
+        assert!(!job.wait().succeeded().err.contains("there is no policy"));
+    }
+}
+
+#[test]
+fn a_new_policy_file_is_announced_and_its_settings_are_shown_with_units() {
+    let sandbox = Sandbox::new();
+    let set = |flags: &str| sandbox.rangeshim(&format!("policy set job.polcy {flags}")).succeeded();
+    let shown = || sandbox.rangeshim("policy show job.polcy").out;
+    set("--explain").said_once("created job.polcy").said_once("`rangeshim run --policy job.polcy -- JOB`");
+    assert!(shown().contains("explain 3 traced steps\n"), "{}", shown());
+    set("--time --select count=all").said_nothing();
+    assert!(shown().contains("time    yes\n"), "{}", shown());
+}

@@ -287,3 +287,20 @@ fn ncu_is_found_in_cuda_home_past_an_impostor_on_path() {
     command.env("PATH", format!("{}:/bin", sandbox.path("npm").display())).env("CUDA_HOME", sandbox.path("cuda"));
     assert!(sandbox.finish(&mut command).succeeded().out.contains("cuda/bin/ncu --replay-mode"));
 }
+
+#[test]
+fn a_dry_run_needs_no_profiler_on_this_machine() {
+    let sandbox = Sandbox::new();
+    let line = |flags: &str| sandbox.rangeshim(&format!("{flags} --dry-run --select send -- JOB"));
+    let out = line("ncu --ncu /no/ncu --metrics dram,full,Occupancy").succeeded().said_once("no usable ncu").out;
+    assert!(out.contains("/no/ncu --replay-mode") && out.contains("--set full --section Occupancy --metrics"), "{out}");
+    let out = line("nsys --nsys /no/nsys").succeeded().said_once("no usable nsys").out;
+    assert!(out.contains("/no/nsys profile"), "{out}");
+    line("ncu --ncu /no/ncu --metrics darm").failed_with("bad --metrics");
+    line("ncu --ncu /bin/echo").failed_with("is not Nsight Compute");
+    line("nsys --nsys /bin/echo").failed_with("is not Nsight Systems");
+
+    // These lines are printed whether or not the machine that runs the tests has the profilers.
+    assert!(line("ncu").succeeded().out.contains("ncu --replay-mode"));
+    assert!(line("nsys").succeeded().out.contains("nsys profile"));
+}

@@ -160,3 +160,17 @@ fn ranks_that_have_yet_to_reach_nccl_have_their_stacks_read_and_are_not_blamed_f
     let status = status_of_hang(3, "early", "The odd one out is rank 1.");
     assert!(status.starts_with("Cycle: rank 1 is waiting in the making of a communicator"), "{status}");
 }
+
+#[test]
+#[ignore = "needs a PyTorch whose FSDP2 runs without a GPU"]
+fn fsdp2s_hooks_tell_a_layers_backward_all_gather_from_its_forward_one() {
+    let sequences = |term: &str| {
+        let sandbox = Sandbox::new();
+        with_pytorch(&sandbox, &format!("run --select layer=layers.1,size=1,count=all{term}"), "fsdp2");
+        let report = sandbox.rangeshim("report --format json").json();
+        Vec::from_iter(report["ranges"].as_array().unwrap().iter().map(|range| range["sequence"].as_u64().unwrap()))
+    };
+    let [all, forward, backward] = ["", ",at=pre_forward", ",at=pre_backward"].map(sequences);
+    let by_turns = Vec::from_iter(forward.iter().zip(&backward).flat_map(|(first, second)| [*first, *second]));
+    assert_eq!((forward.len(), backward.len(), by_turns), (4, 4, all));
+}

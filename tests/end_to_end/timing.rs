@@ -104,10 +104,10 @@ fn with_one_hardware_queue_no_event_is_put_behind_a_send_or_a_receive() {
 fn a_group_is_timed_as_one_and_a_graph_or_a_mixed_group_has_no_bandwidth() {
     let step = "( allgather:10 kernel:gemm allgather:20 ) ( allreduce gather ) replay ".repeat(3);
     let report = timed(&Sandbox::new(), "", &format!("capture reducescatter kernel:gemm endcapture {step}"));
-    let group = row(&report, "group with 2 calls of allgather 240B");
+    let group = row(&report, "group of 2 calls: allgather 240B (total)");
     assert!(group["busbw_gb_s"].is_f64() && group["kernels"] == json!(["ncclDevKernel_AllGather_standin"]));
     for (label, flag) in [
-        ("group with 2 different calls of 12B", "mixed_group"),
+        ("group of 2 different calls: 12B (total)", "mixed_group"),
         ("whole graph of 2 kernels with reducescatter 8B", "graph"),
     ] {
         let row = row(&report, label);
@@ -187,8 +187,8 @@ fn graphs_are_told_apart_and_a_group_claims_no_op_or_peer_that_its_calls_do_not_
         ["1 kernel ", "2 kernels"].iter().all(|held| row(&report, &format!("whole graph of {held}"))["calls"] == 1)
     );
     assert!(
-        field(row(&report, "group with 2 different"), "op").is_null()
-            && field(row(&report, "group with 2 calls of send 8B"), "peer").is_null()
+        field(row(&report, "group of 2 different"), "op").is_null()
+            && field(row(&report, "group of 2 calls: send 8B"), "peer").is_null()
     );
 }
 

@@ -21,7 +21,7 @@ pub use self::records::{Asked, NcuResult, NcuTurn, Owed, RankReading, RunRecords
 use crate::counters::{self, JudgedRange, MeasuredRange, NoGpuWork, NoResult, RangeNote, Summary};
 use crate::job::{Job, Rank, UnseenRanks};
 use crate::requests::LatestRequest;
-use crate::times::{NoStep, TimesGap, TimesResult};
+use crate::times::{NoStep, TimesGap, TimesResult, Untraced};
 
 pub struct Report {
     pub job: Job,
@@ -35,6 +35,8 @@ pub struct Report {
     pub is_kernel_replay: bool,
     /// Whether a rank or a `rangeshim` process may still add results to the run directory.
     pub is_under_way: bool,
+    /// Whether a stall guard has ended the job.
+    pub has_hung: bool,
     pub problems: Vec<Problem>,
 }
 
@@ -92,6 +94,7 @@ impl Report {
             times: times.unwrap_or_default(),
             is_kernel_replay: records.turns.iter().any(|turn| turn.is_kernel_replay),
             is_under_way: records.is_under_way(),
+            has_hung: records.has_hung,
             problems: problems.into(),
             job: records.job,
         }
@@ -138,7 +141,13 @@ fn marked_ranges<'a>(job: &'a Job, rank: &'a Rank) -> impl Iterator<Item = Measu
 fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult, problems: &mut Problems) {
     for gap in &times.gaps {
         let severity = if let TimesGap::WithoutJournal(_) = gap { Severity::Error } else { Severity::Warning };
-        problems.add(severity, ProblemKind::TimesGap(gap.clone()));
+        let gap = match gap {
+            TimesGap::Untraced { ranks, why: Untraced::NotSaved } if records.job.is_running() => {
+                TimesGap::Untraced { ranks: ranks.clone(), why: Untraced::NotSavedYet }
+            }
+            _ => gap.clone(),
+        };
+        problems.add(severity, ProblemKind::TimesGap(gap));
     }
     // Whether the command that made the run must fail if there is nothing to account for.
     let is_answer_owed = records.owed().step;
@@ -154,12 +163,14 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
         Some(why) => {
             let why = match (why, records.failed_with) {
                 (NoStep::NoNccl, _) if records.has_unreadable_journals => NoStep::JournalsMissing,
+                (NoStep::EndedTooSoon | NoStep::NoKernelLaunched, _) if records.has_hung => NoStep::Hung,
                 (NoStep::EndedTooSoon, Some(exit_code)) => NoStep::Crashed(exit_code),
                 _ => why,
             };
             problems.add(if is_answer_owed { Severity::Error } else { Severity::Warning }, ProblemKind::NoStep(why));
         }
         None if is_under_way => problems.warn(ProblemKind::StillWatching),
+        None if !is_over && records.has_hung => problems.warn(ProblemKind::WatchCutShortByHang),
         None if !is_over && !has_lost_windows && latest.request.kind.is_some() => {
             // A rank that leaves through `_exit`, as the workers of `multiprocessing` do, looks killed. So where a command
             // has started the job, only the exit code says that it has crashed.

@@ -121,6 +121,8 @@ pub enum ProblemKind {
     NoStep(NoStep),
     /// The answer of `explain` is from the part of its watch that has passed.
     StillWatching,
+    /// The stall guard ended the job before the watch of `explain` was over.
+    WatchCutShortByHang,
     /// The job ended before the watch of `explain` did. It has crashed if some ranks were `killed`, or if it has failed
     /// with an `exit_code`.
     WatchCutShort {

@@ -27,6 +27,8 @@ pub struct RunRecords {
     pub has_a_running_command: bool,
     /// The job's exit code, if a `rangeshim` command has seen it fail.
     pub failed_with: Option<i32>,
+    /// Whether a stall guard has ended the job.
+    pub has_hung: bool,
     pub started_by: StartedBy,
 }
 

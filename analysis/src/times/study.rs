@@ -60,6 +60,8 @@ pub enum NoStep {
     EndedTooSoon,
     /// The job failed with this exit code before it could be watched.
     Crashed(i32),
+    /// The stall guard ended the job before it could be watched.
+    Hung,
 }
 
 /// Something that the results leave out, or in which they may mislead.

@@ -28,6 +28,10 @@ use crate::thresholds::{BRIEF_COPY_NS, GPU_CLOCK_ERROR_NS, LEAST_RECORDED_SHARE}
 pub enum Untraced {
     /// CUPTI gave no records. Holds the reason that the preloaded library gave, for the user.
     Unavailable(String),
+    /// The process has traced launches, and the file of its trace is not there.
+    NotSaved,
+    /// The file is not there, but the job is still running and may yet save it.
+    NotSavedYet,
     RecordsDropped,
     KernelsDoNotFitLaunches,
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::policy_file::{self, Fault};
 use rangeshim_protocol::{Mode, ModeVariables, Policy, Ranks, Selection, WatchTime, journal};
 
-use crate::base::output;
+use crate::base::{output, shell};
 use crate::cli::{Choice, Collect, Format, PolicyAction};
 use crate::nvidia::cupti;
 use crate::rundir;
@@ -85,8 +85,9 @@ fn check_policy(policy: &Policy, collect: &Collect) -> Result<()> {
 }
 
 /// Writes `policy` to `file`. Fails if the existing `file` is no policy file, is from a newer rangeshim, or is
-/// unreadable.
+/// unreadable. It tells the user if `file` is new, because its name may then be mistyped.
 fn replace_policy_file(file: &Path, policy: &Policy) -> Result<()> {
+    let is_new = !file.exists();
     match policy_file::read(file).map_err(|error| error.fault) {
         Err(Fault::Foreign) => {
             bail!("{} exists and is not a rangeshim policy file, so it is left alone", file.display())
@@ -98,7 +99,16 @@ fn replace_policy_file(file: &Path, policy: &Policy) -> Result<()> {
         // A missing file, a good policy file and a damaged one may all be written over.
         _ => {}
     }
-    write_atomically(file, policy).with_context(|| format!("cannot write {}", file.display()))
+    write_atomically(file, policy).with_context(|| format!("cannot write {}", file.display()))?;
+    if is_new {
+        output::say(format_args!(
+            "created {}, which did not exist. If your job is already running, check that this is the file that it was \
+             started with. Otherwise start it with `rangeshim run --policy {} -- JOB`",
+            file.display(),
+            shell::line(&[file.as_os_str().as_encoded_bytes()])
+        ));
+    }
+    Ok(())
 }
 
 /// Writes a temporary file and renames it to `file`, so that a running job reads either the old policy or the new one.
@@ -145,6 +155,9 @@ fn print_policy(policy: &Policy, format: Format) -> Result<()> {
                 // The exception is the `explain` mode, which needs no selector.
                 "" if name == "select" && !policy.mode.explains() => "select  (nothing)\n".into(),
                 "" => String::new(),
+                "1" if name == "explain" => "explain 1 traced step\n".into(),
+                steps if name == "explain" => format!("explain {steps} traced steps\n"),
+                _ if name == "time" || name == "each" => format!("{name:<8}yes\n"),
                 value => format!("{name:<8}{value}\n"),
             };
             output::result(settings.into_iter().map(line).collect::<String>())

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use rangeshim_analysis::report::{Problem, ProblemKind};
+use rangeshim_analysis::report::{Problem, ProblemKind, StartedBy};
 use rangeshim_protocol::journal::{RangeState, Snapshot};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Selection, Switch, Target, policy_file, vars};
@@ -39,7 +39,8 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     }
     let mut manifest = Manifest::new(CommandName::Run, &start.job, &policy);
     manifest.policy_file = policy_file_for_manifest(&arguments.launch)?;
-    let launch = Launch::prepare(start, Scope::Independent, manifest)?;
+    let launch = Launch::prepare(start, Scope::Independent(&arguments.nodes), manifest)?;
+    warn_if_nodes_share_no_directory(start, &launch.manifest);
     let mut job = with_flags_as_variables(launch.job.clone(), arguments, &policy)?;
     if launch.is_dry_run() {
         return launch.dry_run(|run_path| [job.set(vars::DIR, run_path).clone()]);
@@ -56,6 +57,19 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
             // user's, and our preloaded library then writes no journals (the ranks' status files).
             run_unwatched(&supervisor, job.set(vars::DIR, ""))
         }
+    }
+}
+
+/// Warns if this command was started by hand as one of several nodes, and has no `--out`. Each node then makes a run
+/// directory of its own. The other commands refuse that, but `run` starts its job in any case.
+fn warn_if_nodes_share_no_directory(start: &cli::Start, manifest: &Manifest) {
+    let is_one_of_several = rundir::started_by(Some(manifest)) == StartedBy::CommandOnEachNode;
+    if is_one_of_several && start.out.is_none() && manifest.step.is_none() {
+        output::warn(
+            "this job has other nodes, and without --out each makes a run directory of its own, so `status` and \
+             `report` will see only one node. Give each the same --out DIR, on a file system that they all see. If \
+             this node alone is enough, give --nodes 1",
+        );
     }
 }
 
@@ -125,7 +139,7 @@ fn policy_file_for_manifest(launch: &cli::PolicyAndJob) -> Result<Option<PathBuf
 
 /// The policy (what to measure, and how) that our library will start with in the job, once it has combined the policy
 /// file, the environment variables and our flags. Fails if `--time` or `--stop-after` cannot work with that policy.
-fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
+fn effective_policy(&cli::Run { ref launch, time, stop_after, .. }: &cli::Run) -> Result<Policy> {
     let mut defaults = Policy::default();
     // With `--time`, the defaults of `--select` and `--ranks` are every NCCL call and all ranks.
     if time {
@@ -137,10 +151,13 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
         // The user may write the policy file once the job is running. While that file is missing or empty, we do not
         // read it, and start from the default settings instead.
         Some(file) if policy_file::is_unwritten(&file) => {
-            output::warn(format_args!(
-                "there is no policy in {} yet; the job follows it once it is written",
-                file.display()
-            ));
+            // An empty file was made on purpose, but the name of a missing one may be mistyped.
+            if !file.exists() {
+                output::warn(format_args!(
+                    "there is no policy in {} yet; the job follows it once it is written",
+                    file.display()
+                ));
+            }
             launch.policy_from(defaults, flags)?
         }
         _ => launch.policy_over(defaults, flags)?,

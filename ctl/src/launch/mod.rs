@@ -50,7 +50,7 @@ pub enum Scope<'a> {
     Alone,
     /// The job's `rangeshim` processes share a run directory, but never wait for each other. The ranks need not be
     /// descendants of these processes.
-    Independent,
+    Independent(&'a cli::Nodes),
     /// The job's `rangeshim` processes synchronise with each other, and each must be able to end the ranks that it
     /// starts.
     Peers(&'a cli::Nodes),
@@ -97,7 +97,10 @@ impl<'a> Launch<'a> {
             manifest.comm_kernels = Some(globs);
         }
         // A report repeats the number of nodes in the command that it suggests next.
-        let given_nodes = if let Scope::Peers(nodes) = scope { nodes.count } else { None };
+        let given_nodes = match scope {
+            Scope::Alone => None,
+            Scope::Independent(nodes) | Scope::Peers(nodes) => nodes.count,
+        };
         manifest.nodes = given_nodes.or_else(|| Role::several_nodes_in(&start.job));
         // This warns or fails if the job's workers will not inherit `LD_PRELOAD`, as under Ray.
         check_workers(start, scope, &manifest, &job)?;
@@ -107,7 +110,7 @@ impl<'a> Launch<'a> {
         // were alone.
         let (role, sharing) = match scope {
             Scope::Alone => (Role::Alone, Sharing::Nobody),
-            Scope::Independent => (Role::Alone, Sharing::Anyone),
+            Scope::Independent(_) => (Role::Alone, Sharing::Anyone),
             Scope::Peers(nodes) => match Role::of(start, nodes.count)? {
                 Role::Alone => (Role::Alone, Sharing::Nobody),
                 role => (role, Sharing::Peers),

@@ -11,14 +11,25 @@ use super::programs;
 /// The year and release of the oldest usable ncu, which is the first with `--replay-mode app-range`.
 const OLDEST: (u32, u32) = (2023, 1);
 
-/// An installed Nsight Compute that is new enough to profile ranges.
+/// An Nsight Compute that is new enough to profile ranges.
 pub struct Ncu {
     pub path: PathBuf,
     /// The year and the release of this ncu, such as `(2025, 3)`.
     pub version: (u32, u32),
+    /// This is false for an ncu that a dry run only assumes. Such an ncu is never run, and lists nothing.
+    pub is_installed: bool,
 }
 
 impl Ncu {
+    /// Like [`Ncu::find`], but if this machine has no ncu, it warns and assumes that the job's machine has one.
+    pub fn find_for_dry_run(given: Option<&Path>) -> Result<Ncu> {
+        Ncu::find(given).or_else(|error| {
+            let unchecked = "The names in --metrics are not fully checked, and a flag may differ";
+            let path = programs::assume_for_dry_run("ncu", given, unchecked).ok_or(error)?;
+            Ok(Ncu { path, version: OLDEST, is_installed: false })
+        })
+    }
+
     /// Returns the ncu at the `given` file or folder. Without one, returns the first ncu that is new enough on PATH, in
     /// the CUDA toolkit, or in the usual folders. An unrelated program from npm is also called `ncu`, and is skipped.
     pub fn find(given: Option<&Path>) -> Result<Ncu> {
@@ -43,7 +54,7 @@ impl Ncu {
 
     /// Asks the program at `path` for its version. Fails unless it is Nsight Compute, and new enough.
     fn open(path: &Path) -> Result<Ncu> {
-        let mut ncu = Ncu { path: path.to_owned(), version: (0, 0) };
+        let mut ncu = Ncu { path: path.to_owned(), version: (0, 0), is_installed: true };
         let version = parse_version(&ncu.ask(["--version"])?);
         ncu.version = version.with_context(|| format!("{} is not Nsight Compute", path.display()))?;
         let (year, release) = ncu.version;
@@ -58,6 +69,7 @@ impl Ncu {
 
     /// Runs ncu with `arguments` that start no job, such as `--version`, and returns its standard output.
     pub fn ask(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<String> {
+        ensure!(self.is_installed, "{} is not installed", self.path.display());
         // ncu formats its numbers for the locale, so a known locale is set.
         let output = Command::new(&self.path).args(arguments).env("LC_ALL", "C").stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("cannot run ncu at {}", self.path.display()))?;

@@ -10,7 +10,10 @@ use rangeshim_protocol::toolkit;
 
 use super::programs;
 
-/// An installed Nsight Systems.
+/// A dry run on a machine without nsys prints the flags of this release.
+const ASSUMED_VERSION: &str = "2025";
+
+/// An Nsight Systems that is installed, or that a dry run assumes.
 pub struct Nsys {
     pub path: PathBuf,
     pub version: String,
@@ -38,6 +41,15 @@ pub fn output_flag(report: &Path) -> OsString {
 }
 
 impl Nsys {
+    /// Like [`Nsys::find`], but if this machine has no nsys, it warns and assumes that the job's machine has one.
+    pub fn find_for_dry_run(given: Option<&Path>) -> Result<Nsys> {
+        Nsys::find(given).or_else(|error| {
+            let consequence = format!("The flags are those of release {ASSUMED_VERSION} and later");
+            let path = programs::assume_for_dry_run("nsys", given, &consequence).ok_or(error)?;
+            Ok(Nsys { path, version: ASSUMED_VERSION.into() })
+        })
+    }
+
     /// Returns the nsys at the `given` file or folder. Without one, returns the first nsys on PATH, in a CUDA toolkit,
     /// or inside Nsight Compute.
     pub fn find(given: Option<&Path>) -> Result<Nsys> {

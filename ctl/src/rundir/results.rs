@@ -30,6 +30,8 @@ pub struct RunResults {
     pub nsys_reports: Vec<PathBuf>,
     /// The files of timed NCCL calls that the report's timings are from.
     pub times_files: TimesFiles,
+    /// Whether a flag, a variable, a policy file or the job itself has asked for anything to be measured.
+    pub has_a_request: bool,
 }
 
 /// Whether to read the files of timed NCCL calls. Reading those of a long job can take minutes.
@@ -64,6 +66,7 @@ impl RunResults {
             unreadable: unreadable.into_iter().chain(manifest_fault).chain(turn_faults).collect(),
             command_count: tasks.len(),
             has_a_running_command: tasks.iter().any(|task| task.is_running(&lives.here)),
+            has_hung: !paths::diagnosis_files(run).is_empty(),
             failed_with: tasks.iter().find_map(|task| task.job_failed_with),
             has_times: !paths::time_files(run).is_empty(),
             started_by: super::started_by(manifest.as_ref()),
@@ -106,7 +109,11 @@ impl RunResults {
             records.unreadable.append(&mut reader.unreadable);
             times
         });
+        let has_a_request = latest.request.kind.is_some()
+            || records.job.ranks().iter().any(|rank| !rank.journal.selectors.is_empty())
+            || manifest.as_ref().is_some_and(asks_anything);
         Ok(RunResults {
+            has_a_request,
             path: run.into(),
             manifest,
             report: Report::new(records, &latest, times),
@@ -124,6 +131,14 @@ impl RunResults {
     pub fn ran_over_stand_ins(&self) -> bool {
         self.manifest.as_ref().is_some_and(|manifest| manifest.stand_ins)
     }
+}
+
+/// Whether the run's command or its policy file asks for a measurement, even if no rank has started yet.
+fn asks_anything(manifest: &Manifest) -> bool {
+    let in_the_file = manifest.policy_file.as_ref().and_then(|file| policy_file::read(file).ok());
+    manifest.command != CommandName::Run
+        || !manifest.select.is_empty()
+        || in_the_file.is_some_and(|policy| policy.asks_anything())
 }
 
 /// What the run's `manifest` says that the user asked for. The analysis checks the results against that.

@@ -243,7 +243,6 @@ impl ProcessFiles {
             }
         }
         let was_traced = process.ranks.iter().any(|timed| !timed.disturbed.is_empty());
-        let missing = |reason: &str| was_traced.then(|| Untraced::Unavailable(reason.into()));
         match &self.trace {
             Some(file) if !process.ranks.is_empty() => {
                 // A trace file that is missing is no error, because a process may have saved none.
@@ -255,14 +254,15 @@ impl ProcessFiles {
                 // were traced in other training steps. If the trace is unusable, `untraced` gets the reason.
                 process.untraced = analysis::attach_trace(&mut process.ranks, trace.as_ref().ok(), demangled).err();
                 if trace.is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-                    process.untraced = missing("their files in traces/ have not been saved, or have been lost");
+                    process.untraced = was_traced.then_some(Untraced::NotSaved);
                 }
             }
             // No CUPTI trace is read here, so drop the NCCL kernel launches that were not timed by CUDA events. Only a
             // trace could have given their durations.
             _ => {
                 process.ranks.iter_mut().for_each(Timed::drop_launches_without_times);
-                process.untraced = missing("they were traced, but their files in traces/ are missing");
+                let reason = "they were traced, but their files in traces/ are missing";
+                process.untraced = was_traced.then(|| Untraced::Unavailable(reason.into()));
             }
         }
         process

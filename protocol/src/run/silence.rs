@@ -189,8 +189,8 @@ fn layers_seen(journal: &Snapshot, selector: &Selector) -> Option<String> {
     }
     Some(match LayerNames::from_iter(layers).runs() {
         runs if runs.is_empty() => format!(
-            "have no layer. Layers come from PyTorch's labels and modules, and from NVTX ranges if {} names a profiler or \
-             rangeshim's library",
+            "have no layer. Layers come from the modules and labels of PyTorch 2.4 to 2.16, and from NVTX ranges if {} \
+             names a profiler or rangeshim's library",
             crate::vars::NVTX_INJECTION
         ),
         runs => format!("are in the layers {}", some_of(runs)),

@@ -54,7 +54,7 @@ pub fn command(doctor: &cli::Doctor) -> Result<ExitCode> {
 
 /// Checks our library, the GPUs, NVIDIA's tools, access to the counters, and NCCL. None of that runs on a GPU.
 fn check_what_is_installed(doctor: &cli::Doctor, inventory: &Result<Inventory>, ncu: Result<Ncu>) -> Vec<Check> {
-    let describe_ncu = |Ncu { path, version: (year, release) }| format!("{year}.{release} at {}", path.display());
+    let describe_ncu = |Ncu { path, version: (year, release), .. }| format!("{year}.{release} at {}", path.display());
     let gpus = inventory.as_ref().map(Inventory::describe).map_err(|error| anyhow::anyhow!("{error:#}"));
     let library_fix = "set XDG_CACHE_HOME to a folder of your own that allows execution";
     let gpu_fix =

@@ -17,6 +17,8 @@ const ASSUMED_CHIP: &str = "gh100";
 /// Without a GPU to ask, `--metrics` also accepts a metric of any of these recent chips, because the job may run on
 /// one.
 const OTHER_CHIPS: [&str; 3] = ["gb100", "gb202", "ga100"];
+/// A dry run on a machine without ncu takes these words for ncu's sets.
+const USUAL_SETS: [&str; 5] = ["basic", "detailed", "full", "pmsampling", "roofline"];
 
 /// The metrics, sets and sections that ncu is to collect.
 #[derive(Default)]
@@ -54,6 +56,10 @@ impl MetricRequest {
                 request.groups.push(["--set".into(), set]);
             } else if let Some(section) = find_ignoring_case(&sections, word.strip_prefix("section:").unwrap_or(word)) {
                 request.groups.push(["--section".into(), section]);
+            } else if !ncu.is_installed
+                && let Some(group) = presumed_group(word)
+            {
+                request.groups.push(group);
             } else if may_be_source_metric(word, ncu) {
                 request.add_named_metric(word);
             } else {
@@ -171,6 +177,17 @@ impl MetricRequest {
         }
         flags
     }
+}
+
+/// The set or section that `word` seems to name, as a flag and its value, when there is no ncu to ask. The names of
+/// sections begin with a capital letter, as `Occupancy` does.
+fn presumed_group(word: &str) -> Option<[String; 2]> {
+    let usual_set = USUAL_SETS.into_iter().find(|set| set.eq_ignore_ascii_case(word));
+    if let Some(set) = word.strip_prefix("set:").or(usual_set) {
+        return Some(["--set".into(), set.into()]);
+    }
+    let section = word.strip_prefix("section:").or(word.starts_with(char::is_uppercase).then_some(word))?;
+    Some(["--section".into(), section.into()])
 }
 
 /// The metrics that ncu lists for this machine's GPU, or else for an assumed chip.

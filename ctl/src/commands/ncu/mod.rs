@@ -112,7 +112,8 @@ fn profile_and_report(mut session: Session, peers: &Peers, launch: &Launch, run:
 /// Finds ncu, and checks that it can collect the metrics of `--metrics` for this job.
 fn new_session<'a>(arguments: &'a cli::Ncu, launch: &Launch, policy: &Policy) -> Result<Session<'a>> {
     let options = &arguments.profiler;
-    let ncu = Ncu::find(options.ncu.as_deref())?;
+    let find = if launch.is_dry_run() { Ncu::find_for_dry_run } else { Ncu::find };
+    let ncu = find(options.ncu.as_deref())?;
     let request = MetricRequest::new(&options.metrics, &ncu)?;
     checks::check_passes(launch.role, options, &request)?;
     let stall_timeout = arguments.launch.start.stall_timeout;

@@ -34,7 +34,8 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
         false => Manifest::new(CommandName::Nsys, &start.job, &policy),
     };
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
-    let nsys = Nsys::find(arguments.nsys.as_deref())?;
+    let find = if launch.is_dry_run() { Nsys::find_for_dry_run } else { Nsys::find };
+    let nsys = find(arguments.nsys.as_deref())?;
     // With nothing selected, `choose::fill_in` below runs the job an extra time to choose a collective. Fail early if
     // that is not possible.
     choose::check_possible(&launch, &policy)?;

@@ -37,6 +37,7 @@ pub fn context(report: &Report, step: &ExplainedStep) -> Value {
         "ticks": Vec::from_iter((0..=4).map(|quarter| time(step.pictured_ns / 4 * quarter))),
         "count": step.ranks.len(),
         // Only some ranks get a timeline: the worst stragglers, and an even sample of the others.
+        "choice": steps::how_ranks_were_chosen(step, &times.stragglers, RANKS_SHOWN),
         "ranks": Vec::from_iter(steps::telling_ranks(step, &times.stragglers, RANKS_SHOWN).into_iter().map(rank)),
         "mean": cells(&step.mean()),
         "chart": (step.ranks.len() > RANKS_SHOWN).then(|| chart_of_all_ranks(step, &is_slow, names)),

@@ -1,11 +1,12 @@
 //! A whole report as text: its conclusions, its profiled ranges, its timed calls, and what to do next.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use rangeshim_analysis::report::Report;
 
 use super::{ranges, step, timings};
-use crate::base::output;
+use crate::base::{output, shell};
 use crate::rundir::RunResults;
 use crate::views::each::EachTable;
 use crate::views::words::{self, Names, causes, conclusions, next_steps};
@@ -80,6 +81,7 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
             // The line that says that nothing was measured is left out if the report has profiled ranges or errors to
             // show.
             _ if !report.ranges.is_empty() || report.has_failed() => return Vec::new(),
+            true if !results.has_a_request => return vec![lines([nothing_requested(results)])],
             true => {
                 "Nothing has been measured yet, and the job is still running. A new policy can take a minute to give \
                  results, so run `rangeshim report` again soon."
@@ -98,6 +100,23 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
     }
     paragraphs.push(lines([words::steps::TIMINGS_FOOTNOTE]));
     paragraphs
+}
+
+/// Says that a running job has been asked for nothing, and how to ask it, if it can be asked.
+fn nothing_requested(results: &RunResults) -> String {
+    let quoted = |path: &Path| shell::line(&[path.as_os_str().as_encoded_bytes()]);
+    let how_to_ask = match results.manifest.as_ref().map(|manifest| &manifest.policy_file) {
+        Some(Some(file)) => {
+            format!("To see where its time goes, run `rangeshim policy set {} --explain`.", quoted(file))
+        }
+        Some(None) => "It was started without --policy, so it cannot be asked now.".into(),
+        None => "If it was started with RANGESHIM_POLICY, ask it with `rangeshim policy set FILE --explain`.".into(),
+    };
+    format!(
+        "The job is running, and no measurement has been requested. {how_to_ask}\n\
+         To see where each rank is, run `rangeshim status {}`.",
+        quoted(&results.path)
+    )
 }
 
 /// The last paragraph after `explain`, which says what to do about the largest cause.

@@ -53,7 +53,8 @@ pub fn phases_table(watch: &Watch) -> Option<String> {
     Some(table(&phases::PHASES_HEADER, rows.into_iter(), 0..4))
 }
 
-/// A table of how a few ranks spend the training step. If some ranks are left out, a last row has the mean of all.
+/// A table of how a few ranks spend the training step. If some ranks are left out, a last row has the mean of all, and
+/// a line below it says how the others were chosen.
 fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     let names = Names::of(&report.job);
     let row =
@@ -61,7 +62,8 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     // The ranks shown are the worst stragglers, and an even sample of the others.
     let shown = steps::telling_ranks(step, &report.times.stragglers, RANKS_SHOWN);
     let mut rows = Vec::from_iter(shown.iter().map(|it| row(names.rank(it.rank), &it.parts)));
-    if shown.len() < step.ranks.len() {
+    let choice = steps::how_ranks_were_chosen(step, &report.times.stragglers, RANKS_SHOWN);
+    if choice.is_some() {
         rows.push(row(format!("mean of {}", step.ranks.len()), &step.mean()));
     }
     let mut title = format!("over {}", counted(step.steps, "traced step", "traced steps"));
@@ -72,6 +74,7 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     // Communication is hidden while compute runs too, and otherwise exposed. "(waiting)" is the part of the exposed
     // time in which NCCL's kernels only wait for peers.
     table(&[&title, "compute", "exposed", "(waiting)", "copies", "idle", "hidden"], rows.into_iter(), 1..7)
+        + &choice.map(|sentence| sentence + "\n").unwrap_or_default()
 }
 
 /// A table of the NCCL calls that cost the training step most.

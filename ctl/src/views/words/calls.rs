@@ -36,21 +36,25 @@ pub fn subject(key: &SeriesKey, sizes: SizeRange) -> String {
 ///
 /// ```text
 /// allreduce 4KiB float32 comm=0
-/// group with 2 calls of allreduce 8KiB float32 comm=0 in all
-/// whole graph of 9 kernels with 3 different calls of 1MiB in all
+/// group of 2 calls: allreduce 8KiB (total) float32 comm=0
+/// whole graph of 9 kernels with 3 different calls: 1MiB (total)
 /// ```
 pub fn label_of_launch(first_call: &Call, launch: LaunchShape, size: Option<String>) -> String {
     let count = launch.operations;
+    let total = size.as_ref().map(|size| format!("{size} (total)"));
     let content = match count {
         // A mixed launch has calls that differ in op or communicator, so its first call cannot stand for them all.
-        _ if launch.is_mixed => format!("{count} different calls of {} in all", size.unwrap_or_default()),
+        _ if launch.is_mixed => match total {
+            Some(total) => format!("{count} different calls: {total}"),
+            None => format!("{count} different calls"),
+        },
         1 => first_call.with_size_as(size),
-        _ => format!("{count} calls of {} in all", first_call.with_size_as(size)),
+        _ => format!("{count} calls: {}", first_call.with_size_as(total)),
     };
     match launch.graph_kernels {
         Some(kernels) => format!("whole graph of {} with {content}", counted(kernels.into(), "kernel", "kernels")),
         None if count == 1 => content,
-        None => format!("group with {content}"),
+        None => format!("group of {content}"),
     }
 }
 

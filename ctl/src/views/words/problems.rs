@@ -103,6 +103,11 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::StillWatching => {
             "the job is still being measured, so this answer is from what has been seen so far".into()
         }
+        ProblemKind::WatchCutShortByHang => {
+            "the job hung before the measurement was over, so this answer is from what was seen until then. \
+             `rangeshim status` diagnoses the hang"
+                .into()
+        }
         ProblemKind::WatchCutShort { killed, exit_code } => {
             let how = match exit_code {
                 Some(code) => format!("crashed, with exit code {code},"),
@@ -275,6 +280,8 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
 fn untraced(why: &Untraced) -> String {
     match why {
         Untraced::Unavailable(reason) => reason.clone(),
+        Untraced::NotSaved => "their files in traces/ have not been saved, or have been lost".into(),
+        Untraced::NotSavedYet => "they have not finished tracing yet".into(),
         Untraced::RecordsDropped => format!(
             "records were dropped, by CUPTI or because a process keeps {} at most; ask for fewer --steps",
             HumanCount(trace::MOST_RECORDS as u64)
@@ -289,6 +296,7 @@ fn untraced(why: &Untraced) -> String {
 fn no_step(why: NoStep) -> String {
     String::from(match why {
         NoStep::Crashed(code) => return format!("the job crashed, with exit code {code}, before it could be measured"),
+        NoStep::Hung => "the job hung before it could be measured. `rangeshim status` diagnoses the hang",
         NoStep::JournalsMissing => "journals are missing or damaged",
         NoStep::NoNccl => NO_NCCL,
         NoStep::NoKernelLaunched => {

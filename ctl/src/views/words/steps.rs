@@ -91,6 +91,18 @@ pub fn telling_ranks<'a>(step: &'a ExplainedStep, stragglers: &[Straggler], most
     shown
 }
 
+/// The sentence that says which ranks [`telling_ranks`] has chosen, or `None` if it has left none out.
+pub fn how_ranks_were_chosen(step: &ExplainedStep, stragglers: &[Straggler], most: usize) -> Option<String> {
+    let worst = match stragglers.len() {
+        0 => "",
+        1 => "the straggler, and ",
+        _ => "the worst stragglers, and ",
+    };
+    let count = step.ranks.len();
+    (count > most)
+        .then(|| format!("Shown are {worst}a sample from least to most exposed. --format json has all {count} ranks."))
+}
+
 /// One duration for CSV and for comparing runs: a training step, a part of one, or what a straggler costs it.
 pub struct StepTime {
     /// The rank that this time is of, or `None` if the time is the whole step's or a mean over all ranks.

@@ -16,9 +16,16 @@ pub struct NextStep {
     pub text: String,
 }
 
-/// The next step for the largest cause.
+/// The next step for the largest cause, or for the hang if the job has hung.
 pub fn first(results: &RunResults) -> Option<NextStep> {
-    Some(for_cause(results.report.times.watch.as_ref()?.causes.first()?, results))
+    let watch = results.report.times.watch.as_ref()?;
+    if results.report.has_hung {
+        return Some(NextStep {
+            purpose: Some("The job hung, and was ended. To see which rank held it up:".into()),
+            text: format!("rangeshim status {}", shell::line(&[results.path.as_os_str().as_encoded_bytes()])),
+        });
+    }
+    Some(for_cause(watch.causes.first()?, results))
 }
 
 pub fn for_cause(cause: &Cause, results: &RunResults) -> NextStep {
