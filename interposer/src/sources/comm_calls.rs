@@ -13,7 +13,7 @@ use crate::base::thread::Thread;
 use crate::base::{clock, guard};
 use crate::cuda::nccl::NcclResult;
 use crate::state::comm::{self, Comm};
-use crate::state::deferred_calls::DeferredCall;
+use crate::state::deferred_calls::{CommRecord, DeferredCall};
 use crate::state::process::Process;
 use crate::sync::nonblocking;
 
@@ -62,7 +62,7 @@ fn begin(call: CommCall, comm: &Comm) {
     let process = comm.rank.process;
     if call.is_teardown() {
         // The job will not ask again about earlier work on this communicator.
-        process.deferred_calls.finish(|deferred| deferred.concerns(comm));
+        process.deferred_calls.finish(|deferred| deferred.concerns(record_of(comm)));
     }
     let is_held_by_a_graph = call.is_teardown() && process.graphs.has_calls_on(comm);
     let latest = LatestCommCall { call, stage: CallStage::Inside, began_ns: clock::uptime(), is_held_by_a_graph };
@@ -73,7 +73,12 @@ fn defer(call: CommCall, comm: &'static Comm, relative: Option<&'static Comm>, t
     let is_in_group = thread.group_depth.get() != 0;
     thread.has_deferred_calls.set(is_in_group);
     let in_group_of = is_in_group.then(|| thread.id());
-    comm.rank.process.deferred_calls.add(DeferredCall { call, comm, relative, in_group_of });
+    let deferred = DeferredCall { call, comm: record_of(comm), relative: relative.map(record_of), in_group_of };
+    comm.rank.process.deferred_calls.add(deferred);
+}
+
+fn record_of(comm: &Comm) -> CommRecord {
+    CommRecord { journal: comm.rank.journal(), slot: comm.slot, index: comm.index }
 }
 
 /// Notes that the outermost NCCL group of `thread`, which held deferred calls, has ended with `result`.
@@ -101,7 +106,8 @@ pub fn note_poll(handle: usize, state: NcclResult) {
     if let Some(comm) = comm::find(handle)
         && comm.rank.process.deferred_calls.has_any()
     {
-        let is_done = |deferred: &mut DeferredCall| deferred.in_group_of.is_none() && deferred.concerns(comm);
+        let is_done =
+            |deferred: &mut DeferredCall| deferred.in_group_of.is_none() && deferred.concerns(record_of(comm));
         guard::contain(|| comm.rank.process.deferred_calls.finish(is_done));
     }
 }

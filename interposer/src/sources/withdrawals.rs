@@ -17,17 +17,21 @@ use crate::sync::{capture, nonblocking};
 /// Returns NCCL's `result` for an ungrouped collective on `comm` that has taken a fast path, after acting on it.
 #[inline(always)]
 pub fn after_collective(comm: &Comm, result: NcclResult) -> NcclResult {
-    if result == NcclResult::SUCCESS { result } else { after_unusual_collective(comm, result) }
+    // The results that need action are numbered from `ncclInvalidArgument` up. A test for success instead would make the
+    // compiler build the result anew, which costs the fast paths two instructions.
+    if result.0 < NcclResult::INVALID_ARGUMENT.0 { result } else { after_unusual_collective(comm, result) }
 }
 
 #[cold]
 #[inline(never)]
 fn after_unusual_collective(comm: &Comm, result: NcclResult) -> NcclResult {
-    if result.is_refusal() {
+    if nonblocking::note(result).is_refusal() {
         comm.take_back_collective();
         comm.rank.journal().withdraw_latest_call(comm.slot);
     }
-    nonblocking::note(result)
+    // If the compiler sees that this returns its argument, it keeps that in a register, which each fast path must then
+    // save and restore.
+    std::hint::black_box(result)
 }
 
 /// Withdraws `call`, the latest on `comm`, which was made on `stream` outside a group.

@@ -5,24 +5,38 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal::{CallStage, CommCall};
+use rangeshim_protocol::journal::{CallStage, CommCall, CommSlot, Journal};
 
 use crate::base::thread::ThreadId;
-use crate::state::comm::Comm;
+
+/// A communicator's record in its rank's journal.
+#[derive(Clone, Copy)]
+pub struct CommRecord {
+    pub journal: &'static Journal,
+    pub slot: CommSlot,
+    /// The communicator's index among those of its rank.
+    pub index: u32,
+}
+
+impl PartialEq for CommRecord {
+    fn eq(&self, other: &CommRecord) -> bool {
+        std::ptr::eq(self.journal, other.journal) && self.index == other.index
+    }
+}
 
 pub struct DeferredCall {
     pub call: CommCall,
     /// The communicator on whose record the journal shows the call.
-    pub comm: &'static Comm,
+    pub comm: CommRecord,
     /// Where one communicator is made from another, the one that is not `comm`. The job may poll either.
-    pub relative: Option<&'static Comm>,
+    pub relative: Option<CommRecord>,
     /// The thread whose open NCCL group holds the call. It is `None` once NCCL has begun the work.
     pub in_group_of: Option<ThreadId>,
 }
 
 impl DeferredCall {
-    pub fn concerns(&self, comm: &Comm) -> bool {
-        std::ptr::eq(self.comm, comm) || self.relative.is_some_and(|relative| std::ptr::eq(relative, comm))
+    pub fn concerns(&self, comm: CommRecord) -> bool {
+        self.comm == comm || self.relative == Some(comm)
     }
 }
 
@@ -42,8 +56,8 @@ impl DeferredCalls {
     pub fn add(&self, deferred: DeferredCall) {
         let mut calls = self.calls.lock();
         // A job that never polls would otherwise add to the list without end.
-        calls.retain(|earlier| !std::ptr::eq(earlier.comm, deferred.comm));
-        deferred.comm.rank.journal().advance_comm_call(deferred.comm.slot, deferred.call, CallStage::Deferred);
+        calls.retain(|earlier| earlier.comm != deferred.comm);
+        deferred.comm.journal.advance_comm_call(deferred.comm.slot, deferred.call, CallStage::Deferred);
         calls.push(deferred);
         self.has_any.store(true, Relaxed);
     }
@@ -52,7 +66,7 @@ impl DeferredCalls {
     pub fn finish(&self, mut is_done: impl FnMut(&mut DeferredCall) -> bool) {
         let mut calls = self.calls.lock();
         for DeferredCall { call, comm, .. } in calls.extract_if(.., |deferred| is_done(deferred)) {
-            comm.rank.journal().advance_comm_call(comm.slot, call, CallStage::Done);
+            comm.journal.advance_comm_call(comm.slot, call, CallStage::Done);
         }
         self.has_any.store(!calls.is_empty(), Relaxed);
     }
