@@ -61,6 +61,12 @@ fn its_json_is_one_report() {
 }
 
 #[test]
+fn with_a_selector_that_matches_nothing_it_says_so_and_not_that_the_job_runs_on() {
+    let done = Sandbox::new().rangeshim("demo --stand-ins --select op=send").succeeded();
+    assert!(done.out.contains("Nothing was measured: ") && done.err.contains("`op=send` matched nothing"), "{done:?}");
+}
+
+#[test]
 fn its_layers_can_be_selected_with_python_and_without() {
     let sandbox = Sandbox::new();
     for path in [std::env::var("PATH").unwrap(), "/nowhere".into()] {

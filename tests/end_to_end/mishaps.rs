@@ -7,6 +7,10 @@ use rustix::process::{self, Pid, Signal};
 
 use crate::support::{JOB, LIBRARY, Sandbox, eventually};
 
+/// What `status` prints before the ranks' states, if no rank is to blame for anything.
+const NO_VERDICT: &str = "No rank is known to be waiting for another.\n\n\
+    The latest call that each rank has enqueued, on each communicator:\n";
+
 #[test]
 fn a_disk_that_is_full_or_read_only_costs_the_job_nothing_but_its_journal() {
     for (error, said) in [("ENOSPC", "No space left"), ("EROFS", "Read-only")] {
@@ -35,7 +39,7 @@ fn a_disk_that_fills_while_the_job_runs_leaves_the_last_whole_copy() {
     std::fs::write(sandbox.path("broken"), "").unwrap();
     assert!(running.wait().succeeded().err.contains("could not be copied"));
     assert_eq!(sandbox.timeline(0), "[ Reduce ]");
-    assert!(sandbox.rangeshim("status nfs").succeeded().out.starts_with("ranks 0-1"));
+    assert!(sandbox.rangeshim("status nfs").succeeded().out.starts_with(&format!("{NO_VERDICT}ranks 0-1")));
     sandbox
         .journals("nfs")
         .iter()
@@ -85,10 +89,10 @@ fn a_job_outlives_a_killed_command_and_status_follows_it() {
     running.signal(Signal::KILL);
     std::fs::write(sandbox.path("go"), "").unwrap();
     let status = || sandbox.rangeshim("status run").succeeded().out;
-    eventually(|| status().starts_with("ranks 0-1 (running): reduce"), status);
+    eventually(|| status().starts_with(&format!("{NO_VERDICT}ranks 0-1 (running): reduce")), status);
     let rank = sandbox.journals("run")[1].origin.pid as i32;
     process::kill_process(Pid::from_raw(rank).unwrap(), Signal::KILL).unwrap();
-    eventually(|| status().starts_with("ranks 0-1 (killed"), status);
+    eventually(|| status().starts_with(&format!("{NO_VERDICT}ranks 0-1 (killed")), status);
 }
 
 #[test]

@@ -170,7 +170,7 @@ fn fsdp2s_hooks_tell_a_layers_backward_all_gather_from_its_forward_one() {
         let report = sandbox.rangeshim("report --format json").json();
         Vec::from_iter(report["ranges"].as_array().unwrap().iter().map(|range| range["sequence"].as_u64().unwrap()))
     };
-    let [all, forward, backward] = ["", ",at=pre_forward", ",at=pre_backward"].map(sequences);
+    let [all, forward, backward] = ["", ",at=_pre_forward", ",at=_pre_backward"].map(sequences);
     let by_turns = Vec::from_iter(forward.iter().zip(&backward).flat_map(|(first, second)| [*first, *second]));
     assert_eq!((forward.len(), backward.len(), by_turns), (4, 4, all));
 }

@@ -73,7 +73,7 @@ fn the_status_of_a_later_run_points_to_an_earlier_one_that_is_still_running() {
 fn the_earliest_mismatch_is_named_although_ranks_number_the_communicator_differently() {
     let script =
         "1/alone split:1 0/use:1 1/use:2 2/use:1 allreduce 0/allreduce:2 1/allreduce:4 2/allreduce:2 0/reduce 1/gather";
-    let expected = "Mismatch at collective #1 (ranks 0-2): rank 1 called allreduce 16B float32 comm=2, and ranks 0,2 called allreduce 8B float32 comm=1.";
+    let expected = "Mismatch at collective #1 (ranks 0-2): rank 1 called allreduce 16B float32 comm=2, and ranks 0,2 called allreduce 8B float32 comm=1. The odd one out is rank 1.";
     assert_eq!(status_of(&Sandbox::new(), 3, script).lines().next(), Some(expected));
 }
 

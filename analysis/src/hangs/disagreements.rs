@@ -8,6 +8,7 @@ use rangeshim_protocol::journal::CommCall;
 use super::component::{CallPlace, Component};
 use super::habits::{self, Suspect};
 use super::replay::Signature;
+use super::slips;
 use super::verdict::{Hop, Party, Reason};
 use super::waits::{Obstacle, Waits};
 use crate::job::Rank;
@@ -60,11 +61,16 @@ pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
     };
     let reductions: BTreeSet<_> = calls.iter().filter_map(|place| component.call(*place).details.reduction).collect();
     let first = component.call(calls[0]);
+    let possible_slip = match parties.as_slice() {
+        [blamed, .., other] => slips::before(component, [blamed[0], other[0]]).map(Box::new),
+        _ => None,
+    };
     let reason = Reason::Mismatch {
         sequence: first.sequence,
         group: component.job.group_of(component.ranks[calls[0].member], first.call.comm).cloned(),
         parties: parties.iter().take(MOST_TOLD).map(party).collect(),
         do_reductions_differ: reductions.len() > 1,
+        possible_slip,
     };
     Blame { culprits, reason }
 }

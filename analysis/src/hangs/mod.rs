@@ -18,6 +18,7 @@ mod hosts;
 mod rendezvous;
 mod replay;
 mod sides;
+mod slips;
 mod stuck;
 #[cfg(test)]
 mod tests;
@@ -32,7 +33,7 @@ use self::causes::Causes;
 use self::component::{CallPlace, Component};
 pub use self::hosts::{HostActivity, HostView, HostViews};
 pub use self::verdict::{
-    Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn, Whereabouts,
+    Absence, CallMade, Hop, Party, PossibleSlip, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn, Whereabouts,
 };
 use self::waits::{Obstacle, Root, Waits};
 use crate::job::Job;

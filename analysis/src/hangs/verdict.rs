@@ -78,6 +78,7 @@ pub enum Reason {
         /// The ranks, in sets that have made the same call. The culprits' sets come first.
         parties: Vec<Party>,
         do_reductions_differ: bool,
+        possible_slip: Option<Box<PossibleSlip>>,
     },
     Cycle {
         /// The rank from which `hops` lead round the cycle of waits.
@@ -181,6 +182,15 @@ pub struct CallMade {
 pub struct Party {
     pub ranks: Vec<RankId>,
     pub made: CallMade,
+}
+
+/// The equal collectives just before a mismatch, among which a call too many or too few would have gone unnoticed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PossibleSlip {
+    /// The sequence number of the first of them.
+    pub since: u64,
+    /// The first of them that a rank of each side made at another line or in another layer, with its sequence number.
+    pub parting: Option<(u64, [Party; 2])>,
 }
 
 /// One edge in a cycle of waits: where a rank waits, and for which rank.

@@ -54,7 +54,10 @@ pub fn run(policy: &Policy, flags: cli::Start, format: Format) -> Result<ExitCod
     if is_narrated {
         output::result(format!("{}\n\n$ rangeshim report\n", table_of_calls(&run.path)?))?;
     }
-    let exit_code = views::conclude(&RunResults::load(&run.path, TimesWanted::Yes)?, format)?;
+    // Closing the run directory records that this command adds nothing more, so that the report is a final one.
+    let path = run.path.clone();
+    drop(run);
+    let exit_code = views::conclude(&RunResults::load(&path, TimesWanted::Yes)?, format)?;
     if is_narrated {
         output::result("\nOn a machine with GPUs, begin with: rangeshim explain -- YOUR JOB\n")?;
     }

@@ -16,10 +16,9 @@ const SERIES_SHOWN: usize = 4;
 const KERNELS_SHOWN: usize = 2;
 const GRAPHS_SHOWN: usize = 4;
 
-const RANKS_CAPTION: &str = "GPU time per step. Communication is hidden while compute overlaps it, and otherwise \
-    exposed.\n(waiting) is the part of the exposed time that is spent waiting for other ranks.\n";
-const SERIES_CAPTION: &str =
-    "Collectives, most exposed first. Times and calls are per step, and busbw is bus bandwidth as in nccl-tests.\n";
+const RANKS_CAPTION: &str = "GPU time in a typical step. Communication is hidden while compute overlaps it, and \
+    otherwise exposed.\n(waiting) is the part of the exposed time that is spent waiting for other ranks.\n";
+const SERIES_CAPTION: &str = "Collectives, most exposed first. Times are the ranks' mean per step, and busbw is bus bandwidth as in nccl-tests.\n";
 const OVERLAPS_CAPTION: &str = "Compute kernels that overlap NCCL's kernels, and how much that slows them.\n";
 
 /// The tables of a training step: one of its ranks, one of its NCCL calls, and one of the compute kernels that overlap

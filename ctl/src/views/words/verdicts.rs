@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rangeshim_analysis::hangs::{
-    Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn, Whereabouts,
+    Absence, CallMade, Hop, Party, PossibleSlip, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn, Whereabouts,
 };
 use rangeshim_analysis::job::{Group, RankId};
 
@@ -111,10 +111,16 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
         }
         // Ranks of one process `group` have made different NCCL calls at the same `sequence` number. `parties` has an
         // entry for each of those calls, with the ranks that made it.
-        Reason::Mismatch { sequence, group, parties, do_reductions_differ } => {
+        Reason::Mismatch { sequence, group, parties, do_reductions_differ, possible_slip } => {
             let what = if parties.iter().all(|it| it.made.call.op.is_collective()) { "collective" } else { "transfer" };
             let told = Vec::from_iter(parties.iter().map(|party| speaker.party(party, *do_reductions_differ)));
-            format!("Mismatch at {what} #{sequence}{}: {}.", speaker.in_brackets(group), told.join(", and "))
+            let mut text =
+                format!("Mismatch at {what} #{sequence}{}: {}.", speaker.in_brackets(group), told.join(", and "));
+            if parties.iter().flat_map(|party| &party.ranks).any(|rank| !verdict.culprits.contains(rank)) {
+                text += &format!(" The odd one out is {culprits}.");
+            }
+            text.extend(possible_slip.as_deref().map(|slip| speaker.slip(slip)));
+            text
         }
         // Each hop is one edge of the cycle: the call in which a rank waits, and the rank that it waits for.
         Reason::Cycle { start, hops, is_cut_short, has_odd_ones_out, may_be_separate_launches } => {
@@ -214,6 +220,22 @@ impl Speaker<'_> {
         format!("{} called {}{reduction}{}", self.ranks(ranks), made.call, at_site(made))
     }
 
+    /// A sentence, after a space, on the calls before a mismatch that may have caused it.
+    fn slip(&self, slip: &PossibleSlip) -> String {
+        match &slip.parting {
+            Some((sequence, [one, other])) => format!(
+                " The cause may be earlier, since already at #{sequence} {}, and {}.",
+                self.party(one, false),
+                self.party(other, false)
+            ),
+            None => format!(
+                " The cause may be earlier: a call too many or too few, among the equal calls from #{} on, would show \
+                 only here.",
+                slip.since
+            ),
+        }
+    }
+
     fn hop(&self, hop: &Hop) -> String {
         format!("waits in {} for {}", self.place(&hop.waited_in), self.names.rank(hop.waits_for))
     }
@@ -264,9 +286,10 @@ mod tests {
     use rangeshim_analysis::hangs::diagnose;
     use rangeshim_analysis::job::{Job, RankRecord};
     use rangeshim_made_up::{MadeUpJob, NEVER};
+    use rangeshim_protocol::journal::TextId;
     use rangeshim_protocol::journal::{Joining, Snapshot};
     use rangeshim_protocol::life::Life;
-    use rangeshim_protocol::{Op, Reduction};
+    use rangeshim_protocol::{Op, Reduction, Site};
 
     use super::*;
 
@@ -287,6 +310,52 @@ mod tests {
         assert!(text.starts_with("Missing: rank 0 is running outside NCCL, and never came to"), "{text}");
         let text = first_sentence(MadeUpJob::of_all_reduces(4, 2).run(&[1, 1, NEVER, 1]).journals);
         assert!(text.ends_with("Or else rank 2 has made one call more than the rest."), "{text}");
+    }
+
+    /// Three steps of an all-reduce, two all-gathers and a reduce-scatter. Rank 0 repeats its call `repeated`.
+    fn journals_with_an_extra_call(repeated: usize) -> Vec<Snapshot> {
+        let mut job = MadeUpJob::new(3);
+        for step in 0..3 {
+            for op in [Op::AllReduce, Op::AllGather, Op::AllGather, Op::ReduceScatter] {
+                job.collective(step, op, 0, 96);
+            }
+        }
+        let extra = job.programs[0][repeated].clone();
+        job.programs[0].insert(repeated, extra);
+        job.run(&[NEVER; 3]).journals
+    }
+
+    #[test]
+    fn a_mismatch_after_equal_calls_says_that_its_cause_may_be_among_them() {
+        let text = first_sentence(journals_with_an_extra_call(9));
+        assert!(text.starts_with("Mismatch at collective #11 "), "{text}");
+        assert!(text.contains(". The odd one out is rank 0. The cause may be earlier: "), "{text}");
+        assert!(text.ends_with("among the equal calls from #9 on, would show only here."), "{text}");
+
+        let mut job = MadeUpJob::of_all_reduces(3, 2);
+        job.collective(2, Op::AllGather, 0, 96);
+        job.programs[0][2].calls[0].op = Op::ReduceScatter;
+        let text = first_sentence(job.run(&[NEVER; 3]).journals);
+        assert!(text.ends_with("The odd one out is rank 0."), "{text}");
+    }
+
+    #[test]
+    fn a_mismatch_after_equal_calls_names_the_first_of_them_that_came_from_another_line() {
+        let mut journals = journals_with_an_extra_call(9);
+        for (rank, journal) in journals.iter_mut().enumerate() {
+            for recent in &mut journal.recent {
+                let line = if (rank, recent.sequence) == (0, 10) { 32 } else { 20 };
+                let id = TextId::new(line).unwrap();
+                let function = "train".into();
+                let site = Site { file: "train.py".into(), line: Some(line.into()), function, via: None, inside: None };
+                journal.sites.insert(id, site);
+                recent.details.site = Some(id);
+            }
+        }
+        let text = first_sentence(journals);
+        let expected = "since already at #10 rank 0 called allgather 96B float32 comm=0 at train.py:32 in train, and \
+            rank 1 called allgather 96B float32 comm=0 at train.py:20 in train.";
+        assert!(text.ends_with(expected), "{text}");
     }
 
     #[test]

@@ -260,7 +260,8 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     let differs = |traced_ns: &u64| traced_ns.abs_diff(main.median_ns) > main.median_ns / 20;
     let traced_ns = report.times.step.as_ref().filter(|step| step.time_ns == main.median_ns).map(|step| step.traced_ns);
     all.push(format!(
-        "A step{of_kind} has {}, ending with {}. The median step takes {}{}; {} such steps make up {} of the time.",
+        "A step{of_kind} has {}, ending with {}. The median step takes {}{}. All {} steps, slower ones included, \
+         make up {} of the time.",
         counted(main.launches as u64, &format!("{whose} launch"), &format!("{whose} launches")),
         last_launch(main, &report.times.timings),
         time(main.median_ns),
