@@ -1,4 +1,5 @@
-//! Builds what the binary embeds: the `LD_PRELOAD` library, and the stand-ins that imitate CUDA, NCCL and a job on the CPU.
+//! Builds what the binary embeds: the `LD_PRELOAD` library, and the stand-ins that imitate CUDA, NCCL and a job on the
+//! CPU.
 //!
 //! Cargo cannot yet depend on another package's `cdylib`, so the library is built by a second Cargo.
 

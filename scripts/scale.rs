@@ -1,6 +1,6 @@
 //! `cargo bench --bench scale`: how `report` and `status` fare on the generated run directories of
-//! 1,000 and of 10,000 ranks, of a long run, and of real runs of `explain` that are copied to 1,000 ranks. It needs no GPU,
-//! and 7 GB under `target/`. With the argument `explain`, it measures only the last.
+//! 1,000 and of 10,000 ranks, of a long run, and of real runs of `explain` that are copied to 1,000 ranks. It needs no
+//! GPU, and 7 GB under `target/`. With the argument `explain`, it measures only the last.
 
 use std::collections::BTreeMap;
 use std::fs;

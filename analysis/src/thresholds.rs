@@ -135,33 +135,34 @@ pub const WARM_UP_STEP_RATIO: f64 = 3.0;
 /// [`MOST_WARM_UP_REPLAYS`] times. A warm-up replays each of some 50 graphs a few times at most.
 pub const MOST_WARM_UP_REPLAYS_OF_A_GRAPH: usize = 8;
 pub const MOST_WARM_UP_REPLAYS: usize = 512;
-/// Between the calls of a graph's warm-up and its replay, a job makes at most this many others, such as the gathering of
-/// the logits and a barrier.
+/// Between the calls of a graph's warm-up and its replay, a job makes at most this many others, such as the gathering
+/// of the logits and a barrier.
 pub const MOST_CALLS_AFTER_A_WARM_UP: usize = 3;
 /// The first sample of a host after some moment comes within this time.
 pub const LATEST_SAMPLE_NS: i64 = 16_000_000;
 /// A server replays the same graph again at once in at least this share of its replays, however much its load varies.
 pub const LEAST_REPEATED_SHARE: f64 = 0.05;
-/// Graphs come in a random order if one follows another at least this often, as a share of how often it would by chance.
+/// Graphs come in a random order if one follows another at least this often, as a share of how often it would by
+/// chance.
 pub const LEAST_RANDOM_CHANGES: f64 = 0.75;
-/// A server with graphs for its prompts too may replay them in what looks like a random order. But each prompt is followed
-/// by many steps of decoding, so that its smallest graph then has at least this share of the steps.
+/// A server with graphs for its prompts too may replay them in what looks like a random order. But each prompt is
+/// followed by many steps of decoding, so that its smallest graph then has at least this share of the steps.
 pub const LEAST_DECODING_SHARE: f64 = 0.65;
 /// A graph that is replayed twice in a row holds a whole pass through the model if it has over one part in this many of
 /// the calls of the largest graph. A draft model's graph has fewer.
 pub const WHOLE_GRAPH_PART: u32 = 4;
-/// A job serves only if one of its steps moves this many times the bytes of another with the same calls. A training job's
-/// steps move the same gradients, whatever their batches.
+/// A job serves only if one of its steps moves this many times the bytes of another with the same calls. A training
+/// job's steps move the same gradients, whatever their batches.
 pub const LEAST_BATCH_RATIO: f64 = 1.5;
-/// A job that spends over this share of its time on other communication than that of passes through its model, as when it
-/// also trains, is no server.
+/// A job that spends over this share of its time on other communication than that of passes through its model, as when
+/// it also trains, is no server.
 pub const MOST_OTHER_WORK_SHARE: f64 = 0.2;
-/// A gap between a server's steps counts as time without requests if it lasts this long, and [`IDLE_GAP_RATIO`] times as
-/// long as usual. In a shorter one its host may be preparing a prompt, and has too few samples to tell.
+/// A gap between a server's steps counts as time without requests if it lasts this long, and [`IDLE_GAP_RATIO`] times
+/// as long as usual. In a shorter one its host may be preparing a prompt, and has too few samples to tell.
 pub const SHORTEST_IDLE_NS: i64 = 20_000_000;
 pub const IDLE_GAP_RATIO: i64 = 3;
-/// A server waits for requests at each line that holds this share of the samples before its prompts. Some poll in a loop
-/// of many lines.
+/// A server waits for requests at each line that holds this share of the samples before its prompts. Some poll in a
+/// loop of many lines.
 pub const LEAST_IDLE_LINE_SHARE: f64 = 0.02;
 /// Until a server has made this many steps, each time without requests counts towards the length of the watch for
 /// [`LONGEST_COUNTED_IDLE_NS`] at most. Its own test request at start-up takes fewer steps.
@@ -172,22 +173,22 @@ pub const HOST_WAIT_STANDARD_ERRORS: f64 = 4.0;
 
 // Kernels that wait for peers, and are not known to
 
-/// A launch is evidence, for waiting or against, only if it took this many times as long on one rank as on another. Equal
-/// work on two GPUs differs by less.
+/// A launch is evidence, for waiting or against, only if it took this many times as long on one rank as on another.
+/// Equal work on two GPUs differs by less.
 pub const LEAST_WAITING_KERNEL_RATIO: f64 = 1.5;
 /// Two launches end together if their ends are this share of the time between their starts apart, or less.
 pub const END_SLACK_SHARE: f64 = 0.2;
-/// On the rank that comes last, a kernel that waits takes longer than its shortest time by at most this share of the time
-/// for which a peer has waited.
+/// On the rank that comes last, a kernel that waits takes longer than its shortest time by at most this share of the
+/// time for which a peer has waited.
 pub const FLOOR_SLACK_SHARE: f64 = 0.2;
-/// On a shared GPU, a kernel that waits sees its peer only in its next turn, so the ends are up to this many time slices
-/// of each other process further apart.
+/// On a shared GPU, a kernel that waits sees its peer only in its next turn, so the ends are up to this many time
+/// slices of each other process further apart.
 pub const TURNS_BETWEEN_ENDS: f64 = 1.5;
-/// A kernel waits only if it has been seen to in this many launches. Kernels of random lengths end together in one or two by
-/// chance.
+/// A kernel waits only if it has been seen to in this many launches. Kernels of random lengths end together in one or
+/// two by chance.
 pub const FEWEST_WAITS_IN_A_KERNEL: usize = 3;
-/// A long untraced step may hide a wait if one rank's GPU is idle for its extra time and another's is busy for as long. Each
-/// of those must hold to within this share of the extra time.
+/// A long untraced step may hide a wait if one rank's GPU is idle for its extra time and another's is busy for as long.
+/// Each of those must hold to within this share of the extra time.
 pub const UNTRACED_WAIT_SLACK_SHARE: f64 = 0.2;
 
 // Causes
@@ -209,8 +210,8 @@ pub const ONE_CULPRIT_SHARE: f64 = 0.9;
 /// Who keeps the others waiting is told only from this many delays. One of two ranks is the last in all of them by
 /// chance in under 1 of 100 jobs.
 pub const FEWEST_DELAYS: usize = 8;
-/// A rank that alone keeps the others waiting is a straggler if it does so in this share of the steps, and otherwise has
-/// pauses.
+/// A rank that alone keeps the others waiting is a straggler if it does so in this share of the steps, and otherwise
+/// has pauses.
 pub const FREQUENT_DELAYS_SHARE: f64 = 0.6;
 /// Samples of a host tell how much of its time a GPU was idle if there are this many, and they cover
 /// [`LEAST_SAMPLED_SHARE`] of that time.
@@ -229,7 +230,8 @@ pub const LEAST_LINE_SHARE: f64 = 0.05;
 pub const MOST_LAUNCHING_IN_A_STALL: f64 = 0.1;
 /// A call belongs to a job's unusually long steps alone if this share of its samples falls in them.
 pub const EXCLUSIVE_SHARE: f64 = 0.9;
-/// A copy that takes less than this is all latency, like that of `.item()`. It counts as idle time, which the host causes.
+/// A copy that takes less than this is all latency, like that of `.item()`. It counts as idle time, which the host
+/// causes.
 pub const BRIEF_COPY_NS: u64 = 10_000;
 /// CUPTI's times for the GPU may be this far behind the host's, so that a kernel seems to start before its launch.
 pub const GPU_CLOCK_ERROR_NS: i64 = 2_000_000;
@@ -250,8 +252,8 @@ pub const KERNEL_ORDER_ERROR_SHARE: f64 = 0.02;
 pub const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// Shutting a communicator down takes NCCL a second or so, and is taken for a hang only after this long.
 pub const LONGEST_TEARDOWN: Duration = Duration::from_secs(3);
-/// A rank that exits with status 0 has finished its work if another rank outlives it by this long. Ranks that end closer
-/// together may all have obeyed one signal.
+/// A rank that exits with status 0 has finished its work if another rank outlives it by this long. Ranks that end
+/// closer together may all have obeyed one signal.
 pub const OUTLIVED_BY_NS: u64 = 1_000_000_000;
 /// NCCL has buffers of this size between two ranks, so a smaller send may end before its receive has begun.
 pub const BUFFERED_SEND_BYTES: u64 = 4 << 20;

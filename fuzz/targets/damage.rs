@@ -1,5 +1,5 @@
-//! A file of a run directory is large, and most changes to its bytes are caught at once. So an input is a list of damage
-//! to a sound one: each piece is 3 bytes that choose one of its numbers, and 8 that give the new value.
+//! A file of a run directory is large, and most changes to its bytes are caught at once. So an input is a list of
+//! damage to a sound one: each piece is 3 bytes that choose one of its numbers, and 8 that give the new value.
 
 use std::ops::Range;
 

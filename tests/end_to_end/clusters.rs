@@ -1,4 +1,5 @@
-//! Ordinary lines on a cluster: batch scripts, interactive shells, requeued jobs, and launchers with workers of their own.
+//! Ordinary lines on a cluster: batch scripts, interactive shells, requeued jobs, and launchers with workers of their
+//! own.
 
 use std::fs;
 

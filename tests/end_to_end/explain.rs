@@ -28,8 +28,8 @@ pub fn command(sandbox: &Sandbox, arguments: &str) -> Command {
     command
 }
 
-/// Before this step, all ranks wait until their libraries have had a turn. So all are watching before a window opens, join
-/// it within a step however slow the machine is, and have a moment at which none is ahead of another.
+/// Before this step, all ranks wait until their libraries have had a turn. So all are watching before a window opens,
+/// join it within a step however slow the machine is, and have a moment at which none is ahead of another.
 pub fn paced(step: &str) -> String {
     format!("yield meet {step} ")
 }
@@ -37,8 +37,8 @@ pub fn paced(step: &str) -> String {
 /// A watch that is over after eight steps of [`STEP`], when the job is traced.
 pub const BRIEFLY: &str = "--for 500ms";
 
-/// Gives 30 steps of 60 ms or more, for a job that is watched [`BRIEFLY`]. The last 18 wait until a window has opened, so
-/// that the job cannot end before a slow command has seen its steps.
+/// Gives 30 steps of 60 ms or more, for a job that is watched [`BRIEFLY`]. The last 18 wait until a window has opened,
+/// so that the job cannot end before a slow command has seen its steps.
 pub fn short_script(step: impl Fn(usize) -> String) -> String {
     let [first, rest] = [0..12, 12..30].map(|numbers| String::from_iter(numbers.map(|at| paced(&step(at)))));
     format!("{first} awaitrun:{}/{} {rest}", trace::FOLDER, trace::CURRENT)

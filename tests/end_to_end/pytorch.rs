@@ -1,5 +1,5 @@
-//! Layers, groups and hangs under the real PyTorch, on the CPU. `ci/pytorch` runs these tests once for each version, and puts
-//! that in `PYTORCH_PATH`.
+//! Layers, groups and hangs under the real PyTorch, on the CPU. `ci/pytorch` runs these tests once for each version,
+//! and puts that in `PYTORCH_PATH`.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -101,7 +101,8 @@ fn equal_layers_are_not_taken_for_steps() {
     }
 }
 
-/// These runs are of `tests/gpu/test_servers.py`. The counts and the medians, in milliseconds, are by the server's own clock.
+/// These runs are of `tests/gpu/test_servers.py`. The counts and the medians, in milliseconds, are by the server's own
+/// clock.
 #[test]
 fn a_server_gets_the_phases_of_its_own_clock() {
     type Phase = (&'static str, f64, f64);
@@ -158,8 +159,8 @@ fn a_spinning_kernel_that_is_in_no_table_is_named_and_no_rank_is() {
     );
 }
 
-/// These runs communicate through PyTorch's symmetric memory, or on NCCL's copy engines. Where a rank is late, it sleeps for
-/// the given milliseconds in each step.
+/// These runs communicate through PyTorch's symmetric memory, or on NCCL's copy engines. Where a rank is late, it
+/// sleeps for the given milliseconds in each step.
 #[test]
 fn a_rank_that_is_late_for_communication_without_nccls_kernels_is_named() {
     for (name, late_ms) in [("symmetric_graph-late", 30.0), ("async_tp-late", 60.0), ("copy_engines-late", 30.0)] {

@@ -32,7 +32,8 @@ impl LiveJob<'_> {
         LiveJob { sandbox, running }
     }
 
-    /// Runs `rangeshim policy` with `arguments`, and waits for both ranks to adopt the result. Returns its serial number.
+    /// Runs `rangeshim policy` with `arguments`, and waits for both ranks to adopt the result. Returns its serial
+    /// number.
     fn change_policy(&self, arguments: &str) -> u64 {
         let adoptions = || self.running.printed().matches("new policy:").count();
         let before = adoptions();

@@ -1,4 +1,5 @@
-//! `explain` on a job that serves requests with a CUDA graph, and on one whose ranks wait in a kernel that is in no table.
+//! `explain` on a job that serves requests with a CUDA graph, and on one whose ranks wait in a kernel that is in no
+//! table.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,5 @@
-//! `list` on made-up training jobs, whose steps are known. `analysis/model/tests.rs` has the cases that need no process.
+//! `list` on made-up training jobs, whose steps are known. `analysis/model/tests.rs` has the cases that need no
+//! process.
 
 use serde_json::{Value, json};
 

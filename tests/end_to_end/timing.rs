@@ -1,5 +1,5 @@
-//! `run --time`. The stand-ins' kernels wait for their peers, so a rank that sleeps is really late. A test that asserts a
-//! time or a verdict runs its job on the virtual clock, where a transfer takes 0.1 ms.
+//! `run --time`. The stand-ins' kernels wait for their peers, so a rank that sleeps is really late. A test that asserts
+//! a time or a verdict runs its job on the virtual clock, where a transfer takes 0.1 ms.
 
 use std::process::Command;
 
@@ -24,8 +24,8 @@ pub fn timed_exactly(sandbox: &Sandbox, flags: &str, script: &str) -> Value {
     sandbox.rangeshim("report --format json").succeeded().json()
 }
 
-/// Gives a report's nanoseconds as milliseconds, to the nearest microsecond. CUDA's events tell their times as `f32`, so
-/// the last digits are off even on the virtual clock.
+/// Gives a report's nanoseconds as milliseconds, to the nearest microsecond. CUDA's events tell their times as `f32`,
+/// so the last digits are off even on the virtual clock.
 #[track_caller]
 pub fn millis(nanoseconds: &Value) -> f64 {
     (nanoseconds.as_f64().unwrap() / 1e3).round() / 1e3

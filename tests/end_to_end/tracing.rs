@@ -1,4 +1,5 @@
-//! CUPTI is attached and detached without harm to the job. The stand-in CUPTI aborts wherever the real one may crash or hang.
+//! CUPTI is attached and detached without harm to the job. The stand-in CUPTI aborts wherever the real one may crash or
+//! hang.
 //!
 //! The jobs here have no schedule of their own, and the tests open and close the windows as the command would.
 
@@ -129,8 +130,8 @@ fn a_capture_that_is_under_way_when_the_window_closes_is_left_to_end_first() {
     running.wait().succeeded().said_nothing();
 }
 
-/// Runs a job that subscribes to CUPTI around a window, and checks that it gets its records. Returns how often CUPTI was
-/// attached and detached.
+/// Runs a job that subscribes to CUPTI around a window, and checks that it gets its records. Returns how often CUPTI
+/// was attached and detached.
 fn beside_a_subscriber(settings: &str) -> [usize; 2] {
     let sandbox = with_cupti();
     sandbox.compile("subscribes_on_load.c", "on_load.so", &[]);

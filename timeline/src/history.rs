@@ -111,7 +111,8 @@ impl Stretch<'_> {
 }
 
 impl History {
-    /// An empty history in which an all-to-all that leaves out empty transfers is one operation, whichever peers it has.
+    /// An empty history in which an all-to-all that leaves out empty transfers is one operation, whichever peers it
+    /// has.
     pub fn with_routed_exchanges() -> History {
         History { joins_routed_exchanges: true, ..History::default() }
     }

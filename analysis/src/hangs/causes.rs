@@ -137,8 +137,9 @@ impl<'a> Causes<'a> {
         is_a_victim && is_held && self.waits.holding(member).next().is_none()
     }
 
-    /// Whether the rank `member` keeps others waiting, but may itself be waiting in a kernel that we do not know. That takes
-    /// a rank to wait for, which has no GPU work at all. A kernel that all ranks keep running for good is no sign of it.
+    /// Whether the rank `member` keeps others waiting, but may itself be waiting in a kernel that we do not know. That
+    /// takes a rank to wait for, which has no GPU work at all. A kernel that all ranks keep running for good is no sign
+    /// of it.
     fn may_wait_in_an_unknown_kernel(&self, member: usize) -> bool {
         let does_nothing = |rank: &&Rank| rank.is_idle() && !rank.has_other_gpu_work();
         self.rank(member).has_other_gpu_work()

@@ -150,8 +150,8 @@ fn minority(waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
     (few.len() < many.len() && few == awaited_by_many && many == awaited_by_few).then(|| Vec::from_iter(few))
 }
 
-/// The ranks that wait in an operation while most others are in a rendezvous, such as a window's registration, that lacks
-/// only them.
+/// The ranks that wait in an operation while most others are in a rendezvous, such as a window's registration, that
+/// lacks only them.
 fn minority_beside_a_rendezvous(component: &Component, waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
     // The operations come before the rendezvous among the obstacles.
     let &[operation, rendezvous] = obstacles else { return None };
@@ -167,12 +167,12 @@ fn minority_beside_a_rendezvous(component: &Component, waits: &Waits, obstacles:
     (operation.waiting() == rendezvous.absent && rendezvous.absent.len() < many).then(|| rendezvous.absent.clone())
 }
 
-/// How many ranks are on the side of those that an NCCL operation has `awaited` in vain, because they are in a barrier of
-/// some kind, with `others`.
+/// How many ranks are on the side of those that an NCCL operation has `awaited` in vain, because they are in a barrier
+/// of some kind, with `others`.
 ///
-/// Either the awaited ranks have skipped the operation, or the ranks in it have skipped the barrier. The others would be
-/// in the barrier in either case. They take a side only if they have made as many calls as the awaited ranks, which have
-/// then skipped nothing.
+/// Either the awaited ranks have skipped the operation, or the ranks in it have skipped the barrier. The others would
+/// be in the barrier in either case. They take a side only if they have made as many calls as the awaited ranks, which
+/// have then skipped nothing.
 pub fn side_of_awaited<'a>(awaited: impl Iterator<Item = &'a Rank>, others: impl Iterator<Item = &'a Rank>) -> usize {
     let calls_of_awaited = Vec::from_iter(awaited.map(|rank| rank.journal.logged_calls));
     let calls_of_others = Vec::from_iter(others.map(|rank| rank.journal.logged_calls));

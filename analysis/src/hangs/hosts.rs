@@ -88,7 +88,8 @@ impl Standoff<'_> {
         }
     }
 
-    /// The verdict that the ranks in NCCL and those `elsewhere` have parted ways. With no `odd_ones_out`, it blames all.
+    /// The verdict that the ranks in NCCL and those `elsewhere` have parted ways. With no `odd_ones_out`, it blames
+    /// all.
     fn parted_from(
         &self,
         elsewhere: &BTreeSet<RankId>,
@@ -160,8 +161,8 @@ impl Review<'_> {
         if places.len() == 1 { places.first().copied()?.clone() } else { None }
     }
 
-    /// The ranks for which those `on_host` may be waiting: all in their worlds that NCCL does not hold up, and that have
-    /// not finished.
+    /// The ranks for which those `on_host` may be waiting: all in their worlds that NCCL does not hold up, and that
+    /// have not finished.
     fn others_at_large(&self, on_host: &BTreeSet<RankId>) -> BTreeSet<RankId> {
         let worlds = BTreeSet::from_iter(on_host.iter().map(|id| id.world));
         self.ranks_where(|rank| {
@@ -237,8 +238,8 @@ impl Review<'_> {
         }]
     }
 
-    /// Tells whether the ranks `in_nccl` have skipped the wait on the host, or those that they have `awaited` have skipped
-    /// the NCCL call. `on_host` are all ranks that wait on the host.
+    /// Tells whether the ranks `in_nccl` have skipped the wait on the host, or those that they have `awaited` have
+    /// skipped the NCCL call. `on_host` are all ranks that wait on the host.
     fn odd_side<'s>(
         &self,
         in_nccl: &'s BTreeSet<RankId>,
@@ -277,7 +278,8 @@ impl Review<'_> {
         Some(standoff.parted_from(absent, Whereabouts::Finished, (!is_a_tie).then_some(in_nccl)))
     }
 
-    /// Whether the absent ranks have exited with their communicators still open, while the others are in their usual loop.
+    /// Whether the absent ranks have exited with their communicators still open, while the others are in their usual
+    /// loop.
     fn have_left_in_mid_loop(&self, standoff: &Standoff) -> bool {
         let rank = |id: &RankId| self.component.job.rank(*id);
         let has_one_open = |rank: &Rank| rank.journal.comms.iter().any(|comm| !comm.ended);
@@ -304,8 +306,8 @@ impl Review<'_> {
     }
 }
 
-/// Returns `verdict` with the ranks `on_host` among its victims, and not among its culprits. Returns `None` if the call that
-/// it names then waits for no culprit.
+/// Returns `verdict` with the ranks `on_host` among its victims, and not among its culprits. Returns `None` if the call
+/// that it names then waits for no culprit.
 fn acquit(verdict: &Verdict, on_host: &BTreeSet<RankId>) -> Option<Verdict> {
     let mut verdict = verdict.clone();
     verdict.culprits.retain(|id| !on_host.contains(id));

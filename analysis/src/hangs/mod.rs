@@ -58,9 +58,9 @@ pub fn reconsider(job: &Job, mut verdicts: Vec<Verdict>, views: &HostViews) -> V
     corrected
 }
 
-/// Where a kernel's peers are only assumed, a wrong guess must not put the blame on a rank. So the least that explains the
-/// hang is assumed: nothing, or else the narrowest sets of peers. A guess explains it if no rank is left stuck for no
-/// reason. One that leads to a cycle of waits is not believed, since sets that are too wide make false cycles.
+/// Where a kernel's peers are only assumed, a wrong guess must not put the blame on a rank. So the least that explains
+/// the hang is assumed: nothing, or else the narrowest sets of peers. A guess explains it if no rank is left stuck for
+/// no reason. One that leads to a cycle of waits is not believed, since sets that are too wide make false cycles.
 fn diagnose_with_least_guess(job: &Job) -> Vec<Verdict> {
     let sizes = job.sizes_to_assume();
     if sizes.is_empty() || !job.current_ranks().any(|rank| rank.may_be_waiting() || rank.life.has_ended()) {

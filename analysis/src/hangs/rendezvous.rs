@@ -50,7 +50,8 @@ impl RendezvousKey {
     }
 }
 
-/// The rendezvous in which ranks wait. `in_an_operation` are the ranks that wait in a blocked collective, send or receive.
+/// The rendezvous in which ranks wait. `in_an_operation` are the ranks that wait in a blocked collective, send or
+/// receive.
 pub fn find(component: &Component, in_an_operation: &BTreeSet<usize>) -> Vec<Rendezvous> {
     let mut parties = BTreeMap::<(CommCall, u64), (RendezvousKey, Vec<usize>)>::new();
     for (member, rank) in component.ranks.iter().enumerate() {

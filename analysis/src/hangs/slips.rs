@@ -1,7 +1,7 @@
 //! Finds how much earlier than a mismatch its cause may lie.
 //!
-//! A rank that makes one collective too many, or too few, has *slipped*: each of its later calls meets the wrong call of
-//! the other ranks. Nothing shows for as long as those calls are equal.
+//! A rank that makes one collective too many, or too few, has *slipped*: each of its later calls meets the wrong call
+//! of the other ranks. Nothing shows for as long as those calls are equal.
 //!
 //! ```text
 //!          #83        #84         #85         #86

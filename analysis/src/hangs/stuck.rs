@@ -30,7 +30,8 @@ pub fn in_comm_calls(component: &Component, stuck: &[usize]) -> Vec<(Vec<usize>,
         let members = Vec::from_iter(seats.iter().map(|(member, _)| *member));
         let (first, comm) = seats[0];
         let group = component.job.group_by_id(component.ranks[first].id, comm.id).cloned();
-        // With no graph to explain the hang, its ranks stand out only if all their peers are in sight and most are free.
+        // With no graph to explain the hang, its ranks stand out only if all their peers are in sight and most are
+        // free.
         let sees_all_peers = group.as_ref().is_some_and(|group| group.seen.len() >= comm.nranks as usize);
         let stands_out = is_held_by_a_graph || (sees_all_peers && 2 * members.len() <= comm.nranks as usize);
         let culprits = if stands_out { members.clone() } else { Vec::new() };
@@ -50,9 +51,9 @@ pub fn may_await_a_launch(component: &Component, stuck: &[usize]) -> bool {
     moving.filter_map(|rank| latest_comm(rank)).any(|id| of_the_stuck.contains(&id))
 }
 
-/// The blame for the ranks `stuck` in their work. Each is held either `inside_nccl`, in a host call that does not return,
-/// or `on_the_gpu`, by a stream that does not finish. `culprits` stays empty unless something sets some ranks apart, and
-/// `advice` tells the user what to suspect.
+/// The blame for the ranks `stuck` in their work. Each is held either `inside_nccl`, in a host call that does not
+/// return, or `on_the_gpu`, by a stream that does not finish. `culprits` stays empty unless something sets some ranks
+/// apart, and `advice` tells the user what to suspect.
 pub fn in_their_work(component: &Component, waits: &Waits, stuck: &[usize]) -> Blame {
     let (inside_nccl, on_the_gpu): (Vec<_>, Vec<_>) =
         stuck.iter().copied().partition(|member| component.ranks[*member].is_inside_nccl());
@@ -68,7 +69,8 @@ pub fn in_their_work(component: &Component, waits: &Waits, stuck: &[usize]) -> B
     let are_awaited = stuck.iter().any(|member| waits.is_awaited(*member));
     let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
     // If most ranks are held up on their GPUs and the remaining few wait for them, that majority is not blamed for the
-    // hang. The few only seem to have got further: they may be held up at the same point, or have made one call too many.
+    // hang. The few only seem to have got further: they may be held up at the same point, or have made one call too
+    // many.
     let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all.len();
     let is_free = |member: &&usize| stuck.binary_search(member).is_err() && waits.holding(**member).next().is_none();
     let free = Vec::from_iter(all.iter().filter(is_free).copied());

@@ -126,8 +126,8 @@ pub enum Whereabouts {
     Finished,
     /// They have destroyed their communicators, perhaps after an error.
     LeftNccl,
-    /// They wait for other ranks on the host, as in a Gloo barrier. The processes of the ranks `out_of_sight` could not be
-    /// looked at.
+    /// They wait for other ranks on the host, as in a Gloo barrier. The processes of the ranks `out_of_sight` could not
+    /// be looked at.
     WaitingOnHost { place: Option<String>, out_of_sight: Vec<RankId> },
     /// They have all stopped at one line, where they may be waiting for other ranks.
     AtOneLine { place: String },
@@ -203,7 +203,8 @@ pub struct Hop {
 /// What is left to suspect when ranks are stuck.
 #[derive(Clone, Debug, PartialEq)]
 pub enum StuckAdvice {
-    /// Suspect a kernel that is not known to communicate, and that waits for the `free` ranks, which are held up by nothing.
+    /// Suspect a kernel that is not known to communicate, and that waits for the `free` ranks, which are held up by
+    /// nothing.
     UnknownKernel { free: Vec<RankId> },
     /// Suspect the network, a GPU or an endless kernel. No call is missing from any rank that we have a journal of.
     HardwareWithAllPresent,

@@ -48,9 +48,10 @@ enum Fit {
     Impossible,
 }
 
-/// Gives each implied communicator of `ranks` its members: its records on those ranks get an id that only they share, and
-/// their size. A member that has yet to launch the kernel gets an empty record. `component_of` tells which ranks can wait
-/// for each other. If `assume_at_most` is given, no larger set is assumed. Returns how sure the members are, by the new ids.
+/// Gives each implied communicator of `ranks` its members: its records on those ranks get an id that only they share,
+/// and their size. A member that has yet to launch the kernel gets an empty record. `component_of` tells which ranks
+/// can wait for each other. If `assume_at_most` is given, no larger set is assumed. Returns how sure the members are,
+/// by the new ids.
 pub fn resolve(
     ranks: &mut [Rank],
     component_of: impl Fn(&Rank) -> usize,
@@ -115,8 +116,9 @@ fn record_of<'a>(rank: &'a Rank, kernel: &Communicator) -> Option<&'a Communicat
     rank.journal.implied_comms.iter().find(|comm| comm.id == kernel.id)
 }
 
-/// Divides the ranks that have launched `kernel` into the sets that wait for each other. `kernel` is any rank's record of
-/// its implied communicator. A rank for which no candidate is left gets a set of its own, whose other members are unknown.
+/// Divides the ranks that have launched `kernel` into the sets that wait for each other. `kernel` is any rank's record
+/// of its implied communicator. A rank for which no candidate is left gets a set of its own, whose other members are
+/// unknown.
 fn choose(
     ranks: &[Rank],
     component: &[usize],
@@ -159,8 +161,8 @@ fn members_of(sets: &[(Candidate, Membership)]) -> HashSet<usize> {
     sets.iter().flat_map(|(set, _)| &set.members).map(|(at, _)| *at).collect()
 }
 
-/// Takes each of the `possible` sets that shares no rank with one taken before it. A set is only assumed if another that
-/// fits as well overlaps it, or if the kernel does not tell its size and so may span just a part of the set.
+/// Takes each of the `possible` sets that shares no rank with one taken before it. A set is only assumed if another
+/// that fits as well overlaps it, or if the kernel does not tell its size and so may span just a part of the set.
 fn first_that_do_not_overlap<'a>(
     possible: impl Iterator<Item = (Fit, &'a Candidate)>,
     kernel: &Communicator,

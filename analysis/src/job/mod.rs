@@ -104,8 +104,8 @@ impl Job {
         self.groups = Groups::of(self.ranks.iter().map(|rank| (component_of(rank), rank)), &implied);
     }
 
-    /// The same job, but where a kernel's peers are only assumed, they are a set of no more than `most` ranks. If there is
-    /// no such set, the kernel's launches are matched with no other rank's.
+    /// The same job, but where a kernel's peers are only assumed, they are a set of no more than `most` ranks. If there
+    /// is no such set, the kernel's launches are matched with no other rank's.
     pub(crate) fn assuming_at_most(&self, most: u32) -> Job {
         let mut job = self.clone();
         for (rank, recorded) in job.ranks.iter_mut().zip(&self.implied_as_recorded) {

@@ -172,8 +172,8 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
         None if is_under_way => problems.warn(ProblemKind::StillWatching),
         None if !is_over && records.has_hung => problems.warn(ProblemKind::WatchCutShortByHang),
         None if !is_over && !has_lost_windows && latest.request.kind.is_some() => {
-            // A rank that leaves through `_exit`, as the workers of `multiprocessing` do, looks killed. So where a command
-            // has started the job, only the exit code says that it has crashed.
+            // A rank that leaves through `_exit`, as the workers of `multiprocessing` do, looks killed. So where a
+            // command has started the job, only the exit code says that it has crashed.
             let killed = records.job.current_ranks().filter(|it| it.life == Life::Killed && records.command_count == 0);
             let killed = killed.map(|rank| rank.id).collect();
             problems.warn(ProblemKind::WatchCutShort { killed, exit_code: records.failed_with });

@@ -110,7 +110,8 @@ impl Listing {
     /// Adds the names of the kernels that the ranks of `job` have launched, except ranks that a restart has replaced.
     pub fn with_kernels(self, job: &Job) -> Listing {
         let names = job.current_ranks().flat_map(|rank| &rank.journal.kernel_names);
-        // A kernel that `--comm-kernel` matches is recorded under its mangled name, and the others under their base names.
+        // A kernel that `--comm-kernel` matches is recorded under its mangled name, and the others under their base
+        // names.
         Listing { kernels: Some(names.map(|name| KernelName::new(name).base).collect()), ..self }
     }
 }
@@ -169,7 +170,8 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
 
 /// Returns each recurring call's share of the bytes that the rank moves from the end of warm-up to the end of its last
 /// step, in the order of the timeline's series.
-/// An evaluation or a checkpoint between two steps counts, and start-up and shutdown do not. With no step, all calls count.
+/// An evaluation or a checkpoint between two steps counts, and start-up and shutdown do not. With no step, all calls
+/// count.
 fn shares_of_bytes(Timeline { operations, step, series }: &Timeline) -> Vec<f64> {
     let counted = step.as_ref().map_or(0..operations.len(), |step| step.warm()..step.pattern.end());
     let bytes_of = |series: &Series| -> u128 {

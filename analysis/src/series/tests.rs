@@ -30,7 +30,8 @@ impl Calls {
         self
     }
 
-    /// Makes the all-to-all in which each rank sends `bytes[from][to]`, as `rank` does if it leaves out empty transfers.
+    /// Makes the all-to-all in which each rank sends `bytes[from][to]`, as `rank` does if it leaves out empty
+    /// transfers.
     fn exchange(&mut self, rank: usize, bytes: &Routes) -> &mut Calls {
         let group = self.0.len() as u16 + 1;
         for (peer, of_peer) in bytes.iter().enumerate() {

@@ -25,7 +25,8 @@ impl Timed {
     }
 }
 
-/// The indices of `work` on each stream, in order. The work of a CUDA graph is on the streams that the driver chose for it.
+/// The indices of `work` on each stream, in order. The work of a CUDA graph is on the streams that the driver chose for
+/// it.
 fn by_stream(work: &[Work]) -> impl Iterator<Item = Vec<usize>> {
     let mut streams = HashMap::<_, Vec<usize>>::new();
     for (at, record) in work.iter().enumerate() {
@@ -58,8 +59,8 @@ pub fn without_early_starts(work: &[Work]) -> Vec<Work> {
     clipped
 }
 
-/// Finds the copies that carry a collective's data, and returns a flag for each record of `work`. A copy does so if it is in a
-/// run of copies that comes just before or after a barrier kernel on its stream.
+/// Finds the copies that carry a collective's data, and returns a flag for each record of `work`. A copy does so if it
+/// is in a run of copies that comes just before or after a barrier kernel on its stream.
 pub fn copies_at_barriers(work: &[Work], is_barrier: impl Fn(&Work) -> bool) -> Vec<bool> {
     let mut are_carriers = vec![false; work.len()];
     if !work.iter().any(&is_barrier) {

@@ -1,5 +1,5 @@
-//! The first of two passes over a run's timed launches. It decides which ranks and which window's traces are studied, and
-//! cuts the time in which all those ranks were timed into spans.
+//! The first of two passes over a run's timed launches. It decides which ranks and which window's traces are studied,
+//! and cuts the time in which all those ranks were timed into spans.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -38,8 +38,9 @@ pub struct StudiedComponent<'a> {
 }
 
 impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
-    /// Reads the times, with the traces of the best of `windows`. If that has too few steps traced on all ranks, as when
-    /// the job ended inside it, the next best with more is taken. `is_explain` says whether `explain` took the times.
+    /// Reads the times, with the traces of the best of `windows`. If that has too few steps traced on all ranks, as
+    /// when the job ended inside it, the next best with more is taken. `is_explain` says whether `explain` took the
+    /// times.
     pub fn at_best(
         job: &'a Job,
         recordings: &impl Recordings<Times = Times>,
@@ -134,8 +135,8 @@ impl<'a> StudiedComponent<'a> {
         })
     }
 
-    /// Sets up each set of connected ranks in the job's latest attempt for study, the largest first. If none of those has
-    /// made an NCCL call, as when a restart has failed at once, it takes the latest earlier attempt that has.
+    /// Sets up each set of connected ranks in the job's latest attempt for study, the largest first. If none of those
+    /// has made an NCCL call, as when a restart has failed at once, it takes the latest earlier attempt that has.
     fn all_timed(job: &'a Job, is_explain: bool) -> Vec<StudiedComponent<'a>> {
         let timed = |ranks| StudiedComponent::timed(job, ranks, is_explain);
         let mut current = Vec::from_iter(job.current_components().into_iter().filter_map(timed));

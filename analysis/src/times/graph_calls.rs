@@ -72,8 +72,8 @@ fn is_for(kernel: &KernelName, call: &Call) -> bool {
     kernel.is_nccl() && kernel.base.contains(if call.op == Op::AllGather { "AllGather" } else { "SendRecv" })
 }
 
-/// The carriers of this `count` of calls without a kernel, which lie among the nodes in `stretch`. They are known only if
-/// that has just as many runs of copies.
+/// The carriers of this `count` of calls without a kernel, which lie among the nodes in `stretch`. They are known only
+/// if that has just as many runs of copies.
 fn of_copies(stretch: &[RanNode], mut previous_end: Option<i64>, count: usize) -> Vec<Carrier> {
     let mut found = Vec::new();
     for run in stretch.chunk_by(|one, next| one.work.name.is_none() && next.work.name.is_none()) {

@@ -145,11 +145,11 @@ impl<'a> LineFinder<'a> {
         *self.indices.entry(frames).or_insert(index)
     }
 
-    /// Finds the calls that a job makes only now and then, such as that of an evaluation. `all` has the stack of each of a
-    /// rank's samples, and `within` has those from its unusually long spans.
+    /// Finds the calls that a job makes only now and then, such as that of an evaluation. `all` has the stack of each
+    /// of a rank's samples, and `within` has those from its unusually long spans.
     ///
-    /// The result is indexed by a stack's number. It gives the number of that stack's shortest outer part that ends in a
-    /// site, and that is sampled almost only in the long spans.
+    /// The result is indexed by a stack's number. It gives the number of that stack's shortest outer part that ends in
+    /// a site, and that is sampled almost only in the long spans.
     pub fn occasional_calls(&self, all: &[u32], within: &[u32]) -> Vec<Option<u32>> {
         let callers = Vec::from_iter(self.record.stacks());
         // A stack's number is higher than its caller's, so one pass from the last adds each count to all outer parts.

@@ -43,7 +43,8 @@ pub struct RankSamples {
 }
 
 impl RankSamples {
-    /// Sorts the samples in `record` into `spans`. `is_communicating` tells whether communication was exposed at a time.
+    /// Sorts the samples in `record` into `spans`. `is_communicating` tells whether communication was exposed at a
+    /// time.
     pub fn of(record: &HostRecord, spans: &[Range<i64>], is_communicating: impl Fn(i64) -> bool) -> RankSamples {
         if record.samples.is_empty() {
             return RankSamples::default();

@@ -1,7 +1,8 @@
 //! Finds the time in which a server's ranks wait for each other on their hosts.
 //!
-//! Servers often agree on each step over Gloo. A rank that is late before that keeps its peers' hosts waiting, and all then
-//! launch together, so no kernel waits. Only the samples show it: the peers are inside `torch.distributed` with idle GPUs.
+//! Servers often agree on each step over Gloo. A rank that is late before that keeps its peers' hosts waiting, and all
+//! then launch together, so no kernel waits. Only the samples show it: the peers are inside `torch.distributed` with
+//! idle GPUs.
 
 use std::collections::BTreeMap;
 
@@ -9,10 +10,11 @@ use super::parts::{Parts, RankSteps};
 use super::spans::Stretch;
 use crate::thresholds::HOST_WAIT_STANDARD_ERRORS;
 
-/// Counts as waiting the time that each of `ranks` spends in collectives of its host, beyond what the last to come does.
+/// Counts as waiting the time that each of `ranks` spends in collectives of its host, beyond what the last to come
+/// does.
 ///
-/// One step has too few samples to tell its own. So steps are pooled if their idle times are of one magnitude, which keeps
-/// pauses apart from usual steps.
+/// One step has too few samples to tell its own. So steps are pooled if their idle times are of one magnitude, which
+/// keeps pauses apart from usual steps.
 pub fn add(ranks: &mut [RankSteps], stretch: &Stretch) {
     let mut pools = BTreeMap::<u32, Vec<usize>>::new();
     for &at in &stretch.watched {
@@ -42,8 +44,8 @@ pub fn add(ranks: &mut [RankSteps], stretch: &Stretch) {
     }
 }
 
-/// Returns, for each of `ranks`, the share of its GPU's idle time that its host spends waiting for the other hosts. Only the
-/// spans at the indices `pool` count.
+/// Returns, for each of `ranks`, the share of its GPU's idle time that its host spends waiting for the other hosts.
+/// Only the spans at the indices `pool` count.
 fn waiting_shares(ranks: &[RankSteps], stretch: &Stretch, pool: &[usize]) -> Vec<f64> {
     let counts = Vec::from_iter(ranks.iter().map(|rank| rank.samples.count_in(pool)));
     let least = counts.iter().map(|counts| counts.awaiting_peers).min().unwrap_or(0);

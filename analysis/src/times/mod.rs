@@ -1,5 +1,5 @@
-//! What timed launches, samples and traces say about a job: where its time went, who waited for whom, and what its steps
-//! are.
+//! What timed launches, samples and traces say about a job: where its time went, who waited for whom, and what its
+//! steps are.
 //!
 //! A large run does not fit in memory, so [`study()`] looks at each rank's [`Timed`] twice. The first look fills in an
 //! overview of all ranks: their operations joined, one time axis, and the spans on it. The second look divides each

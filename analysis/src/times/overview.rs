@@ -1,4 +1,5 @@
-//! What the first pass over all ranks' timed launches gives: each operation's times on all its ranks, and one time axis.
+//! What the first pass over all ranks' timed launches gives: each operation's times on all its ranks, and one time
+//! axis.
 
 use std::ops::Range;
 

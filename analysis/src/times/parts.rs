@@ -13,8 +13,8 @@
 //! compute 20; exposed 30, of which 10 is waiting; copies 10; idle 0. The 10 ms of NCCL beside compute are hidden.
 //! ```
 //!
-//! Outside the trace, compute is known only where it is [estimated to hide](super::hidden) communication. All other time
-//! without communication is then counted as idle, until the samples of the host divide it.
+//! Outside the trace, compute is known only where it is [estimated to hide](super::hidden) communication. All other
+//! time without communication is then counted as idle, until the samples of the host divide it.
 
 use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
@@ -80,8 +80,8 @@ impl Parts {
         self.own_on_the_gpu_ns().max(self.host_ns as f64)
     }
 
-    /// How long a rank is blocked, waiting for its peers in NCCL. Waiting does not count if compute hides it, or if it is
-    /// in a send or receive that was posted before it was needed.
+    /// How long a rank is blocked, waiting for its peers in NCCL. Waiting does not count if compute hides it, or if it
+    /// is in a send or receive that was posted before it was needed.
     pub(super) fn held_ns(&self) -> f64 {
         self.exposed_wait_ns.saturating_sub(self.posted_ns) as f64
     }
@@ -237,9 +237,9 @@ pub fn measure(
     account.sweep(&segments);
 
     let studied_steps = stretch.steps_in(&stretch.studied);
-    // Turns a recurring call's totals into values for one step. Its times were summed over the typical steps. Its number
-    // of launches is averaged over all studied steps and rounded, since a launch that ends at a step boundary may be
-    // counted in either step.
+    // Turns a recurring call's totals into values for one step. Its times were summed over the typical steps. Its
+    // number of launches is averaged over all studied steps and rounded, since a launch that ends at a step boundary
+    // may be counted in either step.
     let typical_steps = stretch.steps_in(&stretch.typical);
     let per_step = |parts: &Parts| Parts {
         launches: (parts.launches + studied_steps / 2) / studied_steps.max(1),
@@ -314,7 +314,8 @@ struct TimeAccount<'a> {
     compute: Cover,
     compute_or_copies: Cover,
     of_spans: Vec<Parts>,
-    /// The totals for each recurring call. Times are added up over the typical steps only, and launches over all studied ones.
+    /// The totals for each recurring call. Times are added up over the typical steps only, and launches over all
+    /// studied ones.
     of_series: Vec<Parts>,
     /// The exposed time in the typical steps, by recurring call and by the number of the layer.
     exposed_of_layers: BTreeMap<(usize, Option<LayerNumber>), u64>,

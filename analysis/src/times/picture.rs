@@ -113,8 +113,8 @@ impl Communication {
     }
 }
 
-/// Lowers the compute of all `slices` alike, until it is at most `share` of their time. Samples take a GPU for busy from
-/// a kernel's launch to its end, so they would draw a job of short kernels as computing while it is idle.
+/// Lowers the compute of all `slices` alike, until it is at most `share` of their time. Samples take a GPU for busy
+/// from a kernel's launch to its end, so they would draw a job of short kernels as computing while it is idle.
 pub fn limit_compute(slices: &mut [Slice], share: f64) {
     let drawn: f64 = slices.iter().map(|slice| f64::from(slice.compute)).sum();
     let allowed = share * f64::from(u8::MAX) * slices.len() as f64;

@@ -55,7 +55,8 @@ impl WatchProgress {
         if let Some(serving) = serving {
             return WatchProgress::of_a_server(timed, &serving, mark, silent_ns);
         }
-        // After so many calls the rank may be resting between bursts, and then only its host's samples show that time passes.
+        // After so many calls the rank may be resting between bursts, and then only its host's samples show that time
+        // passes.
         if let Some(latest) = timed.host.samples.last().filter(|_| timed.samples.len() as u64 >= BURST / 4) {
             during.end = during.end.max(latest.time);
         }

@@ -1,4 +1,5 @@
-//! Measures one rank's replays of CUDA graphs in each span: their length outside the trace, and their insides within it.
+//! Measures one rank's replays of CUDA graphs in each span: their length outside the trace, and their insides within
+//! it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -16,7 +17,8 @@ use crate::thresholds::TURNS_IN_ONE_WAIT;
 /// What one rank's graphs did in each span. It is empty for a rank that replays none.
 #[derive(Default)]
 pub struct RankReplays {
-    /// The communicator of the first call in the graphs that take most of the rank's time. Ranks that have the same replay together.
+    /// The communicator of the first call in the graphs that take most of the rank's time. Ranks that have the same
+    /// replay together.
     pub comm_id: u64,
     /// Whether that call is a send or a receive, as in a pipeline.
     pub is_a_stage: bool,
@@ -38,8 +40,8 @@ pub struct Inside {
     pub calls: u64,
 }
 
-/// What the graphs of the rank `timed` did in `stretch`. Marks those of its `samples` that fall in whole replays. `activity`
-/// is its trace, and its GPU is time-sliced with `other_processes`.
+/// What the graphs of the rank `timed` did in `stretch`. Marks those of its `samples` that fall in whole replays.
+/// `activity` is its trace, and its GPU is time-sliced with `other_processes`.
 pub fn measure(
     samples: &mut RankSamples,
     timed: &Timed,

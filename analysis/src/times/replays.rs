@@ -1,8 +1,9 @@
 //! Divides the time of CUDA graphs that were timed whole, outside the trace, into compute, transfer and waiting.
 //!
-//! A graph with collectives ends on all its ranks together. So a rank whose host launches it late has a shorter replay, and
-//! that shows in every step. A rank whose GPU is slow inside the graph shows only in the trace. So each untraced step takes
-//! the work of a traced one, scaled until it fills the replay of some rank. What is left of the others' replays is waiting:
+//! A graph with collectives ends on all its ranks together. So a rank whose host launches it late has a shorter replay,
+//! and that shows in every step. A rank whose GPU is slow inside the graph shows only in the trace. So each untraced
+//! step takes the work of a traced one, scaled until it fills the replay of some rank. What is left of the others'
+//! replays is waiting:
 //!
 //! ```text
 //!          traced work   replay   work, scaled by 1.1   waiting
@@ -30,8 +31,8 @@ pub struct Division {
     pub traced_steps: Option<usize>,
 }
 
-/// Moves the transfers and the waiting inside the replays of `ranks` out of their own time. If the trace cannot divide a
-/// large share of the time, that share becomes communication that is not split.
+/// Moves the transfers and the waiting inside the replays of `ranks` out of their own time. If the trace cannot divide
+/// a large share of the time, that share becomes communication that is not split.
 pub fn divide(ranks: &mut [RankSteps], stretch: &Stretch) -> Division {
     let mut groups = BTreeMap::<u64, Vec<&mut RankSteps>>::new();
     for rank in ranks.iter_mut().filter(|rank| !rank.replays.whole_ns.is_empty()) {

@@ -8,8 +8,8 @@ use super::parts::{RankSteps, ShareOfStep};
 use super::timings::Timing;
 use crate::job::RankId;
 
-/// The rank `leader`, and the ranks that are connected to it, directly or through other ranks, by the communicators that
-/// are used in the step.
+/// The rank `leader`, and the ranks that are connected to it, directly or through other ranks, by the communicators
+/// that are used in the step.
 pub fn linked_to(leader: RankId, timings: &[Timing]) -> BTreeSet<RankId> {
     let in_the_step = || timings.iter().filter(|timing| timing.is_in_the_step());
     let memberships = || in_the_step().flat_map(|timing| timing.ranks.iter().map(|own| (own.rank, timing.comm_id)));
@@ -23,8 +23,9 @@ pub fn linked_to(leader: RankId, timings: &[Timing]) -> BTreeSet<RankId> {
     ranks.iter().copied().filter(|rank| joined.equiv(place_of(leader), place_of(*rank))).collect()
 }
 
-/// Takes all other replicas than that of `leader` out of `ranks`, and their `timings` out of the step. Their times without
-/// requests would pass for stalls within the leader's steps. Returns their ranks, or does nothing if one of them is `slow`.
+/// Takes all other replicas than that of `leader` out of `ranks`, and their `timings` out of the step. Their times
+/// without requests would pass for stalls within the leader's steps. Returns their ranks, or does nothing if one of
+/// them is `slow`.
 pub fn leave_out_others(
     leader: RankId,
     mut slow: impl Iterator<Item = RankId>,

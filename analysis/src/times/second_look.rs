@@ -1,5 +1,5 @@
-//! The second of two passes over a run's timed launches. It sums up each rank's times, for each recurring call and for each
-//! span that the first pass has cut.
+//! The second of two passes over a run's timed launches. It sums up each rank's times, for each recurring call and for
+//! each span that the first pass has cut.
 
 use std::collections::BTreeMap;
 

@@ -74,8 +74,8 @@ pub struct Stretch {
     /// The indices of the spans in which the job's step is studied closely. They are of one phase, and are its traced
     /// ones if it has any.
     pub studied: Vec<usize>,
-    /// The indices of the studied spans whose step time is nearest to the median, the nearest first. The parts of a step
-    /// are averaged over these spans.
+    /// The indices of the studied spans whose step time is nearest to the median, the nearest first. The parts of a
+    /// step are averaged over these spans.
     pub typical: Vec<usize>,
     /// How long the job had been making timed calls when the first span began.
     pub start_up_ns: u64,
@@ -178,9 +178,9 @@ impl Coverage {
         self.ranks.values().any(|rank| !rank.has_a_trace)
     }
 
-    /// Cuts the time into spans, of which the `wanted` steps nearest to the median are marked as typical. `overview` must
-    /// have had its clocks aligned. A rank that was timed for under half the time, such as an idle server's, is left out
-    /// from now on.
+    /// Cuts the time into spans, of which the `wanted` steps nearest to the median are marked as typical. `overview`
+    /// must have had its clocks aligned. A rank that was timed for under half the time, such as an idle server's, is
+    /// left out from now on.
     pub fn stretch(&mut self, overview: &Overview, wanted: usize) -> Option<Stretch> {
         let (leader, mut rhythm) = self.rhythm.take()?;
         let origin = self.ranks.get(&leader)?.origin;
@@ -342,8 +342,8 @@ fn merged(spans: Vec<Span>, most: usize) -> Vec<Span> {
     spans.chunk_by(are_alike).flat_map(|run| run.chunks(steps_in_a_span)).map(join).collect()
 }
 
-/// Picks the spans whose step time is nearest to the median, until they hold `wanted` steps. `places` are the indices into
-/// `spans` to pick from. Returns the picked indices, the nearest first.
+/// Picks the spans whose step time is nearest to the median, until they hold `wanted` steps. `places` are the indices
+/// into `spans` to pick from. Returns the picked indices, the nearest first.
 fn nearest_to_the_median(spans: &[Span], places: &[usize], wanted: usize) -> Vec<usize> {
     let usual_ns = median(places.iter().map(|at| spans[*at].step_ns())).unwrap_or(0);
     let mut nearest = places.to_vec();

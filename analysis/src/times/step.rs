@@ -91,8 +91,8 @@ pub struct Overlap {
 }
 
 impl ExplainedStep {
-    /// The breakdown of the typical steps of `stretch`, which must be traced ones. `leader` is the rank whose calls define
-    /// the steps.
+    /// The breakdown of the typical steps of `stretch`, which must be traced ones. `leader` is the rank whose calls
+    /// define the steps.
     pub(super) fn new(
         leader: RankId,
         is_settled: bool,

@@ -13,7 +13,8 @@
 //!
 //! A rank is a straggler if its cost (the delay that it adds to a step) is steady, and stands out from the spread
 //! between steps or from that between the other ranks. One that costs much in only a few steps is said to have
-//! *pauses*. The usual rank is the median one, unless most ranks are slow. A pipeline's bubble is waiting on every stage, and so sets no stage apart.
+//! *pauses*. The usual rank is the median one, unless most ranks are slow. A pipeline's bubble is waiting on every
+//! stage, and so sets no stage apart.
 
 use rangeshim_timeline::median;
 
@@ -57,8 +58,8 @@ pub struct Conditions {
     pub traced_replays: Option<usize>,
 }
 
-/// Finds the ranks that slow the steps in `spans` down, of which there must be [`FEWEST_STEPS`] or more. `ranks` has the
-/// parts of each of those spans, for all the ranks that can wait for each other.
+/// Finds the ranks that slow the steps in `spans` down, of which there must be [`FEWEST_STEPS`] or more. `ranks` has
+/// the parts of each of those spans, for all the ranks that can wait for each other.
 ///
 /// Each rank is compared with the usual rank, which gives its *cost*: the delay that it adds to a step. A rank is a
 /// straggler if it has a cost in most steps, and that cost is more than chance would give.
@@ -85,8 +86,8 @@ pub fn compare(ranks: &[Vec<Parts>], spans: &[Span], conditions: Conditions) -> 
     found
 }
 
-/// The delays in `spans` that are too few and too unlike to be compared with each other, such as those of evaluations and
-/// checkpoints. A delay counts if it is large beside its span and beside `step_ns`, the job's usual step.
+/// The delays in `spans` that are too few and too unlike to be compared with each other, such as those of evaluations
+/// and checkpoints. A delay counts if it is large beside its span and beside `step_ns`, the job's usual step.
 pub fn lone_delays(ranks: &[Vec<Parts>], spans: &[Span], step_ns: f64, conditions: Conditions) -> Vec<Delay> {
     let comparison = Comparison::new(ranks, &Vec::from_iter(0..ranks.len()), spans, conditions);
     let least_ns = |span: &Span| {
@@ -306,8 +307,8 @@ impl<'a> Comparison<'a> {
         if found.len() >= by_the_median.len() { found } else { by_the_median }
     }
 
-    /// The indices of the ranks that steadily spend far less time by themselves than the median rank, and wait that much
-    /// longer in collectives. A pipeline's stage that has less to do waits in receives, and is not among them.
+    /// The indices of the ranks that steadily spend far less time by themselves than the median rank, and wait that
+    /// much longer in collectives. A pipeline's stage that has less to do waits in receives, and is not among them.
     fn quick_ranks(&self, ranks: &[Vec<Parts>]) -> Vec<usize> {
         let is_quick = |at: &usize| {
             let own_ns = Vec::from_iter(self.excesses[*at].own_ns.iter().map(|more_ns| -more_ns));
@@ -322,8 +323,8 @@ impl<'a> Comparison<'a> {
         (0..ranks.len()).filter(is_quick).collect()
     }
 
-    /// The indices of the ranks whose total delay to the steps is over [`SUSPECT_SHARE_OF_THE_WORST`] of the greatest. A
-    /// rank is left out if it has never delayed a step by more than the time slices of a shared GPU can.
+    /// The indices of the ranks whose total delay to the steps is over [`SUSPECT_SHARE_OF_THE_WORST`] of the greatest.
+    /// A rank is left out if it has never delayed a step by more than the time slices of a shared GPU can.
     fn costliest(&self) -> Vec<usize> {
         let total_ns = |excess: &Excess| excess.cost_ns.iter().sum::<f64>();
         let least_ns = SUSPECT_SHARE_OF_THE_WORST * self.excesses.iter().map(total_ns).fold(0.0, f64::max);

@@ -91,8 +91,8 @@ pub enum TimesGap {
     StepOfOneWorld(usize),
 }
 
-/// Analyses the timed launches in `recordings`. `is_explain` says whether `explain` took them, and `windows` are those in
-/// which it traced the job.
+/// Analyses the timed launches in `recordings`. `is_explain` says whether `explain` took them, and `windows` are those
+/// in which it traced the job.
 ///
 /// The launches of a large job do not fit in memory, so each rank's are read twice. The first pass matches NCCL calls
 /// across ranks and finds the steps. The second sums up each rank's times.
@@ -118,8 +118,8 @@ pub fn study<R: Recordings>(
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
     let doubtfully_late = partial_timings.iter().filter_map(|(series, partial)| partial.doubtfully_late(series, job));
     let in_doubt = BTreeSet::from_iter(doubtfully_late.filter_map(|rank| look.component_of_world.get(&rank.world)));
-    // Search each component (a set of ranks that communicators connect) for late ranks. That is impossible if any rank's
-    // journal, the record of its NCCL calls, is missing.
+    // Search each component (a set of ranks that communicators connect) for late ranks. That is impossible if any
+    // rank's journal, the record of its NCCL calls, is missing.
     let search = |at: usize| match at {
         _ if in_doubt.contains(&at) => Err(CannotTell::PeersAssumed),
         _ => find_slow_ranks(&look.components[at], &ranks_of_components[at], divisions[at]),
@@ -188,8 +188,8 @@ pub fn study<R: Recordings>(
     (result, look.times)
 }
 
-/// Adds the communication that no timed call shows to the `ranks` of `component`: that inside replays of CUDA graphs, and
-/// that between a server's hosts.
+/// Adds the communication that no timed call shows to the `ranks` of `component`: that inside replays of CUDA graphs,
+/// and that between a server's hosts.
 fn add_untimed_communication(component: &StudiedComponent, ranks: &mut [RankSteps]) -> Division {
     let Some(stretch) = &component.stretch else { return Division::default() };
     let division = replays::divide(ranks, stretch);

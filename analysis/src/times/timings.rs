@@ -296,8 +296,8 @@ impl PartialTiming {
         self.late_ranks(ranks.map(|rank| rank.gpu.other_processes).max().unwrap_or(0))
     }
 
-    /// Several ranks may seem late for a kernel whose peers are only assumed. Some of them may really belong to another set,
-    /// in which nobody waits. If `series` is such a case, returns one of those ranks.
+    /// Several ranks may seem late for a kernel whose peers are only assumed. Some of them may really belong to another
+    /// set, in which nobody waits. If `series` is such a case, returns one of those ranks.
     pub fn doubtfully_late(&self, series: &GroupSeries, job: &Job) -> Option<RankId> {
         job.group_by_id(self.ranks.first()?.rank, series.comm_id).filter(|it| it.membership == Membership::Assumed)?;
         self.late_ranks_in(job).get(1).map(|late| late.rank)

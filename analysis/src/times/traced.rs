@@ -68,8 +68,8 @@ impl Timed {
     }
 }
 
-/// Checks that the trace of `index` is complete and fits the launches of `ranks`. If so, gives each NCCL launch the times of its
-/// kernels, and assigns the trace's other kernels and its copies to the ranks that may have launched them.
+/// Checks that the trace of `index` is complete and fits the launches of `ranks`. If so, gives each NCCL launch the
+/// times of its kernels, and assigns the trace's other kernels and its copies to the ranks that may have launched them.
 fn apply(ranks: &mut [Timed], mut index: TraceIndex) -> Result<(), Untraced> {
     let trace = index.trace;
     if let Some(why) = &trace.unavailable {
@@ -286,8 +286,8 @@ impl<'a> TraceIndex<'a> {
             let mut in_graph = sample.extra.as_mut().map(|extra| std::mem::take(&mut extra.parts)).unwrap_or_default();
             in_graph.retain(|part| launches_a_kernel(timed.kind_of(part), part));
             // An ordinary NCCL launch gets the times of its kernel, which is marked as assigned to it. A CUDA graph
-            // whose kernels do not fit its calls cannot be split into those, so it is timed as a whole. Its kernels stay
-            // unassigned, and later count as NCCL work of no known call.
+            // whose kernels do not fit its calls cannot be split into those, so it is timed as a whole. Its kernels
+            // stay unassigned, and later count as NCCL work of no known call.
             let calls = Vec::from_iter(in_graph.iter().map(|part| timed.kind_of(part).call));
             let Some(carriers) = is_graph.then(|| self.carriers(&calls, &kernels)).flatten() else {
                 kernels.iter().for_each(|at| self.is_claimed[*at] = !is_graph);

@@ -1,7 +1,7 @@
 //! Finds a kernel that waits for peers, although it is not known to communicate.
 //!
-//! Such a kernel starts when its rank arrives, and ends on all ranks together. A kernel that is really slower on one rank
-//! does the opposite:
+//! Such a kernel starts when its rank arrives, and ends on all ranks together. A kernel that is really slower on one
+//! rank does the opposite:
 //!
 //! ```text
 //!          waiting                        slower
@@ -9,8 +9,9 @@
 //! rank 1                        |...|     |===|
 //! ```
 //!
-//! Two compute kernels whose times add up to the same on all ranks also make the second end together. But that one takes
-//! another time in each launch on the rank that comes last, where a kernel that waits always takes about its shortest.
+//! Two compute kernels whose times add up to the same on all ranks also make the second end together. But that one
+//! takes another time in each launch on the rank that comes last, where a kernel that waits always takes about its
+//! shortest.
 //!
 //! Each rank is compared with those whose numbers are nearest, since the kernel may join only some ranks.
 
@@ -29,7 +30,8 @@ use crate::job::RankId;
 use crate::lateness::is_steady;
 use crate::thresholds::*;
 
-/// All ranks together keep about this many launches, and none keeps more than [`MOST_LAUNCHES`]. This bounds the memory.
+/// All ranks together keep about this many launches, and none keeps more than [`MOST_LAUNCHES`]. This bounds the
+/// memory.
 const MOST_LAUNCHES_OF_ALL_RANKS: usize = 1 << 20;
 const MOST_LAUNCHES: usize = 1 << 16;
 /// Two ranks' clocks are compared at the ends of up to this many collectives.
@@ -57,7 +59,8 @@ pub struct TracedLaunches {
     by_name: BTreeMap<String, (Arc<KernelName>, Vec<Launch>)>,
     /// When some of the rank's traced collectives ended.
     ends: BTreeMap<OperationKey, i64>,
-    /// How long the rank was at work in the time that these launches cover. A server may have had no requests for most of it.
+    /// How long the rank was at work in the time that these launches cover. A server may have had no requests for most
+    /// of it.
     active_ns: f64,
     other_processes: usize,
 }
@@ -79,8 +82,8 @@ impl Launch {
 }
 
 impl TracedLaunches {
-    /// The launches of one of `rank_count` ranks in the time `window`. Its time 0 lies at `zero` on the common axis, and
-    /// its GPU is time-sliced with `other_processes`.
+    /// The launches of one of `rank_count` ranks in the time `window`. Its time 0 lies at `zero` on the common axis,
+    /// and its GPU is time-sliced with `other_processes`.
     pub fn of(
         timed: &Timed,
         activity: &Activity,
@@ -133,8 +136,8 @@ impl TracedLaunches {
         LEAST_COST_SHARE * self.active_ns
     }
 
-    /// How far this rank's trace is ahead of that of `other`. The common axis goes mostly by untraced times, whose clock
-    /// drifts from the trace's.
+    /// How far this rank's trace is ahead of that of `other`. The common axis goes mostly by untraced times, whose
+    /// clock drifts from the trace's.
     fn lead_over(&self, other: &TracedLaunches) -> i64 {
         median(self.ends.iter().filter_map(|(key, end)| Some(end.saturating_sub(*other.ends.get(key)?)))).unwrap_or(0)
     }

@@ -1,5 +1,5 @@
-//! Tells from a Python stack what its thread is doing. A frame is a text such as `forward (/src/model.py:42)`, and a stack
-//! has its innermost frame first.
+//! Tells from a Python stack what its thread is doing. A frame is a text such as `forward (/src/model.py:42)`, and a
+//! stack has its innermost frame first.
 
 use rangeshim_protocol::Owner;
 
@@ -14,8 +14,8 @@ const WAITING_MODULES: [&str; 7] = [
     "/multiprocessing/synchronize.py:",
 ];
 
-/// The modules whose functions wait for other ranks: PyTorch's collectives and its store, JAX's helpers for several hosts,
-/// and the queue through which vLLM's and SGLang's workers hear from each other.
+/// The modules whose functions wait for other ranks: PyTorch's collectives and its store, JAX's helpers for several
+/// hosts, and the queue through which vLLM's and SGLang's workers hear from each other.
 const MODULES_THAT_WAIT_FOR_RANKS: [&str; 5] = [
     "/torch/distributed/distributed_c10d.py:",
     "/torch/distributed/rendezvous.py:",
@@ -48,7 +48,8 @@ fn innermost_call(stack: &[String]) -> &[String] {
     stack.iter().position(|frame| is_users(frame)).map_or(stack, |at| &stack[..=at])
 }
 
-/// Whether a thread is in a library's function that has `barrier` in its name, or in the user's function of just that name.
+/// Whether a thread is in a library's function that has `barrier` in its name, or in the user's function of just that
+/// name.
 pub fn is_in_a_barrier(stack: &[String]) -> bool {
     innermost_call(stack).iter().any(|frame| {
         let function = function_of(frame).to_lowercase();
@@ -81,8 +82,8 @@ pub fn is_idle_helper(stack: &[String]) -> bool {
     !is_in_a_data_loader(stack) && (waits_for_work || !stack.iter().any(is_of_the_job))
 }
 
-/// The frames of a DataLoader's worker that is making a batch, without those that it has inherited from its parent. It is
-/// `None` for a worker that waits for an order, and for any other process.
+/// The frames of a DataLoader's worker that is making a batch, without those that it has inherited from its parent. It
+/// is `None` for a worker that waits for an order, and for any other process.
 pub fn of_a_busy_worker(stack: &[String]) -> Option<&[String]> {
     let own = &stack[..=stack.iter().position(|frame| function_of(frame) == "_worker_loop")?];
     let waits_for_an_order = matches!(own, [.., called, _] if called.contains("/multiprocessing/queues.py:"));

@@ -28,8 +28,8 @@ impl FollowedRank {
         self.files.len() as u32
     }
 
-    /// The times so far of the rank with the lowest number. A restart or a second world gives several ranks that number,
-    /// and then it is the one with the largest file among those that still grow.
+    /// The times so far of the rank with the lowest number. A restart or a second world gives several ranks that
+    /// number, and then it is the one with the largest file among those that still grow.
     pub fn read(&mut self) -> Option<Timed> {
         for path in paths::time_files(&self.run) {
             if let Err(at) = self.files.binary_search_by(|(known, _)| known.cmp(&path))

@@ -100,8 +100,8 @@ pub(super) fn original_of<'a>(copy: &Path, journal: &'a Snapshot) -> Option<&'a 
 ///
 /// - `recent`, its log of NCCL calls, keeps at most `most_calls` of the latest, with none missing between them and no
 ///   partial `ncclGroupStart`/`ncclGroupEnd` group. Of the calls 3 4 8 9 10, it keeps 8 9 10 at most.
-/// - `tallies`, its count of each distinct call, keeps those that tell the first site of a call in `recent`. Of the rest it
-///   keeps only point-to-point calls, summed over all sizes for each op, communicator and peer rank.
+/// - `tallies`, its count of each distinct call, keeps those that tell the first site of a call in `recent`. Of the
+///   rest it keeps only point-to-point calls, summed over all sizes for each op, communicator and peer rank.
 fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     let recent = &journal.recent;
     // A rank numbers its calls from 1, so a jump in the numbers means that the calls between are missing.

@@ -213,8 +213,8 @@ impl TimedRanks for TimesReader {
     }
 }
 
-/// Fills `timed`, which has only its rank and header, from the file at `path`. A damaged file gives what comes before the
-/// damage, and an error.
+/// Fills `timed`, which has only its rank and header, from the file at `path`. A damaged file gives what comes before
+/// the damage, and an error.
 pub(super) fn read_timed(path: &Path, mut timed: Timed) -> (Timed, io::Result<()>) {
     let outcome = times::read(path, &mut timed.host, &mut timed.layers, &mut |_, kinds, sample| {
         // A sample holds an index into `kinds`, the file's table of distinct launches, which grows as the file is read.
@@ -269,8 +269,8 @@ impl ProcessFiles {
     }
 }
 
-/// The kernel with the name `mangled`. Demangling takes longer than reading a trace, and all ranks run the same kernels,
-/// so each is demangled once.
+/// The kernel with the name `mangled`. Demangling takes longer than reading a trace, and all ranks run the same
+/// kernels, so each is demangled once.
 fn demangled(mangled: &str) -> Arc<KernelName> {
     static KNOWN: Mutex<BTreeMap<String, Arc<KernelName>>> = Mutex::new(BTreeMap::new());
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);

@@ -1,5 +1,5 @@
-//! The files of the *windows* in which `explain` traces a job. Each window has a file, and each process saves a trace of
-//! it.
+//! The files of the *windows* in which `explain` traces a job. Each window has a file, and each process saves a trace
+//! of it.
 
 use std::collections::HashSet;
 use std::io::ErrorKind;

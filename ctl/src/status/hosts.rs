@@ -87,8 +87,8 @@ fn working_stack(threads: &[PythonThread]) -> &[String] {
     }
 }
 
-/// The workers that are making batches for those `processes` that wait in a DataLoader. Each comes with its rank, and as
-/// a thread that is named for its pid. A rank's workers with equal stacks are given as one.
+/// The workers that are making batches for those `processes` that wait in a DataLoader. Each comes with its rank, and
+/// as a thread that is named for its pid. A rank's workers with equal stacks are given as one.
 pub fn busy_workers<'a>(processes: impl Iterator<Item = &'a RankProcess>) -> Vec<(RankId, PythonThread)> {
     let mut children = Vec::new();
     for process in processes.filter(|process| process.waits_for_a_data_loader()) {

@@ -9,8 +9,8 @@ use super::hosts::{self, RankProcess};
 use super::suspects::Suspect;
 use crate::views::json::status::StackJson;
 
-/// The stack of each thread of `processes`, and of the DataLoader workers for which any of the `suspects` waits. Ranks that
-/// have the same stack share an entry. The main threads of all ranks come first.
+/// The stack of each thread of `processes`, and of the DataLoader workers for which any of the `suspects` waits. Ranks
+/// that have the same stack share an entry. The main threads of all ranks come first.
 pub fn of(processes: &[RankProcess], suspects: &[Suspect]) -> Vec<StackJson> {
     let stack = |rank: RankId, thread: &str, frames: &[String], error: Option<&String>| StackJson {
         world: rank.world,

@@ -18,8 +18,8 @@ pub struct Suspect {
 }
 
 impl Suspect {
-    /// The ranks that the hang `verdicts` blame. The ranks that wait are suspects too if nobody is blamed, or if they are
-    /// the smaller side, which may be the one that has gone wrong.
+    /// The ranks that the hang `verdicts` blame. The ranks that wait are suspects too if nobody is blamed, or if they
+    /// are the smaller side, which may be the one that has gone wrong.
     pub(super) fn all_in<'a>(job: &Job, verdicts: impl IntoIterator<Item = &'a Verdict>) -> Vec<Suspect> {
         let mut named = BTreeSet::<&RankId>::new();
         for Verdict { culprits, waiting, .. } in verdicts {
@@ -31,7 +31,8 @@ impl Suspect {
         Suspect::among(named.into_iter().filter_map(|id| job.rank(*id)))
     }
 
-    /// The suspects of `verdicts`, followed by all other ranks of `job` that are alive and have stopped making NCCL calls.
+    /// The suspects of `verdicts`, followed by all other ranks of `job` that are alive and have stopped making NCCL
+    /// calls.
     pub(super) fn and_all_others(job: &Job, verdicts: &[Verdict]) -> Vec<Suspect> {
         let mut ranks = Suspect::all_in(job, verdicts);
         let first = BTreeSet::from_iter(ranks.iter().map(Suspect::id));
@@ -39,8 +40,8 @@ impl Suspect {
         ranks
     }
 
-    /// The processes of those culprits of `verdicts` that have yet to reach NCCL, and so have no journal. They are looked
-    /// for among the descendants of `launchers`, by the variable that has given the other ranks their numbers.
+    /// The processes of those culprits of `verdicts` that have yet to reach NCCL, and so have no journal. They are
+    /// looked for among the descendants of `launchers`, by the variable that has given the other ranks their numbers.
     pub(super) fn without_a_journal(job: &Job, verdicts: &[Verdict], launchers: &[u32]) -> Vec<Suspect> {
         let unseen = Vec::from_iter(verdicts.iter().flat_map(|it| &it.culprits).filter(|id| job.rank(**id).is_none()));
         let Some(first) = unseen.first() else { return Vec::new() };

@@ -78,7 +78,8 @@ pub fn register_exit_handler(handler: extern "C" fn()) {
     without_forks(|| unsafe { libc::atexit(handler) });
 }
 
-/// Like [`register_exit_handler`], for a `handler` that is given the process's exit status. Its second argument is null.
+/// Like [`register_exit_handler`], for a `handler` that is given the process's exit status. Its second argument is
+/// null.
 pub fn register_exit_status_handler(handler: extern "C" fn(c_int, *mut c_void)) {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;

@@ -35,7 +35,8 @@ pub struct Thread {
     pub has_transfers: Cell<bool>,
     /// Whether the thread's open NCCL group has calls that manage communicators, which NCCL carries out at its end.
     pub has_deferred_calls: Cell<bool>,
-    /// The time of day by which the thread will have earned what `sites::Stacks::sample` has spent on reading its stack.
+    /// The time of day by which the thread will have earned what `sites::Stacks::sample` has spent on reading its
+    /// stack.
     pub stack_reads_paid_until: Cell<u64>,
     /// A bit for each of the process's ranks for which the thread has made a communicator.
     pub made_comms_for: Cell<u64>,

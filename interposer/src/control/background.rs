@@ -1,6 +1,6 @@
-//! The library's two lasting threads. The background thread is started only once the process has a rank, and also a policy file
-//! to watch, a journal in a run directory or a back end that needs periodic work. Once there is such a journal, it
-//! starts the pulse thread, which writes a heartbeat there.
+//! The library's two lasting threads. The background thread is started only once the process has a rank, and also a
+//! policy file to watch, a journal in a run directory or a back end that needs periodic work. Once there is such a
+//! journal, it starts the pulse thread, which writes a heartbeat there.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};

@@ -43,9 +43,9 @@ pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream)
     existing_rank_on(process, thread, stream).or_else(|| rank_for(process, stream.device, 0, None))
 }
 
-/// Like [`rank_on`], for a kernel that has told its `shape`: its number of ranks, and this one's place among them. If the
-/// GPU has no rank yet, the kernel stands in for a communicator. So it numbers the ranks of a job that has no launcher, and
-/// tells several ranks of one process apart.
+/// Like [`rank_on`], for a kernel that has told its `shape`: its number of ranks, and this one's place among them. If
+/// the GPU has no rank yet, the kernel stands in for a communicator. So it numbers the ranks of a job that has no
+/// launcher, and tells several ranks of one process apart.
 pub fn rank_of_kernel(
     process: &'static Process,
     thread: &Thread,

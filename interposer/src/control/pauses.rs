@@ -40,8 +40,9 @@ enum OtherGpuWork {
 }
 
 impl OtherGpuWork {
-    /// Asks the driver anew, if `rank` has come to rest in `pause` and the answer may have changed. Each question leaves an
-    /// event pending behind unfinished work, so beside a kernel that never ends they are asked ever more seldom.
+    /// Asks the driver anew, if `rank` has come to rest in `pause` and the answer may have changed. Each question
+    /// leaves an event pending behind unfinished work, so beside a kernel that never ends they are asked ever more
+    /// seldom.
     fn look(&mut self, rank: &Rank, pause: &Pause) {
         let is_due = match *self {
             OtherGpuWork::NotAsked => pause.length >= AGAIN,

@@ -11,7 +11,8 @@
 //!
 //! The launches of a kernel that is not NCCL's are numbered too, on its [implied
 //! communicator](crate::state::implied_comms), and get a start in the same way. But all ranks that launch the kernel
-//! have one id for it, even those of separate groups whose counts are unrelated. [`agree_among_peers`] keeps those apart.
+//! have one id for it, even those of separate groups whose counts are unrelated. [`agree_among_peers`] keeps those
+//! apart.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -191,7 +192,8 @@ fn block_of(rank: u32, shape: Shape) -> Option<u32> {
 /// ahead of its count. The kernel's starts are published in numbered places. `publish` writes the proposal to a place
 /// unless that is taken, and returns what the place then holds.
 ///
-/// A start far from the proposal is another group's. This rank might not reach it for hours, so it tries the next place:
+/// A start far from the proposal is another group's. This rank might not reach it for hours, so it tries the next
+/// place:
 ///
 /// ```text
 /// rank 0 proposes 9050   it publishes that in place 0

@@ -37,8 +37,8 @@ static EVICTIONS: AtomicUsize = AtomicUsize::new(0);
 const NAME_BITS: u32 = 4;
 
 thread_local! {
-    /// The names of the communicating kernels that this thread has launched lately. Each name's key is the kernel's handle plus
-    /// `SALT`, so that changing `SALT` invalidates them all.
+    /// The names of the communicating kernels that this thread has launched lately. Each name's key is the kernel's
+    /// handle plus `SALT`, so that changing `SALT` invalidates them all.
     static RECENT_NAMES: [Cell<Option<(usize, &'static KernelName)>>; 1 << NAME_BITS] =
         const { [const { Cell::new(None) }; 1 << NAME_BITS] };
 }

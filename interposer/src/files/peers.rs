@@ -129,8 +129,8 @@ impl WindowNotice {
     }
 }
 
-/// Creates or removes an empty file beside `trace_file`, the trace that this process will write. The empty file asks the
-/// command to keep the window open, because this process's GPU has not yet reached traced work.
+/// Creates or removes an empty file beside `trace_file`, the trace that this process will write. The empty file asks
+/// the command to keep the window open, because this process's GPU has not yet reached traced work.
 pub fn set_behind(trace_file: &Path, is_behind: bool) {
     let notice = trace_file.with_extension(trace::BEHIND);
     _ = if is_behind { fs::write(notice, "") } else { fs::remove_file(notice) };

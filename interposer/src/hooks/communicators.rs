@@ -1,5 +1,5 @@
-//! The hooks for NCCL's group calls, for every way to make or end a communicator, and for the other calls that manage one
-//! and can block.
+//! The hooks for NCCL's group calls, for every way to make or end a communicator, and for the other calls that manage
+//! one and can block.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::offset_of;

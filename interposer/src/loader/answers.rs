@@ -11,8 +11,8 @@ const NOT_FOUND: usize = 0;
 /// Returns what our `dlsym` gives the code at `caller` when that code looks up `hook`'s function in `handle`: an
 /// address, or 0 for "not found". `None` means that the real `dlsym` must handle the call.
 ///
-/// On every path, the last `dl*` call leaves `dlerror` in agreement with the answer, because Triton checks `dlerror` and
-/// not the pointer.
+/// On every path, the last `dl*` call leaves `dlerror` in agreement with the answer, because Triton checks `dlerror`
+/// and not the pointer.
 ///
 /// # Safety
 /// `handle` must be valid for `dlsym`.

@@ -209,8 +209,8 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
     })
 }
 
-/// Records an NCCL call, and returns it with its communicator. `real` is the address of NCCL's function, and tells which
-/// loaded copy of libnccl to ask about a communicator that we do not know.
+/// Records an NCCL call, and returns it with its communicator. `real` is the address of NCCL's function, and tells
+/// which loaded copy of libnccl to ask about a communicator that we do not know.
 fn record(arguments: &CallArguments, real: usize, thread: &Thread) -> Option<(&'static Comm, Call)> {
     let comm = communicators::find_or_adopt(arguments.handle, real)?;
     let call = arguments.on(comm, comm.shape()?);

@@ -160,7 +160,8 @@ struct IdentifiedKernel {
 /// The result's `matched` field is the launching rank if a selector matches. It is never set for a kernel that is only
 /// being captured, or for one of NCCL's that is launched outside any NCCL call.
 ///
-/// A kernel that does not communicate and matches no selector is marked as skippable, so that later launches need no lookup.
+/// A kernel that does not communicate and matches no selector is marked as skippable, so that later launches need no
+/// lookup.
 fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> Option<IdentifiedKernel> {
     let process = startup::process_for_launch(function)?;
     if !switches::observing() || function.0 == 0 {
@@ -211,8 +212,8 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
             matched = Some(rank);
         }
     }
-    // What we must do at the launch of one of NCCL's kernels depends on the NCCL call that launches it, so those are not
-    // skippable here.
+    // What we must do at the launch of one of NCCL's kernels depends on the NCCL call that launches it, so those are
+    // not skippable here.
     if matched.is_none() && !name.communicates() {
         cache_entry.mark_skippable();
     }

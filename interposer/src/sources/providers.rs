@@ -19,8 +19,8 @@ use crate::state::rank::Rank;
 /// Records the launch of the kernel `name` on `stream` as a call, if it is one. The call then awaits its launch on
 /// `thread`, unless the stream is being captured.
 ///
-/// A kernel that NCCL launches is part of NCCL's call. One that is launched while an NCCL group is open is left out too,
-/// since it would be taken for a part of that group.
+/// A kernel that NCCL launches is part of NCCL's call. One that is launched while an NCCL group is open is left out
+/// too, since it would be taken for a part of that group.
 pub fn record(
     name: &'static KernelName,
     arguments: &dyn KernelArguments,

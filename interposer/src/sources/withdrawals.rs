@@ -17,8 +17,8 @@ use crate::sync::{capture, nonblocking};
 /// Returns NCCL's `result` for an ungrouped collective on `comm` that has taken a fast path, after acting on it.
 #[inline(always)]
 pub fn after_collective(comm: &Comm, result: NcclResult) -> NcclResult {
-    // The results that need action are numbered from `ncclInvalidArgument` up. A test for success instead would make the
-    // compiler build the result anew, which costs the fast paths two instructions.
+    // The results that need action are numbered from `ncclInvalidArgument` up. A test for success instead would make
+    // the compiler build the result anew, which costs the fast paths two instructions.
     if result.0 < NcclResult::INVALID_ARGUMENT.0 { result } else { after_unusual_collective(comm, result) }
 }
 
@@ -46,8 +46,8 @@ pub fn withdraw_call(comm: &Comm, call: &Call, stream: Stream) {
     });
 }
 
-/// Withdraws the calls of the NCCL group that `thread` has just ended, which `ranks` have made. NCCL drops a whole group
-/// if it has refused one of its calls.
+/// Withdraws the calls of the NCCL group that `thread` has just ended, which `ranks` have made. NCCL drops a whole
+/// group if it has refused one of its calls.
 #[cold]
 pub fn withdraw_group(thread: &Thread, ranks: BatchRanks) {
     let group = thread.number_of_ended_group();

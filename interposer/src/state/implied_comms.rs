@@ -17,8 +17,8 @@ pub struct ImpliedComms<Comm>(Mutex<Table<Comm>>);
 
 struct Table<Comm> {
     by_id: HashMap<u64, Comm>,
-    /// By the address of a kernel's name, and the number of ranks that the kernel has told. All instances of one template
-    /// share a communicator.
+    /// By the address of a kernel's name, and the number of ranks that the kernel has told. All instances of one
+    /// template share a communicator.
     by_instance: HashMap<(usize, Option<u32>), Option<Comm>>,
 }
 
@@ -35,8 +35,8 @@ impl<Comm: Copy> ImpliedComms<Comm> {
         self.0.lock().by_id.values().copied().collect()
     }
 
-    /// Returns the communicator for a launch of the kernel `name`, which does `op` and may have told its `nranks`. At the
-    /// first launch, `make` is given how many came before it, and its id. Returns `None` if the rank has too many.
+    /// Returns the communicator for a launch of the kernel `name`, which does `op` and may have told its `nranks`. At
+    /// the first launch, `make` is given how many came before it, and its id. Returns `None` if the rank has too many.
     pub fn find_or_add(
         &self,
         name: &'static KernelName,

@@ -25,7 +25,8 @@ pub struct QueueSharing {
 
 impl QueueSharing {
     /// Decides, as NCCL does, with which children a new communicator shares its queue. The environment variables come
-    /// first, then what the job has `configured`. A communicator that is made without a configuration has its `parent`'s.
+    /// first, then what the job has `configured`. A communicator that is made without a configuration has its
+    /// `parent`'s.
     pub fn configure(&self, configured: Option<Shares>, parent: Option<&QueueSharing>) {
         let given = configured.or(parent.map(QueueSharing::shares)).unwrap_or_default();
         let is_on = |variable: &str, given: bool| vars::get(variable).map_or(given, |value| value == "1");
@@ -39,8 +40,8 @@ impl QueueSharing {
         self.shares.get().copied().unwrap_or_default()
     }
 
-    /// Notes that `child` uses the queue of this communicator, which has the index `own_index`. Returns the index of the
-    /// family's first communicator.
+    /// Notes that `child` uses the queue of this communicator, which has the index `own_index`. Returns the index of
+    /// the family's first communicator.
     pub fn share_with(&self, child: &QueueSharing, own_index: u32) -> u32 {
         let owner = *self.owner.get_or_init(|| Box::new(own_index));
         _ = child.owner.set(Box::new(owner));

@@ -114,8 +114,9 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
     }
 }
 
-/// Returns the indices in `members` of the ranks that the kernel of `member`'s implied communicator `comm` may wait for.
-/// Unless all its peers are known, that is every rank of the job. It is `None` if some of those have left no journal.
+/// Returns the indices in `members` of the ranks that the kernel of `member`'s implied communicator `comm` may wait
+/// for. Unless all its peers are known, that is every rank of the job. It is `None` if some of those have left no
+/// journal.
 fn possible_peers(members: &[JournalledRank], member: &JournalledRank, comm: &Communicator) -> Option<Vec<usize>> {
     let all = 0..members.len();
     let known = Vec::from_iter(all.clone().filter(|at| member.journal.shares_comm(comm.id, members[*at].journal)));

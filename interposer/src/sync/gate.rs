@@ -1,9 +1,9 @@
 //! Finds a moment at which the profiler can start or stop without a deadlock (rule 8 in `docs/architecture.md`).
 //!
 //! Starting and stopping both wait for the whole GPU, in every context. That never ends if a kernel there needs the
-//! waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that has communicated
-//! is idle and all other work so far has ended. A process-wide flag, the gate, keeps other threads from launching more
-//! NCCL work until we are done:
+//! waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that has
+//! communicated is idle and all other work so far has ended. A process-wide flag, the gate, keeps other threads from
+//! launching more NCCL work until we are done:
 //!
 //! ```text
 //! our thread    closes the gate, finds work running, opens it  closes it, finds all idle, starts profiling, opens it

@@ -1,7 +1,7 @@
 //! Waits, in a way that can be given up, for all work of the process's GPUs: on any stream, and whoever launched it.
 //!
-//! The wait is for an event that keeps no time. While it is pending, it holds up no later launch on another stream, not even
-//! under `CUDA_DEVICE_MAX_CONNECTIONS=1`.
+//! The wait is for an event that keeps no time. While it is pending, it holds up no later launch on another stream, not
+//! even under `CUDA_DEVICE_MAX_CONNECTIONS=1`.
 //!
 //! The caller blocks the calls that would destroy a context, and keeps captures out, as closing `sync::gate` does.
 

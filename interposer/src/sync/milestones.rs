@@ -1,17 +1,17 @@
 //! Tells a GPU that is working through its queue from one that is stuck.
 //!
-//! A host can queue minutes of work at once and then only wait. Its streams are busy and it launches nothing, just as in
-//! a hang. The driver does not say how far a stream has got, so a process that keeps a journal leaves *milestones* in
-//! its streams: events without a time, each just before a launch.
+//! A host can queue minutes of work at once and then only wait. Its streams are busy and it launches nothing, just as
+//! in a hang. The driver does not say how far a stream has got, so a process that keeps a journal leaves *milestones*
+//! in its streams: events without a time, each just before a launch.
 //!
 //! ```text
 //! stream   m1 kernel m2 kernel m3 allreduce m4 kernel
 //!                    ^ reached at one look   ^ reached at the next: the GPU is working
 //! ```
 //!
-//! A milestone is reached once the earlier work of its stream has ended, so it can hold up nothing but the early start of
-//! a programmatic dependent launch. Milestones come in rounds of at most 128, one round a second, and all other launches
-//! keep their fast path.
+//! A milestone is reached once the earlier work of its stream has ended, so it can hold up nothing but the early start
+//! of a programmatic dependent launch. Milestones come in rounds of at most 128, one round a second, and all other
+//! launches keep their fast path.
 
 use std::time::{Duration, Instant};
 
@@ -65,8 +65,8 @@ fn count_launch(thread: &Thread, stream: Stream) -> Option<()> {
     Some(())
 }
 
-/// Makes an event in `context`, the current one, if that is a primary context. We do not see the end of every other kind,
-/// such as a green context, and might go on using its events.
+/// Makes an event in `context`, the current one, if that is a primary context. We do not see the end of every other
+/// kind, such as a green context, and might go on using its events.
 fn new_event_in(driver: &Driver, context: Context) -> Option<CudaEvent> {
     (driver.primary_context(driver.current_device()?)? == context).then(|| driver.new_untimed_event())?
 }

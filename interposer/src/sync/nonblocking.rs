@@ -26,8 +26,8 @@ static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
 /// Whether the job has been told by `ncclCommGetAsyncError` that work is in progress, since this flag was last taken.
 static HAS_POLLED_IN_VAIN: AtomicBool = AtomicBool::new(false);
 
-/// Notes that `ncclCommGetAsyncError` has told this thread that work is in progress. The job is waiting for that work if
-/// one of its threads that use NCCL has asked, and not a watchdog, NCCL itself or this library.
+/// Notes that `ncclCommGetAsyncError` has told this thread that work is in progress. The job is waiting for that work
+/// if one of its threads that use NCCL has asked, and not a watchdog, NCCL itself or this library.
 pub fn note_poll_in_vain() {
     if Thread::with(|thread| !thread.in_nccl.is_set() && thread.has_used_nccl()) {
         HAS_POLLED_IN_VAIN.store(true, SeqCst);

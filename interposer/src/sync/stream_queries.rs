@@ -13,8 +13,8 @@ use crate::sync::{capture, gpu_work};
 /// An idle GPU passes an event within this time, even if other processes share it.
 const EVENT_PASSES_WITHIN: Duration = Duration::from_millis(20);
 
-/// Runs `ask`, which puts questions to the driver, unless that could harm the job now. Meanwhile no stream capture begins,
-/// and the job's threads wait before they end a stream, a context or the process.
+/// Runs `ask`, which puts questions to the driver, unless that could harm the job now. Meanwhile no stream capture
+/// begins, and the job's threads wait before they end a stream, a context or the process.
 pub fn while_asking_is_safe<T>(process: &Process, ask: impl FnOnce(&Driver) -> Option<T>) -> Option<T> {
     let driver = Driver::get()?;
     let _no_capture = capture::exclude()?;
@@ -52,8 +52,8 @@ pub fn is_context_idle(process: &Process, streams: &StreamSet) -> Option<bool> {
     while_asking_is_safe(process, |driver| gpu_work::await_end(driver, streams.contexts().next()?, wait))
 }
 
-/// The driver must not be asked while the job destroys a context, exits or captures a stream. The job's threads wait for
-/// our locks before those, but only for a limited time, so this is checked before each question.
+/// The driver must not be asked while the job destroys a context, exits or captures a stream. The job's threads wait
+/// for our locks before those, but only for a limited time, so this is checked before each question.
 pub fn may_ask(process: &Process) -> bool {
     process.contexts_ending.load(SeqCst) == 0 && !process.is_exiting.load(SeqCst) && !capture::has_overtaken()
 }

@@ -84,8 +84,8 @@ impl KernelName {
         [&self.base, &self.demangled, &self.signature, &self.mangled].iter().any(|form| glob.matches(form))
     }
 
-    /// Whether `glob` [matches](Self::matches) the kernel, or is its name as a profiler prints it or a user shortens it:
-    /// with or without its return type, outer namespaces, template arguments and parameters.
+    /// Whether `glob` [matches](Self::matches) the kernel, or is its name as a profiler prints it or a user shortens
+    /// it: with or without its return type, outer namespaces, template arguments and parameters.
     pub fn matches_as_pasted(&self, glob: &str) -> bool {
         let mut plain_glob = pasted::plain_glob(glob);
         // The demangler gives no template arguments if they are exotic. The glob's are then left out too.

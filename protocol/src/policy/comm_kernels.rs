@@ -30,8 +30,8 @@ impl CommKernels {
 impl FromStr for CommKernels {
     type Err = InputError;
 
-    /// Parses globs that are separated by `+`, `;`, `|`, commas or line ends. A comma inside brackets is part of a name.
-    /// A glob may begin with `kernel=`, as it does in a selector.
+    /// Parses globs that are separated by `+`, `;`, `|`, commas or line ends. A comma inside brackets is part of a
+    /// name. A glob may begin with `kernel=`, as it does in a selector.
     fn from_str(text: &str) -> Result<CommKernels, InputError> {
         let mut depth = 0u32;
         let is_separator = |character: char| {

@@ -63,8 +63,9 @@ impl Mode {
     /// | this mode switched off, by 0 steps, by timing off or by no metrics | `Markers` |
     /// | none of these | this mode |
     ///
-    /// Three settings choose no mode: `each`, which asks for separate GPU counters for every distinct call; `watch`, how
-    /// long `explain` watches; and `cupti`, the path to load CUPTI from. They keep their present values unless the overrides have them.
+    /// Three settings choose no mode: `each`, which asks for separate GPU counters for every distinct call; `watch`,
+    /// how long `explain` watches; and `cupti`, the path to load CUPTI from. They keep their present values unless the
+    /// overrides have them.
     pub fn overridden(self, given: ModeOverrides) -> Mode {
         let each = given.each.map_or(self.reads_each(), |Switch(on)| on);
         let cupti = given.cupti.or_else(|| self.cupti().map(Path::to_owned));
@@ -150,7 +151,8 @@ pub enum WatchTime {
     #[default]
     Usual,
     For(Duration),
-    /// The library has no schedule of its own, and obeys the [file of windows](crate::run::trace) that a command writes.
+    /// The library has no schedule of its own, and obeys the [file of windows](crate::run::trace) that a command
+    /// writes.
     AsOrdered,
 }
 

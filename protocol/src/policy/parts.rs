@@ -87,7 +87,8 @@ impl Policy {
 
     /// Whether the policy's result depends on finding the job's training step among the NCCL calls that ranks record.
     pub fn seeks_the_step(&self) -> bool {
-        // `--each` collects GPU counters once for each distinct NCCL call in a training step, so it has to find that step.
+        // `--each` collects GPU counters once for each distinct NCCL call in a training step, so it has to find that
+        // step.
         matches!(self.mode, Mode::Counters { each: true, .. }) && !self.select.is_empty()
     }
 

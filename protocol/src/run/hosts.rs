@@ -1,8 +1,9 @@
 //! What a rank's host did while `rangeshim explain` watched it: about 100 samples a second, each with a stack and the
 //! state of the rank's GPU.
 //!
-//! The samples are lines of the rank's [file of times](super::times). Each line is a [`HostRecord`] with only the names,
-//! frames and stacks that earlier lines lack. Stacks share their outer frames, so a new one usually takes a few bytes:
+//! The samples are lines of the rank's [file of times](super::times). Each line is a [`HostRecord`] with only the
+//! names, frames and stacks that earlier lines lack. Stacks share their outer frames, so a new one usually takes a few
+//! bytes:
 //!
 //! ```text
 //! frames   0: train.py:9 in <module>   1: train.py:4 in step   2: train.py:5 in step

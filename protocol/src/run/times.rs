@@ -168,15 +168,15 @@ pub struct Extra {
     /// while `rangeshim explain` is tracing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_size: Option<u64>,
-    /// The sample's `start`, less the time at which the host enqueued the launch. It is least when the GPU was idle, and
-    /// is then the lead of the GPU's times over the host's. `rangeshim explain` records each second's least values.
+    /// The sample's `start`, less the time at which the host enqueued the launch. It is least when the GPU was idle,
+    /// and is then the lead of the GPU's times over the host's. `rangeshim explain` records each second's least values.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lead: Option<i64>,
     /// Set on the first launch of a [burst](BURST): for about how long before it the host timed no calls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rested_ns: Option<u64>,
-    /// Which executable CUDA graph was replayed. `rangeshim explain` numbers a rank's graphs in the order of their first
-    /// replays.
+    /// Which executable CUDA graph was replayed. `rangeshim explain` numbers a rank's graphs in the order of their
+    /// first replays.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub graph: Option<u32>,
     /// Set in file format 2 if no CUDA events timed the launch. The sample's `time` is then 0, and only the launch's

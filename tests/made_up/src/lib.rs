@@ -1,5 +1,5 @@
-//! Made-up jobs for the tests of hang verdicts. The analysis plays them in memory, and the end-to-end tests run a sample
-//! of the same jobs as processes.
+//! Made-up jobs for the tests of hang verdicts. The analysis plays them in memory, and the end-to-end tests run a
+//! sample of the same jobs as processes.
 
 mod faults;
 mod programs;

@@ -10,7 +10,8 @@ pub(crate) const STEPS: usize = 6;
 /// Sizes of at least this many bytes are drawn anew in each step.
 pub(crate) const LEAST_DRAWN_SIZE: u64 = 1 << 23;
 
-/// How many ranks a job has along each dimension. Neighbours are in one tensor group, and each stage's ranks lie together.
+/// How many ranks a job has along each dimension. Neighbours are in one tensor group, and each stage's ranks lie
+/// together.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub tensor: usize,

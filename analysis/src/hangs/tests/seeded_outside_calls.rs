@@ -1,5 +1,5 @@
-//! Random training jobs with one fault that lies outside their collectives: on the host, at their end, or in a call that
-//! manages a communicator.
+//! Random training jobs with one fault that lies outside their collectives: on the host, at their end, or in a call
+//! that manages a communicator.
 
 use rangeshim_made_up::{MadeUpJob, NEVER, Numbering, PlannedCall, PlannedLaunch, Random, training};
 use rangeshim_protocol::Op;

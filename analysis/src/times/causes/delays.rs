@@ -23,8 +23,8 @@ pub fn lines_of(ranks: &[RankSteps], delays: &[Delay]) -> Vec<BlamedLine> {
 
 /// The lines that the late ranks of `pauses` run only in those, as when one rank evaluates the model by itself.
 ///
-/// A host whose GPU is at work waits for it at some usual line, which is not to blame. So only lines that the ranks do not
-/// run in their usual steps count, and only if they fill half of the pauses.
+/// A host whose GPU is at work waits for it at some usual line, which is not to blame. So only lines that the ranks do
+/// not run in their usual steps count, and only if they fill half of the pauses.
 pub fn lines_only_in(ranks: &[RankSteps], pauses: &[Delay]) -> Vec<BlamedLine> {
     let mut tally = LineTally::new(ranks);
     for &Delay { rank, span, .. } in pauses {

@@ -97,7 +97,8 @@ impl LateRanks {
                 let mut found = stragglers::compare(&parts, &spans, conditions);
                 let steps = stretch.steps_in(places) as f64;
                 found.stragglers.retain(|it| it.cost_ns * steps >= LEAST_WATCHED_SHARE * watched_ns);
-                // A lesser straggler may only be in a heavier stage of a pipeline than the ranks that it is compared with.
+                // A lesser straggler may only be in a heavier stage of a pipeline than the ranks that it is compared
+                // with.
                 let worst_ns = found.stragglers.iter().map(|it| it.cost_ns).fold(0.0, f64::max);
                 found.stragglers.retain(|it| 2.0 * it.cost_ns > worst_ns || !is_quickest_of_its_kind(ranks, it.rank));
                 phase.stragglers = found.stragglers;
@@ -127,8 +128,8 @@ impl LateRanks {
     }
 
     /// A rank whose loader is slow in training is as slow in an evaluation between steps. That is no pause, so a
-    /// straggler's pauses count as straggling if they are at its usual line. Where neither has a line, as on a slow GPU,
-    /// those outside the straggler's phase do, and all of a server's, whose steps differ in size.
+    /// straggler's pauses count as straggling if they are at its usual line. Where neither has a line, as on a slow
+    /// GPU, those outside the straggler's phase do, and all of a server's, whose steps differ in size.
     fn give_stragglers_their_pauses(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
         for phase in &self.phases {
             for straggler in &phase.stragglers {
@@ -152,8 +153,8 @@ impl LateRanks {
         }
     }
 
-    /// A step that is not regular is cut up among the other phases and the time between steps. Those spans are too unlike
-    /// to be compared, so a straggler counts as one in each where it is late by a good part of its usual delay.
+    /// A step that is not regular is cut up among the other phases and the time between steps. Those spans are too
+    /// unlike to be compared, so a straggler counts as one in each where it is late by a good part of its usual delay.
     fn follow_stragglers_into_other_phases(&mut self, ranks: &[RankSteps], stretch: &Stretch) {
         let stragglers = self.phases.iter().flat_map(|phase| phase.stragglers.iter().map(|it| (phase.phase, it)));
         for (phase, &SteadyDelay { rank, cost_ns }) in stragglers.take(MOST_FOLLOWED) {
@@ -245,8 +246,8 @@ impl LateRanks {
         }
     }
 
-    /// Names the one rank that has caused all of `delays`, although they vary too much to have stood out: as a straggler
-    /// in each phase in which they are frequent, and for pauses elsewhere.
+    /// Names the one rank that has caused all of `delays`, although they vary too much to have stood out: as a
+    /// straggler in each phase in which they are frequent, and for pauses elsewhere.
     fn blame(&mut self, ranks: &[RankSteps], stretch: &Stretch, delays: Vec<Delay>) {
         for phase in &mut self.phases {
             let own = delays.iter().filter(|delay| stretch.spans[delay.span].phase == phase.phase);

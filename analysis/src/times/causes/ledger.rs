@@ -60,8 +60,8 @@ impl<'a> Ledger<'a> {
         ledger
     }
 
-    /// Moves the time in which GPUs may have been spinning for an idle rank from compute to `beside_an_idle_rank_ns`. `busy`
-    /// has that time for each rank and span, sorted by span. `culprits` has an entry for each span.
+    /// Moves the time in which GPUs may have been spinning for an idle rank from compute to `beside_an_idle_rank_ns`.
+    /// `busy` has that time for each rank and span, sorted by span. `culprits` has an entry for each span.
     fn take_untraced_waits_off_compute(&mut self, busy: &[Delay], culprits: &[Culprits], rank_count: usize) {
         let mean_ns = |of_one_span: &[Delay]| {
             let punctual = culprits[of_one_span[0].span].punctual(rank_count);

@@ -132,13 +132,14 @@ pub enum Unexplained {
     InsideGraphs,
     /// A kernel ran that waits for peers, and is not known to communicate. It is the cause's kernel.
     InAWaitingKernel,
-    /// Some untraced steps were long, with one rank's GPU idle and its peers' GPUs busy for the extra time. The peers may have
-    /// been waiting for that rank in an unknown kernel. The cause's lines are those of the idle rank.
+    /// Some untraced steps were long, with one rank's GPU idle and its peers' GPUs busy for the extra time. The peers
+    /// may have been waiting for that rank in an unknown kernel. The cause's lines are those of the idle rank.
     BesideAnIdleRank,
 }
 
 impl Watch {
-    /// Accounts for the watched spans of `stretch`. `stragglers` are those that [`named::stragglers`] has made of `late`.
+    /// Accounts for the watched spans of `stretch`. `stragglers` are those that [`named::stragglers`] has made of
+    /// `late`.
     pub fn of(
         ranks: &mut [RankSteps],
         leader: RankId,

@@ -1,8 +1,9 @@
 //! Divides the time that ranks spend by themselves, outside communication, into compute and idle time.
 //!
-//! Samples of the host tell that for every moment, but they take a GPU for busy from a kernel's launch to its end, which
-//! for short kernels is far longer than they run. The trace has the kernels' exact times, which tracing hardly changes,
-//! but only for a few steps. So the trace speaks for the steps that are like the traced ones, and samples for the rest.
+//! Samples of the host tell that for every moment, but they take a GPU for busy from a kernel's launch to its end,
+//! which for short kernels is far longer than they run. The trace has the kernels' exact times, which tracing hardly
+//! changes, but only for a few steps. So the trace speaks for the steps that are like the traced ones, and samples for
+//! the rest.
 
 use crate::thresholds::{EQUAL_COMPUTE_RATIO, LIKE_A_TRACED_STEP_RATIO, TRACING_COST_NS};
 use crate::times::parts::RankSteps;

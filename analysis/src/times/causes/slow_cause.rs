@@ -47,8 +47,8 @@ impl<'a> Standards<'a> {
     /// What accounts for most of the extra time of `straggler`, which adds `cost_ns` to a step, and the kernel to blame
     /// if any is. `None` if the rank was not slow in the trace.
     ///
-    /// It is compared with a rank that launches the same kernels, if that is clearly quicker. Otherwise those kernels may
-    /// themselves be the cause, and the median rank is taken.
+    /// It is compared with a rank that launches the same kernels, if that is clearly quicker. Otherwise those kernels
+    /// may themselves be the cause, and the median rank is taken.
     pub fn cause_of(&self, straggler: &RankSteps, cost_ns: f64) -> Option<(SlowCause, Option<Arc<KernelName>>)> {
         let is_quicker = |other: &&RankSteps| {
             usual_own_ns(straggler, self.traced) - usual_own_ns(other, self.traced) >= cost_ns / 2.0
@@ -61,8 +61,8 @@ impl<'a> Standards<'a> {
         let extra_ns = more_of(Parts::own_ns);
         let on_the_gpu_ns = more_of(Parts::busy_ns);
         let slowness_ns = straggler.kernels.slowness_ns(&standard.kernels);
-        // Time in which the straggler's GPU runs no compute and no copies is blamed on its host. Extra GPU time is blamed
-        // on the same kernels running slower, and what is left of it on the rank having more work.
+        // Time in which the straggler's GPU runs no compute and no copies is blamed on its host. Extra GPU time is
+        // blamed on the same kernels running slower, and what is left of it on the rank having more work.
         let shares = [
             (SlowCause::Host, extra_ns - on_the_gpu_ns),
             (SlowCause::SlowKernels, slowness_ns.min(on_the_gpu_ns)),

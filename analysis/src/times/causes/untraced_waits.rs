@@ -1,7 +1,7 @@
 //! Finds long untraced steps in which ranks may have waited in a kernel that is not known to communicate.
 //!
-//! The trace has few steps, and misses a rare pause. The hosts' samples still show its shape: one rank's GPU is idle for
-//! the step's extra time, and its peers' GPUs are busy for just as long, outside all known communication.
+//! The trace has few steps, and misses a rare pause. The hosts' samples still show its shape: one rank's GPU is idle
+//! for the step's extra time, and its peers' GPUs are busy for just as long, outside all known communication.
 //!
 //! ```text
 //! rank 0   |=====|==============================|    busy: computing, or spinning in a kernel

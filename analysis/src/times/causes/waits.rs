@@ -16,8 +16,8 @@ pub struct Culprits {
     pub pausing: Vec<usize>,
     /// How long those that pause do so in each of the span's steps, added up.
     pub paused_ns: f64,
-    /// The ranks whose hosts are the last this time, in a job where that is another rank each time, and any others that are
-    /// late without being blamed.
+    /// The ranks whose hosts are the last this time, in a job where that is another rank each time, and any others that
+    /// are late without being blamed.
     pub in_turn: Vec<usize>,
 }
 

@@ -1,7 +1,7 @@
 //! Finds the part of a job's start-up in which it captures CUDA graphs.
 //!
-//! Before each capture a job runs the same work eagerly, as a warm-up. With 50 graphs that goes on for a minute, and looks
-//! just like steps. Some jobs also capture later, whenever a new size comes up, and that is part of their work:
+//! Before each capture a job runs the same work eagerly, as a warm-up. With 50 graphs that goes on for a minute, and
+//! looks just like steps. Some jobs also capture later, whenever a new size comes up, and that is part of their work:
 //!
 //! ```text
 //! eager, capture   eager, capture   replay replay replay … replay   eager, capture   replay replay
@@ -49,8 +49,8 @@ pub fn end_of_start_up(timed: &Timed) -> Option<i64> {
     captures.into_iter().take_while(|time| *time < steady_from).last()
 }
 
-/// Whether `replay`, which has so many `calls`, may be of the graph that was captured last, and so be part of its warm-up.
-/// It is not if it has another size than the latest of the `eager` launches before it.
+/// Whether `replay`, which has so many `calls`, may be of the graph that was captured last, and so be part of its
+/// warm-up. It is not if it has another size than the latest of the `eager` launches before it.
 fn may_be_newest(replay: &Sample, calls: u32, eager: &[&Sample], timed: &Timed) -> bool {
     let size_before = |skipped: usize| {
         let mut missing = calls;

@@ -1,8 +1,8 @@
 //! Chooses the marker of a job's steps, among markers of its layers, its steps, and its logging or evaluations.
 //!
 //! A marker is one of layers if a longer pattern recurs around it, unless all that the longer pattern adds is an
-//! *interruption*, as logging and evaluations are. With `g` for a gather, `r` for a reduction of gradients and `l` for a
-//! small call:
+//! *interruption*, as logging and evaluations are. With `g` for a gather, `r` for a reduction of gradients and `l` for
+//! a small call:
 //!
 //! ```text
 //! the longer pattern       beside its repeats, it has                the step is
@@ -43,8 +43,8 @@ fn most_covered_ns<'a>(markers: impl Iterator<Item = &'a Marker>) -> f64 {
     markers.map(|marker| marker.covered_ns).fold(0.0, f64::max)
 }
 
-/// A training step reduces its gradients, so this is the rarest such reduction that covers most time. Otherwise it is the
-/// most frequent launch that does, since a rarer one is as likely to be the logging of many steps. `candidates` are
+/// A training step reduces its gradients, so this is the rarest such reduction that covers most time. Otherwise it is
+/// the most frequent launch that does, since a rarer one is as likely to be the logging of many steps. `candidates` are
 /// sorted with the most frequent first.
 fn first_guess<'a>(candidates: &'a [Marker], launches: &[Launch]) -> Option<&'a Marker> {
     let most_ns = most_covered_ns(candidates.iter());
@@ -60,7 +60,8 @@ fn first_guess<'a>(candidates: &'a [Marker], launches: &[Launch]) -> Option<&'a 
         Some(reduction) if launches[reduction.places[0]].size > LARGEST_LOGGED_BYTES => return Some(reduction),
         other => other.unwrap_or(most_frequent),
     };
-    // That may be the marker of the logging: if the job reduces nothing else, or if a pause at each log takes much time.
+    // That may be the marker of the logging: if the job reduces nothing else, or if a pause at each log takes much
+    // time.
     let is_logged = |marker: &&Marker| Nesting::of(marker, guess, launches).is_some_and(|nesting| nesting.is_logging());
     Some(candidates.iter().find(is_logged).unwrap_or(guess))
 }
@@ -136,8 +137,8 @@ impl Nesting {
     }
 
     fn is_logging(&self) -> bool {
-        // A few equal layers and a loss make the same calls as a few steps and a log. Jobs often log at every fifth step,
-        // and seldom after other small numbers of them.
+        // A few equal layers and a loss make the same calls as a few steps and a log. Jobs often log at every fifth
+        // step, and seldom after other small numbers of them.
         let may_be_steps =
             self.repeats >= FEWEST_STEPS_BETWEEN_EVALUATIONS || self.repeats == 5 || self.is_on_another_thread;
         may_be_steps
@@ -164,8 +165,8 @@ impl RoughKind {
     }
 }
 
-/// How many more launches of each kind `whole` has than `repeats` usual gaps of `inner`, or fewer if negative. Counts that
-/// only vary, as when experts omit transfers or streams overtake each other, are left out.
+/// How many more launches of each kind `whole` has than `repeats` usual gaps of `inner`, or fewer if negative. Counts
+/// that only vary, as when experts omit transfers or streams overtake each other, are left out.
 fn differences(inner: &Marker, repeats: usize, whole: &[Launch], launches: &[Launch]) -> Vec<(RoughKind, isize)> {
     let largest = launches[inner.usual_step()].iter().map(|launch| launch.size).max().unwrap_or(0);
     let kind = |&Launch { call, op, size, .. }: &Launch| RoughKind {

@@ -89,9 +89,9 @@ fn is_doing_nothing(samples: &[HostSample], lines: &mut LineFinder) -> bool {
 }
 
 /// A new request begins with its prompt. So a silence after which the server `goes_on_decoding` is a stall. But a short
-/// prompt can be padded to the size of a decoding step, and a stall can happen to come before a prompt. So the lines at which
-/// the host spends a silence decide. A line at which most silent time ends in a prompt is one of waiting for requests, and so
-/// is one at which the host waits for another thread or rank.
+/// prompt can be padded to the size of a decoding step, and a stall can happen to come before a prompt. So the lines at
+/// which the host spends a silence decide. A line at which most silent time ends in a prompt is one of waiting for
+/// requests, and so is one at which the host waits for another thread or rank.
 fn find_stalls(
     gaps: &mut [Gap],
     goes_on_decoding: impl Fn(usize) -> bool,

@@ -14,8 +14,8 @@
 //! l      all                                  all the time, but it reduces no gradients
 //! ```
 //!
-//! A step may have no launch that comes only once, such as a pipeline's three sends and then three receives. So a marker
-//! may also be the last of each run of one kind: here the third receive.
+//! A step may have no launch that comes only once, such as a pipeline's three sends and then three receives. So a
+//! marker may also be the last of each run of one kind: here the third receive.
 
 use std::collections::BTreeMap;
 use std::iter::successors;
@@ -45,8 +45,8 @@ pub struct Launch {
     pub thread: u32,
     /// Stands for the call's site. It is equal for all launches unless nearly all have a site.
     pub site: u32,
-    /// A running total of the rank's own work up to this launch: its time outside NCCL's kernels, less the time in which
-    /// its host was stalled.
+    /// A running total of the rank's own work up to this launch: its time outside NCCL's kernels, less the time in
+    /// which its host was stalled.
     pub worked_ns: u64,
     /// Set once the launch is part of a step of some phase.
     pub is_taken: bool,
@@ -115,7 +115,8 @@ pub struct Marker {
 }
 
 impl Marker {
-    /// The gaps that have the usual number of launches, from the middle one on and then from the first. There is one or more.
+    /// The gaps that have the usual number of launches, from the middle one on and then from the first. There is one or
+    /// more.
     pub fn usual_gaps(&self) -> impl Iterator<Item = Range<usize>> {
         let (earlier, later) = self.gaps.split_at(self.gaps.len() / 2);
         later.iter().chain(earlier).filter(|gap| gap.len() == self.launches).cloned()
@@ -183,15 +184,16 @@ enum Sorting {
     EndsOfRuns,
 }
 
-/// Finds the last launch of each run of one kind, such as the third of three sends in a row. `places` are the indices of
-/// all launches of that kind. A run ends where the gap to the next is longer than the shortest third of the gaps. Returns
-/// `None` if there are too few runs to make a marker.
+/// Finds the last launch of each run of one kind, such as the third of three sends in a row. `places` are the indices
+/// of all launches of that kind. A run ends where the gap to the next is longer than the shortest third of the gaps.
+/// Returns `None` if there are too few runs to make a marker.
 fn ends_of_runs(places: &[usize]) -> Option<Vec<usize>> {
     let mut gaps = Vec::from_iter(places.windows(2).map(|pair| pair[1] - pair[0]));
     let third = gaps.len() / 3;
     let short = *gaps.select_nth_unstable(third).1;
     let ends = Vec::from_iter(places.windows(2).filter(|pair| pair[1] - pair[0] > short).map(|pair| pair[0]));
-    // Gaps that only vary by chance, as the lengths of generated texts do, also have a shortest third, but make no runs.
+    // Gaps that only vary by chance, as the lengths of generated texts do, also have a shortest third, but make no
+    // runs.
     let has_equal_gaps = gaps.iter().filter(|gap| **gap == short).count() >= third.max(FEWEST_REGULAR_GAPS + 1);
     (has_equal_gaps && ends.len() > FEWEST_REGULAR_GAPS).then_some(ends)
 }

@@ -1,5 +1,5 @@
-//! Cuts one rank's timed launches into start-up and *phases*: kinds of step that recur, such as training and evaluation.
-//! The other ranks' launches are cut at the same moments.
+//! Cuts one rank's timed launches into start-up and *phases*: kinds of step that recur, such as training and
+//! evaluation. The other ranks' launches are cut at the same moments.
 //!
 //! ```text
 //! broadcasts, compiling   |train|train|train|  |eval|eval|eval|eval|  |train|train|
@@ -100,8 +100,8 @@ impl Rhythm {
         rhythm
     }
 
-    /// The steps that a window of file format 2 lists, as ranges of the call numbers of `leader`. Each runs from the end
-    /// of the last launch before its calls to the end of its own last launch.
+    /// The steps that a window of file format 2 lists, as ranges of the call numbers of `leader`. Each runs from the
+    /// end of the last launch before its calls to the end of its own last launch.
     pub fn listed(leader: &Timed, steps: &[Range<u64>]) -> Rhythm {
         let mut ends = Vec::from_iter(leader.samples.iter().filter_map(|it| Some((it.launch()?.number, it.end()))));
         ends.sort_unstable();
@@ -156,7 +156,8 @@ fn take(marker: &Marker, launches: &mut [Launch]) -> Phase {
 }
 
 /// Whether the steps of `marker` are only the layers of those steps of `main` that were not regular, such as the first
-/// after each evaluation. They then end in a call that those steps make too, and never last for longer than one of them.
+/// after each evaluation. They then end in a call that those steps make too, and never last for longer than one of
+/// them.
 fn are_layers(marker: &Marker, main: &Marker, launches: &[Launch]) -> bool {
     let example = launches[marker.gaps[0].end];
     let mut runs = marker.gaps.chunk_by(|one, next| one.end == next.start);

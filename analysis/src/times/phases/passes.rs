@@ -1,15 +1,17 @@
 //! Cuts the launches of a job that replays CUDA graphs into *passes* through its model.
 //!
 //! A server's launches follow no pattern, since its requests decide them. But each pass makes about the same calls,
-//! however they are launched. With `a` for an all-reduce, `g` for the gathering of the logits, and brackets for a graph:
+//! however they are launched. With `a` for an all-reduce, `g` for the gathering of the logits, and brackets for a
+//! graph:
 //!
 //! ```text
 //! a a a a a a g   [a a a a a a] g   [a a a a a a] g   [a a] [a a] [a a] g   [a a a a a a] g
 //! eager           a whole graph     a whole graph     pieces of graph       a whole graph
 //! ```
 //!
-//! A whole graph is known by being replayed again at once, which a piece never is. It gives the number of calls in a pass,
-//! by which the launches between whole graphs are cut. If there are only pieces, the eager call that ends each pass does.
+//! A whole graph is known by being replayed again at once, which a piece never is. It gives the number of calls in a
+//! pass, by which the launches between whole graphs are cut. If there are only pieces, the eager call that ends each
+//! pass does.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
@@ -46,15 +48,15 @@ impl Pass {
         Pass { size: size_of(&launches[own.clone()]), launches: own, graph }
     }
 
-    /// How the size of this pass's graph compares with that of the `previous` pass, if both replay one. The eager calls after
-    /// a graph are left out, since the logits have no padding.
+    /// How the size of this pass's graph compares with that of the `previous` pass, if both replay one. The eager calls
+    /// after a graph are left out, since the logits have no padding.
     pub fn compare_graph_with(&self, previous: &Pass, launches: &[Launch]) -> Option<Ordering> {
         Some(launches[self.graph?].sample.size.cmp(&launches[previous.graph?].sample.size))
     }
 }
 
-/// The launches of `timed` that end at the time `from` or later, in order. Those that hand work out are left out, since a
-/// rank may wait in one for its next request.
+/// The launches of `timed` that end at the time `from` or later, in order. Those that hand work out are left out, since
+/// a rank may wait in one for its next request.
 pub fn launches(timed: &Timed, from: i64) -> Vec<Launch<'_>> {
     let calls = tokens(timed.kinds.iter().map(|kind| (kind.call.op, kind.comm_id, kind.graph_kernels)));
     let launch = |sample| Launch { sample, kind: timed.kind_of(sample), call: calls[sample.kind as usize] };
@@ -102,7 +104,8 @@ pub fn cut(launches: &[Launch]) -> Vec<Pass> {
 fn whole_graphs(launches: &[Launch]) -> Vec<usize> {
     let replays = || (0..launches.len()).filter(|at| launches[*at].sample.graph().is_some());
     let most_calls = replays().map(|at| launches[at].kind.calls).max().unwrap_or(0);
-    // A large batch may take two kernels for each all-reduce, so a whole graph can have far fewer calls than the largest.
+    // A large batch may take two kernels for each all-reduce, so a whole graph can have far fewer calls than the
+    // largest.
     let at_once = replays()
         .zip(replays().skip(1))
         .filter(|(one, next)| launches[*one].sample.graph() == launches[*next].sample.graph());
@@ -118,8 +121,8 @@ fn whole_graphs(launches: &[Launch]) -> Vec<usize> {
     if repeats as f64 >= LEAST_REPEATED_SHARE * largest.len() as f64 { largest } else { Vec::new() }
 }
 
-/// An example of the few launches that usually come between two of the whole graphs at the indices `wholes`, such as the
-/// gathering of the logits, or the graphs of a draft model.
+/// An example of the few launches that usually come between two of the whole graphs at the indices `wholes`, such as
+/// the gathering of the logits, or the graphs of a draft model.
 fn usual_tail(launches: &[Launch], wholes: &[usize], graph_calls: usize) -> Range<usize> {
     let mut by_length = BTreeMap::new();
     for between in wholes.windows(2).map(|pair| pair[0] + 1..pair[1]) {
@@ -141,8 +144,8 @@ struct UsualPass {
 }
 
 impl UsualPass {
-    /// Finds such passes among the launches at the indices `among`, which hold no whole graph. They are cut after the call
-    /// that ends a pass, or else by counting calls, or not at all: whichever puts most launches into passes.
+    /// Finds such passes among the launches at the indices `among`, which hold no whole graph. They are cut after the
+    /// call that ends a pass, or else by counting calls, or not at all: whichever puts most launches into passes.
     fn cut(&self, launches: &[Launch], among: Range<usize>) -> Vec<Pass> {
         let Some(last) = launches[among.clone()].last() else { return Vec::new() };
         let after_call = |call: u32| cut_after(among.clone(), |at| launches[at].call == call);

@@ -1,8 +1,8 @@
 //! The steps of an inference server, and the time in which it has no requests.
 //!
-//! A job *serves* if its time goes to [passes](super::passes) through one model that differ in size, and that often keep
-//! one size for a while, as decoding does. A step runs from the end of one pass to the end of the next, less any time
-//! without requests:
+//! A job *serves* if its time goes to [passes](super::passes) through one model that differ in size, and that often
+//! keep one size for a while, as decoding does. A step runs from the end of one pass to the end of the next, less any
+//! time without requests:
 //!
 //! ```text
 //! |prompts|graph A|graph A|graph B|graph B|      idle      |prompts|graph B|graph B|
@@ -41,7 +41,8 @@ pub struct StepKind {
     pub launches: usize,
     pub calls: usize,
     pub marker: (Op, u64),
-    /// The total size of the calls in the graph that these steps replay. It is `None` without a graph, or if a size is unknown.
+    /// The total size of the calls in the graph that these steps replay. It is `None` without a graph, or if a size is
+    /// unknown.
     pub size: Option<u64>,
     /// The line at which the first call of these steps' graph was captured.
     pub site: Option<Site>,
@@ -66,12 +67,13 @@ pub struct Serving {
     /// The server's steps, in order of time. There is at least one.
     pub steps: Vec<ServedStep>,
     pub kinds: Vec<StepKind>,
-    /// The index of each kind, by how it is launched, and by the calls, kernels and size of its graph. A job may give an
-    /// executable graph new contents, so its number alone does not identify it.
+    /// The index of each kind, by how it is launched, and by the calls, kernels and size of its graph. A job may give
+    /// an executable graph new contents, so its number alone does not identify it.
     known_kinds: BTreeMap<(Launching, u32, u32, Option<u64>), usize>,
 }
 
-/// A long time in which a rank had work with the communicator `comm_id`, while another rank may have seemed to have none.
+/// A long time in which a rank had work with the communicator `comm_id`, while another rank may have seemed to have
+/// none.
 pub struct Occupied {
     pub during: Range<i64>,
     pub comm_id: u64,
@@ -118,15 +120,16 @@ impl Serving {
         (!serving.is_training_in_buckets()).then_some(serving)
     }
 
-    /// Whether the steps look like those of training with a graph for each bucket of sequence lengths: all are graphs, and
-    /// they come in a random order. A server runs its prompts without a whole graph, or keeps each size for a while, or makes
-    /// most steps with its smallest graph.
+    /// Whether the steps look like those of training with a graph for each bucket of sequence lengths: all are graphs,
+    /// and they come in a random order. A server runs its prompts without a whole graph, or keeps each size for a
+    /// while, or makes most steps with its smallest graph.
     fn is_training_in_buckets(&self) -> bool {
         let kinds = || self.steps.iter().map(|step| &self.kinds[step.kind]);
         if kinds().any(|kind| kind.launching == Launching::Prompts) {
             return false;
         }
-        // A graph is known by its size, since a server may take turns with two of one size. Its number stands in for that.
+        // A graph is known by its size, since a server may take turns with two of one size. Its number stands in for
+        // that.
         let graphs = kinds().filter(|kind| kind.launching != Launching::Capture);
         let graphs = Vec::from_iter(graphs.map(|kind| kind.size.ok_or(kind.launching)));
         let mut shares = BTreeMap::<_, f64>::new();
@@ -140,8 +143,9 @@ impl Serving {
         changes > LEAST_RANDOM_CHANGES * changes_by_chance && decoding_share < LEAST_DECODING_SHARE
     }
 
-    /// Moves the ends of the traced steps onto the trace's clock. That of the CUDA events differs from it by enough to put
-    /// a step's last calls into the next. No launch's calls end after its event, so the closest of them shows by how much.
+    /// Moves the ends of the traced steps onto the trace's clock. That of the CUDA events differs from it by enough to
+    /// put a step's last calls into the next. No launch's calls end after its event, so the closest of them shows by
+    /// how much.
     fn fit_to_the_trace(&mut self, timed: &Timed) {
         let traced = timed.samples.iter().filter(|sample| sample.launch().is_some()).chain(&timed.split_replays);
         let traced_ends = BTreeMap::from_iter(traced.map(|sample| ((sample.kind, sample.sequence), sample.end())));
@@ -196,8 +200,8 @@ impl Serving {
         });
     }
 
-    /// Adds a capture that lasts from the latest step until `end`, of a pass like the one that makes `launches`. It is one
-    /// step with its warm-up.
+    /// Adds a capture that lasts from the latest step until `end`, of a pass like the one that makes `launches`. It is
+    /// one step with its warm-up.
     fn add_capture(&mut self, launches: &[Launch], end: i64) {
         let kind = self.kind_of(Launching::Capture, launches, None);
         let Some(latest) = self.steps.last_mut() else { return };
@@ -217,7 +221,8 @@ impl Serving {
         }
     }
 
-    /// Ends each time without requests where a peer is `occupied` with the next step. One of the two was late from then on.
+    /// Ends each time without requests where a peer is `occupied` with the next step. One of the two was late from then
+    /// on.
     pub fn end_idle_times_at(&mut self, occupied: impl Iterator<Item = Occupied>) {
         for Occupied { during, comm_id } in occupied {
             let next = self.steps.partition_point(|step| step.launched_at <= during.start);
@@ -234,7 +239,8 @@ impl Serving {
     }
 }
 
-/// When the rank `timed` was stalled, or in a launch so long that it may have waited there. Empty unless it is a server's.
+/// When the rank `timed` was stalled, or in a launch so long that it may have waited there. Empty unless it is a
+/// server's.
 pub fn occupied(timed: &Timed) -> Vec<Occupied> {
     let Some(serving) = Serving::of(timed) else { return Vec::new() };
     let mut long = passes::launches(timed, i64::MIN);
@@ -246,8 +252,8 @@ pub fn occupied(timed: &Timed) -> Vec<Occupied> {
     long.iter().take(MOST_LONG_LAUNCHES).map(in_a_launch).chain(stalled).collect()
 }
 
-/// Whether `passes` are those of a server. A training job's graphs keep one size, or differ in their calls, or take turns,
-/// as those of the forward and the backward pass do.
+/// Whether `passes` are those of a server. A training job's graphs keep one size, or differ in their calls, or take
+/// turns, as those of the forward and the backward pass do.
 fn are_of_a_server(passes: &[Pass], launches: &[Launch]) -> bool {
     let calls_of = |pass: &Pass| calls_in(&launches[pass.launches.clone()]);
     let graph_of = |pass: &Pass| pass.graph.map(|at| launches[at].sample.graph());

@@ -38,7 +38,8 @@ fn named(found: &TimesResult) -> Vec<(u32, SlowCause, i64)> {
     found.stragglers.iter().map(|it| (it.rank.number, it.cause, it.cost_ns as i64 / MS)).collect()
 }
 
-/// The covered steps, which lack the first and the last, and what each rank did in them. Each kind of launch is a series.
+/// The covered steps, which lack the first and the last, and what each rank did in them. Each kind of launch is a
+/// series.
 fn measured(job: &PlayedJob) -> (Stretch, Vec<RankSteps>) {
     let mut overview = Overview::default();
     let mut coverage = Coverage::default();

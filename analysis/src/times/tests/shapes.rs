@@ -1,5 +1,5 @@
-//! Random shapes of step, made of blocks of calls that repeat as layers and micro-batches do. Whatever the shape, a rank
-//! that is late once in each step is a straggler, and one that is late once in several steps pauses.
+//! Random shapes of step, made of blocks of calls that repeat as layers and micro-batches do. Whatever the shape, a
+//! rank that is late once in each step is a straggler, and one that is late once in several steps pauses.
 
 use rangeshim_made_up::Random;
 use rangeshim_protocol::Op;
@@ -25,8 +25,8 @@ fn draw_blocks(random: &mut Random) -> Vec<Block> {
     (0..2 + random.below(3)).map(|_| block(random)).collect()
 }
 
-/// Whether a job whose steps are twelve repeats of one block would make just the same calls: if all other calls are small
-/// gathers and all-reduces, as those of logging are, but for as few as a checkpoint makes.
+/// Whether a job whose steps are twelve repeats of one block would make just the same calls: if all other calls are
+/// small gathers and all-reduces, as those of logging are, but for as few as a checkpoint makes.
 fn may_be_many_steps(blocks: &[Block]) -> bool {
     blocks.iter().enumerate().filter(|(_, (_, repeats))| *repeats == 12).any(|(at, (calls, _))| {
         let others = blocks.iter().enumerate().filter(|(other, _)| *other != at);

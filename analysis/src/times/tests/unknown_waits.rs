@@ -32,7 +32,8 @@ fn layers(job: &mut PlayedJob, groups: &[&[usize]], mut gemm_ns: impl FnMut(usiz
     }
 }
 
-/// Checks that the kernel is named and nobody is blamed. Returns the ranks that waited, and the share of the time in it.
+/// Checks that the kernel is named and nobody is blamed. Returns the ranks that waited, and the share of the time in
+/// it.
 #[track_caller]
 fn waits(found: &TimesResult) -> (Vec<u32>, f64) {
     let kernel = found.waiting_kernel.as_ref().unwrap();
@@ -147,8 +148,8 @@ fn a_late_host_that_is_waited_for_in_known_calls_is_named_beside_a_kernel_that_s
     assert_eq!((100.0 * straggler.share).round(), 41.0);
 }
 
-/// What is found of 200 steps of 40 ms, of which 10 early ones are traced. Before every 50th, the hosts of the `pausing`
-/// ranks stop for 2 s at line 19. `meet` follows each layer.
+/// What is found of 200 steps of 40 ms, of which 10 early ones are traced. Before every 50th, the hosts of the
+/// `pausing` ranks stop for 2 s at line 19. `meet` follows each layer.
 fn study_pauses(pausing: &[usize], meet: impl Fn(&mut PlayedJob)) -> TimesResult {
     let mut job = PlayedJob::new(4, 0);
     let mut stalls = vec![Vec::new(); 4];

@@ -1,5 +1,5 @@
-//! Decides when a job that `explain` watches is traced, and when it has been watched for long enough. This module does no
-//! I/O and reads no clock.
+//! Decides when a job that `explain` watches is traced, and when it has been watched for long enough. This module does
+//! no I/O and reads no clock.
 //!
 //! ```text
 //! second   the job shows                    the order
@@ -36,8 +36,8 @@ const LONG_STEP: Duration = Duration::from_millis(500);
 const TRACED_STEPS_OF_A_SERVER: usize = 32;
 /// A job that has launched nothing for this long, and for two of its steps, is not traced now. It may have no requests.
 const LONGEST_SILENCE: Duration = Duration::from_millis(300);
-/// Steps whose usual times add up to less than this share of the time may be the layers of a server's first passes through
-/// its model, between which it compiles.
+/// Steps whose usual times add up to less than this share of the time may be the layers of a server's first passes
+/// through its model, between which it compiles.
 const LEAST_SHARE_AFTER_START_UP: f64 = 0.1;
 /// A job without steps is traced for this long.
 const TRACE_WITHOUT_STEPS: Duration = Duration::from_secs(1);
@@ -184,8 +184,8 @@ mod tests {
 
     const TICK: Duration = Duration::from_millis(100);
 
-    /// The second of each order for a job whose start-up ends at second 10, after which it makes steps of this length, if
-    /// any. With `misses_traces`, no window holds a step.
+    /// The second of each order for a job whose start-up ends at second 10, after which it makes steps of this length,
+    /// if any. With `misses_traces`, no window holds a step.
     fn orders(length: Option<u64>, step: Option<SeenSteps>, misses_traces: bool) -> Vec<(u64, State)> {
         let mut conductor = Conductor::new(3, length.map(Duration::from_secs));
         let mut traced_ns = 0;

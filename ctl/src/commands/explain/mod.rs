@@ -1,7 +1,7 @@
 //! `rangeshim explain`: where all of a job's time goes, largest cause first, and what to do about it.
 //!
-//! The preloaded library records and obeys. This command starts the job, follows the times of one rank, orders the trace
-//! and the end of the watch as its `conductor` says, and prints the report.
+//! The preloaded library records and obeys. This command starts the job, follows the times of one rank, orders the
+//! trace and the end of the watch as its `conductor` says, and prints the report.
 
 mod conductor;
 
@@ -64,8 +64,8 @@ pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     attend(run, command, conducting, arguments.stop_after, arguments.format)
 }
 
-/// The library's settings under which all ranks are watched, and trace `steps` steps. Fails if `cupti_path` is given and
-/// leads to no CUPTI.
+/// The library's settings under which all ranks are watched, and trace `steps` steps. Fails if `cupti_path` is given
+/// and leads to no CUPTI.
 pub fn explain_policy(steps: Option<u32>, watch: WatchTime, cupti_path: Option<PathBuf>) -> Result<Policy> {
     let cupti_path = cupti_path.map(std::path::absolute).transpose()?;
     if let Some(path) = &cupti_path {
@@ -91,8 +91,8 @@ struct Conducting {
 }
 
 impl ResultProbe for Conducting {
-    /// Gives the next order if one is due. Returns whether the watch has ended, and every process has saved its trace or
-    /// has had time to.
+    /// Gives the next order if one is due. Returns whether the watch has ended, and every process has saved its trace
+    /// or has had time to.
     fn is_complete(&mut self) -> bool {
         let Some(ended_at) = self.ended_at else {
             if *self.gives_orders.get_or_insert_with(|| traces::claim_orders(&self.run)) {
@@ -161,7 +161,8 @@ impl Conducting {
         }
     }
 
-    /// Deletes the traces of all windows but the last, if that has held a step. The others were repeated for holding none.
+    /// Deletes the traces of all windows but the last, if that has held a step. The others were repeated for holding
+    /// none.
     fn discard_early_traces(&self, progress: &WatchProgress) {
         let last = &self.conductor.window;
         if progress.steps.is_some_and(|steps| steps.traced != 0) {

@@ -106,7 +106,8 @@ impl Progress {
         counters.extend(journal.comms.iter().filter_map(|comm| Some(comm.latest_comm_call?.began_ns)));
         counters.extend(journal.selectors.iter().map(|selector| selector.matches));
         // A rank can do useful GPU work without calling NCCL. While it makes no NCCL calls (a `pause`),
-        // `launches_found` keeps rising for as long as its process launches kernels, or its GPU gets through queued ones.
+        // `launches_found` keeps rising for as long as its process launches kernels, or its GPU gets through queued
+        // ones.
         if self.counts_kernels
             && let Some(pause) = journal.pulse.pause
         {

@@ -1,8 +1,8 @@
 //! Notices a world (a set of ranks that are numbered together) that hangs while another goes on working, as a trainer
 //! can beside its inference server.
 //!
-//! Such a hang is reported, and the job is left running. Ending it would lose the other world's work, and the wait may be
-//! for that very work.
+//! Such a hang is reported, and the job is left running. Ending it would lose the other world's work, and the wait may
+//! be for that very work.
 
 use std::path::Path;
 use std::time::Duration;
@@ -52,8 +52,8 @@ impl WorldWatch {
         }
     }
 
-    /// The worlds of `job` in which no rank has done anything for the timeout, and some rank may be waiting in NCCL. It is
-    /// empty unless another world is at work.
+    /// The worlds of `job` in which no rank has done anything for the timeout, and some rank may be waiting in NCCL. It
+    /// is empty unless another world is at work.
     fn stalled_worlds(&self, job: &Job) -> Vec<usize> {
         let is_still = |rank: &Rank| !rank.life.is_running() || rank.has_been_still_for(self.timeout);
         let current = (0..job.worlds().len()).filter(|world| !job.worlds()[*world].is_replaced);

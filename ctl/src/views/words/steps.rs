@@ -112,8 +112,8 @@ pub struct StepTime {
     pub time_ns: u64,
 }
 
-/// Lists what each straggler costs, the time of each cause, the training step's time and its parts on each rank, and the exposed, waiting and
-/// hidden time of each NCCL call in the step.
+/// Lists what each straggler costs, the time of each cause, the training step's time and its parts on each rank, and
+/// the exposed, waiting and hidden time of each NCCL call in the step.
 pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
     let mut all = Vec::new();
     let mut add =

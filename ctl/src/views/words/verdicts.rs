@@ -40,9 +40,9 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let ended = if *were_killed { "died" } else { "exited" };
             format!("Missing: {culprits} {ended} first, and the other ranks ended afterwards.")
         }
-        // This makes sentences like "Missing: rank 3 is running outside NCCL, and never came to allreduce #7. Rank 0 waits
-        // there." There `absence` is "running outside NCCL", `waiter` is rank 0, and `waited_in` is the all-reduce.
-        // `waited_in` is `None` if we only know that the waiter's GPU is busy.
+        // This makes sentences like "Missing: rank 3 is running outside NCCL, and never came to allreduce #7. Rank 0
+        // waits there." There `absence` is "running outside NCCL", `waiter` is rank 0, and `waited_in` is the
+        // all-reduce. `waited_in` is `None` if we only know that the waiter's GPU is busy.
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
             let state = speaker.absence(*absence);
             // The sentence begins with all ranks that are blamed for the hang (`culprits`). If the blocked call that it

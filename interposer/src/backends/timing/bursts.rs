@@ -34,8 +34,8 @@ struct Cycle {
 }
 
 impl Bursts {
-    /// Notes a call that is made at the time `now`. `collective` holds its communicator's id and its sequence number, if
-    /// it is one. No call is left out while the job `is_traced`.
+    /// Notes a call that is made at the time `now`. `collective` holds its communicator's id and its sequence number,
+    /// if it is one. No call is left out while the job `is_traced`.
     pub fn note(&mut self, now: u64, collective: Option<(u64, u64)>, is_traced: bool) {
         if now.abs_diff(self.period_began) >= PERIOD_NS {
             self.end_period(now);

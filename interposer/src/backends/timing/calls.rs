@@ -1,4 +1,5 @@
-//! Gathers a thread's NCCL calls into the batch (one call or group) that NCCL launches, and timing measures, as a whole.
+//! Gathers a thread's NCCL calls into the batch (one call or group) that NCCL launches, and timing measures, as a
+//! whole.
 
 use rangeshim_protocol::request::RequestKind;
 use rangeshim_protocol::{Call, Choice, Exchange};

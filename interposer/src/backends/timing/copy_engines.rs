@@ -1,8 +1,8 @@
-//! Times the collectives that NCCL runs on copy engines. Those are waits and copies on the call's stream, with no kernel
-//! to put CUDA events around, so the events go around the whole call.
+//! Times the collectives that NCCL runs on copy engines. Those are waits and copies on the call's stream, with no
+//! kernel to put CUDA events around, so the events go around the whole call.
 //!
-//! Whether a call will launch a kernel is known only afterwards. The start event is therefore recorded on speculation: at
-//! a communicator's first call of an op that copy engines can do, and at all later ones once one has had no kernel.
+//! Whether a call will launch a kernel is known only afterwards. The start event is therefore recorded on speculation:
+//! at a communicator's first call of an op that copy engines can do, and at all later ones once one has had no kernel.
 
 use std::sync::LazyLock;
 

@@ -110,8 +110,8 @@ impl Timing {
     }
 }
 
-/// Records the start event of the batch at the index `at` of `queue.open`, on the stream of `launch`. Returns `None` if no
-/// selector has picked the batch, or if too many earlier launches wait to be read.
+/// Records the start event of the batch at the index `at` of `queue.open`, on the stream of `launch`. Returns `None` if
+/// no selector has picked the batch, or if too many earlier launches wait to be read.
 pub(super) fn begin_timing(
     queue: &mut BatchQueue,
     at: usize,
@@ -151,9 +151,9 @@ enum TimingMethod {
 impl TimingMethod {
     /// How the NCCL calls in `batch` can be timed without harm, if they can.
     ///
-    /// With `CUDA_DEVICE_MAX_CONNECTIONS=1` all streams share one hardware queue. An event with timing enabled then holds
-    /// up every later launch until NCCL's kernel has ended. That ends all overlap, which `explain` must not change, and
-    /// hangs a job whose receive needs a later send.
+    /// With `CUDA_DEVICE_MAX_CONNECTIONS=1` all streams share one hardware queue. An event with timing enabled then
+    /// holds up every later launch until NCCL's kernel has ended. That ends all overlap, which `explain` must not
+    /// change, and hangs a job whose receive needs a later send.
     fn for_batch(batch: &OpenBatch) -> Option<TimingMethod> {
         match profilers::has_one_queue() {
             true if batch.request.kind == Some(RequestKind::Explain) => Some(TimingMethod::PolledEvents),

@@ -164,8 +164,8 @@ impl RequestLines {
     }
 }
 
-/// Describes a launch of `calls`. `launched` is `None` for an NCCL call or group inside a CUDA graph, which has no launch
-/// of its own.
+/// Describes a launch of `calls`. `launched` is `None` for an NCCL call or group inside a CUDA graph, which has no
+/// launch of its own.
 fn kind_of(calls: &BatchCalls, launched: Option<&BatchLaunch>) -> LaunchKind {
     let (kernel, graph_kernels) = match launched.map(|it| it.work) {
         Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),

@@ -14,8 +14,8 @@
 //! A process in which no kernel is known to wait for a later launch begins at try 0, and any other at try 1. After one
 //! round of 64 tries, the job is left alone for all but a small part of the time.
 //!
-//! A host that is many steps ahead of its GPU refills the queue between two brief tries, so only a long one can succeed.
-//! For such a host, try 1 is as patient as try 16.
+//! A host that is many steps ahead of its GPU refills the queue between two brief tries, so only a long one can
+//! succeed. For such a host, try 1 is as patient as try 16.
 
 use std::time::{Duration, Instant};
 

@@ -173,8 +173,8 @@ impl Explainer {
         })
     }
 
-    /// Starts and stops tracing as the latest window says, and saves each trace that has ended. Returns how soon to call
-    /// again, or `None` once `explain` has nothing more to do.
+    /// Starts and stops tracing as the latest window says, and saves each trace that has ended. Returns how soon to
+    /// call again, or `None` once `explain` has nothing more to do.
     fn look(&mut self) -> Option<Duration> {
         self.catch_up();
         // The interval between polls grows with the job's size, to spare a file server.

@@ -29,8 +29,8 @@ pub struct WindowPart {
     recording: TraceRecording,
     /// The number of each rank's last call before tracing began, or `None` until it has begun.
     recording_after: Option<Vec<u64>>,
-    /// Whether this process has asked the command not to count traced steps yet, because this process's GPU is still busy
-    /// with work from before tracing began.
+    /// Whether this process has asked the command not to count traced steps yet, because this process's GPU is still
+    /// busy with work from before tracing began.
     is_behind: bool,
     /// The number of each rank's last NCCL call when the period of tracing ended, or `None` until then.
     closed: Option<Vec<u64>>,
@@ -60,8 +60,8 @@ impl WindowPart {
     }
 
     /// Tries to begin tracing if that has yet to be done, and reads how far the GPU has got, since the host can be many
-    /// training steps ahead of it. Once the GPU has reached traced work, the command is told that it need not wait for this
-    /// process.
+    /// training steps ahead of it. Once the GPU has reached traced work, the command is told that it need not wait for
+    /// this process.
     pub fn catch_up(&mut self, process: &Process) {
         if self.recording_after.is_none() && self.closed.is_none() && self.recording.try_to_begin(process) {
             // Only NCCL calls from now on are in the trace, so each rank's present count of calls marks where it
@@ -76,8 +76,8 @@ impl WindowPart {
             self.backlogs = backlogs;
             self.progressed_at = Instant::now();
         }
-        // Once each rank's GPU has finished the first NCCL call after its untraced ones, the command is told that it need no
-        // longer wait for this process before it counts traced training steps.
+        // Once each rank's GPU has finished the first NCCL call after its untraced ones, the command is told that it
+        // need no longer wait for this process before it counts traced training steps.
         if self.recording_after.as_ref().is_some_and(|untraced_calls| has_finished(process, untraced_calls, 1)) {
             self.set_behind(false);
         }
@@ -96,7 +96,8 @@ impl WindowPart {
         self.progressed_at.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
     }
 
-    /// Creates or removes the file that asks the command not to count traced steps until this process's GPU has caught up.
+    /// Creates or removes the file that asks the command not to count traced steps until this process's GPU has caught
+    /// up.
     fn set_behind(&mut self, is_behind: bool) {
         if self.is_behind != is_behind {
             self.is_behind = is_behind;
@@ -127,8 +128,8 @@ impl WindowPart {
     /// Saves the CUPTI trace. The trace is written last, so a reader that finds its file
     /// knows that the calls' times are written too.
     pub fn finish(mut self, process: &Process) {
-        // Remove the marker file, if it is still there, that makes the command wait for this process's GPU to reach traced
-        // work.
+        // Remove the marker file, if it is still there, that makes the command wait for this process's GPU to reach
+        // traced work.
         self.set_behind(false);
         let file = self.file;
         let trace = self.recording.finish(process);

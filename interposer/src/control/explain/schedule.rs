@@ -6,8 +6,8 @@
 //! ```
 //!
 //! A job that is explained from its start is watched for 5 s more before it is traced, and the time in which it makes
-//! no calls, as while it compiles, does not count. A running job may be a server without requests. So its watch begins at
-//! its next call, and its trace waits for a moment with calls.
+//! no calls, as while it compiles, does not count. A running job may be a server without requests. So its watch begins
+//! at its next call, and its trace waits for a moment with calls.
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
 //! Finds the line of an instruction in a code object's table of lines.
 //!
-//! Python's own `PyCode_Addr2Line` would crash on a code object that another thread frees meanwhile, so we decode a copy
-//! of the table. Each entry covers the next few instructions, and says how far their line is from the one before.
+//! Python's own `PyCode_Addr2Line` would crash on a code object that another thread frees meanwhile, so we decode a
+//! copy of the table. Each entry covers the next few instructions, and says how far their line is from the one before.
 
 use super::layout::BYTES_PER_INSTRUCTION;
 

@@ -303,8 +303,8 @@ impl Rank {
             || self.backends.meters.iter().any(|meter| meter.holds_gpu())
     }
 
-    /// Tells how far the rank's GPU is behind with the NCCL calls that are being timed. Returns `None` if it had finished
-    /// them all when it was last checked.
+    /// Tells how far the rank's GPU is behind with the NCCL calls that are being timed. Returns `None` if it had
+    /// finished them all when it was last checked.
     pub fn backlog(&self) -> Option<Backlog> {
         self.backends.gpu_progress.backlog()
     }

@@ -257,8 +257,8 @@ fn providers(value: &str) -> Result<u32, String> {
 }
 
 /// Whether two keys cannot be in one selector. Keys clash if they filter different things, as `op` and `kernel` do.
-/// `span` and `whole_graph`, which set a range's length, also clash with `app`, whose ranges run from the job's own start of
-/// the profiler to its own stop.
+/// `span` and `whole_graph`, which set a range's length, also clash with `app`, whose ranges run from the job's own
+/// start of the profiler to its own stop.
 fn clash(one: &str, other: &str) -> bool {
     let kind = |key: &str| KINDS.iter().position(|keys| keys.contains(&key));
     kind(one).zip(kind(other)).is_some_and(|(one, other)| one != other)
@@ -267,8 +267,8 @@ fn clash(one: &str, other: &str) -> bool {
 
 /// Splits a selector's term into its key, its relation and its value: `size>=1M` into `size`, `>=` and `1M`.
 ///
-/// `app`, `compute` and `whole_graph` need no relation, and `send+recv`, a list of operations, stands for `op=send+recv`. Any other
-/// bare word, or an unknown key, gives an error with a hint.
+/// `app`, `compute` and `whole_graph` need no relation, and `send+recv`, a list of operations, stands for
+/// `op=send+recv`. Any other bare word, or an unknown key, gives an error with a hint.
 fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let Some(at) = term.find(['=', '<', '>']) else {
         // `any_of` is called only to check that the word names NCCL operations.

@@ -45,15 +45,15 @@ pub struct Pause {
     /// Whether the rank's process has launched a kernel in the last second or so, or its GPU has lately got to a kernel
     /// that was waiting in its queue.
     pub launches_kernels: bool,
-    /// How many of the library's periodic checks have found such a kernel while one of the process's ranks was making no
-    /// NCCL calls. The count wraps. By comparing two values, a reader notices launches even if it reads
-    /// the journal too seldom to see the short-lived flag `launches_kernels`.
+    /// How many of the library's periodic checks have found such a kernel while one of the process's ranks was making
+    /// no NCCL calls. The count wraps. By comparing two values, a reader notices launches even if it reads the journal
+    /// too seldom to see the short-lived flag `launches_kernels`.
     pub launches_found: u16,
     /// Whether a thread was still inside NCCL, or the rank's CUDA streams were still busy, after [`Pause::LONG`]
     /// without a new NCCL call. This stays set even if an abort of NCCL's work then frees the thread and the streams.
     pub was_held_long: bool,
-    /// Whether the rank's GPU has work left although the rank's `streams` are idle and it launches nothing. A kernel that
-    /// we do not know may be waiting for peers there.
+    /// Whether the rank's GPU has work left although the rank's `streams` are idle and it launches nothing. A kernel
+    /// that we do not know may be waiting for peers there.
     pub has_other_gpu_work: bool,
 }
 

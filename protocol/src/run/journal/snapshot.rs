@@ -113,9 +113,9 @@ impl Snapshot {
 
     /// Whether `other` is surely the journal of a member of this rank's communicator with the id `comm_id`.
     ///
-    /// All ranks that launch one kernel give its implied communicator the same id, even if they do so in separate sets. So
-    /// two of them count as peers only if the job has room for just one set, or if what the kernel has told of itself
-    /// fits a real communicator of both, or a block of consecutive ranks that holds both.
+    /// All ranks that launch one kernel give its implied communicator the same id, even if they do so in separate sets.
+    /// So two of them count as peers only if the job has room for just one set, or if what the kernel has told of
+    /// itself fits a real communicator of both, or a block of consecutive ranks that holds both.
     pub fn shares_comm(&self, comm_id: u64, other: &Snapshot) -> bool {
         let record_in_other = |id: u64| other.all_comms().find(|comm| comm.id == id);
         let Some(theirs) = record_in_other(comm_id) else { return false };
@@ -253,8 +253,8 @@ pub struct Communicator {
     /// The rank's number in the communicator, or [`Communicator::UNKNOWN_RANK`].
     pub rank: u32,
     pub ended: bool,
-    /// Set if NCCL runs the communicator's kernels in one queue with those of other communicators, as it does for a parent
-    /// with `splitShare` and its children. Holds the index of the first of them.
+    /// Set if NCCL runs the communicator's kernels in one queue with those of other communicators, as it does for a
+    /// parent with `splitShare` and its children. Holds the index of the first of them.
     pub queue_family: Option<u32>,
     /// The latest call that has managed the communicator, such as `ncclCommDestroy`. A blocking call that makes a
     /// communicator is in [`Snapshot::joining`] instead.

@@ -1,5 +1,5 @@
-//! A [`Trace`], and how its file holds it. A trace has tens of thousands of records of GPU work, of a few dozen kinds. So each
-//! kind is described once, and a record's numbers count from those of the record before it.
+//! A [`Trace`], and how its file holds it. A trace has tens of thousands of records of GPU work, of a few dozen kinds.
+//! So each kind is described once, and a record's numbers count from those of the record before it.
 
 use std::collections::HashMap;
 

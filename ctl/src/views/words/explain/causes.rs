@@ -285,8 +285,8 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
     all
 }
 
-/// A selector that picks the kernel `name`. Instances of one template share their base name, so there the mangled name is
-/// used, or as much of it as a selector has room for.
+/// A selector that picks the kernel `name`. Instances of one template share their base name, so there the mangled name
+/// is used, or as much of it as a selector has room for.
 pub fn kernel_selector(name: &KernelName) -> String {
     let whole = if name.demangled.contains('<') || !is_plain(&name.base) { &name.mangled } else { &name.base };
     format!("kernel={},skip=2", glob_of(whole))
@@ -309,8 +309,8 @@ fn glob_of(name: &str) -> String {
     if name.chars().count() > LONGEST_GLOB { glob + "*" } else { glob }
 }
 
-/// Names the launch that ends each step of `phase`. A graph's replay is timed under the op of its first call, with the size of
-/// all its calls, and so must not pass for one call.
+/// Names the launch that ends each step of `phase`. A graph's replay is timed under the op of its first call, with the
+/// size of all its calls, and so must not pass for one call.
 fn last_launch(phase: &PhaseTimes, timings: &[Timing]) -> String {
     let (op, bytes) = phase.marker;
     let is_its_replay = |timing: &Timing| {
