@@ -29,12 +29,31 @@ pub struct KernelTimes {
     pub workload: u64,
 }
 
-/// How often one kind of kernel is launched in a step, and the total time of those launches.
+/// How often one kind of kernel is launched in a step, and how long a launch takes.
 struct KernelTotal {
     /// A hash of the kernel's name and grid size.
     kind: u64,
+    /// This is 0 for a kind that ran only outside the steps.
     launches: f32,
-    time_ns: f32,
+    launch_ns: f32,
+}
+
+/// A launch of a kernel, and the share of its time that lies in the steps.
+struct CountedLaunch<'a> {
+    kernel: &'a TracedKernel,
+    share: f64,
+}
+
+impl<'a> CountedLaunch<'a> {
+    fn of(kernel: &'a TracedKernel, steps: &Cover) -> CountedLaunch<'a> {
+        let Range { start, end } = kernel.during;
+        let during = start..end.max(start.saturating_add(1));
+        CountedLaunch { kernel, share: steps.within(&during) as f64 / during.end.abs_diff(start).max(1) as f64 }
+    }
+
+    fn time_ns(&self) -> u64 {
+        self.kernel.during.end.abs_diff(self.kernel.during.start)
+    }
 }
 
 /// One kind of kernel on one rank. Launches and totals are those of one step.
@@ -44,6 +63,8 @@ pub struct KernelTime {
     pub blocks: u64,
     pub launches: f64,
     pub total_ns: f64,
+    /// The mean time of a launch in the steps, or in the rest of the trace if they have none.
+    launch_ns: f64,
     /// This kernel's launches during which none of NCCL's kernels ran.
     pub alone: Option<KernelRuns>,
     /// This kernel's launches that ran mostly at the same time as one of NCCL's kernels.
@@ -58,18 +79,18 @@ pub struct KernelRuns {
 }
 
 impl KernelTime {
-    /// Sums up `alike`, which are all the launches of one kind of kernel in `steps` steps. `nccl` is when NCCL's
-    /// kernels ran.
-    fn of(alike: &[&TracedKernel], nccl: &Cover, steps: u64) -> KernelTime {
+    /// Sums up `alike`, which are all the traced launches of one kind of kernel, over `steps` steps. `nccl` is when
+    /// NCCL's kernels ran.
+    fn of(alike: &[CountedLaunch], nccl: &Cover, steps: u64) -> KernelTime {
         let mut all_ns = 0.0;
         let mut alone = Vec::new();
         let mut beside = Vec::new();
-        for kernel in alike {
-            let time_ns = kernel.during.end.abs_diff(kernel.during.start);
-            all_ns += time_ns as f64;
+        for launch in alike.iter().filter(|launch| launch.share > 0.0) {
+            let time_ns = launch.time_ns();
+            all_ns += launch.share * time_ns as f64;
             // Classify this compute kernel by how long NCCL's kernels ran at the same time: not at all (`alone`), or
             // for most of its duration (`beside`). A kernel between those cases is in neither list.
-            match nccl.within(&kernel.during) {
+            match nccl.within(&launch.kernel.during) {
                 0 => alone.push(time_ns),
                 overlap_ns if overlap_ns as f64 >= BESIDE_NCCL_SHARE * time_ns as f64 => beside.push(time_ns),
                 _ => {}
@@ -78,11 +99,14 @@ impl KernelTime {
         let runs = |times: Vec<u64>| {
             Some(KernelRuns { launches: times.len() as f64 / steps as f64, median_ns: median(times.into_iter())? })
         };
+        let launches: f64 = alike.iter().map(|launch| launch.share).sum();
+        let mean_of_all_ns = || alike.iter().map(|launch| launch.time_ns() as f64).sum::<f64>() / alike.len() as f64;
         KernelTime {
-            name: alike[0].name.clone(),
-            blocks: alike[0].blocks,
-            launches: alike.len() as f64 / steps as f64,
+            name: alike[0].kernel.name.clone(),
+            blocks: alike[0].kernel.blocks,
+            launches: launches / steps as f64,
             total_ns: all_ns / steps as f64,
+            launch_ns: if launches > 0.0 { all_ns / launches } else { mean_of_all_ns() },
             alone: runs(alone),
             beside: runs(beside),
         }
@@ -95,17 +119,20 @@ impl KernelTime {
 }
 
 impl KernelTimes {
-    /// Sums up the `kernels` that begin within the time intervals `spans`, which hold `steps` steps in all. `nccl` is
-    /// when NCCL's kernels ran.
+    /// Sums up `kernels` over the time intervals `spans`, which hold `steps` steps in all. `nccl` is when NCCL's
+    /// kernels ran.
+    ///
+    /// All ranks' spans are cut at one rank's moments, so the kernel that follows a step's last call can begin on either
+    /// side of the cut. A launch therefore counts with its share inside the spans, and a kind that ran only outside them
+    /// still tells how fast this rank runs it.
     pub fn of(kernels: &[TracedKernel], nccl: &Cover, spans: &[Range<i64>], steps: u64) -> KernelTimes {
-        let mut alike = BTreeMap::<_, Vec<&TracedKernel>>::new();
+        let in_steps = Cover::of(spans.iter().cloned());
+        let mut alike = BTreeMap::<_, Vec<_>>::new();
         for kernel in kernels {
-            let span = spans.get(spans.partition_point(|span| span.end <= kernel.during.start));
-            if span.is_some_and(|span| span.contains(&kernel.during.start)) {
-                // Kernels are of one kind if their grid sizes and names are equal. A trace holds each name once, so the
-                // name's address stands for it.
-                alike.entry((kernel.blocks, Arc::as_ptr(&kernel.name))).or_default().push(kernel);
-            }
+            // Kernels are of one kind if their grid sizes and names are equal. A trace holds each name once, so the
+            // name's address stands for it.
+            let kind = (kernel.blocks, Arc::as_ptr(&kernel.name));
+            alike.entry(kind).or_default().push(CountedLaunch::of(kernel, &in_steps));
         }
         let mut kinds = Vec::from_iter(alike.into_values().map(|alike| KernelTime::of(&alike, nccl, steps)));
         kinds.sort_by(|one, other| {
@@ -114,10 +141,10 @@ impl KernelTimes {
         let total = |kind: &KernelTime| KernelTotal {
             kind: FxBuildHasher.hash_one(kind.key()),
             launches: kind.launches as f32,
-            time_ns: kind.total_ns as f32,
+            launch_ns: kind.launch_ns as f32,
         };
         KernelTimes {
-            detailed: kinds.iter().take(MOST_DETAILED).cloned().collect(),
+            detailed: kinds.iter().filter(|kind| kind.launches > 0.0).take(MOST_DETAILED).cloned().collect(),
             totals: kinds.iter().take(MOST_TOTALLED).map(total).collect(),
             workload: workload(&kinds),
         }
@@ -151,7 +178,7 @@ impl KernelTimes {
     pub fn slowness_ns(&self, usual: &KernelTimes) -> f64 {
         let extra_ns = |own: &KernelTotal| {
             let same = usual.totals.iter().find(|total| total.kind == own.kind)?;
-            Some(f64::from(own.time_ns - own.launches * same.time_ns / same.launches))
+            Some(f64::from(own.launches * (own.launch_ns - same.launch_ns)))
         };
         self.totals.iter().filter_map(extra_ns).sum()
     }

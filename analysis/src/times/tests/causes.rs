@@ -174,7 +174,8 @@ pub fn sample_the_host(timed: &mut Timed, stalls: &[(Range<i64>, u32)], random: 
 /// Leaves a rank with a trace only of the time `during`.
 pub fn keep_the_trace(timed: &mut Timed, during: Range<i64>) {
     timed.activity.as_mut().unwrap().kernels.retain(|kernel| during.contains(&kernel.during.end));
-    timed.samples.iter_mut().filter(|sample| !during.contains(&sample.end())).for_each(|sample| sample.extra = None);
+    let untraced = timed.samples.iter_mut().filter(|sample| !during.contains(&sample.end()));
+    untraced.flat_map(|sample| &mut sample.extra).for_each(|extra| extra.launch = None);
     timed.settle();
 }
 

@@ -4,6 +4,7 @@ mod recorded;
 mod seeded;
 mod servers;
 mod shapes;
+mod slow_kernel;
 mod unknown_waits;
 
 use rangeshim_protocol::Op;

@@ -72,6 +72,20 @@ fn the_partner_of_a_late_rank_is_not_blamed_by_those_outside_their_group() {
 }
 
 #[test]
+fn waiting_is_found_although_the_late_ranks_clock_is_ahead_and_no_collective_shows_that() {
+    let mut job = PlayedJob::new(2, 3 * MS as u64 / 2);
+    for _ in 0..12 {
+        job.begin_step();
+        job.idle(1, 30 * MS);
+        (0..2).for_each(|rank| job.compute(rank, "gemm", 132, MS));
+        spin(&mut job, &[0, 1]);
+        job.send(0, 1, MS / 10, false);
+    }
+    let found = findings(&job, true);
+    assert_eq!(Vec::from_iter(found.waiting_kernel.unwrap().waiting.iter().map(|rank| rank.number)), [0]);
+}
+
+#[test]
 fn ranks_that_are_late_in_turn_all_wait() {
     let mut random = Random::new(0);
     let found = study(|job| layers(job, &[&[0, 1, 2, 3]], |_| random.about(10 * MS, 60)));

@@ -9,11 +9,9 @@
 //! rank 1                        |...|     |===|
 //! ```
 //!
-//! Two compute kernels whose times add up to the same on all ranks also make the second end together. But that one
-//! takes another time in each launch on the rank that comes last, where a kernel that waits always takes about its
-//! shortest.
-//!
 //! Each rank is compared with those whose numbers are nearest, since the kernel may join only some ranks.
+
+mod evidence;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,11 +21,11 @@ use rangeshim_protocol::times::Sample;
 use rangeshim_protocol::{KernelName, OperationKey};
 use rangeshim_timeline::median;
 
+use self::evidence::{Evidence, Launch, Wait, has_a_floor, pairings};
 use super::cover::Cover;
 use super::joins;
 use super::timed::{Activity, Timed};
 use crate::job::RankId;
-use crate::lateness::is_steady;
 use crate::thresholds::*;
 
 /// All ranks together keep about this many launches, and none keeps more than [`MOST_LAUNCHES`]. This bounds the
@@ -65,22 +63,6 @@ pub struct TracedLaunches {
     other_processes: usize,
 }
 
-#[derive(Clone, Copy)]
-struct Launch {
-    start: i64,
-    end: i64,
-    blocks: u64,
-    /// Whether a known communicating kernel ran for most of the time. A kernel that needs the SMs of that one ends only
-    /// after it, and so seems to wait too.
-    is_beside_communication: bool,
-}
-
-impl Launch {
-    fn time_ns(&self) -> f64 {
-        self.end.abs_diff(self.start) as f64
-    }
-}
-
 impl TracedLaunches {
     /// The launches of one of `rank_count` ranks in the time `window`. Its time 0 lies at `zero` on the common axis,
     /// and its GPU is time-sliced with `other_processes`.
@@ -104,14 +86,21 @@ impl TracedLaunches {
         for kernel in &kernels {
             let Range { start, end } = kernel.during;
             let beside_ns = communication.within(&kernel.during) as f64;
-            let launch = Launch {
+            let mut launch = Launch {
                 start: start.saturating_add(zero),
                 end: end.saturating_add(zero),
                 blocks: kernel.blocks,
                 is_beside_communication: beside_ns > BESIDE_NCCL_SHARE * end.abs_diff(start) as f64,
+                gap_ns: 0,
             };
             // A trace holds each name once, so the name's address stands for it.
-            by_address.entry(Arc::as_ptr(&kernel.name)).or_insert((kernel.name.clone(), Vec::new())).1.push(launch);
+            let (_, launches) =
+                by_address.entry(Arc::as_ptr(&kernel.name)).or_insert((kernel.name.clone(), Vec::<Launch>::new()));
+            if let Some(previous) = launches.last_mut() {
+                launch.gap_ns = launch.start.saturating_sub(previous.end);
+                previous.gap_ns = launch.gap_ns;
+            }
+            launches.push(launch);
         }
         let end_of = |sample: &Sample| {
             let key = joins::key_if_it_ends_together(timed.kind_of(sample), sample.sequence)?;
@@ -137,19 +126,20 @@ impl TracedLaunches {
     }
 
     /// How far this rank's trace is ahead of that of `other`. The common axis goes mostly by untraced times, whose
-    /// clock drifts from the trace's.
-    fn lead_over(&self, other: &TracedLaunches) -> i64 {
-        median(self.ends.iter().filter_map(|(key, end)| Some(end.saturating_sub(*other.ends.get(key)?)))).unwrap_or(0)
+    /// clock drifts from the trace's. `None` if the two have no traced collective in common.
+    fn lead_over(&self, other: &TracedLaunches) -> Option<i64> {
+        median(self.ends.iter().filter_map(|(key, end)| Some(end.saturating_sub(*other.ends.get(key)?))))
     }
 
     /// How this rank waited for `peer` in the kernel `name`, if that is what sets their times apart.
     fn wait_for(&self, peer: &TracedLaunches, name: &str) -> Option<Evidence> {
-        let lead = self.lead_over(peer);
+        let (lead, clock_error_ns) =
+            self.lead_over(peer).map_or((0, GPU_CLOCK_ERROR_NS), |lead| (lead, KERNEL_ORDER_ERROR_NS));
         let shifted =
             |it: &Launch| Launch { start: it.start.saturating_add(lead), end: it.end.saturating_add(lead), ..*it };
         let peers = Vec::from_iter(peer.launches(name).iter().map(shifted));
         let turns_ns = self.other_processes.max(peer.other_processes) as f64 * TURN_NS;
-        let evidence = |pairs| Evidence::of(pairs, turns_ns);
+        let evidence = |pairs| Evidence::of(pairs, turns_ns, clock_error_ns);
         let likely = pairings(self.launches(name), &peers).map(evidence).filter(Evidence::shows_waiting);
         let likeliest = likely.max_by(|one, other| one.own_wait_ns.total_cmp(&other.own_wait_ns));
         likeliest.filter(|it| it.own_wait_ns >= self.least_wait_ns())
@@ -158,106 +148,6 @@ impl TracedLaunches {
 
 fn total_ns(launches: &[Launch]) -> f64 {
     launches.iter().map(Launch::time_ns).sum()
-}
-
-/// The likeliest ways to pair each of one rank's launches of a kernel with the same launch on a peer. Their traces may
-/// begin at different launches, so the order is shifted until they end at about the same times.
-fn pairings<'a>(own: &'a [Launch], peers: &'a [Launch]) -> impl Iterator<Item = Vec<(Launch, Launch)>> + 'a {
-    let shift = |(at, launch): (usize, &Launch)| peers.partition_point(|it| it.end < launch.end) as isize - at as isize;
-    let usual = median(own.iter().enumerate().map(shift)).unwrap_or(0);
-    // A launch ends just before or just after its counterpart, which may itself be shorter than the clocks' error.
-    (usual - 2..=usual + 1).map(move |shift| {
-        let pair = |(at, launch): (usize, &Launch)| Some((*launch, *peers.get(at.checked_add_signed(shift)?)?));
-        own.iter().enumerate().filter_map(pair).collect()
-    })
-}
-
-/// A launch in which a rank seems to have waited for a peer.
-#[derive(Clone, Copy)]
-struct Wait {
-    launch: Launch,
-    /// How long the same launch took on the peer.
-    peers_ns: f64,
-    /// How long a shared GPU runs other processes between two turns of one.
-    turns_ns: f64,
-}
-
-/// What the launches of one kernel on two ranks show.
-#[derive(Default)]
-struct Evidence {
-    /// The differences between the two ranks' times, added up over the launches in which they differ markedly.
-    difference_ns: f64,
-    /// The part of that in launches where one rank waited for the other, and how many those are.
-    wait_ns: f64,
-    waits: usize,
-    /// The part of `wait_ns` in which the first of the two ranks waited.
-    own_wait_ns: f64,
-    /// The launches that make up `own_wait_ns`.
-    own_waits: Vec<Wait>,
-    /// Whether the two ranks keep in step: most launches end nearer to their counterparts than to the next launches.
-    are_in_step: bool,
-}
-
-impl Evidence {
-    /// `turns_ns` is how long a shared GPU runs other processes between two turns of one.
-    fn of(pairs: Vec<(Launch, Launch)>, turns_ns: f64) -> Evidence {
-        let is_in_step = |two: &&[(Launch, Launch)]| {
-            let [(own, peers), (next, _)] = [two[0], two[1]];
-            own.end.abs_diff(peers.end) as f64
-                <= next.end.abs_diff(own.end) as f64 / 2.0 + TURNS_BETWEEN_ENDS * turns_ns
-        };
-        let are_in_step = is_steady(pairs.windows(2).filter(is_in_step).count() as f64, pairs.windows(2).len() as f64);
-        let mut evidence = Evidence { are_in_step, ..Evidence::default() };
-        for (own, peers) in pairs {
-            let is_own_longer = own.time_ns() > peers.time_ns();
-            let (long, short) = if is_own_longer { (own, peers) } else { (peers, own) };
-            let difference_ns = long.time_ns() - short.time_ns();
-            if long.time_ns() < LEAST_WAITING_KERNEL_RATIO * short.time_ns()
-                || difference_ns <= TURNS_IN_ONE_WAIT * turns_ns
-            {
-                continue;
-            }
-            evidence.difference_ns += difference_ns;
-            if has_waited(long, short, turns_ns) {
-                evidence.waits += 1;
-                evidence.wait_ns += difference_ns;
-                if is_own_longer {
-                    evidence.own_wait_ns += difference_ns;
-                    evidence.own_waits.push(Wait { launch: own, peers_ns: peers.time_ns(), turns_ns });
-                }
-            }
-        }
-        evidence
-    }
-
-    fn shows_waiting(&self) -> bool {
-        self.waits >= FEWEST_WAITS_IN_A_KERNEL && is_steady(self.wait_ns, self.difference_ns) && self.are_in_step
-    }
-}
-
-/// Whether the launch `long` began well before `short`, and lasted just until that had run.
-fn has_waited(long: Launch, short: Launch, turns_ns: f64) -> bool {
-    let head_start_ns = short.start.saturating_sub(long.start) as f64;
-    long.blocks == short.blocks
-        && !long.is_beside_communication
-        && head_start_ns > TURNS_IN_ONE_WAIT * turns_ns
-        && long.end.abs_diff(short.end) as f64 <= END_SLACK_SHARE * head_start_ns + TURNS_BETWEEN_ENDS * turns_ns
-}
-
-/// Whether the rank that came last took about the kernel's shortest time in most of `waits`, each of which is for that
-/// rank. What it took beyond the shortest time with the same grid must be slight beside the wait.
-fn has_a_floor(waits: &[Wait]) -> bool {
-    let mut floors_ns = BTreeMap::new();
-    for wait in waits {
-        let floor_ns = floors_ns.entry(wait.launch.blocks).or_insert(wait.peers_ns);
-        *floor_ns = wait.peers_ns.min(*floor_ns);
-    }
-    let wait_ns = |wait: &Wait| wait.launch.time_ns() - wait.peers_ns;
-    let is_at_the_floor = |wait: &&Wait| {
-        wait.peers_ns - floors_ns[&wait.launch.blocks]
-            <= FLOOR_SLACK_SHARE * wait_ns(wait) + TURNS_BETWEEN_ENDS * wait.turns_ns
-    };
-    is_steady(waits.iter().filter(is_at_the_floor).map(wait_ns).sum(), waits.iter().map(wait_ns).sum())
 }
 
 /// The unknown kernel in which `ranks`, which are in the order of their ids, wait longest, if there is one.
