@@ -2,7 +2,8 @@
 
 The first two are called through ctypes, so that PyTorch's own work does not hide a difference. They are mixed with
 direct calls of the same function, since launches of a job differ by more than a hook costs. With the argument
-`profiler`, everything runs under torch.profiler.
+`profiler`, everything runs under torch.profiler. With `bursts`, it times a second's first launches instead, among which
+the journal records its CUDA events.
 """
 
 import json
@@ -65,11 +66,33 @@ def allreduce():
     return figures
 
 
-def launch():
+def empty_launch():
+    """The driver, and the arguments of its cuLaunchKernel for an empty kernel."""
     (driver, _), module, kernel = open_driver(), c_void_p(), c_void_p()
     assert driver.cuModuleLoadData(byref(module), EMPTY_KERNEL) == 0
     assert driver.cuModuleGetFunction(byref(kernel), module, b"empty") == 0
-    return call_costs(driver, "cuLaunchKernel", (kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None), 100, 60)
+    return driver, (kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+
+
+def launch():
+    driver, arguments = empty_launch()
+    return call_costs(driver, "cuLaunchKernel", arguments, 100, 60)
+
+
+def bursts():
+    """Sums over 1,200 launches a second, since a median of single launches would leave out those with an event."""
+    driver, arguments = empty_launch()
+    functions, sums = with_direct(driver, "cuLaunchKernel"), ([], [])
+    for _ in range(15):
+        time.sleep(1)
+        burst = [0, 0]
+        for _ in range(24):
+            for which in random.sample([0, 1] * 50, 100):
+                burst[which] += host_ns(functions[which], *arguments)
+            torch.cuda.synchronize()
+        for which in (0, 1):
+            sums[which].append(burst[which])
+    return {"1,200 launches": sums[0], "1,200 launches, direct": sums[1]}
 
 
 def fsdp_step():
@@ -90,7 +113,7 @@ dist.init_process_group("nccl")
 profiler = torch.profiler.profile() if sys.argv[1:] == ["profiler"] else None
 if profiler:
     profiler.start()
-figures = allreduce() | launch() | fsdp_step()
+figures = allreduce() | (bursts() if sys.argv[1:] == ["bursts"] else launch() | fsdp_step())
 if rank == 0:
     print("costs", json.dumps(figures), flush=True)
 dist.destroy_process_group()
