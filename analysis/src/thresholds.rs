@@ -248,6 +248,8 @@ pub const KERNEL_ORDER_ERROR_SHARE: f64 = 0.02;
 
 // Hangs
 
+/// A communicator or a world that claims more ranks than this comes from a damaged journal.
+pub const MOST_RANKS: u32 = 1 << 20;
 /// A rank that has made a call within this time is taken to be on its way to the next.
 pub const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// Shutting a communicator down takes NCCL a second or so, and is taken for a hang only after this long.

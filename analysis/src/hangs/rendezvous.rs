@@ -14,9 +14,7 @@ use rangeshim_protocol::life::Life;
 
 use super::component::Component;
 use crate::job::{Rank, RankId};
-
-/// A rank's journal that gives a larger world size than this is taken to be damaged.
-const MOST_RANKS: u32 = 1 << 20;
+use crate::thresholds::MOST_RANKS;
 
 /// What all ranks that take part in one rendezvous have in common.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -17,9 +17,7 @@ use rangeshim_protocol::journal::{Communicator, Liveness};
 
 use super::groups::Group;
 use super::rank::{Rank, RankId};
-
-/// A communicator or a world that claims more ranks than this comes from a damaged journal.
-const MOST_RANKS: u32 = 1 << 20;
+use crate::thresholds::MOST_RANKS;
 
 /// Ranks of one world that have left no journal.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,6 +3,9 @@
 
 use rangeshim_protocol::vars;
 
+/// The names under which MPI's launcher is installed.
+pub const MPI_LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "orterun", "mpirun.openmpi", "mpiexec.openmpi"];
+
 /// The names of the environment variables in which a launcher such as `srun` or `mpirun` gives each process its number,
 /// and the count of the processes that it has started.
 struct TaskVariables {

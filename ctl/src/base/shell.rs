@@ -1,6 +1,7 @@
 //! Formats a program's arguments as a shell command line that the user can paste.
 
 use std::fmt::Write;
+use std::path::Path;
 
 /// Quotes one word for a shell, so that the shell reads back every byte. Control characters, which a terminal would act
 /// on, and bytes that are not UTF-8 are written as escapes.
@@ -33,6 +34,11 @@ fn with_escapes(word: &[u8]) -> String {
 /// Joins `words` into a shell line, and quotes those that need it.
 pub fn line(words: &[impl AsRef<[u8]>]) -> String {
     Vec::from_iter(words.iter().map(|word| quote_if_needed(word.as_ref()))).join(" ")
+}
+
+/// A path as one word of a shell line, quoted if it needs that.
+pub fn path(path: &Path) -> String {
+    quote_if_needed(path.as_os_str().as_encoded_bytes())
 }
 
 /// Quotes a word for a shell, unless it is one like `op=send,skip=2`, which is correct without quotes and easier to

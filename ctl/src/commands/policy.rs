@@ -105,7 +105,7 @@ fn replace_policy_file(file: &Path, policy: &Policy) -> Result<()> {
             "created {}, which did not exist. If your job is already running, check that this is the file that it was \
              started with. Otherwise start it with `rangeshim run --policy {} -- JOB`",
             file.display(),
-            shell::line(&[file.as_os_str().as_encoded_bytes()])
+            shell::path(file)
         ));
     }
     Ok(())

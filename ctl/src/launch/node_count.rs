@@ -13,6 +13,7 @@ use anyhow::{Result, ensure};
 use rangeshim_protocol::vars;
 
 use super::command_line::{base_name, program_in, value_of};
+use crate::base::launcher::MPI_LAUNCHERS;
 
 /// The programs and Python modules that start the ranks of one node, and take a script with arguments of its own.
 const NODE_LAUNCHERS: [&str; 4] = ["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"];
@@ -30,8 +31,8 @@ const SERVERS: [&str; 2] = ["vllm", "sglang"];
 /// vLLM's short form of `--nnodes`.
 const VLLM_COUNT_OPTION: &str = "-n";
 
-/// These programs start all ranks on all nodes themselves, so the options that follow are those of a rank.
-const WHOLE_JOB_LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "orterun", "horovodrun", "srun"];
+/// Like MPI's launcher, these start all ranks on all nodes themselves, so the options that follow are those of a rank.
+const WHOLE_JOB_LAUNCHERS: [&str; 2] = ["horovodrun", "srun"];
 
 /// The options of a launcher such as `torchrun`, which starts the ranks of one node.
 pub struct NodeLauncher<'a> {
@@ -81,7 +82,8 @@ fn is_script(previous: &str, word: &str) -> bool {
 pub fn stated_by_program(job: &[OsString]) -> Option<u32> {
     let words = Vec::from_iter(job.iter().map(|word| word.to_string_lossy().into_owned()));
     let words = words.get(program_in(&words)..)?;
-    if WHOLE_JOB_LAUNCHERS.contains(&base_name(words.first()?)) {
+    let program = base_name(words.first()?);
+    if MPI_LAUNCHERS.contains(&program) || WHOLE_JOB_LAUNCHERS.contains(&program) {
         return None;
     }
     let mut count = value_of(words, &COUNT_OPTIONS);
@@ -151,6 +153,7 @@ mod tests {
             "python -m sglang.bench_serving -n 2",
             "python train.py --node-rank 0",
             "mpirun -np 16 python train.py --nnodes 2 --node-rank 0",
+            "mpirun.openmpi -np 16 python train.py --nnodes 2 --node-rank 0",
             "vllm serve m --nnodes 0",
         ] {
             assert_eq!(stated_by_program(&words(line)), None, "{line}");

@@ -8,10 +8,10 @@ use std::net::IpAddr;
 use rangeshim_protocol::vars;
 
 use super::command_line::{base_name, value_of};
+use crate::base::launcher::MPI_LAUNCHERS;
 
 pub const VARIABLE_LIST: &str = "mca_base_env_list";
 
-const LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "orterun", "mpirun.openmpi", "mpiexec.openmpi"];
 /// The options that take no value, without their dashes, of which Open MPI accepts one or two.
 const SWITCHES: &str = "allow-run-as-root bynode byslot d debug-daemons display-allocation display-map do-not-launch \
     enable-recovery leave-session-attached merge-stderr-to-stdout nolocal nooversubscribe oversubscribe pernode q quiet \
@@ -36,7 +36,7 @@ impl Mpirun {
     /// Reads the command line `words`, or returns `None` if its program is not Open MPI's launcher.
     pub fn of(words: &[String]) -> Option<Mpirun> {
         let (program, arguments) = words.split_first()?;
-        if !LAUNCHERS.contains(&base_name(program)) {
+        if !MPI_LAUNCHERS.contains(&base_name(program)) {
             return None;
         }
         let mut mpirun = Mpirun::default();

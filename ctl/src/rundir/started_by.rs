@@ -3,10 +3,12 @@
 use rangeshim_analysis::report::StartedBy;
 
 use super::manifest::Manifest;
+use crate::base::launcher::MPI_LAUNCHERS;
 
 /// The words that give a launcher away, wherever they stand in a job's line. The first row that matches counts.
-const TELLING_WORDS: [(&[&str], StartedBy); 5] = [
-    (&["mpirun", "mpiexec", "orterun", "mpirun.openmpi", "mpiexec.openmpi", "horovodrun"], StartedBy::Mpirun),
+const TELLING_WORDS: [(&[&str], StartedBy); 6] = [
+    (&MPI_LAUNCHERS, StartedBy::Mpirun),
+    (&["horovodrun"], StartedBy::Mpirun),
     (&["ray"], StartedBy::Ray),
     (&["deepspeed", "ds", "--deepspeed_hostfile"], StartedBy::DeepSpeed),
     (&["docker", "podman", "apptainer", "singularity", "enroot", "--container-image"], StartedBy::Container),

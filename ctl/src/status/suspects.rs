@@ -69,7 +69,7 @@ impl Suspect {
         unseen.iter().copied().filter_map(suspect).collect()
     }
 
-    /// Those of `ranks` that have neither ended nor are still making NCCL calls.
+    /// Makes a suspect of each of `ranks` that has not ended and has stopped making NCCL calls.
     fn among<'a>(ranks: impl Iterator<Item = &'a Rank>) -> Vec<Suspect> {
         let suspect =
             |rank: &Rank| Suspect { world: rank.id.world, rank: rank.id.number, process: rank.journal.process() };

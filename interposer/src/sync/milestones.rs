@@ -10,8 +10,8 @@
 //! ```
 //!
 //! A milestone is reached once the earlier work of its stream has ended, so it can hold up nothing but the early start
-//! of a programmatic dependent launch. Milestones come in rounds of at most 128, one round a second, and all other
-//! launches keep their fast path.
+//! of a programmatic dependent launch. A round of at most 128 milestones begins each second, and is spread over the
+//! next 1,184 launches. Those are counted here, and later launches keep their fast path.
 
 use std::time::{Duration, Instant};
 

@@ -67,7 +67,7 @@ pub fn run(policy: &Policy, flags: cli::Start, format: Format) -> Result<ExitCod
 /// Says what the job is, and how the user can repeat the commands that follow.
 fn introduce(job: &StandInJob, run: &Path) -> Result<()> {
     let script = job.script();
-    let folder = shell::line(&[run.as_os_str().as_encoded_bytes()]);
+    let folder = shell::path(run);
     output::result(format!(
         "The demo's job, {script}, has two ranks, and one of them is slow on purpose. rangeshim is the real one, but\n\
          CUDA and NCCL are CPU stand-ins, so nothing below is measured on a GPU. To repeat a command, first type:\n\n\

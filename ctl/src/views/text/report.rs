@@ -1,7 +1,6 @@
 //! A whole report as text: its conclusions, its profiled ranges, its timed calls, and what to do next.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use rangeshim_analysis::report::Report;
 
@@ -104,10 +103,9 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
 
 /// Says that a running job has been asked for nothing, and how to ask it, if it can be asked.
 fn nothing_requested(results: &RunResults) -> String {
-    let quoted = |path: &Path| shell::line(&[path.as_os_str().as_encoded_bytes()]);
     let how_to_ask = match results.manifest.as_ref().map(|manifest| &manifest.policy_file) {
         Some(Some(file)) => {
-            format!("To see where its time goes, run `rangeshim policy set {} --explain`.", quoted(file))
+            format!("To see where its time goes, run `rangeshim policy set {} --explain`.", shell::path(file))
         }
         Some(None) => "It was started without --policy, so it cannot be asked now.".into(),
         None => "If it was started with RANGESHIM_POLICY, ask it with `rangeshim policy set FILE --explain`.".into(),
@@ -115,7 +113,7 @@ fn nothing_requested(results: &RunResults) -> String {
     format!(
         "The job is running, and no measurement has been requested. {how_to_ask}\n\
          To see where each rank is, run `rangeshim status {}`.",
-        quoted(&results.path)
+        shell::path(&results.path)
     )
 }
 

@@ -32,8 +32,9 @@ pub fn status(status: &StatusJson) -> String {
     let verdicts = status.verdicts.iter().map(|it| heading(it.world) + &verdict(it));
     paragraphs.push(verdicts.chain(status.inside_ranges.iter().cloned()).collect());
     let (idle, mut at_work): (Vec<_>, Vec<_>) = status.stacks.iter().partition(|stack| is_idle_helper(stack));
-    at_work.sort_by_key(|stack| depth_for(stack, &status.verdicts));
-    let shown = at_work.iter().map(|it| heading(it.world) + &stack(it, depth_for(it, &status.verdicts)));
+    let culprits = BTreeSet::from_iter(status.verdicts.iter().flat_map(VerdictJson::all_culprits));
+    at_work.sort_by_key(|stack| depth_for(stack, &culprits));
+    let shown = at_work.iter().map(|it| heading(it.world) + &stack(it, depth_for(it, &culprits)));
     paragraphs.push(shown.chain(idle_threads(&idle)).collect());
     if status.ranks.is_empty() {
         paragraphs.push(vec!["No process has reached NCCL.".into()]);
@@ -101,8 +102,8 @@ fn idle_threads(idle: &[&StackJson]) -> Option<String> {
     (!names.is_empty()).then(|| format!("Idle threads, whose stacks are in --format json: {}.", names.join(", ")))
 }
 
-fn depth_for(stack: &StackJson, verdicts: &[VerdictJson]) -> Depth {
-    let culprits = BTreeSet::from_iter(verdicts.iter().flat_map(VerdictJson::all_culprits));
+/// How much of `stack` is printed. Each of `culprits` is a world's index and a rank's number.
+fn depth_for(stack: &StackJson, culprits: &BTreeSet<(usize, u32)>) -> Depth {
     let is_a_culprits = stack.ranks.iter().any(|rank| culprits.contains(&(stack.world, *rank)));
     if is_a_culprits || culprits.is_empty() { Depth::Whole } else { Depth::Brief }
 }

@@ -22,7 +22,7 @@ pub fn first(results: &RunResults) -> Option<NextStep> {
     if results.report.has_hung {
         return Some(NextStep {
             purpose: Some("The job hung, and was ended. To see which rank held it up:".into()),
-            text: format!("rangeshim status {}", shell::line(&[results.path.as_os_str().as_encoded_bytes()])),
+            text: format!("rangeshim status {}", shell::path(&results.path)),
         });
     }
     Some(for_cause(watch.causes.first()?, results))
