@@ -6,9 +6,10 @@ use crate::stalls::{ended_for, verdicts_at_the_end_of};
 use crate::support::{JOB, Sandbox};
 
 #[test]
-fn a_rank_that_skips_a_barrier_in_shared_memory_is_named() {
+fn a_rank_that_skips_a_barrier_in_shared_memory_is_named_and_between_two_ranks_both_are() {
     assert_eq!(ended_for("-n 4 allreduce sync 0/meet 1/meet 3/meet allreduce"), json!([["cycle", [2], [0, 1, 3]]]));
     assert_eq!(ended_for("-n 4 allreduce sync 1/meet allreduce"), json!([["missing", [1], [0, 2, 3]]]));
+    assert_eq!(ended_for("allreduce sync 1/meet allreduce"), json!([["missing", [0, 1], []]]));
 }
 
 #[test]

@@ -289,12 +289,13 @@ impl Review<'_> {
 
     /// The verdict if the absent ranks have all stopped at one line, for no reason that can be seen. That line may be a
     /// wait for the others, as in MPI. It is suspected of that if more ranks are there than in NCCL, or if as many are
-    /// there and are blocked.
+    /// there and are blocked. Ranks that run no Python have no line, and count as being at one if they are blocked.
     fn at_one_line(&self, standoff: &Standoff) -> Option<Verdict> {
-        let place = self.common_place(&standoff.absent)?;
+        let place = standoff.absent.iter().find_map(|id| self.views.get(id))?.place.clone();
         let is_there = |view: &HostView| {
-            matches!(view.activity, HostActivity::Blocked | HostActivity::Unclear)
-                && view.place.as_ref() == Some(&place)
+            let may_wait =
+                view.activity == HostActivity::Blocked || (view.activity == HostActivity::Unclear && place.is_some());
+            may_wait && view.place == place
         };
         let there = self.ranks_where(|rank| self.views.get(&rank.id).is_some_and(is_there) && !rank.may_be_waiting());
         let are_all_there = standoff.absent.iter().all(|id| there.contains(id) || self.is_out_of_sight(*id));

@@ -129,8 +129,9 @@ pub enum Whereabouts {
     /// They wait for other ranks on the host, as in a Gloo barrier. The processes of the ranks `out_of_sight` could not
     /// be looked at.
     WaitingOnHost { place: Option<String>, out_of_sight: Vec<RankId> },
-    /// They have all stopped at one line, where they may be waiting for other ranks.
-    AtOneLine { place: String },
+    /// They have all stopped at one line, where they may be waiting for other ranks. It has no `place` if they run no
+    /// Python.
+    AtOneLine { place: Option<String> },
 }
 
 /// What has become of ranks that others wait for.

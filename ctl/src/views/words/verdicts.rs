@@ -90,7 +90,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let mut text = format!("{heading}: {} waiting in {place}, while {others}. ", speaker.ranks_are(in_nccl));
             text += &match (odd_ones_out, whereabouts) {
                 (Some(odd_ones_out), _) => format!("The odd one out is {}.", speaker.ranks(odd_ones_out)),
-                (None, Whereabouts::AtOneLine { .. }) => format!(
+                (None, Whereabouts::AtOneLine { place: Some(_) }) => format!(
                     "If that line waits for other ranks, then {} skipped it. Otherwise the cause is at that line.",
                     speaker.ranks(in_nccl)
                 ),
@@ -169,7 +169,12 @@ impl Speaker<'_> {
                 let at = place.as_ref().map(|place| format!(", at {place}")).unwrap_or_default();
                 format!("{} waiting for other ranks on the CPU{at}", self.ranks_are(ranks))
             }
-            Whereabouts::AtOneLine { place } => format!("{} outside NCCL, at {place}", self.ranks_are(ranks)),
+            Whereabouts::AtOneLine { place: Some(place) } => {
+                format!("{} outside NCCL, at {place}", self.ranks_are(ranks))
+            }
+            Whereabouts::AtOneLine { place: None } => {
+                format!("{} blocked outside NCCL, perhaps waiting for other ranks", self.ranks_are(ranks))
+            }
         }
     }
 
