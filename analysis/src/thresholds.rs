@@ -178,6 +178,15 @@ pub const HOST_WAIT_STANDARD_ERRORS: f64 = 4.0;
 pub const LEAST_WAITING_KERNEL_RATIO: f64 = 1.5;
 /// Two launches end together if their ends are this share of the time between their starts apart, or less.
 pub const END_SLACK_SHARE: f64 = 0.2;
+/// A peer's launch may seem to run this long after the kernel that waited for it has ended, since their clocks differ.
+/// The first holds for clocks that a traced collective has aligned, and the second for all others.
+pub const ALIGNED_CLOCKS_ERROR_NS: i64 = 100_000;
+pub const UNALIGNED_CLOCKS_ERROR_NS: i64 = 2_000_000;
+/// Two ranks' clocks may drift further apart during a kernel, by this share of its time.
+pub const CLOCK_DRIFT_SHARE: f64 = 0.02;
+/// A peer's launch that runs after a kernel has ended may still be its counterpart, if it runs within this share of the
+/// gap until that kernel's next launch.
+pub const COUNTERPART_GAP_SHARE: f64 = 0.2;
 /// On the rank that comes last, a kernel that waits takes longer than its shortest time by at most this share of the
 /// time for which a peer has waited.
 pub const FLOOR_SLACK_SHARE: f64 = 0.2;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use rangeshim_protocol::process::Machine;
 
 use super::named_run;
-use crate::base::output;
+use crate::base::{output, shell};
 use crate::cli::{self, Format};
 use crate::rundir::lives::Lives;
 use crate::rundir::task::Task;
@@ -47,7 +47,7 @@ fn warn_of_another_live_run(latest: &Path) {
         output::warn(format_args!(
             "this is the status of the latest run, {}. An earlier one is still running: `rangeshim status {}`",
             latest.display(),
-            live.display()
+            shell::path(&live)
         ));
     }
 }

@@ -44,14 +44,20 @@ def with_direct(library, name):
     return usual, type(usual)(address)
 
 
-def call_costs(library, name, arguments, batch, batches):
-    functions, times = with_direct(library, name), ([], [])
+def mixed_times(functions, arguments, batch, batches):
+    """The times of each of two `functions`, which share each batch of calls equally."""
+    times = [], []
     for _ in range(batches):
         # A random order, so that neither keeps step with anything that recurs in NCCL or the driver.
         for which in random.sample([0, 1] * (batch // 2), batch):
             times[which].append(host_ns(functions[which], *arguments))
         # So that no call waits for room in a queue.
         torch.cuda.synchronize()
+    return times
+
+
+def call_costs(library, name, arguments, batch, batches):
+    times = mixed_times(with_direct(library, name), arguments, batch, batches)
     return {name: warm_median(times[0]), f"{name}, direct": warm_median(times[1])}
 
 
@@ -82,17 +88,12 @@ def launch():
 def bursts():
     """Sums over 1,200 launches a second, since a median of single launches would leave out those with an event."""
     driver, arguments = empty_launch()
-    functions, sums = with_direct(driver, "cuLaunchKernel"), ([], [])
+    functions, sums = with_direct(driver, "cuLaunchKernel"), {"1,200 launches": [], "1,200 launches, direct": []}
     for _ in range(15):
         time.sleep(1)
-        burst = [0, 0]
-        for _ in range(24):
-            for which in random.sample([0, 1] * 50, 100):
-                burst[which] += host_ns(functions[which], *arguments)
-            torch.cuda.synchronize()
-        for which in (0, 1):
-            sums[which].append(burst[which])
-    return {"1,200 launches": sums[0], "1,200 launches, direct": sums[1]}
+        for of_bursts, times in zip(sums.values(), mixed_times(functions, arguments, 100, 24), strict=True):
+            of_bursts.append(sum(times))
+    return sums
 
 
 def fsdp_step():

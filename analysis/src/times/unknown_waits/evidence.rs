@@ -121,9 +121,8 @@ fn has_waited(long: Launch, short: Launch, turns_ns: f64) -> bool {
 /// Whether most of the launch `short` clearly ran after `long` had ended, which then cannot have waited for it.
 fn ran_afterwards(short: Launch, long: Launch, turns_ns: f64, clock_error_ns: i64) -> bool {
     let later_ns = short.start.midpoint(short.end).saturating_sub(long.end) as f64;
-    // A launch that is far nearer to the end of `long` than to the next launch is its counterpart under any clock.
-    later_ns > END_SLACK_SHARE * long.gap_ns as f64
-        && later_ns > clock_error_ns as f64 + KERNEL_ORDER_ERROR_SHARE * long.time_ns()
+    later_ns > COUNTERPART_GAP_SHARE * long.gap_ns as f64
+        && later_ns > clock_error_ns as f64 + CLOCK_DRIFT_SHARE * long.time_ns()
         && later_ns > TURNS_BETWEEN_ENDS * turns_ns
 }
 

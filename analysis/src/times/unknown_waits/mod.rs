@@ -134,7 +134,7 @@ impl TracedLaunches {
     /// How this rank waited for `peer` in the kernel `name`, if that is what sets their times apart.
     fn wait_for(&self, peer: &TracedLaunches, name: &str) -> Option<Evidence> {
         let (lead, clock_error_ns) =
-            self.lead_over(peer).map_or((0, GPU_CLOCK_ERROR_NS), |lead| (lead, KERNEL_ORDER_ERROR_NS));
+            self.lead_over(peer).map_or((0, UNALIGNED_CLOCKS_ERROR_NS), |lead| (lead, ALIGNED_CLOCKS_ERROR_NS));
         let shifted =
             |it: &Launch| Launch { start: it.start.saturating_add(lead), end: it.end.saturating_add(lead), ..*it };
         let peers = Vec::from_iter(peer.launches(name).iter().map(shifted));

@@ -12,8 +12,7 @@ use rangeshim_protocol::{KernelName, size};
 use super::phases::idle_sentence;
 pub use super::phases::phase_name;
 use crate::base::output::time;
-use crate::views::words::names::Names;
-use crate::views::words::names::capitalised;
+use crate::views::words::names::{Names, capitalised};
 use crate::views::words::numbers::{share, shortened};
 
 /// A sentence lists at most this many ranks. If there are more, it only says how many.
