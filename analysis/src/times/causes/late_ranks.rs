@@ -81,6 +81,11 @@ impl LateRanks {
         }
     }
 
+    /// Whether the ranks were compared well enough to say that none is slow, apart from those that are named.
+    pub fn rules_out_others(&self) -> bool {
+        self.left_over != LeftOver::TooFewStepsToTell && !self.is_unsure
+    }
+
     pub fn find(ranks: &[RankSteps], stretch: &Stretch, conditions: Conditions) -> LateRanks {
         let mut late = LateRanks::none_in(stretch);
         let watched_ns = stretch.time_in(&stretch.watched) as f64;

@@ -126,7 +126,7 @@ pub enum Unexplained {
     UnmatchedCalls,
     /// Ranks waited for each other in too few steps to tell whose fault that is.
     WaitsInFewSteps,
-    /// Ranks waited in sends and receives, as in a pipeline's bubble.
+    /// Ranks waited in sends and receives, and not for a slow rank, as in a pipeline's bubble.
     WaitsForStages,
     /// CUDA graphs ran, and no trace shows what they did.
     InsideGraphs,
@@ -230,6 +230,9 @@ impl CauseMaker<'_> {
         let in_a_waiting_kernel_ns = own.compute_ns * self.share_of_the_waiting_kernel();
         let why_unsplit =
             if self.blind_spots.is_inside_graphs { Unexplained::InsideGraphs } else { Unexplained::UnmatchedCalls };
+        // Waiting for a slow stage looks just like a bubble, until the ranks have been compared.
+        let bubble_ns = if self.late.rules_out_others() { waits.for_stages_ns } else { 0.0 };
+        let undecided_waits_ns = left_over_if(&[LeftOver::TooFewStepsToTell]) + (waits.for_stages_ns - bubble_ns);
         let unexplained = [
             (Unexplained::UntracedCommunication, communication_ns - exposed_ns),
             (Unexplained::UnseenOwnTime, own.unseen_ns),
@@ -237,8 +240,8 @@ impl CauseMaker<'_> {
             (why_unsplit, unsplit_ns),
             (Unexplained::InAWaitingKernel, in_a_waiting_kernel_ns),
             (Unexplained::BesideAnIdleRank, beside_an_idle_rank_ns),
-            (Unexplained::WaitsInFewSteps, left_over_if(&[LeftOver::TooFewStepsToTell])),
-            (Unexplained::WaitsForStages, waits.for_stages_ns),
+            (Unexplained::WaitsInFewSteps, undecided_waits_ns),
+            (Unexplained::WaitsForStages, bubble_ns),
         ];
         let largest = unexplained.into_iter().fold(unexplained[0], |most, it| if it.1 > most.1 { it } else { most });
         let waiting_kernel = self.blind_spots.waiting_kernel.filter(|_| largest.0 == Unexplained::InAWaitingKernel);

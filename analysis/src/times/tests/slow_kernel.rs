@@ -7,7 +7,7 @@ use rangeshim_protocol::Op;
 use super::causes::keep_the_trace;
 use super::job::PlayedJob;
 use super::{MS, findings};
-use crate::times::{SlowCause, TimesResult};
+use crate::times::{CannotTell, CauseKind, SlowCause, TimesResult, Unexplained};
 
 const JOBS: u32 = 100;
 const STEPS: usize = 14;
@@ -112,4 +112,23 @@ fn a_slow_stage_is_not_taken_to_wait_for_the_stage_that_it_feeds() {
     for kernel in ["forward", "backward"] {
         assert_all_are_diagnosed(SlowedJob::step_of_a_pipeline_that_clips, 3, kernel, &[6, 12, 24, 40]);
     }
+}
+
+#[test]
+fn waiting_for_a_slow_stage_is_not_called_a_bubble_if_the_steps_are_too_few_to_compare_the_ranks() {
+    let reasons_in = |steps: usize, extra_ms: i64| {
+        let mut slowed = SlowedJob::new(0, "adam", &[extra_ms]);
+        for _ in 0..steps + 2 {
+            slowed.job.begin_step();
+            slowed.step_of_a_pipeline();
+        }
+        let found = findings(&slowed.job, true);
+        let reason = found.watch.unwrap().causes.into_iter().find_map(|cause| match cause.kind {
+            CauseKind::Unknown(reason) => Some(reason),
+            _ => None,
+        });
+        (found.cannot_tell, reason)
+    };
+    assert_eq!(reasons_in(2, 300), (Some(CannotTell::TooFewSteps), Some(Unexplained::WaitsInFewSteps)));
+    assert_eq!(reasons_in(STEPS, 0), (None, Some(Unexplained::WaitsForStages)));
 }

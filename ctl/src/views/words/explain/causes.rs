@@ -142,7 +142,7 @@ pub fn unexplained(why: Unexplained) -> (&'static str, &'static str) {
             "To find that rank, measure more steps, as with `rangeshim explain --for 60s`.",
         ),
         Unexplained::WaitsForStages => (
-            "ranks wait in sends and receives although none is slower than the others, as in a pipeline bubble",
+            "ranks wait in sends and receives with no slow rank to blame, as in a pipeline bubble",
             "To check for a pipeline bubble, run with more micro-batches. If this share shrinks, it is the bubble.",
         ),
         Unexplained::InsideGraphs => (
@@ -258,14 +258,16 @@ pub fn coverage(watch: &Watch, report: &Report) -> Vec<String> {
         if report.times.timings.iter().all(|timing| timing.key.call.is_nccl()) { "NCCL" } else { "communication" };
     let differs = |traced_ns: &u64| traced_ns.abs_diff(main.median_ns) > main.median_ns / 20;
     let traced_ns = report.times.step.as_ref().filter(|step| step.time_ns == main.median_ns).map(|step| step.traced_ns);
+    let all_steps = match main.count {
+        1 => "The only step makes up".into(),
+        count => format!("All {count} steps, slower ones included, make up"),
+    };
     all.push(format!(
-        "A step{of_kind} has {}, ending with {}. The median step takes {}{}. All {} steps, slower ones included, \
-         make up {} of the time.",
+        "A step{of_kind} has {}, ending with {}. The median step takes {}{}. {all_steps} {} of the time.",
         counted(main.launches as u64, &format!("{whose} launch"), &format!("{whose} launches")),
         last_launch(main, &report.times.timings),
         time(main.median_ns),
         traced_ns.filter(differs).map_or(String::new(), |traced_ns| format!(" ({} while traced)", time(traced_ns))),
-        main.count,
         share(main.share),
     ));
     let other = |it: &PhaseTimes| {
