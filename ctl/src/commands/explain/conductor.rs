@@ -151,13 +151,13 @@ impl Conductor {
     }
 
     /// Whether the open window has held enough steps since all processes were ready, or has run out of time.
+    ///
+    /// A process is ready only once its GPU has finished its queue, which takes many steps if its host is far ahead.
+    /// The steps until then are missing from its trace, so they never count.
     fn is_trace_done(&mut self, seen: &Seen) -> bool {
-        let open_for = self.open_for(seen.now);
         let Some((ready_at, _)) = self.ready else {
-            if seen.are_all_ready || open_for > self.window.longest() / 2 {
-                self.ready = Some((seen.now, seen.progress.now));
-            }
-            return false;
+            self.ready = seen.are_all_ready.then_some((seen.now, seen.progress.now));
+            return self.ready.is_none() && self.open_for(seen.now) > self.window.longest();
         };
         let spare = if Duration::from_nanos(self.window.step_ns) < LONG_STEP { SPARE_STEPS } else { 0 };
         let has_enough = match seen.progress.steps {
@@ -168,7 +168,7 @@ impl Conductor {
             }
             None => seen.now - ready_at >= TRACE_WITHOUT_STEPS,
         };
-        has_enough || open_for > self.window.longest()
+        has_enough || seen.now - ready_at > self.window.longest()
     }
 }
 
@@ -277,6 +277,31 @@ mod tests {
         assert_eq!([(0, 5000), (0, 0)].map(|it| state_after(it.0, it.1)), [State::Closed, State::Open]);
         assert_eq!([(0, 0), (2, 5000), (31, 0)].map(|it| state_after(it.0, it.1)), [State::Open; 3]);
         assert_eq!(state_after(32, 0), State::Closed);
+    }
+
+    /// The second at which a window closes that has opened at second 0, if all processes are ready from the second
+    /// `ready_at` on. The job makes this many steps a second.
+    fn closing_second(ready_at: u64, steps_a_second: u64) -> Option<u64> {
+        let mut conductor = Conductor::new(3, None);
+        conductor.window.state = State::Open;
+        (0..100).find(|&second| {
+            let since_mark = (second as i64).saturating_sub(conductor.mark()).max(0) as u64 * steps_a_second;
+            let steps = training(300).map(|steps| SeenSteps { since_mark: since_mark as usize, ..steps });
+            let progress = WatchProgress { steps, now: second as i64, ..WatchProgress::default() };
+            conductor.decide(&Seen { now: Duration::from_secs(second), progress, are_all_ready: second >= ready_at })
+        })
+    }
+
+    #[test]
+    fn a_process_whose_gpu_has_a_long_queue_to_finish_is_traced_for_as_many_steps_as_any() {
+        for ready_at in 0..=20 {
+            assert_eq!(closing_second(ready_at, 3), Some(ready_at + 2), "ready at second {ready_at}");
+        }
+    }
+
+    #[test]
+    fn a_window_closes_if_a_process_is_never_ready_or_no_step_comes() {
+        assert_eq!([closing_second(u64::MAX, 3), closing_second(15, 0)], [Some(21), Some(36)]);
     }
 
     #[test]

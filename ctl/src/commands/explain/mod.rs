@@ -136,14 +136,21 @@ impl Conducting {
         }
     }
 
+    /// Whether a window is open, all processes have had time to see it, and none says that it is not tracing yet.
+    fn are_all_ready(&self) -> bool {
+        let window = &self.conductor.window;
+        window.state == State::Open
+            && self.first_call.is_some_and(|first| self.conductor.open_for(first.elapsed()) > self.time_to_notice())
+            && !traces::is_any_behind(&self.run, window)
+    }
+
     fn conduct(&mut self) {
+        // A process saves the times of all the steps that it has waited out just before it is ready. So this is asked
+        // first, or those steps could be missing from the times now, and pass for traced ones at the next reading.
+        let are_all_ready = self.are_all_ready();
         let Some(timed) = self.rank.read() else { return };
         let progress = WatchProgress::of(&timed, self.conductor.mark());
         let now = self.first_call.get_or_insert_with(AwakeInstant::now).elapsed();
-        let window = &self.conductor.window;
-        let are_all_ready = window.state == State::Open
-            && self.conductor.open_for(now) > self.time_to_notice()
-            && !traces::is_any_behind(&self.run, window);
         self.tell_progress(&progress);
         if !self.conductor.decide(&Seen { now, progress, are_all_ready }) {
             return;

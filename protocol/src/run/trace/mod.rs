@@ -105,7 +105,7 @@ impl Window {
         format!("{:016x}-{:03}-", self.id, self.number)
     }
 
-    /// How long this window may stay open, however few steps the job makes meanwhile.
+    /// How long this window waits for all processes to be tracing, and how long it then waits for their steps.
     pub fn longest(&self) -> Duration {
         /// Traced steps may take this many times as long as others.
         const SLOWDOWN: u64 = 4;
