@@ -175,6 +175,7 @@ fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
         ("--select reduce -- true", "no process of the job made an NCCL communicator"),
         ("--select reduce -- JOB -n 1 reduce", "holds no GPU work: its communicator has one rank"),
         ("--select reduce --metrics lts__t_bytes.sum -- JOB reduce:0", "holds no GPU work: the call has no elements"),
+        ("--select reduce -- JOB refused", "holds no GPU work: no kernel was launched in it"),
     ] {
         let shown = ncu(&sandbox, &[], arguments).failed_with(reason).out;
         assert!(!shown.contains("unit") && !shown.contains(".ncu-rep"), "{shown}");
@@ -182,6 +183,18 @@ fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
     ncu(&sandbox, &[("FAKE_ERROR", "ERR_NVGPUCTRPERM")], "--select reduce -- JOB")
         .failed_with("error: ncu: ERR_NVGPUCTRPERM")
         .said_once("--cap-add SYS_ADMIN");
+}
+
+#[test]
+fn a_job_that_ncu_ends_as_a_range_opens_is_not_blamed_on_nccl_or_on_the_selectors() {
+    let sandbox = Sandbox::new();
+    let kills = sandbox.compile("killed_as_a_range_opens.c", "kills.so", &[]);
+    let line = "--format json --select reduce,count=2;reduce,skip=2;gather -- JOB reduce*3 gather";
+    let report = ncu(&sandbox, &[("LD_PRELOAD", kills.to_str().unwrap())], line).failed_with("error code").json();
+    let errors = report["errors"].as_array().unwrap();
+    assert!(errors.len() == 2 && errors[1].as_str().unwrap().contains("has no result from ncu"), "{errors:#?}");
+    assert_eq!(report["warnings"], json!([]));
+    assert!(!report.to_string().contains("no GPU work"), "{report:#}");
 }
 
 #[test]

@@ -115,3 +115,13 @@ fn a_damaged_journal_is_not_blamed_on_the_launcher() {
     fs::write(&rangeshim_protocol::journal::files_in(&sandbox.path("run")).unwrap()[0], "damaged").unwrap();
     assert_eq!(sandbox.rangeshim("report run --format json").json()["unseen_ranks"], json!([]));
 }
+
+#[test]
+fn list_names_a_journal_that_it_cannot_read_and_does_not_blame_the_launcher() {
+    let sandbox = Sandbox::new();
+    add_launcher(&sandbox, "launch");
+    fs::write(sandbox.path("job.sh"), "echo damaged >$RANGESHIM_DIR/other.journal; ./launch reduce*8").unwrap();
+    let done = sandbox.rangeshim("list --format json -- sh job.sh").said_once("other.journal cannot be read");
+    assert!(!done.err.contains(WARNING), "{}", done.err);
+    assert_eq!(done.json()["unseen_ranks"], json!([]));
+}

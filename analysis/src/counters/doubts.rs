@@ -1,5 +1,6 @@
 //! Caveats on the metrics of a profiled range, as data. The CLI has a sentence for each caveat.
 
+use rangeshim_protocol::journal::{self, Flags};
 use rangeshim_protocol::{Call, Op};
 
 use super::figures::misleading::Distortion;
@@ -129,13 +130,14 @@ pub enum NoGpuWork {
 }
 
 impl NoGpuWork {
-    /// Guesses why a range holds no kernel. `call` is the NCCL call that opened the range, or `None` if no call did.
-    pub fn of(call: Option<Call>) -> NoGpuWork {
-        match call {
+    /// Guesses why `range`, which has ended, holds no kernel.
+    pub fn of(range: &journal::Range) -> NoGpuWork {
+        match range.call() {
             None => NoGpuWork::NothingLaunched,
             Some(Call { nranks: 1, .. }) => NoGpuWork::OneRank,
             Some(Call { op: Op::PutSignal | Op::Signal | Op::WaitSignal, .. }) => NoGpuWork::OneSided,
             Some(Call { size: Some(0), .. }) => NoGpuWork::NoElements,
+            Some(_) if range.flags.has(Flags::FAILED) => NoGpuWork::NothingLaunched,
             // NCCL can also move data with the GPU's copy engines, which needs no kernel.
             Some(_) => NoGpuWork::CopyEngines,
         }

@@ -12,6 +12,8 @@ use crate::job::{Job, Rank};
 pub enum Ranges {
     AreOwed,
     AreOptional,
+    /// Another error has kept ranges from opening, so nothing is said of the selectors.
+    WerePrevented,
 }
 
 /// Adds to `problems` the warnings and errors that the journal of `rank` shows. `ranges` says whether a selector that
@@ -31,7 +33,7 @@ pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
         problems.warn(ProblemKind::StaleCopy(rank.id));
     }
     // Only on ranks that the user asked to profile are the selectors expected to have opened profiler ranges.
-    if journal.chosen {
+    if journal.chosen && ranges != Ranges::WerePrevented {
         check_selectors(journal, ranges, problems);
     }
     // A rank's journal has a fixed size, so it may have had no room to describe every profiler range that was opened.

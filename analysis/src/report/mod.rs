@@ -130,7 +130,7 @@ fn marked_ranges<'a>(job: &'a Job, rank: &'a Rank) -> impl Iterator<Item = Measu
     rank.journal.ranges.iter().filter(|recorded| !recorded.flags.has(Flags::PASS)).map(|recorded| {
         let mut range = MeasuredRange::of_rank(job, rank, recorded);
         if recorded.launches == 0 && recorded.state == RangeState::Closed {
-            range.notes.push(RangeNote::NoResult(NoResult::NoGpuWork(NoGpuWork::of(recorded.call()))));
+            range.notes.push(RangeNote::NoResult(NoResult::NoGpuWork(NoGpuWork::of(recorded))));
         }
         range
     })

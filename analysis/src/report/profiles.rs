@@ -64,7 +64,10 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
 
 /// Adds to `problems` the library's and ncu's messages from `turn`, the launches under ncu that have profiled `rank`.
 fn pass_on_messages(turn: &NcuTurn, rank: &Rank, problems: &mut Problems) {
-    journals::check(rank, journals::Ranges::AreOwed, problems);
+    // ncu ends the job at a range that it cannot profile, so the selectors never saw the calls after that one.
+    let has_failed_at_a_range = !turn.ncu_errors.is_empty() && turn.results.len() < rank.journal.ranges.len();
+    let ranges = if has_failed_at_a_range { journals::Ranges::WerePrevented } else { journals::Ranges::AreOwed };
+    journals::check(rank, ranges, problems);
     // Also report the warnings that the preloaded library recorded on the job's other ranks, which ncu did not profile.
     let others = turn.job.ranks().iter().filter(|other| !other.journal.chosen);
     for note in others.flat_map(|other| &other.journal.notes) {
@@ -162,8 +165,11 @@ fn usable<'a>(
     let has_counted_work = signs.filter_map(|metric| metric.value.as_f64()).map(|value| value > 0.0).max();
     if turn.is_kernel_replay && range.flags.has(Flags::GRAPH) {
         Err(NoResult::InsideAGraph)
+    } else if result.is_none() && range.state == RangeState::Open {
+        // The job stopped inside the range, perhaps before its first launch. That says nothing of the call's work.
+        Err(NoResult::MissingFromNcu)
     } else if range.launches == 0 && has_counted_work != Some(true) {
-        Err(NoResult::NoGpuWork(NoGpuWork::of(range.call())))
+        Err(NoResult::NoGpuWork(NoGpuWork::of(range)))
     } else if has_counted_work == Some(false) {
         Err(NoResult::NoWorkCounted)
     } else {

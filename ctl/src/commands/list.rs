@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use rangeshim_analysis::job::UnseenRanks;
 use rangeshim_protocol::{CommKernels, Policy, silence};
 
 use crate::base::output;
@@ -40,8 +41,11 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
         let exit_code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
             Some(survey) => {
                 warn_of_unmatched(&comm_kernels, &survey);
-                unseen::sentences(&survey.job, Some(&launch.manifest)).iter().for_each(output::warn);
-                print_listing(&survey, arguments)?
+                let unseen = survey.unseen_ranks();
+                unseen::sentences(&unseen, Names::of(&survey.job), Some(&launch.manifest))
+                    .iter()
+                    .for_each(output::warn);
+                print_listing(&survey, &unseen, arguments)?
             }
             None => ExitCode::SUCCESS,
         };
@@ -64,7 +68,7 @@ fn warn_of_unmatched(comm_kernels: &CommKernels, survey: &Survey) {
 
 /// Prints the NCCL calls that `survey` has seen, and with `--kernels` the job's kernels. Fails if there is nothing to
 /// list. The exit code is a failure if the job has failed or stalled.
-fn print_listing(survey: &Survey, arguments: &cli::List) -> Result<ExitCode> {
+fn print_listing(survey: &Survey, unseen: &[UnseenRanks], arguments: &cli::List) -> Result<ExitCode> {
     let listing = if arguments.kernels { survey.listing().with_kernels(&survey.job) } else { survey.listing() };
     let names = Names::of(&survey.job);
     // After a signal such as Ctrl-C, the NCCL calls seen so far are still listed. If there are none, the command ends
@@ -80,7 +84,7 @@ fn print_listing(survey: &Survey, arguments: &cli::List) -> Result<ExitCode> {
     }
     match arguments.format {
         Format::Table => output::result(text::listing(&listing, names))?,
-        Format::Json => output::json(&ListingJson::of(&listing, &survey.job.unseen_ranks(), names))?,
+        Format::Json => output::json(&ListingJson::of(&listing, unseen, names))?,
         Format::Csv => output::csv(csv::listing(&listing, names))?,
     }
     survey.warn_of_gaps(&listing);

@@ -49,7 +49,7 @@ pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJ
     for file in files {
         match read(&file) {
             Ok(journal) => records.push(RankRecord { life: lives.of(&journal), journal, file }),
-            Err(error) => unreadable.push(format!("the journal {} cannot be read: {error}", file.display())),
+            Err(error) => unreadable.push(unreadable_journal(&file, &error)),
         }
     }
     // A rank in another container or on another node has no pid that we can check, so one that has only just died still
@@ -57,6 +57,11 @@ pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJ
     // as alive if none comes.
     lives.wait_for_a_beat_where_in_doubt(&mut records);
     Ok(LoadedJob { job: Job::new(records), unreadable })
+}
+
+/// The message for the journal `file`, which cannot be read because of `error`.
+pub fn unreadable_journal(file: &Path, error: &ReadError) -> String {
+    format!("the journal {} cannot be read: {error}", file.display())
 }
 
 pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {

@@ -30,6 +30,7 @@ use rangeshim_protocol::process::Machine;
 
 pub use self::job::{
     KeptCalls, LoadedJob, holds_for_all_chosen_ranks, journal_files, load_job, read_freshest, readable_journals,
+    unreadable_journal,
 };
 pub use self::json::{create_json, draft_in, read_json, read_json_afresh, write_json};
 pub use self::manifest::{CommandName, Manifest, check_is_a_run};

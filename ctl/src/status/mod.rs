@@ -88,9 +88,9 @@ impl Inspection {
         let mut status = StatusJson { unreadable, stacks: stacks::of(&processes, &suspects), ..StatusJson::default() };
         // A journal that cannot be read would look like one that is missing.
         if status.unreadable.is_empty() {
-            let names = Names::of(&job);
-            status.unseen_ranks = job.unseen_ranks().iter().map(|ranks| UnseenRanksJson::of(ranks, names)).collect();
-            status.warnings = unseen::sentences(&job, manifest_around(folder).as_ref());
+            let (unseen, names) = (job.unseen_ranks(), Names::of(&job));
+            status.unseen_ranks = unseen.iter().map(|ranks| UnseenRanksJson::of(ranks, names)).collect();
+            status.warnings = unseen::sentences(&unseen, names, manifest_around(folder).as_ref());
         }
         status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
         for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {

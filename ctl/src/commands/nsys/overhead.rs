@@ -19,7 +19,7 @@ use crate::launch::supervise::Supervisor;
 use crate::rundir::lives::Lives;
 use crate::rundir::nsys::{FOLDER, REPORT, STREAM};
 use crate::rundir::{self, KeptCalls, Manifest};
-use crate::views::words::unseen;
+use crate::views::words::{Names, unseen};
 
 /// The name of the first launch of the job, whose times are thrown away. It fills the page cache, which would otherwise
 /// slow the first measured launch and make the later ones look cheap.
@@ -136,7 +136,8 @@ pub fn measure(tracer: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<E
 fn warn_of_unseen_ranks(folder: &Path, run: &Path) -> Result<()> {
     let loaded = rundir::load_job(folder, KeptCalls::None, &Lives::at_a_glance(&[]))?;
     if loaded.unreadable.is_empty() {
-        unseen::sentences(&loaded.job, Manifest::read(run)?.as_ref()).iter().for_each(output::warn);
+        let (unseen, names) = (loaded.job.unseen_ranks(), Names::of(&loaded.job));
+        unseen::sentences(&unseen, names, Manifest::read(run)?.as_ref()).iter().for_each(output::warn);
     }
     Ok(())
 }

@@ -215,7 +215,7 @@ fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     } else if has_job_ended {
         ". Each pass takes another occurrence of the same call: run more steps, or ask for fewer metrics".into()
     } else if let Shortfall::Failed(Failure { kind: FailureKind::NoGpuWork, .. }) = shortfall {
-        format!(": {}", ranges::no_gpu_work(NoGpuWork::of(reading.range.call())))
+        format!(": {}", ranges::no_gpu_work(NoGpuWork::of(&reading.range)))
     } else {
         String::new()
     };

@@ -1,6 +1,6 @@
 //! The warning that some ranks have left no journal, with the advice on how to reach them. Every command prints this.
 
-use rangeshim_analysis::job::{Job, UnseenRanks};
+use rangeshim_analysis::job::UnseenRanks;
 use rangeshim_analysis::report::StartedBy;
 use rangeshim_protocol::spelling::counted;
 
@@ -11,11 +11,10 @@ const VARIABLES: &str = "the variables that the job's rangeshim command prints w
 const SHARED_PATHS: &str = "Every node must see the run directory (--out) and the library; \
                             `rangeshim lib-path --dir DIR` puts the library in a shared folder";
 
-/// The warnings for the ranks of `job` that have left no journal. There are none if all ranks have left one. A journal
-/// that cannot be read looks like a missing one here, so a caller that has met such a file reports that instead.
-pub fn sentences(job: &Job, manifest: Option<&Manifest>) -> Vec<String> {
+/// The warnings for the `unseen` ranks, which have left no journal.
+pub fn sentences(unseen: &[UnseenRanks], names: Names, manifest: Option<&Manifest>) -> Vec<String> {
     let started_by = rundir::started_by(manifest);
-    job.unseen_ranks().iter().map(|unseen| sentence(unseen, started_by, Names::of(job))).collect()
+    unseen.iter().map(|unseen| sentence(unseen, started_by, names)).collect()
 }
 
 pub fn sentence(unseen: &UnseenRanks, started_by: StartedBy, names: Names) -> String {
