@@ -67,6 +67,27 @@ fn calls_that_manage_communicators_and_end_leave_no_verdict() {
 }
 
 #[test]
+fn a_job_that_exits_right_after_a_long_wait_for_a_peer_leaves_no_verdict() {
+    runs_to_its_end("", "allreduce sync 1/sleep:4000 allreduce sync");
+    runs_to_its_end("", "-b allreduce sync 1/sleep:4000 window");
+}
+
+#[test]
+fn a_rank_stops_polling_as_soon_as_nccl_says_that_the_work_is_done() {
+    let sandbox = Sandbox::new();
+    let line = "run --out run -- JOB -b allreduce sync 1/await:join window meet say:registered await:end";
+    let running = sandbox.start(&mut sandbox.rangeshim_command(line));
+    let pauses = || Vec::from_iter(sandbox.journals("run").iter().filter_map(|journal| journal.pulse.pause));
+    let is_polling = || pauses().iter().any(|pause| pause.is_polling && pause.length.as_secs() >= 1);
+    eventually(is_polling, || running.printed());
+    std::fs::write(sandbox.path("join"), "").unwrap();
+    running.wait_for("registered");
+    assert!(!is_polling(), "{:?}", pauses());
+    std::fs::write(sandbox.path("end"), "").unwrap();
+    running.wait().succeeded();
+}
+
+#[test]
 fn a_job_that_does_not_wait_for_its_non_blocking_communicator_is_not_ended() {
     runs_to_its_end("--stall-timeout 1s", "allreduce sync 1/sleep:3000 begininit sleep:3000 0/sleep:3000");
     // Here a watchdog thread polls the communicator all the while.

@@ -61,16 +61,21 @@ impl Rank {
         Duration::from_nanos(self.journal.pulse.latest_ns.saturating_sub(latest.began_ns))
     }
 
-    /// Whether the rank has left NCCL of its own accord: it has exited with status 0, or has destroyed all its
-    /// communicators. The latter also covers a forked worker, which leaves without `exit`.
+    /// Whether the rank has left NCCL of its own accord, and not straight after a long wait.
     pub(crate) fn has_left_cleanly(&self) -> bool {
+        self.has_left_of_its_own_accord() && !self.ended_while_waiting()
+    }
+
+    /// Whether the rank has, with no sign of a failure, exited or destroyed all its communicators. The latter also
+    /// covers a forked worker, which leaves without `exit`.
+    fn has_left_of_its_own_accord(&self) -> bool {
         let is_destroyed = |comm: &Communicator| {
             comm.latest_comm_call.is_some_and(|it| it.call == CommCall::Destroy && it.stage == CallStage::Done)
         };
         let comms = &self.journal.comms;
         let has_destroyed_all = !comms.is_empty() && comms.iter().all(is_destroyed) && self.journal.joining.is_none();
         let has_failed = self.journal.pulse.has_failed || self.journal.pulse.has_lost_a_peer;
-        (self.life == Life::Exited || has_destroyed_all) && !has_failed && !self.ended_while_waiting()
+        (self.life == Life::Exited || has_destroyed_all) && !has_failed
     }
 
     /// Whether the rank is known to wait for nothing of NCCL's.
@@ -103,9 +108,11 @@ impl Rank {
         self.is_at_rest() && (is_held_by_gpu || self.is_inside_nccl() || self.overdue_comm_calls().next().is_some())
     }
 
-    /// Whether the rank is held up now, or had been for long when its process ended.
+    /// Whether the rank is held up now, or had been for long when its process ended. The library looks at a rank only
+    /// a few times a second, so one that has left of its own accord may have been freed since the last look.
     pub(crate) fn is_stuck(&self) -> bool {
-        self.is_held() && (!self.life.has_ended() || self.ended_while_waiting())
+        let was_held_to_the_end = || self.ended_while_waiting() && !self.has_left_of_its_own_accord();
+        self.is_held() && (!self.life.has_ended() || was_held_to_the_end())
     }
 
     /// Whether the rank's GPU has work left on a stream that has carried no call.

@@ -137,7 +137,7 @@ impl Pauses {
                 // `gate` keeps a count of the process's threads that are inside a call which launches NCCL work.
                 is_inside_nccl: !gate::is_empty(),
                 streams: Streams::Idle,
-                is_polling: self.polled_in_vain.is_some_and(|when| when.elapsed() < AGAIN),
+                is_polling: self.polled_in_vain.is_some_and(|when| when > watched.since && when.elapsed() < AGAIN),
                 launches_kernels: has_lately_launched || self.queue.is_working(),
                 launches_found: self.launches_found,
                 ..Pause::default()

@@ -100,12 +100,15 @@ pub fn note_poll(handle: usize, state: NcclResult) {
     if !nonblocking::is_expected() {
         return;
     }
+    let comm = comm::find(handle);
     if state == NcclResult::IN_PROGRESS {
-        return nonblocking::note_poll_in_vain();
+        return nonblocking::note_poll_in_vain(comm);
     }
-    if let Some(comm) = comm::find(handle)
-        && comm.rank.process.deferred_calls.has_any()
-    {
+    let Some(comm) = comm else { return };
+    if state == NcclResult::SUCCESS {
+        nonblocking::note_work_done(comm);
+    }
+    if comm.rank.process.deferred_calls.has_any() {
         let is_done =
             |deferred: &mut DeferredCall| deferred.in_group_of.is_none() && deferred.concerns(record_of(comm));
         guard::contain(|| comm.rank.process.deferred_calls.finish(is_done));

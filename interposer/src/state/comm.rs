@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::Mutex;
@@ -50,6 +50,8 @@ pub struct Comm {
     /// How many threads are inside a fast-path call that launches work on this communicator (see
     /// `sync::gate::try_enter_fast`). A profiler's start or stop waits until there are none.
     pub inside_gate: AtomicUsize,
+    /// Whether the job has polled for work on this non-blocking communicator, and that work has not been seen to end.
+    pub is_polled_for: AtomicBool,
     children: AtomicU64,
     pub queue: QueueSharing,
     /// One entry for each `ncclCommShrink` of this communicator: a hash of the ranks that were left out.
@@ -117,6 +119,7 @@ impl Comm {
             id,
             shape: OnceBox::new(),
             inside_gate: AtomicUsize::new(0),
+            is_polled_for: AtomicBool::new(false),
             children: AtomicU64::new(0),
             queue: QueueSharing::default(),
             collectives: AtomicU64::new(0),

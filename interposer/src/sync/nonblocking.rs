@@ -13,7 +13,7 @@ use crate::base::thread::Thread;
 use crate::base::{guard, switches, wait};
 use crate::cuda::nccl::{self, NcclResult};
 use crate::loader;
-use crate::state::comm;
+use crate::state::comm::{self, Comm};
 use crate::state::process::Process;
 
 /// Whether any NCCL call has returned `ncclInProgress`, as the call that makes a non-blocking communicator does. Until
@@ -26,11 +26,22 @@ static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
 /// Whether the job has been told by `ncclCommGetAsyncError` that work is in progress, since this flag was last taken.
 static HAS_POLLED_IN_VAIN: AtomicBool = AtomicBool::new(false);
 
-/// Notes that `ncclCommGetAsyncError` has told this thread that work is in progress. The job is waiting for that work
-/// if one of its threads that use NCCL has asked, and not a watchdog, NCCL itself or this library.
-pub fn note_poll_in_vain() {
+/// Notes that `ncclCommGetAsyncError` has told this thread that work is in progress, on `comm` if we know that. The job
+/// is waiting for that work if one of its threads that use NCCL has asked, and not a watchdog, NCCL itself or this
+/// library.
+pub fn note_poll_in_vain(comm: Option<&Comm>) {
     if Thread::with(|thread| !thread.in_nccl.is_set() && thread.has_used_nccl()) {
         HAS_POLLED_IN_VAIN.store(true, SeqCst);
+        comm.inspect(|comm| comm.is_polled_for.store(true, SeqCst));
+    }
+}
+
+/// Notes that `ncclCommGetAsyncError` has found all work on `comm` done. If the job was polling for that, its wait is
+/// over. A thread that still waits for other work says so with its next poll.
+pub fn note_work_done(comm: &Comm) {
+    if comm.is_polled_for.load(SeqCst) && comm.is_polled_for.swap(false, SeqCst) {
+        HAS_POLLED_IN_VAIN.store(false, SeqCst);
+        comm.rank.journal().end_pause();
     }
 }
 

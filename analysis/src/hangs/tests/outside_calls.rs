@@ -170,6 +170,25 @@ fn a_call_without_blocking_holds_up_only_the_ranks_that_poll_for_it() {
 }
 
 #[test]
+fn ranks_that_were_last_seen_in_a_long_wait_were_stuck_only_if_they_did_not_end_well() {
+    let found_after = |end: fn(&mut RankRecord)| {
+        let mut ranks = with_some_ahead(2, &[]);
+        for rank in &mut ranks {
+            (pause(rank).streams, pause(rank).was_held_long) = (Streams::Busy, true);
+            rank.life = Life::Killed;
+            end(rank);
+        }
+        found(&ranks)
+    };
+    let stuck = [(Stuck, vec![], vec![0, 1])];
+    assert_eq!(found_after(|_| {}), stuck);
+    assert_eq!(found_after(|rank| (rank.life, rank.journal.pulse.has_failed) = (Life::Exited, true)), stuck);
+    assert_eq!(found_after(|rank| _ = enter(rank, 0, CommCall::Abort, CallStage::Done)), stuck);
+    assert_eq!(found_after(|rank| rank.life = Life::Exited), []);
+    assert_eq!(found_after(|rank| _ = enter(rank, 0, CommCall::Destroy, CallStage::Done)), []);
+}
+
+#[test]
 fn level_ranks_are_not_stuck_while_a_peer_may_be_about_to_launch() {
     let mut ranks = with_some_ahead(3, &[]);
     ranks.iter_mut().for_each(|rank| pause(rank).streams = Streams::Busy);

@@ -156,8 +156,9 @@ records! {
         /// The value of `Journal::activity`, a count of the rank's NCCL activity, when `pause` was recorded. Once that
         /// count has changed, `pause` is out of date.
         pub pause_at: AtomicU64,
-        /// How often the rank has entered or left an NCCL call that makes a communicator.
-        pub joins: AtomicU64,
+        /// How often the rank has entered or left an NCCL call that makes a communicator, or has seen the end of work
+        /// that it was polling for.
+        pub other_activity: AtomicU64,
         pub joining_id: AtomicU64,
         pub nccl_launches: AtomicU64,
     }

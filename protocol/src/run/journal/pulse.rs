@@ -124,11 +124,11 @@ impl Journal {
         self.header.pulse.signs_of_failure.fetch_or(FAILED, Relaxed);
     }
 
-    /// A count that grows whenever the rank makes an NCCL call or a communicator, or NCCL launches a kernel outside any
-    /// call that the library saw.
+    /// A count that grows whenever the rank makes an NCCL call or a communicator, [ends a pause](Journal::end_pause), or
+    /// NCCL launches a kernel outside any call that the library saw.
     pub fn activity(&self) -> u64 {
-        let header = &self.header;
-        let counts = [&header.calls, &header.captured, &header.comms, &header.pulse.joins, &header.pulse.nccl_launches];
+        let (header, pulse) = (&self.header, &self.header.pulse);
+        let counts = [&header.calls, &header.captured, &header.comms, &pulse.other_activity, &pulse.nccl_launches];
         counts.into_iter().fold(0, |sum, count| sum.wrapping_add(count.load(Relaxed)))
     }
 
@@ -155,13 +155,16 @@ impl Journal {
         self.header.pulse.pause_at.store(activity, Release);
     }
 
+    /// Tells readers that any recorded [`Pause`] is over, although the rank has launched nothing.
+    pub fn end_pause(&self) {
+        self.header.pulse.other_activity.fetch_add(1, Relaxed);
+    }
+
     /// Records that the rank has entered a call that makes a communicator, or with `None` that the call has returned.
     pub fn set_joining(&self, joining: Option<Joining>) {
         let pulse = &self.header.pulse;
         let Joining { id, nranks, is_split } = joining.unwrap_or_default();
-        // Entering or leaving a call that makes a communicator counts as NCCL activity. So raising this count also
-        // tells readers that any recorded pause in the rank's NCCL calls is over.
-        pulse.joins.fetch_add(1, Relaxed);
+        self.end_pause();
         pulse.joining_id.store(id, Relaxed);
         // Describe the call that makes a communicator in one word. The high half is how many ranks take part, bit 1 is
         // set if the call splits another communicator, and bit 0 is set until the call has returned.
