@@ -39,7 +39,7 @@ pub struct Pause {
     /// Whether a thread of the rank's process is inside a call that launches NCCL's work.
     pub is_inside_nccl: bool,
     /// Whether the job has asked NCCL about a non-blocking communicator in the last second or so, and was told that its
-    /// work is still in progress.
+    /// work is still in progress. A poll from before this pause began does not count.
     pub is_polling: bool,
     pub streams: Streams,
     /// Whether the rank's process has launched a kernel in the last second or so, or its GPU has lately got to a kernel
