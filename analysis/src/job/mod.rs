@@ -44,6 +44,8 @@ pub struct Job {
     implied_as_recorded: Vec<Vec<Communicator>>,
     /// The ranks of each process, by its host and pid. A later process may get the same pid.
     by_process: HashMap<(String, u32), Vec<RankId>>,
+    /// Whether a journal of the job could not be read, so that its rank is missing from `ranks`.
+    pub has_unreadable_journals: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -187,7 +189,11 @@ impl Job {
     }
 
     /// The ranks that have left no journal although communicators show them, in worlds that no restart has replaced.
+    /// None is named beside an unreadable journal, which may be theirs.
     pub fn unseen_ranks(&self) -> Vec<UnseenRanks> {
+        if self.has_unreadable_journals {
+            return Vec::new();
+        }
         let group_of = |member, comm_id| self.group_by_id(member, comm_id);
         self.current_components().iter().flat_map(|component| unseen::find(component, group_of)).collect()
     }

@@ -152,6 +152,14 @@ mod tests {
     }
 
     #[test]
+    fn none_is_named_beside_an_unreadable_journal() {
+        let mut job = job([caller(0, Some(2), &[(7, 2, 0)])], &[]);
+        assert_eq!(job.unseen_ranks().len(), 1);
+        job.has_unreadable_journals = true;
+        assert_eq!(job.unseen_ranks(), []);
+    }
+
+    #[test]
     fn ranks_that_may_be_starting_are_not_unseen() {
         let not_yet_called_on = [0, 1].map(|number| record(number, Some(4), &[(7, 4, number)], 5));
         assert_eq!(unseen(not_yet_called_on, &[]), []);

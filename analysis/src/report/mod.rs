@@ -162,7 +162,7 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
         Some(_) if is_under_way && !is_answer_owed => problems.warn(ProblemKind::NoAnswerYet),
         Some(why) => {
             let why = match (why, records.failed_with) {
-                (NoStep::NoNccl, _) if records.has_unreadable_journals => NoStep::JournalsMissing,
+                (NoStep::NoNccl, _) if records.has_unreadable_journals() => NoStep::JournalsMissing,
                 (NoStep::EndedTooSoon | NoStep::NoKernelLaunched, _) if records.has_hung => NoStep::Hung,
                 (NoStep::EndedTooSoon, Some(exit_code)) => NoStep::Crashed(exit_code),
                 _ => why,

@@ -51,7 +51,7 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
     let Some(asked) = &records.asked else { return };
     if has_no_rank_to_profile && asked.owed.ranges {
         // A journal that cannot be read has its own error, and may be that of a rank that was to be profiled.
-        if !records.has_unreadable_journals {
+        if !records.has_unreadable_journals() {
             problems.fail(nobody_chosen(&asked.ranks, &records.job));
         }
     } else if has_no_rank_to_profile && asked.has_selection && records.turns.is_empty() {
@@ -62,11 +62,8 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
     check_listed_ranks(asked, &Vec::from_iter(profiled_ranks.iter().chain(ranks)), problems);
 }
 
-/// Warns of the ranks that have left no journal. A journal that cannot be read may be theirs, and has its own error.
+/// Warns of the ranks that have left no journal.
 pub fn check_unseen_ranks(records: &RunRecords, problems: &mut Problems) {
-    if records.has_unreadable_journals {
-        return;
-    }
     let mut all = records.job.unseen_ranks();
     // Each of ncu's passes launches the job anew, as a world of its own. Those worlds mean nothing to a user, so ranks
     // that are unseen in several of them are reported once.

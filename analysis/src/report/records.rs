@@ -20,7 +20,6 @@ pub struct RunRecords {
     pub has_times: bool,
     /// An error message for each file that could not be read, or that is required and missing.
     pub unreadable: Vec<String>,
-    pub has_unreadable_journals: bool,
     /// How many `rangeshim` commands have taken part in the run.
     pub command_count: usize,
     /// Whether one of the run's `rangeshim` commands is known to be still running.
@@ -50,6 +49,11 @@ pub enum StartedBy {
 }
 
 impl RunRecords {
+    /// Whether a journal could not be read, in the run itself or in one of ncu's turns.
+    pub fn has_unreadable_journals(&self) -> bool {
+        self.job.has_unreadable_journals || self.turns.iter().any(|turn| turn.job.has_unreadable_journals)
+    }
+
     /// Whether a rank or a `rangeshim` process may still add results to the run directory.
     pub fn is_under_way(&self) -> bool {
         self.has_a_running_command || self.job.is_running()

@@ -41,7 +41,7 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
         let exit_code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
             Some(survey) => {
                 warn_of_unmatched(&comm_kernels, &survey);
-                let unseen = survey.unseen_ranks();
+                let unseen = survey.job.unseen_ranks();
                 unseen::sentences(&unseen, Names::of(&survey.job), Some(&launch.manifest))
                     .iter()
                     .for_each(output::warn);

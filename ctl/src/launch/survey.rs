@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use indicatif::HumanCount;
-use rangeshim_analysis::job::{self, RankRecord, UnseenRanks};
+use rangeshim_analysis::job::{self, RankRecord};
 use rangeshim_analysis::series::listing::Listing;
-use rangeshim_protocol::journal::{self, Calls, Snapshot};
+use rangeshim_protocol::journal::{self, Calls, ReadError, Snapshot};
 use rangeshim_protocol::life::Life;
 use rangeshim_protocol::vars;
 use rangeshim_timeline::history::{History, Patience};
@@ -62,8 +62,6 @@ pub struct Options {
 pub struct Survey {
     pub job: job::Job,
     histories: Histories,
-    /// Whether a journal could never be read, so that its rank is missing from `job`.
-    has_unreadable_journals: bool,
     pub outcome: Outcome,
 }
 
@@ -140,9 +138,12 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
     let unreadable = read_new_calls(&mut surveyor.histories, folder)?;
     // The model of the job needs to know which ranks are alive. The job is over, so all are marked as killed, with no
     // check of their processes.
-    let job = job_model(&surveyor.histories, |_| Life::Killed);
-    unreadable.iter().for_each(output::warn);
-    Ok(Some(Survey { job, histories: surveyor.histories, has_unreadable_journals: !unreadable.is_empty(), outcome }))
+    let mut job = job_model(&surveyor.histories, |_| Life::Killed);
+    job.has_unreadable_journals = !unreadable.is_empty();
+    for (file, error) in &unreadable {
+        output::warn(rundir::unreadable_journal(file, error));
+    }
+    Ok(Some(Survey { job, histories: surveyor.histories, outcome }))
 }
 
 /// Watches a job to find its training step: reads its ranks' NCCL calls, and has the job ended once they repeat.
@@ -190,16 +191,16 @@ impl Watcher for Surveyor<'_> {
     }
 }
 
-/// Adds to each rank's history the NCCL calls that are new in its journal file in `folder`. Returns a message for
-/// each file that cannot be read, unless its rank has a history from an earlier reading.
-fn read_new_calls(histories: &mut Histories, folder: &Path) -> Result<Vec<String>> {
+/// Adds to each rank's history the NCCL calls that are new in its journal file in `folder`. Returns each file
+/// that cannot be read, with its error, unless its rank has a history from an earlier reading.
+fn read_new_calls(histories: &mut Histories, folder: &Path) -> Result<Vec<(PathBuf, ReadError)>> {
     let mut unreadable = Vec::new();
     for file in rundir::journal_files(folder)? {
         let seen = histories.get(&file).map_or(0, History::seen);
         match journal::read_with(&file, Calls::After(seen)) {
             Ok(journal) => histories.entry(file).or_insert_with(History::with_routed_exchanges).extend(journal),
             Err(_) if histories.contains_key(&file) => {}
-            Err(error) => unreadable.push(rundir::unreadable_journal(&file, &error)),
+            Err(error) => unreadable.push((file, error)),
         }
     }
     Ok(unreadable)
@@ -244,11 +245,6 @@ impl Survey {
     /// Groups the job's NCCL calls into series of like calls and into training steps, as `rangeshim list` shows them.
     pub fn listing(&self) -> Listing {
         Listing::new(&self.job, &Vec::from_iter(self.job.current_ranks().zip(self.current_histories())))
-    }
-
-    /// The ranks that have left no journal. None is named beside an unreadable journal, which may be theirs.
-    pub fn unseen_ranks(&self) -> Vec<UnseenRanks> {
-        if self.has_unreadable_journals { Vec::new() } else { self.job.unseen_ranks() }
     }
 
     /// Whether the job failed by itself, here or on another node.

@@ -56,7 +56,9 @@ pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJ
     // looks alive. Wait up to a second for a new heartbeat in each such rank's journal file, and stop counting the rank
     // as alive if none comes.
     lives.wait_for_a_beat_where_in_doubt(&mut records);
-    Ok(LoadedJob { job: Job::new(records), unreadable })
+    let mut job = Job::new(records);
+    job.has_unreadable_journals = !unreadable.is_empty();
+    Ok(LoadedJob { job, unreadable })
 }
 
 /// The message for the journal `file`, which cannot be read because of `error`.

@@ -62,7 +62,6 @@ impl RunResults {
 
         let mut records = RunRecords {
             asked: manifest.as_ref().map(asked_by),
-            has_unreadable_journals: !unreadable.is_empty(),
             unreadable: unreadable.into_iter().chain(manifest_fault).chain(turn_faults).collect(),
             command_count: tasks.len(),
             has_a_running_command: tasks.iter().any(|task| task.is_running(&lives.here)),
@@ -160,7 +159,6 @@ fn asked_by(manifest: &Manifest) -> Asked {
 /// `records`.
 fn read_turn(profile: &Profile, summary: Summary, lives: &Lives, records: &mut RunRecords) -> Result<NcuTurn> {
     let mut loaded = load_job(&profile.folder, KeptCalls::None, lives)?;
-    records.has_unreadable_journals |= !loaded.unreadable.is_empty();
     records.unreadable.append(&mut loaded.unreadable);
     Ok(NcuTurn {
         job: loaded.job,

@@ -86,12 +86,9 @@ impl Inspection {
         let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
 
         let mut status = StatusJson { unreadable, stacks: stacks::of(&processes, &suspects), ..StatusJson::default() };
-        // A journal that cannot be read would look like one that is missing.
-        if status.unreadable.is_empty() {
-            let (unseen, names) = (job.unseen_ranks(), Names::of(&job));
-            status.unseen_ranks = unseen.iter().map(|ranks| UnseenRanksJson::of(ranks, names)).collect();
-            status.warnings = unseen::sentences(&unseen, names, manifest_around(folder).as_ref());
-        }
+        let (unseen, names) = (job.unseen_ranks(), Names::of(&job));
+        status.unseen_ranks = unseen.iter().map(|ranks| UnseenRanksJson::of(ranks, names)).collect();
+        status.warnings = unseen::sentences(&unseen, names, manifest_around(folder).as_ref());
         status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
         for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));

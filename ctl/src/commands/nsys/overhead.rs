@@ -134,11 +134,10 @@ pub fn measure(tracer: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<E
 
 /// Warns of the ranks that have left no journal in `folder`, which is that of one launch of `run`.
 fn warn_of_unseen_ranks(folder: &Path, run: &Path) -> Result<()> {
-    let loaded = rundir::load_job(folder, KeptCalls::None, &Lives::at_a_glance(&[]))?;
-    if loaded.unreadable.is_empty() {
-        let (unseen, names) = (loaded.job.unseen_ranks(), Names::of(&loaded.job));
-        unseen::sentences(&unseen, names, Manifest::read(run)?.as_ref()).iter().for_each(output::warn);
-    }
+    let job = rundir::load_job(folder, KeptCalls::None, &Lives::at_a_glance(&[]))?.job;
+    unseen::sentences(&job.unseen_ranks(), Names::of(&job), Manifest::read(run)?.as_ref())
+        .iter()
+        .for_each(output::warn);
     Ok(())
 }
 
