@@ -6,14 +6,24 @@ use crate::explain::{STEP, command, paced, short_script, warns_of, with_cupti};
 use crate::support::{CUDA, NCCL, fixture};
 use crate::timing::on_virtual_clock;
 
+/// The clock that a job's times are taken from.
+enum Clock {
+    /// For a cause on the GPU, whose share then does not depend on how busy the machine is.
+    Virtual,
+    /// For a cause on the host. The virtual clock jumps over a sleep, so samples of the host have no place in it.
+    Real,
+}
+
 /// The report on a job of `ranks` ranks whose Nth step is `step(N)`. It is watched for `length`, and then stopped.
-///
-/// The job is on the real clock. The virtual one jumps over a sleep, so that samples of the host have no place in it.
-fn watched(ranks: u32, length: &str, step: impl Fn(usize) -> String) -> Value {
+fn watched(clock: Clock, ranks: u32, length: &str, step: impl Fn(usize) -> String) -> Value {
     let sandbox = with_cupti();
     let script = String::from_iter((0..300).map(|at| step(at) + " "));
     let arguments = format!("explain --for {length} --stop-after --format json -- JOB -n {ranks} {script}");
-    sandbox.finish(&mut command(&sandbox, &arguments)).succeeded().json()
+    let mut explain = match clock {
+        Clock::Virtual => on_virtual_clock(&sandbox, command(&sandbox, &arguments)),
+        Clock::Real => command(&sandbox, &arguments),
+    };
+    sandbox.finish(&mut explain).succeeded().json()
 }
 
 /// Checks that the shares add up to 1 and are sorted, and that the largest cause is this one, to within 10 points.
@@ -30,8 +40,9 @@ fn assert_largest_cause(report: &Value, kind: &str, ranks: &[u32], share: f64) {
 
 #[test]
 fn hosts_that_all_wait_for_their_data_are_the_cause_and_none_is_a_straggler() {
-    let report =
-        watched(4, "1s", |_| "sleep:90 busy:20 allreduce:100000 busy:10 allreduce:50000 allreduce:1 sync".into());
+    let report = watched(Clock::Real, 4, "1s", |_| {
+        "sleep:90 busy:20 allreduce:100000 busy:10 allreduce:50000 allreduce:1 sync".into()
+    });
     assert_largest_cause(&report, "host", &[0, 1, 2, 3], 0.75);
     assert_eq!(report["stragglers"], json!([]));
 }
@@ -39,7 +50,7 @@ fn hosts_that_all_wait_for_their_data_are_the_cause_and_none_is_a_straggler() {
 #[test]
 fn another_late_host_in_each_step_is_an_imbalance() {
     let step = |at| format!("allgather:1000 busy:10 sync {}/sleep:80 busy:30 reducescatter:1000 sync", at % 4);
-    let report = watched(4, "2s", step);
+    let report = watched(Clock::Real, 4, "2s", step);
     assert_largest_cause(&report, "imbalance", &[0, 1, 2, 3], 0.67);
     assert_eq!(report["stragglers"], json!([]));
 }
@@ -47,7 +58,7 @@ fn another_late_host_in_each_step_is_an_imbalance() {
 #[test]
 fn slow_ranks_are_named_even_if_they_are_most() {
     let kernels = String::from_iter((0..8).map(|rank| format!("{rank}/busy:{} ", if rank < 3 { 20 } else { 60 })));
-    let report = watched(8, "1s", |_| format!("allgather:100 {kernels} allreduce:1000 sync"));
+    let report = watched(Clock::Virtual, 8, "1s", |_| format!("allgather:100 {kernels} allreduce:1000 sync"));
     assert_largest_cause(&report, "straggler", &[3, 4, 5, 6, 7], 0.67);
     assert!(report["next"].as_str().unwrap().starts_with("rangeshim counters --select kernel=busy,skip=2 --ranks "));
 }
@@ -56,14 +67,14 @@ fn slow_ranks_are_named_even_if_they_are_most() {
 fn a_rank_that_is_slow_only_in_training_is_named_in_a_job_that_also_generates() {
     let training = "allgather:100000 0/busy:40 1/busy:100 2/busy:40 reducescatter:50000 ".repeat(3);
     let generation = |at: usize| "busy:1 allreduce:32 allgather:4 sync ".repeat(15 + at * at * 7 % 26);
-    let report = watched(3, "3s", |at| format!("{} {training} allreduce:1 sync", generation(at)));
+    let report = watched(Clock::Virtual, 3, "3s", |at| format!("{} {training} allreduce:1 sync", generation(at)));
     assert_largest_cause(&report, "straggler", &[1], 0.54);
 }
 
 #[test]
 fn a_rank_that_stops_in_every_eighth_step_has_pauses_and_is_no_straggler() {
     let pause = |at: usize| if at % 8 == 7 { "1/sleep:400" } else { "" };
-    let report = watched(2, "3s", |at| format!("{} busy:25 allgather:100 allreduce:1000 sync", pause(at)));
+    let report = watched(Clock::Real, 2, "3s", |at| format!("{} busy:25 allgather:100 allreduce:1000 sync", pause(at)));
     assert_largest_cause(&report, "pause", &[1], 0.67);
     assert_eq!(report["stragglers"], json!([]));
 }
