@@ -9,7 +9,7 @@ use rangeshim_protocol::life::Life;
 use super::component::{CallPlace, Component};
 use super::disagreements::{self, Blame};
 use super::rendezvous::Rendezvous;
-use super::verdict::{Absence, Reason, Verdict, VerdictKind};
+use super::verdict::{Absence, Reason, StuckAdvice, Verdict, VerdictKind};
 use super::waits::{Obstacle, Root, Waits};
 use super::{endings, stuck};
 use crate::job::Rank;
@@ -171,11 +171,13 @@ impl<'a> Causes<'a> {
         let is_shutting_down = |rank: &&Rank| rank.overdue_comm_calls().any(|(_, latest)| latest.call.is_teardown());
         let awaits_last_work = matches!(cause.reason, Reason::Absent { absence: Absence::RunningOutsideNccl, .. })
             && waiting.iter().all(is_shutting_down);
+        let may_be_connecting = matches!(cause.reason, Reason::Stuck { advice: StuckAdvice::MayBeConnecting, .. });
         // Whether ending the job would free a rank, which is what makes `rangeshim` treat it as hung. The hang must be
         // certain, and the process of at least one waiting rank must still be running.
         let holds_a_live_rank = is_hang
             && !may_await_an_unseen_peer
             && !awaits_last_work
+            && !may_be_connecting
             && waiting.iter().any(|rank| rank.life == Life::Alive);
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
     }
@@ -298,6 +300,9 @@ impl<'a> Causes<'a> {
                 let reason = if !unseen.is_empty() {
                     Reason::NeverReachedNccl(waited_in)
                 } else if *arrivals == key.nranks as usize {
+                    if stuck::may_be_setting_up(self.component, waiting) {
+                        return None;
+                    }
                     Reason::RendezvousNeverEnds(waited_in)
                 } else {
                     Reason::RendezvousLacksRanks { waited_in, present: self.component.ids(waiting) }

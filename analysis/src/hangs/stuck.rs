@@ -3,12 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangeshim_protocol::journal::{Communicator, LatestCommCall, Streams};
+use rangeshim_protocol::life::Life;
 
 use super::component::Component;
 use super::disagreements::Blame;
 use super::verdict::{Reason, StuckAdvice, WaitedIn};
 use super::waits::Waits;
 use crate::job::Rank;
+use crate::thresholds::LONGEST_SET_UP;
+
+/// Whether the ranks `inside_nccl` may only be making a communicator or its connections, or may have been when the job
+/// was ended. Time counts from the last one's arrival. If only some of them are frozen or dead, more time will not help.
+pub fn may_be_setting_up(component: &Component, inside_nccl: &[usize]) -> bool {
+    let ranks = || inside_nccl.iter().map(|member| component.ranks[*member]);
+    let share_one_fate = ranks().all(|rank| rank.life == Life::Alive) || ranks().all(|rank| rank.life.has_ended());
+    share_one_fate && ranks().any(|rank| rank.pause().is_none_or(|pause| pause.length < LONGEST_SET_UP))
+}
 
 /// The call that manages a communicator and holds `rank` up, unless that call only waits for the rank's GPU.
 pub fn comm_call_holding(rank: &Rank) -> Option<(&Communicator, LatestCommCall)> {
@@ -68,6 +78,9 @@ pub fn in_their_work(component: &Component, waits: &Waits, stuck: &[usize]) -> B
     // have made their calls.
     let are_awaited = stuck.iter().any(|member| waits.is_awaited(*member));
     let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
+    if may_be_setting_up(component, &inside_nccl) {
+        advice = StuckAdvice::MayBeConnecting;
+    }
     // If most ranks are held up on their GPUs and the remaining few wait for them, that majority is not blamed for the
     // hang. The few only seem to have got further: they may be held up at the same point, or have made one call too
     // many.

@@ -211,6 +211,8 @@ pub enum StuckAdvice {
     HardwareWithAllPresent,
     /// Suspect the network, a GPU or an endless kernel. Other ranks have gone further, and wait for the stuck ones.
     Hardware,
+    /// Ranks have been inside NCCL for no longer than it may need to connect to peers.
+    MayBeConnecting,
     /// Suspect a peer rank whose journal is missing, so that we cannot see what it does.
     UnseenPeer,
     /// Only some ranks are stuck, all inside NCCL calls. They may be making a communicator that we do not see.

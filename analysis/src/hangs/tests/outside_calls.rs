@@ -1,5 +1,7 @@
 //! Verdicts on ranks that wait on the host, have finished, or are inside a call that manages a communicator.
 
+use std::time::Duration;
+
 use rangeshim_made_up::{MadeUpJob, NEVER};
 use rangeshim_protocol::Op;
 use rangeshim_protocol::journal::{CallStage, CommCall, LatestCommCall, Streams};
@@ -8,7 +10,7 @@ use rangeshim_protocol::life::Life;
 use super::{found, pause, ranks_after, summary, verdicts};
 use crate::hangs::HostActivity::{self, Blocked, InBarrier, OnItsOwn, Unclear, WaitsForRanks};
 use crate::hangs::VerdictKind::{self, Cycle, Joining, Mismatch, Missing, Stuck};
-use crate::hangs::{HostView, diagnose, reconsider};
+use crate::hangs::{HostView, Reason, StuckAdvice, diagnose, reconsider};
 use crate::job::{Job, RankId, RankRecord};
 
 const SECOND: u64 = 1_000_000_000;
@@ -167,6 +169,50 @@ fn a_call_without_blocking_holds_up_only_the_ranks_that_poll_for_it() {
     assert_eq!(found(&ranks), []);
     pause(&mut ranks[0]).is_polling = true;
     assert_eq!(found(&ranks), [(Joining, vec![2], vec![0])]);
+}
+
+/// Idle ranks that have made no call for these numbers of seconds.
+fn after_pauses_of(seconds: [u64; 2]) -> Vec<RankRecord> {
+    let mut ranks = with_some_ahead(2, &[]);
+    for (rank, seconds) in ranks.iter_mut().zip(seconds) {
+        pause(rank).length = Duration::from_secs(seconds);
+    }
+    ranks
+}
+
+#[test]
+fn a_call_that_all_ranks_have_come_to_is_given_a_minute_from_the_last_arrival() {
+    for (call, kind) in [(CommCall::Init, Joining), (CommCall::Split, Joining), (CommCall::WindowRegister, Stuck)] {
+        let kinds_after = |seconds, lives: [Life; 2]| {
+            let mut ranks = after_pauses_of(seconds);
+            for (rank, life) in ranks.iter_mut().zip(lives) {
+                enter(rank, 0, call, CallStage::Inside);
+                rank.life = life;
+            }
+            Vec::from_iter(found(&ranks).into_iter().map(|(kind, ..)| kind))
+        };
+        for lives in [[Life::Alive; 2], [Life::Killed; 2]] {
+            assert_eq!(kinds_after([9, 9], lives), []);
+            assert_eq!(kinds_after([300, 9], lives), []);
+            assert_eq!(kinds_after([300, 61], lives), [kind]);
+        }
+        assert_eq!(kinds_after([9, 9], [Life::Alive, Life::Frozen]), [kind]);
+    }
+}
+
+#[test]
+fn a_short_stay_inside_nccl_is_not_put_down_to_the_hardware_and_ends_no_job() {
+    let advice_after = |seconds| {
+        let mut ranks = after_pauses_of([seconds; 2]);
+        ranks.iter_mut().for_each(|rank| pause(rank).is_inside_nccl = true);
+        let verdict = verdicts(&ranks).remove(0);
+        match verdict.reason {
+            Reason::Stuck { advice, .. } => (advice, verdict.holds_a_live_rank),
+            _ => panic!("the ranks are not stuck"),
+        }
+    };
+    assert!(matches!(advice_after(9), (StuckAdvice::MayBeConnecting, false)));
+    assert!(matches!(advice_after(61), (StuckAdvice::HardwareWithAllPresent, true)));
 }
 
 #[test]

@@ -80,7 +80,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let why = if *is_held_by_a_graph {
                 DESTROY_THE_GRAPH
             } else {
-                "The call does not return, and no rank is known to be missing from it."
+                "The call has not returned, and no rank is known to be missing from it."
             };
             format!("Stuck: {} inside {}. {why}", speaker.ranks_are(ranks), speaker.place(waited_in))
         }
@@ -261,6 +261,9 @@ impl Speaker<'_> {
                 self.ranks(free)
             ),
             StuckAdvice::Hardware => format!("Stuck: {who}. {LOOK_FOR_A_FAULT}"),
+            StuckAdvice::MayBeConnecting => format!(
+                "Stuck: {who}. This may be no hang: NCCL can need a minute to connect to peers, and has had less."
+            ),
             StuckAdvice::UnseenPeer => {
                 format!("Stuck: {who}. A peer has no journal, so it may simply not have made its call yet.")
             }
