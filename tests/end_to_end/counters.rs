@@ -272,6 +272,17 @@ fn a_job_that_ends_early_gives_only_the_metrics_whose_passes_are_complete() {
 }
 
 #[test]
+fn no_selector_is_blamed_when_the_counters_are_refused() {
+    let refused = [("CUPTI_FAILS", "ProfilerGetCounterAvailability:26")];
+    for ending in ["-- JOB reduce*9", "--stop-after -- JOB reduce*4 await:never"] {
+        let selectors = "--select reduce,skip=1 --select reduce,skip=6";
+        let report = counters(&with_cupti(), &refused, &format!("{selectors} {ending}"));
+        let report = report.failed_with("another tool holds the GPU's counters").json();
+        assert_eq!((&report["warnings"], report["errors"].as_array().unwrap().len()), (&json!([]), 1), "{report}");
+    }
+}
+
+#[test]
 fn each_fault_gives_its_cause_and_the_job_runs_to_its_end() {
     for (variable, value, flags, cause) in [
         ("CUPTI_FAILS", "ProfilerGetCounterAvailability:35", "", "--cap-add SYS_ADMIN"),

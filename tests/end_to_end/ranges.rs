@@ -210,3 +210,15 @@ fn silence_is_explained() {
     }
     sandbox.job("select=send log=off", "reduce").said_nothing();
 }
+
+#[test]
+fn a_lower_skip_is_advised_only_once_the_job_is_over() {
+    let sandbox = Sandbox::new();
+    let line = "run --select reduce,skip=5 --out run -- JOB reduce*3 meet say:paused await:end";
+    let running = sandbox.start(&mut sandbox.rangeshim_command(line));
+    running.wait_for("paused");
+    sandbox.rangeshim("report run").said_once("has matched 3 calls on rank 0 so far, and is still skipping");
+    std::fs::write(sandbox.path("end"), "").unwrap();
+    running.wait();
+    sandbox.rangeshim("report run").said_once("use skip=2 or less");
+}

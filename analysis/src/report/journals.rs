@@ -34,7 +34,7 @@ pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
     }
     // Only on ranks that the user asked to profile are the selectors expected to have opened profiler ranges.
     if journal.chosen && ranges != Ranges::WerePrevented {
-        check_selectors(journal, ranges, problems);
+        check_selectors(rank, ranges, problems);
     }
     // A rank's journal has a fixed size, so it may have had no room to describe every profiler range that was opened.
     if journal.ranges_made > journal.ranges.len() as u64 {
@@ -64,7 +64,8 @@ pub fn check_peers_of_kernels(job: &Job, problems: &mut Problems) {
 
 /// Adds a problem for each selector that has opened fewer profiler ranges than it asks for, on a rank that was to be
 /// profiled.
-fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) {
+fn check_selectors(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
+    let journal = &rank.journal;
     let has_library_said_so = journal.notes_of_request().iter().any(|note| note.kind == NoteKind::SelectorFellShort);
     // A periodic copy of a journal may be too old to show all profiler ranges that were opened. So a warning of too few
     // ranges needs the journal itself, or else the preloaded library's own report that there were too few.
@@ -73,6 +74,12 @@ fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) 
         let severity =
             if ranges == Ranges::AreOwed && progress.ranges == 0 { Severity::Error } else { Severity::Warning };
         if severity == Severity::Warning && !is_up_to_date {
+            continue;
+        }
+        // More calls may come, so it is too early to advise a lower `skip=`.
+        if rank.life.is_running() && !has_library_said_so && has_skipped_every_match(progress) {
+            let (selector, matches) = (progress.selector.clone(), progress.matches);
+            problems.add(severity, ProblemKind::SelectorStillSkips { rank: rank.id, selector, matches });
             continue;
         }
         // The CLI words this problem from a rank's journal, and names every selector in that. So it gets a copy of the
@@ -84,6 +91,12 @@ fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) 
         // If the preloaded library printed this problem while the job ran, mark it as already seen by the user.
         if has_library_said_so { problems.add_printed(severity, kind) } else { problems.add(severity, kind) }
     }
+}
+
+/// Whether a selector has matched calls, but no more than its `skip=`.
+fn has_skipped_every_match(progress: &Progress) -> bool {
+    let selection = progress.selector.parse::<Selection>();
+    selection.is_ok_and(|selection| (1..=selection.selectors()[0].skip).contains(&progress.matches))
 }
 
 /// Whether a selector has opened fewer profiler ranges than it asks for. With `count=all` it asks for at least one.

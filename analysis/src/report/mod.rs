@@ -61,8 +61,13 @@ impl Report {
         // Find the ranks on which every selector (a rule that picks what to profile) must have opened a profiler range,
         // or else the report fails.
         let owing_ranges = owed::ranks_that_owe_ranges(&records);
+        let given_up = owed::ranks_that_have_given_up(&records);
         for rank in records.job.ranks() {
-            let owed = if owing_ranges.contains(&rank.id) { Ranges::AreOwed } else { Ranges::AreOptional };
+            let owed = match rank.id {
+                id if given_up.contains(&id) => Ranges::WerePrevented,
+                id if owing_ranges.contains(&id) => Ranges::AreOwed,
+                _ => Ranges::AreOptional,
+            };
             journals::check(rank, owed, &mut problems);
             ranges.extend(marked_ranges(&records.job, rank));
         }

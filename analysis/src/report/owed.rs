@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use rangeshim_protocol::note::FailureKind;
 use rangeshim_protocol::reading::State;
 use rangeshim_protocol::{Ranks, silence};
 
@@ -19,6 +20,13 @@ pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
     let incomplete = records.readings.iter().filter(|it| it.reading.state != State::Complete);
     let excused: BTreeSet<_> = incomplete.map(|it| it.rank).collect();
     records.job.ranks().iter().map(|rank| rank.id).filter(|id| !excused.contains(id)).collect()
+}
+
+/// The ranks that have given up collecting counters after a failure, so that their other selectors had no chance.
+pub fn ranks_that_have_given_up(records: &RunRecords) -> BTreeSet<RankId> {
+    let is_a_fault = |state: &State| matches!(state, State::Failed(failure) if failure.kind == FailureKind::Other);
+    let with_a_fault = records.readings.iter().filter(|it| is_a_fault(&it.reading.state)).map(|it| it.rank);
+    with_a_fault.filter(|id| records.job.rank(*id).is_some_and(|rank| rank.journal.has_collected)).collect()
 }
 
 /// Adds the problems of the run as a whole. `has_results` says whether the run has any profiler range or any timed

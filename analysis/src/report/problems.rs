@@ -35,6 +35,12 @@ pub enum ProblemKind {
     /// Selectors have opened fewer profiler ranges than they ask for. Holds the rank's journal, with only those
     /// selectors.
     SelectorsFellShort(Box<Snapshot>),
+    /// A selector of a rank that still runs has matched calls, but not yet more than its `skip=`.
+    SelectorStillSkips {
+        rank: RankId,
+        selector: String,
+        matches: u64,
+    },
     RangesUndescribed {
         rank: RankId,
         made: u64,

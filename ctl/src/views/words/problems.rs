@@ -59,6 +59,11 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         // Some `--select` selectors got fewer profiled ranges on a rank than they ask for. `silence::explain` works out
         // why from that rank's journal of calls.
         ProblemKind::SelectorsFellShort(journal) => silence::explain(journal).concat(),
+        ProblemKind::SelectorStillSkips { rank, selector, matches } => format!(
+            "`{selector}` has matched {} on {} so far, and is still skipping; the job runs on",
+            counted(*matches, "call", "calls"),
+            names.rank(*rank)
+        ),
         ProblemKind::RangesUndescribed { rank, made, described } => {
             format!("{} made {made} ranges, but its journal has room for only the first {described}", names.rank(*rank))
         }
