@@ -78,9 +78,6 @@ pub fn in_their_work(component: &Component, waits: &Waits, stuck: &[usize]) -> B
     // have made their calls.
     let are_awaited = stuck.iter().any(|member| waits.is_awaited(*member));
     let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
-    if may_be_setting_up(component, &inside_nccl) {
-        advice = StuckAdvice::MayBeConnecting;
-    }
     // If most ranks are held up on their GPUs and the remaining few wait for them, that majority is not blamed for the
     // hang. The few only seem to have got further: they may be held up at the same point, or have made one call too
     // many.
@@ -106,6 +103,9 @@ pub fn in_their_work(component: &Component, waits: &Waits, stuck: &[usize]) -> B
         // Only some ranks are held up, and all of those by GPU work that does not finish. Blame them, since their GPUs
         // or links are the likely fault.
         culprits = stuck.to_vec();
+    }
+    if may_be_setting_up(component, &inside_nccl) && !matches!(advice, StuckAdvice::UnseenPeer) {
+        advice = StuckAdvice::MayBeConnecting;
     }
     let reason =
         Reason::Stuck { inside_nccl: component.ids(&inside_nccl), on_the_gpu: component.ids(&on_the_gpu), advice };

@@ -202,17 +202,20 @@ fn a_call_that_all_ranks_have_come_to_is_given_a_minute_from_the_last_arrival() 
 
 #[test]
 fn a_short_stay_inside_nccl_is_not_put_down_to_the_hardware_and_ends_no_job() {
-    let advice_after = |seconds| {
+    let advice_after = |seconds, inside: usize| {
         let mut ranks = after_pauses_of([seconds; 2]);
-        ranks.iter_mut().for_each(|rank| pause(rank).is_inside_nccl = true);
+        ranks[..inside].iter_mut().for_each(|rank| pause(rank).is_inside_nccl = true);
         let verdict = verdicts(&ranks).remove(0);
         match verdict.reason {
             Reason::Stuck { advice, .. } => (advice, verdict.holds_a_live_rank),
             _ => panic!("the ranks are not stuck"),
         }
     };
-    assert!(matches!(advice_after(9), (StuckAdvice::MayBeConnecting, false)));
-    assert!(matches!(advice_after(61), (StuckAdvice::HardwareWithAllPresent, true)));
+    for inside in [1, 2] {
+        assert!(matches!(advice_after(9, inside), (StuckAdvice::MayBeConnecting, false)));
+    }
+    assert!(matches!(advice_after(61, 1), (StuckAdvice::UnseenCommunicator, true)));
+    assert!(matches!(advice_after(61, 2), (StuckAdvice::HardwareWithAllPresent, true)));
 }
 
 #[test]
