@@ -326,6 +326,7 @@ static void *launch_all(void *parameter) {
     for (struct operation *each = all->operations; each < all->operations + all->count; each++) {
         if (each->kind == JOIN) WAIT_UNTIL(each->comm->shared->joined >= each->comm->nranks);
         if (each->kind == SPLIT) finish_split(each);
+        if (each->kind == SPLIT && standin_intercept) standin_intercept("the set-up after a split");
         if (each->kind == RENDEZVOUS) await_members(each->comm);
         if (each->kind == FINALIZE) await_graphs(each->comm);
         if (!each->kernel) continue;

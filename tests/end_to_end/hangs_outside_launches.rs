@@ -59,6 +59,24 @@ fn a_rank_that_never_joins_is_named_however_the_communicator_is_made() {
 }
 
 #[test]
+fn ranks_that_leave_a_split_early_are_not_missing_from_it() {
+    for job in ["-n 3 split:2 meet allreduce", "-n 3 split:2 allreduce sync", "-b -n 3 split:2 allreduce sync"] {
+        let sandbox = Sandbox::new();
+        let slow_split = sandbox.compile("slow_split.c", "slow_split.so", &[]);
+        let mut run = sandbox.rangeshim_command(&format!("run --stall-timeout 1s -- JOB {job}"));
+        sandbox.finish(run.env("LD_PRELOAD", slow_split)).succeeded().said_nothing();
+    }
+}
+
+#[test]
+fn a_rank_that_skips_a_later_split_is_named() {
+    for mode in ["", "-b"] {
+        let job = format!("{mode} -n 3 split:2 1/await:never split:3");
+        assert_eq!(ended_for(&job), json!([["joining", [1], [0, 2]]]), "{job}");
+    }
+}
+
+#[test]
 fn calls_that_manage_communicators_and_end_leave_no_verdict() {
     for mode in ["", "-b"] {
         let job = "window ( window ) suspend resume ( init ) split:1 allreduce sync sleep:4000 finalize destroy";

@@ -133,6 +133,7 @@ mod tests {
             ended: false,
             queue_family: None,
             latest_comm_call: None,
+            latest_split: None,
             collectives: 0,
             latest: None,
         };

@@ -87,9 +87,13 @@ fn waits_for_peers(rank: &Rank, latest: LatestCommCall) -> bool {
 }
 
 fn among_all_members(component: &Component, key: RendezvousKey, waiting: Vec<usize>) -> Rendezvous {
+    // A rank that gets no communicator from a split, or a smaller one, leaves it while the others are still setting up.
+    let latest_split = |member: usize| key.comm_of(component.ranks[member])?.latest_split;
+    let split_waited_in = latest_split(waiting[0]).filter(|_| key.call == CommCall::Split);
     let has_come = |member: &usize| {
         let mut unfinished = component.ranks[*member].unfinished_comm_calls();
         waiting.binary_search(member).is_ok()
+            || (split_waited_in.is_some() && latest_split(*member) == split_waited_in)
             || unfinished.any(|(comm, latest)| comm.id == key.comm_id && latest.call == key.call)
     };
     let members = component.members().filter(|member| key.comm_of(component.ranks[*member]).is_some());

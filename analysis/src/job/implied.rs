@@ -269,6 +269,7 @@ mod tests {
                     ended: false,
                     queue_family: None,
                     latest_comm_call: None,
+                    latest_split: None,
                     collectives,
                     latest: None,
                 };

@@ -104,6 +104,9 @@ pub fn create(
     // member of the same communicator. Its call may return first, and it must then know that the process has this rank
     // too.
     let joining = guard::contain(|| who_joins(&origin));
+    if let CommOrigin::Split { parent, .. } = origin {
+        guard::contain(|| comm::find(parent).map(|parent| parent.rank.journal().count_split(parent.slot)));
+    }
     // While NCCL runs, the rank's journal shows which communicator the rank is joining, so that a hang there can be
     // explained.
     let forward = || {

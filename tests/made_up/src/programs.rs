@@ -174,6 +174,7 @@ impl MadeUpJob {
                 ended: false,
                 queue_family: None,
                 latest_comm_call: None,
+                latest_split: None,
                 collectives: 0,
                 latest: None,
             }));

@@ -36,6 +36,7 @@ impl RecordedJob {
                     ended: false,
                     queue_family: None,
                     latest_comm_call: None,
+                    latest_split: None,
                     collectives: 0,
                     latest: None,
                 });

@@ -4,8 +4,8 @@
 //! Each communicator's record keeps the latest such call in its word of flags:
 //!
 //! ```text
-//! bit   63..32             31..8          7..4   3..2    1                0
-//!       when it began      queue family   call   stage   held by a graph  ended
+//! bit   63..32          31..28         27..8          7..4   3..2    1                0
+//!       when it began   latest split   queue family   call   stage   held by a graph  ended
 //! ```
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -105,7 +105,10 @@ const STAGE_SHIFT: u32 = 2;
 const STAGE_BITS: u64 = 3 << STAGE_SHIFT;
 const CALL_SHIFT: u32 = 4;
 const FAMILY_SHIFT: u32 = 8;
-const FAMILY_BITS: u64 = 0xff_ffff << FAMILY_SHIFT;
+const FAMILY_BITS: u64 = 0xf_ffff << FAMILY_SHIFT;
+const SPLIT_SHIFT: u32 = 28;
+const LAST_SPLIT_NUMBER: u64 = 15;
+const SPLIT_BITS: u64 = LAST_SPLIT_NUMBER << SPLIT_SHIFT;
 const BEGAN_SHIFT: u32 = 32;
 const BEGAN_UNIT_NS: u64 = 100_000_000;
 
@@ -125,6 +128,11 @@ pub(super) fn queue_family_in(flags: u64) -> Option<u32> {
     (((flags & FAMILY_BITS) >> FAMILY_SHIFT) as u32).checked_sub(1)
 }
 
+/// Unpacks [`Communicator::latest_split`](super::Communicator::latest_split) from the `flags` of its record.
+pub(super) fn latest_split_in(flags: u64) -> Option<u8> {
+    Some(((flags & SPLIT_BITS) >> SPLIT_SHIFT) as u8).filter(|number| *number != 0)
+}
+
 impl Journal {
     /// Records `latest` as the latest call that manages a communicator.
     pub fn begin_comm_call(&self, slot: CommSlot, latest: LatestCommCall) {
@@ -132,7 +140,7 @@ impl Journal {
             | (latest.call as u64) << CALL_SHIFT
             | (latest.stage as u64) << STAGE_SHIFT
             | if latest.is_held_by_a_graph { HELD_BY_A_GRAPH } else { 0 };
-        self.update_comm_flags(slot, |flags| Some(flags & (COMM_ENDED | FAMILY_BITS) | packed));
+        self.update_comm_flags(slot, |flags| Some(flags & (COMM_ENDED | FAMILY_BITS | SPLIT_BITS) | packed));
     }
 
     /// Records that `call` has reached `stage`, unless another thread has begun another call on the communicator since,
@@ -147,6 +155,14 @@ impl Journal {
     pub fn set_queue_family(&self, slot: CommSlot, owner: u32) {
         let packed = (u64::from(owner) + 1) << FAMILY_SHIFT;
         self.update_comm_flags(slot, |flags| (packed <= FAMILY_BITS).then_some(flags & !FAMILY_BITS | packed));
+    }
+
+    /// Records that the rank begins another `ncclCommSplit` of a communicator.
+    pub fn count_split(&self, slot: CommSlot) {
+        self.update_comm_flags(slot, |flags| {
+            let next = u64::from(latest_split_in(flags).unwrap_or(0)) % LAST_SPLIT_NUMBER + 1;
+            Some(flags & !SPLIT_BITS | next << SPLIT_SHIFT)
+        });
     }
 
     fn update_comm_flags(&self, CommSlot(slot): CommSlot, change: impl Fn(u64) -> Option<u64>) {
@@ -178,5 +194,27 @@ mod tests {
         assert_eq!(read().latest_comm_call.unwrap().stage, CallStage::Inside);
         journal.advance_comm_call(slot, CommCall::Abort, CallStage::Done);
         assert_eq!(read().latest_comm_call.unwrap().stage, CallStage::Done);
+    }
+
+    #[test]
+    fn splits_are_numbered_in_a_cycle_beside_the_other_flags() {
+        let journal = Journal::in_memory(0).unwrap();
+        let slot = journal.add_comm(0, 7, "");
+        let read = || journal.snapshot().comms.remove(0);
+        journal.set_queue_family(slot, 1_000_000);
+        assert_eq!(read().latest_split, None);
+        let latest = LatestCommCall {
+            call: CommCall::Split,
+            stage: CallStage::Deferred,
+            began_ns: 0,
+            is_held_by_a_graph: false,
+        };
+        for number in (1..=15).chain(1..=2) {
+            journal.count_split(slot);
+            journal.begin_comm_call(slot, latest);
+            let comm = read();
+            assert_eq!((comm.latest_split, comm.queue_family), (Some(number), Some(1_000_000)));
+            assert_eq!(comm.latest_comm_call, Some(latest));
+        }
     }
 }

@@ -185,6 +185,7 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         ended: record.ended != 0,
         queue_family: None,
         latest_comm_call: None,
+        latest_split: None,
         collectives: record.collectives,
         // If the communicator's own record of its latest call is blank, the ring buffer of calls may still have one.
         latest: recent(&record.latest).or_else(|| latest_calls.iter().rfind(|it| it.call.comm == index).copied()),

@@ -62,6 +62,7 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
         ended: flags & layout::COMM_ENDED != 0,
         queue_family: comm_calls::queue_family_in(flags),
         latest_comm_call: comm_calls::latest_in(flags),
+        latest_split: comm_calls::latest_split_in(flags),
         collectives: get(&record.collectives),
         latest,
     })

@@ -259,6 +259,9 @@ pub struct Communicator {
     /// The latest call that has managed the communicator, such as `ncclCommDestroy`. A blocking call that makes a
     /// communicator is in [`Snapshot::joining`] instead.
     pub latest_comm_call: Option<LatestCommCall>,
+    /// The number of the latest `ncclCommSplit` of the communicator that the rank has begun. The numbers go from 1 to
+    /// 15 and then round again, which is enough to tell whether two ranks have come to the same split.
+    pub latest_split: Option<u8>,
     /// How many collectives the rank has called on the communicator. A journal that is kept only in memory lacks this.
     pub collectives: u64,
     /// The rank's latest call of any kind on the communicator. A journal that is kept only in memory lacks this.
