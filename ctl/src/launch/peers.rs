@@ -110,9 +110,10 @@ enum BarrierEvent {
 
 impl PeerView {
     /// Fails if another `rangeshim` process of the job has reported an error, has finished, is among the `dead`, or has
-    /// not changed its heartbeat counter for [`LONGEST_SILENCE`].
-    fn check_all_alive(&mut self, dead: &[TaskId], now: AwakeInstant) -> Result<()> {
-        for task in &self.tasks {
+    /// not changed its heartbeat counter for [`LONGEST_SILENCE`]. If we wait at a `barrier`, a process that has left
+    /// after it is no failure.
+    fn check_all_alive(&mut self, dead: &[TaskId], barrier: Option<usize>, now: AwakeInstant) -> Result<()> {
+        for task in self.tasks.iter().filter(|task| !barrier.is_some_and(|barrier| has_left_after(task, barrier))) {
             let just_seen = || Heartbeat { count: task.beat, first_seen: now };
             // Each process keeps raising the counter `beat` in its state file. Its silence is timed on our own clock,
             // from when we first saw the present count, so that the nodes' clocks need not agree.
@@ -208,8 +209,9 @@ impl<'a> Peers<'a> {
     /// Calls `ask` on the latest known state of the job's other `rangeshim` processes, without waiting, and returns its
     /// answer. Returns `None` if `ask` does, or if some of them have not appeared in the run directory yet. If a fresh
     /// read of their state files brings no answer, this also fails if the answer may never come: one of them has died
-    /// or given up, or a missing one can no longer be expected to appear.
-    fn poll_peers<T>(&self, ask: impl FnOnce(&[Task]) -> Option<T>) -> Result<Option<T>> {
+    /// or given up, or a missing one can no longer be expected to appear. `barrier` is the barrier at which we
+    /// wait, if any.
+    fn poll_peers<T>(&self, barrier: Option<usize>, ask: impl FnOnce(&[Task]) -> Option<T>) -> Result<Option<T>> {
         if self.role == Role::Alone {
             // The job has no other `rangeshim` processes.
             return Ok(ask(&[]));
@@ -231,7 +233,7 @@ impl<'a> Peers<'a> {
         if let Some(answer) = ask_if_all_joined(&view.tasks) {
             return Ok(Some(answer));
         }
-        view.check_all_alive(&dead, now)?;
+        view.check_all_alive(&dead, barrier, now)?;
         if view.tasks.len() < expected {
             self.check_others_may_still_join(view, expected)?;
         }
@@ -284,11 +286,12 @@ impl<'a> Peers<'a> {
     }
 
     /// Polls the state of the job's other `rangeshim` processes until `ask` returns `Some` for it. Fails if a signal
-    /// interrupts us, or if one of those processes has died or given up.
-    fn wait_for<T>(&self, ask: impl Fn(&[Task]) -> Option<T>) -> Result<T> {
+    /// interrupts us, or if one of those processes has died or given up. `barrier` is the barrier at which we wait, if
+    /// any.
+    fn wait_for<T>(&self, barrier: Option<usize>, ask: impl Fn(&[Task]) -> Option<T>) -> Result<T> {
         loop {
             self.supervisor.check()?;
-            if let Some(answer) = self.poll_peers(&ask)? {
+            if let Some(answer) = self.poll_peers(barrier, &ask)? {
                 return Ok(answer);
             }
             std::thread::sleep(TICK);
@@ -296,13 +299,13 @@ impl<'a> Peers<'a> {
     }
 
     fn wait_until(&self, holds: impl Fn(&[Task]) -> bool) -> Result<()> {
-        self.wait_for(|others| holds(others).then_some(()))
+        self.wait_for(None, |others| holds(others).then_some(()))
     }
 
     /// Whether the state of the job's other `rangeshim` processes meets the condition `holds` now. Fails if it does not
     /// and one of them has died or given up.
     fn holds_now(&self, holds: impl FnOnce(&[Task]) -> bool) -> Result<bool> {
-        Ok(self.poll_peers(|others| holds(others).then_some(()))?.is_some())
+        Ok(self.poll_peers(None, |others| holds(others).then_some(()))?.is_some())
     }
 
     /// The job may be started several times. This is the number, from 1, of the start that this process is running or
@@ -406,7 +409,7 @@ impl<'a> Peers<'a> {
             // Each node counts how often the job has been started. A count above ours shows that another node is
             // starting the job again while we wait at this barrier, and needs us to restart our ranks too.
             let launch = self.current_launch();
-            match self.wait_for(|others| barrier_event(others, barrier, launch))? {
+            match self.wait_for(Some(barrier), |others| barrier_event(others, barrier, launch))? {
                 BarrierEvent::AllArrived => return self.values_at_barrier(barrier),
                 BarrierEvent::PeerRelaunches => {
                     self.next_launch()?;
@@ -440,12 +443,22 @@ impl<'a> Peers<'a> {
     }
 }
 
+/// Whether the process `task` has come to barrier number `barrier`. It appends one value to `barrier_values` at each.
+fn has_reached(task: &Task, barrier: usize) -> bool {
+    task.barrier_values.len() > barrier
+}
+
+/// Whether the process `task` has come to barrier number `barrier`, and has then finished with no error. Under `srun`
+/// or `mpirun` it waits only for the leading process, so it may leave while the leader still waits for a slower one.
+fn has_left_after(task: &Task, barrier: usize) -> bool {
+    has_reached(task, barrier) && task.finished && task.error.is_none()
+}
+
 /// Decides what a `rangeshim` process that waits at barrier number `barrier` does next, from the state of the job's
 /// `others`. `own_launch` counts the starts of the job that the waiting process has taken part in. `None` means that it
 /// goes on waiting.
 fn barrier_event(others: &[Task], barrier: usize, own_launch: u32) -> Option<BarrierEvent> {
-    // A process appends one value to `barrier_values` at each barrier that it reaches.
-    let has_arrived = |task: &Task| task.barrier_values.len() > barrier;
+    let has_arrived = |task: &Task| has_reached(task, barrier);
     if others.iter().all(has_arrived) {
         Some(BarrierEvent::AllArrived)
     } else if others.iter().any(|other| !has_arrived(other) && other.launch > own_launch) {
@@ -454,5 +467,31 @@ fn barrier_event(others: &[Task], barrier: usize, own_launch: u32) -> Option<Bar
         Some(BarrierEvent::PeerRelaunches)
     } else {
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_may_finish_only_after_the_barrier_at_which_we_wait() {
+        let is_in_order = |barrier, error: Option<&str>| {
+            let barrier_values = vec![serde_json::Value::Null; 2];
+            let task = Task { finished: true, barrier_values, error: error.map(Into::into), ..Task::default() };
+            let (dead, now) = ([TaskId::of(&task)], AwakeInstant::now());
+            let mut view = PeerView {
+                tasks: vec![task],
+                heartbeats: Default::default(),
+                next_read: now,
+                began: now,
+                failure: None,
+            };
+            view.check_all_alive(&dead, barrier, now).is_ok()
+        };
+        assert!(is_in_order(Some(1), None));
+        assert!(!is_in_order(Some(1), Some("the disk is full")));
+        assert!(!is_in_order(Some(2), None));
+        assert!(!is_in_order(None, None));
     }
 }
