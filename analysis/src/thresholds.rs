@@ -263,8 +263,8 @@ pub const MOST_RANKS: u32 = 1 << 20;
 pub const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// Shutting a communicator down takes NCCL a second or so, and is taken for a hang only after this long.
 pub const LONGEST_TEARDOWN: Duration = Duration::from_secs(3);
-/// How long NCCL may take to make a communicator or to connect to peers, once all ranks have come. It needs over 8
-/// seconds on a busy node, and more in a large job.
+/// How long NCCL may take to make a communicator or to connect to peers, once all ranks have come. It has taken over
+/// 8 seconds with three ranks on a busy node. The rest is a margin for large jobs, and was not measured.
 pub const LONGEST_SET_UP: Duration = Duration::from_secs(60);
 /// A rank that exits with status 0 has finished its work if another rank outlives it by this long. Ranks that end
 /// closer together may all have obeyed one signal.

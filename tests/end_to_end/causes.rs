@@ -8,9 +8,11 @@ use crate::timing::on_virtual_clock;
 
 /// The clock that a job's times are taken from.
 enum Clock {
-    /// For a cause on the GPU, whose share then does not depend on how busy the machine is.
+    /// The stand-ins' virtual clock, on which times do not depend on how busy the machine is. Tests whose planted
+    /// fault is in a kernel use it.
     Virtual,
-    /// For a cause on the host. The virtual clock jumps over a sleep, so samples of the host have no place in it.
+    /// The machine's own clock. Tests whose planted fault is a sleep on the host need it, because the virtual clock
+    /// jumps over a sleep, and so has no place for the stack samples that `explain` takes meanwhile.
     Real,
 }
 

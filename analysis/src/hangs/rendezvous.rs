@@ -87,7 +87,8 @@ fn waits_for_peers(rank: &Rank, latest: LatestCommCall) -> bool {
 }
 
 fn among_all_members(component: &Component, key: RendezvousKey, waiting: Vec<usize>) -> Rendezvous {
-    // A rank that gets no communicator from a split, or a smaller one, leaves it while the others are still setting up.
+    // A rank may return from a split while others are still setting up their communicators, as when it gets none. Such
+    // a rank has come to the split, which shows in its having the same split number as the ranks that wait.
     let latest_split = |member: usize| key.comm_of(component.ranks[member])?.latest_split;
     let split_waited_in = latest_split(waiting[0]).filter(|_| key.call == CommCall::Split);
     let has_come = |member: &usize| {

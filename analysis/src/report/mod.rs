@@ -14,7 +14,6 @@ use rangeshim_protocol::life::Life;
 use rangeshim_protocol::request::RequestKind;
 use rangeshim_protocol::trace;
 
-use self::journals::Ranges;
 use self::problems::Problems;
 pub use self::problems::{Problem, ProblemKind, Severity, Shortfall};
 pub use self::records::{Asked, NcuResult, NcuTurn, Owed, RankReading, RunRecords, StartedBy};
@@ -58,16 +57,7 @@ impl Report {
                 profiled_ranks.push(profile.rank);
             }
         }
-        // Find the ranks on which every selector (a rule that picks what to profile) must have opened a profiler range,
-        // or else the report fails.
-        let owing_ranges = owed::ranks_that_owe_ranges(&records);
-        let given_up = owed::ranks_that_have_given_up(&records);
-        for rank in records.job.ranks() {
-            let owed = match rank.id {
-                id if given_up.contains(&id) => Ranges::WerePrevented,
-                id if owing_ranges.contains(&id) => Ranges::AreOwed,
-                _ => Ranges::AreOptional,
-            };
+        for (rank, owed) in owed::ranges_of_ranks(&records) {
             journals::check(rank, owed, &mut problems);
             ranges.extend(marked_ranges(&records.job, rank));
         }

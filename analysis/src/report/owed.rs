@@ -7,26 +7,32 @@ use rangeshim_protocol::note::FailureKind;
 use rangeshim_protocol::reading::State;
 use rangeshim_protocol::{Ranks, silence};
 
+use super::journals::Ranges;
 use super::problems::{ProblemKind, Problems, Severity};
 use super::records::{Asked, Owed, RunRecords};
-use crate::job::{Job, Rank, RankId, UnseenRanks};
+use crate::job::{Job, Rank, UnseenRanks};
 
-/// The ranks on which each selector must have opened a profiler range. A rank whose counter collection is incomplete is
-/// excused: that is reported by itself, and has kept the rank's other selectors from being measured.
-pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
-    if !records.owed().ranges {
-        return BTreeSet::new();
-    }
-    let incomplete = records.readings.iter().filter(|it| it.reading.state != State::Complete);
-    let excused: BTreeSet<_> = incomplete.map(|it| it.rank).collect();
-    records.job.ranks().iter().map(|rank| rank.id).filter(|id| !excused.contains(id)).collect()
-}
-
-/// The ranks that have given up collecting counters after a failure, so that their other selectors had no chance.
-pub fn ranks_that_have_given_up(records: &RunRecords) -> BTreeSet<RankId> {
-    let is_a_fault = |state: &State| matches!(state, State::Failed(failure) if failure.kind == FailureKind::Other);
-    let with_a_fault = records.readings.iter().filter(|it| is_a_fault(&it.reading.state)).map(|it| it.rank);
-    with_a_fault.filter(|id| records.job.rank(*id).is_some_and(|rank| rank.journal.has_collected)).collect()
+/// Each rank of the job, and whether each of its selectors must have opened a profiler range.
+///
+/// A rank whose counter collection is incomplete is excused: that is reported by itself, and has kept the rank's other
+/// selectors from being measured. If the rank has given up collecting after a fault, those selectors had no chance.
+pub fn ranges_of_ranks(records: &RunRecords) -> impl Iterator<Item = (&Rank, Ranges)> {
+    let ranks_with_a_reading = |is_such: fn(&State) -> bool| {
+        BTreeSet::from_iter(records.readings.iter().filter(|it| is_such(&it.reading.state)).map(|it| it.rank))
+    };
+    let incomplete = ranks_with_a_reading(|state| *state != State::Complete);
+    let with_a_fault =
+        ranks_with_a_reading(|state| matches!(state, State::Failed(failure) if failure.kind == FailureKind::Other));
+    records.job.ranks().iter().map(move |rank| {
+        let ranges = if with_a_fault.contains(&rank.id) && rank.journal.has_collected {
+            Ranges::WerePrevented
+        } else if records.owed().ranges && !incomplete.contains(&rank.id) {
+            Ranges::AreOwed
+        } else {
+            Ranges::AreOptional
+        };
+        (rank, ranges)
+    })
 }
 
 /// Adds the problems of the run as a whole. `has_results` says whether the run has any profiler range or any timed

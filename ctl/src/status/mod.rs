@@ -89,7 +89,7 @@ impl Inspection {
         let (unseen, names) = (job.unseen_ranks(), Names::of(&job));
         status.unseen_ranks = unseen.iter().map(|ranks| UnseenRanksJson::of(ranks, names)).collect();
         status.warnings = unseen::sentences(&unseen, names, manifest_around(folder).as_ref());
-        status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
+        status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, names)).collect();
         for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
             status.inside_ranges.push(format!("Inside a range: {ranks}."));
