@@ -100,6 +100,10 @@ pub const LEAST_SHARE_WITH_SITES: f64 = 0.95;
 pub const SMALL_LAUNCH_RATIO: u64 = 50;
 /// A launch marks steps only if it has come at this many regular gaps.
 pub const FEWEST_REGULAR_GAPS: usize = 2;
+/// Among launches whose sizes vary at random, one size marks steps only if it has come at this many regular gaps, and
+/// if those are this share of all its gaps.
+pub const FEWEST_GAPS_AMONG_RANDOM_SIZES: usize = 8;
+pub const LEAST_REGULAR_AMONG_RANDOM_SIZES: f64 = 0.85;
 /// Steps are alike if their numbers of launches differ by one part in this many, as when experts omit transfers.
 pub const GAP_SLACK_PART: usize = 4;
 /// Launches on different streams overtake each other by up to this many places.
@@ -115,6 +119,8 @@ pub const FEWEST_LAUNCHES_OF_AN_EVALUATION: usize = 4;
 /// The steps between two evaluations hold at least this share of a rank's work. Gaps that hold less only reduce the
 /// gradients of one step.
 pub const LEAST_WORK_BETWEEN_EVALUATIONS: f64 = 0.25;
+/// A rank's own work is estimated from samples of its host, and can be off by this share of the time.
+pub const SAMPLED_WORK_ERROR_SHARE: f64 = 0.1;
 /// Evaluations lie at least this many steps apart. Fewer reductions in a row are the layers of one step.
 pub const FEWEST_STEPS_BETWEEN_EVALUATIONS: usize = 8;
 /// Evaluations lie at least this long apart. Other large calls that come more often are part of each step.

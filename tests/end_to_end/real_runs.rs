@@ -59,6 +59,17 @@ fn the_first_cause_is_the_planted_fault_with_its_ranks_its_next_step_and_its_gai
     }
 }
 
+/// This run was traced twice, and one size of its gathers of texts recurs at every third step by chance. By the job's
+/// own clock, rank 1 sleeps for 2 s in every eight steps of 0.25 s.
+#[test]
+fn texts_of_random_lengths_hide_neither_the_step_nor_a_pause() {
+    let report = report("trl_grpo-retraced");
+    let first = &report["causes"][0];
+    assert_eq!(json!([first["kind"], first["ranks"]]), json!(["pause", [1]]));
+    assert!((first["share"].as_f64().unwrap() - 0.5).abs() < 0.05, "{first}");
+    assert!((report["phases"][0]["time_ns"].as_f64().unwrap() / 250e6 - 1.0).abs() < 0.1);
+}
+
 #[test]
 fn nobody_is_blamed_without_a_fault() {
     for job in ["hf_trainer", "trl_grpo", "lightning_ddp", "titan", "megatron_core", "jax_sharded"] {

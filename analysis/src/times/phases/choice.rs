@@ -30,7 +30,9 @@ pub fn marker_of_steps(launches: &[Launch]) -> Option<Marker> {
     candidates.sort_by_key(|marker| (marker.launches, marker.ends_runs, Reverse(marker.gaps.len())));
     let mut step = first_guess(&candidates, launches)?;
     for outer in &candidates {
-        if Nesting::of(step, outer, launches).is_some_and(|nesting| !nesting.is_an_interruption()) {
+        // The first gap may hold the job's slow first steps, whose work passes for that of a forward pass.
+        let logs_later = || Nesting::of(step, &outer.after_its_first_gap(), launches).is_some_and(|it| it.is_logging());
+        if Nesting::of(step, outer, launches).is_some_and(|nesting| !nesting.is_an_interruption()) && !logs_later() {
             step = outer;
         }
     }
@@ -83,6 +85,9 @@ struct Nesting {
     adds_only_logging: bool,
     /// The share of the rank's own work that `repeats` usual inner gaps hold.
     work_share: f64,
+    /// Whether the inner gap has launches of two threads, as a forward and a backward pass together have, and the work
+    /// outside such gaps is too brief to be told from chance.
+    may_hold_all_work: bool,
     /// Whether the inner gap is a single call that often comes from another thread or site, as the all-reduces of a
     /// tensor-parallel forward and backward pass do.
     is_of_both_passes: bool,
@@ -113,12 +118,16 @@ impl Nesting {
         let from_elsewhere =
             whole.iter().filter(|launch| launch.is_like(&part[0]) && origin(launch) != origin(&part[0]));
         let has_two_origins = GAP_SLACK_PART * from_elsewhere.count() > alike(whole);
+        let (inner_work_ns, outer_work_ns) = (repeats as f64 * inner.work_ns(launches), outer.work_ns(launches));
+        let has_two_threads = part.iter().any(|launch| launch.thread != part[0].thread);
+        let work_error_ns = SAMPLED_WORK_ERROR_SHARE * outer.step_ns as f64;
         Some(Nesting {
             repeats,
             launches: whole.len(),
             differing: in_kinds.max(whole.len().abs_diff(repeats * inner.launches)),
             adds_only_logging: differences.iter().all(|(kind, more)| *more > 0 && kind.may_be_logging()),
-            work_share: (repeats as f64 * inner.work_ns(launches) + 1.0) / (outer.work_ns(launches) + 1.0),
+            work_share: (inner_work_ns + 1.0) / (outer_work_ns + 1.0),
+            may_hold_all_work: has_two_threads && outer_work_ns - inner_work_ns < work_error_ns,
             is_of_both_passes: inner.launches == 1 && has_two_origins,
             is_on_another_thread: whole.iter().any(|launch| launch.thread != part[0].thread),
             time_ns: outer.step_ns,
@@ -139,12 +148,11 @@ impl Nesting {
     fn is_logging(&self) -> bool {
         // A few equal layers and a loss make the same calls as a few steps and a log. Jobs often log at every fifth
         // step, and seldom after other small numbers of them.
-        let may_be_steps =
-            self.repeats >= FEWEST_STEPS_BETWEEN_EVALUATIONS || self.repeats == 5 || self.is_on_another_thread;
-        may_be_steps
+        let is_a_usual_interval = self.repeats >= FEWEST_STEPS_BETWEEN_EVALUATIONS || self.repeats == 5;
+        (is_a_usual_interval || self.is_on_another_thread)
             && self.adds_only_logging
             && (1..=MOST_LOGGING_LAUNCHES).contains(&self.differing)
-            && self.work_share >= NEARLY_AS_MUCH_COVERED
+            && (self.work_share >= NEARLY_AS_MUCH_COVERED || (is_a_usual_interval && self.may_hold_all_work))
             && !self.is_of_both_passes
     }
 }

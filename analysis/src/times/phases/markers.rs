@@ -127,6 +127,20 @@ impl Marker {
         3 * self.gaps.len() >= 2 * (self.places.len() - 1)
     }
 
+    /// Whether the marker's size may be one of many random ones, as the lengths of texts are, that has happened to come
+    /// at a few equal gaps. That is so if it has few regular gaps, and the launches like it have other sizes in each.
+    fn may_recur_by_chance(&self, launches: &[Launch]) -> bool {
+        let regular_share = self.gaps.len() as f64 / (self.places.len() - 1) as f64;
+        if self.gaps.len() >= FEWEST_GAPS_AMONG_RANDOM_SIZES && regular_share >= LEAST_REGULAR_AMONG_RANDOM_SIZES {
+            return false;
+        }
+        let example = &launches[self.places[0]];
+        let sizes_in =
+            |gap: &Range<usize>| launches[gap.clone()].iter().filter(|it| it.is_like(example)).map(|it| it.size);
+        let repeated = self.gaps.windows(2).filter(|pair| sizes_in(&pair[0]).eq(sizes_in(&pair[1]))).count();
+        2 * repeated < self.gaps.len() - 1
+    }
+
     /// The indices of the launches in a step that stands for all.
     pub fn usual_step(&self) -> Range<usize> {
         self.usual_gaps().next().unwrap_or_else(|| self.gaps[0].clone())
@@ -136,6 +150,12 @@ impl Marker {
     pub fn work_ns(&self, launches: &[Launch]) -> f64 {
         let work_ns = |gap: Range<usize>| (launches[gap.end].worked_ns - launches[gap.start].worked_ns) as f64;
         self.usual_gaps().map(work_ns).sum::<f64>() / self.usual_gaps().count() as f64
+    }
+
+    /// The marker without the first of its two or more regular gaps. Its times are still those of all.
+    pub fn after_its_first_gap(&self) -> Marker {
+        let gaps = self.gaps[1..].to_vec();
+        Marker { launches: median(gaps.iter().map(Range::len)).unwrap_or(self.launches), gaps, ..self.clone() }
     }
 }
 
@@ -159,7 +179,7 @@ pub fn candidates(launches: &[Launch]) -> Vec<Marker> {
             }
         }
     }
-    let sorting = |size: Option<u64>| if size.is_some() { Sorting::BySize } else { Sorting::Plain };
+    let sorting = |size: Option<u64>| Sorting { ends_runs: false, by_size: size.is_some() };
     let mut kinds = Vec::from_iter(kinds.into_iter().map(|((_, size, _), places)| (places, sorting(size))));
     // Where two ways of sorting give the same launches, the plainer one stays.
     let tidy = |kinds: &mut Vec<(Vec<usize>, Sorting)>| {
@@ -169,19 +189,21 @@ pub fn candidates(launches: &[Launch]) -> Vec<Marker> {
     };
     tidy(&mut kinds);
     // Runs can come in runs themselves, as layers do in micro-batches.
-    let runs = kinds.iter().flat_map(|(places, _)| successors(ends_of_runs(places), |ends| ends_of_runs(ends)));
-    kinds.extend(Vec::from_iter(runs.map(|ends| (ends, Sorting::EndsOfRuns))));
+    let runs = kinds.iter().flat_map(|(places, sorting)| {
+        let all_ends = successors(ends_of_runs(places), |ends| ends_of_runs(ends));
+        all_ends.map(|ends| (ends, Sorting { ends_runs: true, ..*sorting }))
+    });
+    kinds.extend(Vec::from_iter(runs));
     tidy(&mut kinds);
     let mut counts = LaunchCounts::of(launches);
     kinds.into_iter().filter_map(|(places, sorting)| counts.marker(&places, sorting)).collect()
 }
 
-/// How the launches of one kind were picked, the plainest way first.
+/// How the launches of one kind were picked, beyond their call and its origin. The plainer of two ways is the lesser.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Sorting {
-    Plain,
-    BySize,
-    EndsOfRuns,
+struct Sorting {
+    ends_runs: bool,
+    by_size: bool,
 }
 
 /// Finds the last launch of each run of one kind, such as the third of three sends in a row. `places` are the indices
@@ -251,8 +273,8 @@ impl LaunchCounts<'_> {
         gaps.retain(|gap| self.taken_before[gap.start] == self.taken_before[gap.end]);
         let usual_large = median(gaps.iter().map(large_in))?;
         let usual_all = median(gaps.iter().map(Range::len))?;
-        let slack =
-            (usual_large / GAP_SLACK_PART).min(if sorting == Sorting::Plain { usize::MAX } else { GAP_SLACK_BY_SIZE });
+        let most_slack = if sorting.by_size || sorting.ends_runs { GAP_SLACK_BY_SIZE } else { usize::MAX };
+        let slack = (usual_large / GAP_SLACK_PART).min(most_slack);
         let slack_of_all = (usual_all / GAP_SLACK_PART).max(MOST_LOGGING_LAUNCHES);
         gaps.retain(|gap| {
             large_in(gap).abs_diff(usual_large) <= slack && gap.len().abs_diff(usual_all) <= slack_of_all
@@ -264,11 +286,12 @@ impl LaunchCounts<'_> {
             covered_ns: gaps.iter().map(|gap| time_of(gap).min(step_ns)).fold(0, u64::saturating_add) as f64,
             launches: median(gaps.iter().map(Range::len))?,
             places: places.to_vec(),
-            ends_runs: sorting == Sorting::EndsOfRuns,
+            ends_runs: sorting.ends_runs,
             gaps,
         };
         // Two runs with a long break after them have one regular gap in two, and are no step.
         let is_mostly_regular = 2 * marker.gaps.len() >= places.len() && (!marker.ends_runs || marker.is_steady());
-        (marker.gaps.len() >= FEWEST_REGULAR_GAPS && is_mostly_regular).then_some(marker)
+        let is_regular = marker.gaps.len() >= FEWEST_REGULAR_GAPS && is_mostly_regular;
+        (is_regular && !(sorting.by_size && marker.may_recur_by_chance(launches))).then_some(marker)
     }
 }

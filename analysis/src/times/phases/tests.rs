@@ -1,3 +1,4 @@
+use rangeshim_made_up::Random;
 use rangeshim_protocol::Op::{AllGather, AllReduce, AllToAll, Broadcast, Recv, ReduceScatter, Send};
 
 use super::*;
@@ -81,4 +82,61 @@ fn a_step_in_which_every_call_comes_several_times_is_found_wherever_the_record_e
             assert!(found.during.start < 1000 * MS);
         }
     }
+}
+
+/// A step of 60 ms that gathers texts of random lengths and their scores, and then reduces two buckets of gradients.
+/// There are as many lengths as `choices`.
+fn step_with_texts(choices: usize, random: &mut Random) -> Vec<(i64, Op, u64)> {
+    let [prompts, answers] = [360, 500].map(|least| least + 2 * random.below(choices) as u64);
+    let gathers = [(30, 16), (0, prompts), (0, 16), (0, answers), (5, 32)].map(|(ms, size)| (ms, AllGather, size));
+    [&gathers[..], &[(20, AllReduce, LARGE), (5, AllReduce, LARGE / 2)]].concat()
+}
+
+#[test]
+fn a_size_that_recurs_by_chance_does_not_make_one_step_of_several() {
+    let is_missed = |seed: &u32| {
+        let mut random = Random::new(*seed);
+        let (choices, steps, logs) = (3 + random.below(20), 10 + random.below(50), random.below(2) == 0);
+        let mut calls = Vec::new();
+        for number in 1..=steps {
+            calls.extend(step_with_texts(choices, &mut random));
+            calls.extend((logs && number % 10 == 0).then_some((0, AllGather, 8)));
+        }
+        phases(&rhythm(calls))[0] != (7, 60, true)
+    };
+    let missed = Vec::from_iter((0..2000).filter(is_missed));
+    assert!(missed.is_empty(), "{} missed: {missed:?}", missed.len());
+}
+
+#[test]
+fn a_slow_first_step_does_not_make_one_step_of_those_between_two_logs() {
+    // DDP reduces all gradients at once in its first step, and then broadcasts the order of its buckets.
+    let first = [(100, AllReduce, 2 * LARGE), (0, Broadcast, 88), (500, Broadcast, 8)];
+    let step = [(1, Broadcast, 128), (20, AllReduce, LARGE), (5, AllReduce, LARGE / 2)];
+    for steps in 8..60 {
+        let mut calls = first.to_vec();
+        for number in 2..=steps {
+            calls.extend(step);
+            calls.extend((number % 10 == 0).then_some([(0, AllGather, 8); 2]).into_iter().flatten());
+        }
+        assert_eq!(phases(&rhythm(calls))[0], (3, 26, true), "after {steps} steps");
+    }
+}
+
+#[test]
+fn a_step_of_two_passes_stays_the_step_although_its_log_seems_to_add_a_little_work() {
+    // Each step works for 10 ms and communicates for 60 ms. Its backward pass has a thread of its own.
+    let found = |log_ms: i64| {
+        let mut job = PlayedJob::new(2, 0);
+        let step = [(3, AllGather, LARGE, 30), (7, ReduceScatter, LARGE, 30)];
+        for (work_ms, op, size, transfer_ms) in [step.repeat(10), vec![(log_ms, AllReduce, 4, 0)]].concat().repeat(6) {
+            job.idle(0, work_ms * MS);
+            job.size = size;
+            job.collective(op, &[0, 1], transfer_ms * MS);
+        }
+        job.ranks[0].kinds.iter_mut().for_each(|kind| kind.thread = u32::from(kind.call.op == ReduceScatter));
+        phases(&Rhythm::of(&job.ranks[0]))
+    };
+    // Far more work than that is an optimizer's, after ten micro-batches.
+    assert_eq!([40, 200].map(found), [[(2, 70, true)], [(21, 900, true)]]);
 }
