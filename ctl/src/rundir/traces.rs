@@ -66,7 +66,7 @@ pub fn has_all_traces(run: &Path, window: &Window) -> bool {
     processes.all(|(host, pid)| saved.contains(&window.trace_in(&folder, host, pid)))
 }
 
-/// Deletes the traces of `window`, which are large, once a later window has held the steps that it missed.
+/// Deletes the traces of `window`, which are large, once a later window has held more steps.
 pub fn discard(run: &Path, window: &Window) {
     for file in [trace::WINDOW, trace::TRACE].into_iter().flat_map(|extension| files_of(run, window, extension)) {
         // A file that stays costs only its space.

@@ -11,7 +11,7 @@
 //! ```
 //!
 //! The trace comes early, so that a short job has one too. If what was traced turns out to be part of the start-up, or
-//! only a layer, another window follows.
+//! layers that add up to too few steps, another window follows.
 
 use std::time::Duration;
 
@@ -25,6 +25,8 @@ const STEPS_BEFORE_A_TRACE: usize = 3;
 const TIME_BEFORE_A_TRACE: Duration = Duration::from_millis(200);
 /// Steps that take less than this share of the time may be the layers of a longer step that has yet to show.
 const SHARE_BEFORE_A_TRACE: f64 = 0.5;
+/// If the steps turn out to be this many times as long as those that a window has counted, it has counted layers.
+const STEP_TO_LAYER_RATIO: f64 = 1.5;
 /// Steps that train nothing may be part of the start-up. The start-up counts as over only after this long, or after
 /// [`LONGEST_LOADING`] if they look like the loading of a model.
 const TIME_IN_DOUBT: Duration = Duration::from_secs(8);
@@ -55,6 +57,10 @@ pub struct Conductor {
     opened_at: Duration,
     /// Set once all processes are tracing: when that was by our clock, and by the job's.
     ready: Option<(Duration, i64)>,
+    /// The length of the steps that were counted to close the latest window.
+    counted_step_ns: u64,
+    /// How many steps had been traced when the latest window opened.
+    traced_before: usize,
 }
 
 /// What is known of the job at one moment.
@@ -70,7 +76,7 @@ impl Conductor {
     pub fn new(wanted: u32, length: Option<Duration>) -> Conductor {
         // The command's policy comes from variables, and so is the job's first request, and has no serial number.
         let window = Window { format: trace::FORMAT, ordinal: 1, wanted, ..Window::default() };
-        Conductor { window, length, opened_at: Duration::ZERO, ready: None }
+        Conductor { window, length, opened_at: Duration::ZERO, ready: None, counted_step_ns: 0, traced_before: 0 }
     }
 
     /// The job's time from which [`SeenSteps::since_mark`] is to count.
@@ -93,14 +99,25 @@ impl Conductor {
             State::Last => None,
         };
         let Some(state) = next else { return false };
-        if state == State::Open {
-            self.window.number += 1;
-            self.window.step_ns = seen.progress.steps.map_or(0, |steps| steps.step_ns);
-            self.opened_at = seen.now;
-            self.ready = None;
+        let steps = seen.progress.steps.unwrap_or_default();
+        match state {
+            State::Open => {
+                self.window.number += 1;
+                self.window.step_ns = steps.step_ns;
+                self.opened_at = seen.now;
+                self.ready = None;
+                self.traced_before = steps.traced;
+            }
+            State::Closed => self.counted_step_ns = steps.step_ns,
+            State::Last => {}
         }
         self.window.state = state;
         true
+    }
+
+    /// Whether the latest window holds more steps than all earlier ones together.
+    pub fn is_latest_window_best(&self, progress: &WatchProgress) -> bool {
+        progress.steps.is_some_and(|steps| steps.traced > 2 * self.traced_before)
     }
 
     /// How much longer the job must be watched, or `None` while it may still be starting up.
@@ -141,13 +158,27 @@ impl Conductor {
         let windows = if left.is_some() { MOST_WINDOWS } else { u32::from(!steps.may_be_loading) };
         let has_lasted = Duration::from_nanos(progress.since_start_up_ns) >= TIME_BEFORE_A_TRACE;
         let are_steady = has_lasted && steps.untraced >= STEPS_BEFORE_A_TRACE && steps.share >= SHARE_BEFORE_A_TRACE;
-        let lacks_a_trace = steps.traced < if steps.serves { STEPS_BEFORE_A_TRACE } else { 1 };
+        let lacks_a_trace = steps.traced < self.fewest_traced(&steps);
         // A window that opens while a server is idle waits for its next request. That is tried only once.
         let is_due = match is_silent(progress) {
             true => is_last_chance && (!steps.serves || self.window.number == 0),
             false => is_last_chance || are_steady,
         };
         self.window.number < windows && lacks_a_trace && is_due
+    }
+
+    /// How many of `steps` must have been traced for no further window to be needed.
+    ///
+    /// A window that has counted layers has closed too soon. The rank that we follow may have a step or two in it all
+    /// the same, while a rank that was quicker to stop tracing has none.
+    fn fewest_traced(&self, steps: &SeenSteps) -> usize {
+        if steps.serves {
+            STEPS_BEFORE_A_TRACE
+        } else if steps.step_ns as f64 > STEP_TO_LAYER_RATIO * self.counted_step_ns as f64 {
+            STEPS_BEFORE_A_TRACE.max(self.window.wanted as usize)
+        } else {
+            1
+        }
     }
 
     /// Whether the open window has held enough steps since all processes were ready, or has run out of time.
@@ -180,6 +211,8 @@ fn is_silent(progress: &WatchProgress) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use super::*;
 
     const TICK: Duration = Duration::from_millis(100);
@@ -319,6 +352,63 @@ mod tests {
             Conductor::new(3, None).time_left(&progress)
         };
         assert_eq!([3, 30].map(time_left), [None, Some(Duration::ZERO)]);
+    }
+
+    /// How many whole steps each window holds, in a job whose `layers` pass for steps until three steps have gone by.
+    fn steps_in_each_window(wanted: u32, step_ms: u64, layers: u64) -> Vec<u64> {
+        let mut conductor = Conductor::new(wanted, None);
+        let mut windows = Vec::<Range<u64>>::new();
+        let whole = |during: &Range<u64>, ms: u64| (during.end / ms).saturating_sub(during.start.div_ceil(ms));
+        for now in (0..).step_by(10) {
+            if let Some(open) = windows.last_mut().filter(|_| conductor.window.state == State::Open) {
+                open.end = now;
+            }
+            let seen_ms = if now < 3 * step_ms { step_ms / layers } else { step_ms };
+            let disturbed: u64 = windows.iter().map(|it| it.end.div_ceil(seen_ms) - it.start / seen_ms).sum();
+            let steps = training(seen_ms).map(|steps| SeenSteps {
+                untraced: (now / seen_ms).saturating_sub(disturbed) as usize,
+                traced: windows.iter().map(|during| whole(during, seen_ms) as usize).sum(),
+                since_mark: whole(&(now.min(conductor.mark() as u64)..now), seen_ms) as usize,
+                ..steps
+            });
+            let ns = now * 1_000_000;
+            let progress =
+                WatchProgress { since_start_up_ns: ns, untraced_ns: ns, steps, now: now as i64, ..Default::default() };
+            if conductor.decide(&Seen { now: Duration::from_millis(now), progress, are_all_ready: true }) {
+                match conductor.window.state {
+                    State::Open => windows.push(now..now),
+                    State::Closed => {}
+                    State::Last => break,
+                }
+            }
+        }
+        windows.iter().map(|during| whole(during, step_ms)).collect()
+    }
+
+    #[test]
+    fn a_window_that_has_counted_layers_is_repeated_unless_it_holds_the_wanted_steps() {
+        let jobs = (60..3000).step_by(84).flat_map(|step_ms| [1, 2, 3, 4, 6, 12].map(|layers| (step_ms, layers)));
+        for (wanted, (step_ms, layers)) in jobs.flat_map(|job| [1, 3, 10].map(|wanted| (wanted, job))) {
+            let held = steps_in_each_window(wanted, step_ms, layers);
+            let case = format!("{wanted} steps of {step_ms} ms with {layers} layers: {held:?}");
+            assert!(held[held.len() - 1] >= wanted.into(), "{case}");
+            assert!(held.len() <= if layers == 1 || held[0] >= wanted.max(3).into() { 1 } else { 2 }, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_second_window_is_the_best_only_if_it_holds_more_steps_than_the_first() {
+        let having_traced = |traced| WatchProgress {
+            since_start_up_ns: 1_000_000_000,
+            steps: training(100).map(|steps| SeenSteps { untraced: 5, traced, ..steps }),
+            ..WatchProgress::default()
+        };
+        let mut conductor = Conductor::new(3, None);
+        (conductor.window.number, conductor.window.state, conductor.counted_step_ns) = (1, State::Closed, 10_000_000);
+        conductor.decide(&Seen { now: Duration::from_secs(1), progress: having_traced(2), are_all_ready: true });
+        assert_eq!(conductor.window.number, 2);
+        let is_best = [2, 4, 5].map(|traced| conductor.is_latest_window_best(&having_traced(traced)));
+        assert_eq!(is_best, [false, false, true]);
     }
 
     #[test]

@@ -168,11 +168,11 @@ impl Conducting {
         }
     }
 
-    /// Deletes the traces of all windows but the last, if that has held a step. The others were repeated for holding
-    /// none.
+    /// Deletes the traces of all windows but the last, if that is the best. The others were repeated for holding too
+    /// few steps.
     fn discard_early_traces(&self, progress: &WatchProgress) {
         let last = &self.conductor.window;
-        if progress.steps.is_some_and(|steps| steps.traced != 0) {
+        if self.conductor.is_latest_window_best(progress) {
             (1..last.number).for_each(|number| traces::discard(&self.run, &Window { number, ..last.clone() }));
         }
     }
